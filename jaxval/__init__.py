@@ -1,0 +1,41 @@
+"""Is this tensor kernel right, on this device?
+
+Names load on first use, so that `jaxval.reference` and `jaxval --help` never import JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jaxval.api import check, compare
+    from jaxval.core.errors import UsageError
+    from jaxval.core.quantized import QArray, QuantInfo
+    from jaxval.core.result import Result
+    from jaxval.report.report import Report
+
+__all__ = ["QArray", "QuantInfo", "Report", "Result", "UsageError", "check", "compare"]
+
+_HOMES = {
+    "QArray": "core.quantized",
+    "QuantInfo": "core.quantized",
+    "Report": "report.report",
+    "Result": "core.result",
+    "UsageError": "core.errors",
+    "check": "api",
+    "compare": "api",
+}
+_SUBMODULES = ("catalog", "ops", "quant", "reference", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"jaxval.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return import_module(f"jaxval.{name}")
+    raise AttributeError(f"module 'jaxval' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBMODULES])

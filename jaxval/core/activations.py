@@ -1,0 +1,58 @@
+"""The names of the fused activations and their default parameters."""
+
+import math
+from numbers import Real
+from typing import Any
+
+from jaxval.core.errors import choose, require
+
+Activation = str | tuple[str, float, float] | None
+
+# ACL's sixteen, with the (a, b) that a bare name stands for.
+DEFAULT_PARAMETERS = {
+    "identity": (0.0, 0.0),
+    "linear": (1.0, 0.0),
+    "relu": (0.0, 0.0),
+    "bounded_relu": (6.0, 0.0),
+    "lu_bounded_relu": (1.0, -1.0),
+    "leaky_relu": (0.01, 0.0),
+    "soft_relu": (0.0, 0.0),
+    "elu": (1.0, 0.0),
+    "logistic": (0.0, 0.0),
+    "tanh": (1.0, 1.0),
+    "abs": (0.0, 0.0),
+    "square": (0.0, 0.0),
+    "sqrt": (0.0, 0.0),
+    "hard_swish": (0.0, 0.0),
+    "swish": (1.0, 0.0),
+    "gelu": (0.0, 0.0),
+}
+
+
+def parse_activation(argument: str, value: Any) -> Activation:
+    """Checks an activation and makes it hashable, keeping the form it was given in."""
+    names = [*DEFAULT_PARAMETERS, "relu6"]
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return choose(argument, value, names)
+    require(
+        isinstance(value, tuple | list)
+        and len(value) == 3
+        and all(isinstance(number, Real) and math.isfinite(number) for number in value[1:]),
+        f"{argument} must be a name or (name, a, b) with finite a and b, got {value!r}",
+    )
+    name, a, b = choose(argument, value[0], names), float(value[1]), float(value[2])
+    require(
+        name != "lu_bounded_relu" or a >= b,
+        f"{argument} lu_bounded_relu takes the upper limit a first, then b <= a, got {value!r}",
+    )
+    return name, a, b
+
+
+def resolve_activation(activation: Activation) -> tuple[str, float, float]:
+    """Any form of activation as (name, a, b), with the name one of ACL's sixteen."""
+    name = activation[0] if isinstance(activation, tuple) else activation or "identity"
+    if name == "relu6":
+        return "bounded_relu", 6.0, 0.0
+    return activation if isinstance(activation, tuple) else (name, *DEFAULT_PARAMETERS[name])

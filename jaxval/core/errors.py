@@ -1,0 +1,30 @@
+"""The error for bad input, and the wording of "did you mean"."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A bad argument, configuration or file. The message names the cause."""
+
+
+def unknown(argument: str, value: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name outside `valid`, with the nearest one where it looks like a typo."""
+    names = {name.lower(): name for name in valid}
+    near = difflib.get_close_matches(str(value).lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {names[near[0]]!r}?" if near else ""
+    listing = ", ".join(names.values()) or "none"
+    return UsageError(f"unknown {argument} {value!r}.{hint} Valid: {listing}")
+
+
+def choose(argument: str, value: object, valid: Iterable[str]) -> str:
+    """`value`, if it is one of the `valid` names."""
+    names = list(valid)
+    if not isinstance(value, str) or value not in names:
+        raise unknown(argument, value, names)
+    return value
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
