@@ -1,0 +1,81 @@
+"""Parsers that check an attribute and return it as a hashable value of plain Python types."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.errors import UsageError, choose
+from jaxval.core.quantized import QuantInfo
+
+Sizes = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]
+Parser = Callable[[str, Any], Any]
+"""Takes the argument's name, for messages, and its value."""
+
+
+def parse_flag(argument: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{argument} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def parse_choice(*names: str) -> Parser:
+    return lambda argument, value: choose(argument, value, names)
+
+
+def optional(parser: Parser) -> Parser:
+    return lambda argument, value: None if value is None else parser(argument, value)
+
+
+def parse_ints(length: int | None = None, minimum: int | None = None) -> Parser:
+    """A sequence of integers. Where any length will do, so will a bare integer."""
+
+    def parse(argument: str, value: Any) -> Sizes:
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        if length is None and _is_int(items):
+            items = [items]
+        if not (
+            isinstance(items, tuple | list)
+            and length in (None, len(items))
+            and all(_is_int(item) and (minimum is None or item >= minimum) for item in items)
+        ):
+            count = "a sequence of" if length is None else length
+            floor = "" if minimum is None else f" of at least {minimum}"
+            raise UsageError(f"{argument} must be {count} integers{floor}, got {value!r}")
+        return tuple(map(int, items))
+
+    return parse
+
+
+def parse_padding(axes: int) -> Parser:
+    """A (before, after) pair for each of `axes` axes."""
+    parse_pair = parse_ints(2, minimum=0)
+
+    def parse(argument: str, value: Any) -> tuple[Sizes, ...]:
+        if not isinstance(value, tuple | list | np.ndarray) or len(value) != axes:
+            raise UsageError(f"{argument} must be {axes} (before, after) pairs, got {value!r}")
+        return tuple(parse_pair(f"each {argument} pair", pair) for pair in value)
+
+    return parse
+
+
+def parse_qinfo(argument: str, value: Any) -> QuantInfo:
+    if not isinstance(value, QuantInfo) or value.per_channel:
+        raise UsageError(f"{argument} must be a QuantInfo with a single scale, got {value!r}")
+    return value
+
+
+def spatial_axes(layout: str) -> Sizes:
+    """The positions of depth, height and width in a layout such as NHWC or OIDHW."""
+    return tuple(index for index, axis in enumerate(layout) if axis in "DHW")
+
+
+def weight_layout(layout: str) -> str:
+    """The layout of the weights that go with an input layout: DHWIO for NDHWC, OIDHW for NCDHW."""
+    return layout[1:-1] + "IO" if layout.endswith("C") else "OI" + layout[2:]
+
+
+def _is_int(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))

@@ -1,0 +1,7 @@
+"""The operators, jitted. Each has the signature of its namesake in `jaxval.reference`."""
+
+from jaxval.ops.convolution import *  # noqa: F403
+from jaxval.ops.movement import *  # noqa: F403
+from jaxval.ops.pooling import *  # noqa: F403
+from jaxval.ops.reduction import *  # noqa: F403
+from jaxval.ops.unary import *  # noqa: F403

@@ -1,0 +1,144 @@
+"""The sums of a convolution, over any number of spatial axes: in floats, or exactly in integers."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
+from jaxval.core.quantized import QArray
+
+# A product of two int8 values is at most 2^14, so this many of them sum exactly in float32.
+_EXACT_TERMS = 2**10
+
+
+@dataclass(frozen=True)
+class Correlation:
+    layout: str
+    stride: Sizes
+    padding: Padding
+    dilation: Sizes
+
+    @property
+    def channel_axis(self) -> int:
+        return self.layout.index("C")
+
+    def of_floats(self, x: jax.Array, w: jax.Array, accumulator: Any) -> jax.Array:
+        # TF32 holds half operands exactly, so only float32 ones need the slower full precision.
+        precision = lax.Precision.HIGHEST if x.dtype == np.float32 else lax.Precision.DEFAULT
+        return self._convolve(x, w, self.padding, precision, accumulator)
+
+    def of_codes(self, x: QArray, w: QArray) -> jax.Array:
+        """Σ (x - zx)(w - zw) over the taps inside the input, in int32.
+
+        The terms of the expansion may wrap, but they cancel whenever the result fits.
+        """
+        (x_codes, x_zero), (w_codes, w_zero) = _signed(x), _signed(w)
+        products = self._int8_products(x_codes, w_codes)
+        weights = w_codes.astype(np.int32) - w_zero
+        return (
+            products
+            - w_zero * self._input_sums(x_codes, w_codes.shape)
+            - x_zero * self._weight_sums(weights, x.shape, products.shape)
+        )
+
+    @property
+    def _weight_layout(self) -> str:
+        return weight_layout(self.layout)
+
+    def _convolve(
+        self, x: jax.Array, w: jax.Array, padding: Any, precision: lax.Precision, accumulator: Any
+    ) -> jax.Array:
+        return lax.conv_general_dilated(
+            x,
+            w,
+            self.stride,
+            padding,
+            rhs_dilation=self.dilation,
+            dimension_numbers=(self.layout, self._weight_layout, self.layout),
+            precision=precision,
+            preferred_element_type=accumulator,
+        )
+
+    def _int8_products(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """XLA has no integer convolution on the GPU, so this adds up exact float32 pieces."""
+        axes = [*spatial_axes(self._weight_layout), self._weight_layout.index("I")]
+        total = None
+        for *taps, channels in _pieces([w.shape[axis] for axis in axes]):
+            w_piece = w
+            for axis, part in zip(axes, [*taps, channels]):
+                w_piece = lax.slice_in_dim(w_piece, part.start, part.stop, axis=axis)
+            x_piece = lax.slice_in_dim(x, channels.start, channels.stop, axis=self.channel_axis)
+            # Taps left out at either end take their share of the padding with them.
+            padding = [
+                (before - part.start * step, after - (w.shape[axis] - part.stop) * step)
+                for (before, after), part, step, axis in zip(self.padding, taps, self.dilation, axes)
+            ]
+            piece = self._convolve(
+                x_piece.astype(np.float32),
+                w_piece.astype(np.float32),
+                padding,
+                lax.Precision.DEFAULT,
+                np.float32,
+            ).astype(np.int32)
+            total = piece if total is None else total + piece
+        assert total is not None
+        return total
+
+    def _input_sums(self, x: jax.Array, w_shape: Sizes) -> jax.Array:
+        """The sum of the input codes under each position of the kernel."""
+
+        def per_axis(spatial: Any, other: Any) -> list[Any]:
+            values = dict(zip(spatial_axes(self.layout), spatial))
+            return [values.get(axis, other) for axis in range(x.ndim)]
+
+        return lax.reduce_window(
+            jnp.sum(x, self.channel_axis, np.int32, keepdims=True),
+            np.int32(0),
+            lax.add,
+            per_axis([w_shape[axis] for axis in spatial_axes(self._weight_layout)], 1),
+            per_axis(self.stride, 1),
+            per_axis(self.padding, (0, 0)),
+            window_dilation=per_axis(self.dilation, 1),
+        )
+
+    def _weight_sums(self, w: jax.Array, x_shape: Sizes, y_shape: Sizes) -> jax.Array:
+        """The sum of the weights that fall inside the input, at each output position."""
+        order = self.layout.replace("N", "I").replace("C", "O")
+        sums = jnp.transpose(w, [self._weight_layout.index(axis) for axis in order])
+        sums = jnp.sum(sums, 0, np.int32, keepdims=True)
+        for i, axis in enumerate(spatial_axes(self.layout)):
+            if self.padding[i] == (0, 0):
+                sums = jnp.sum(sums, axis, np.int32, keepdims=True)
+                continue
+            grid = (*sums.shape[: axis + 1], y_shape[axis], *sums.shape[axis + 1 :])
+            tap, output = (lax.broadcasted_iota(np.int32, grid, at) for at in (axis, axis + 1))
+            cell = output * self.stride[i] + tap * self.dilation[i] - self.padding[i][0]
+            inside = (cell >= 0) & (cell < x_shape[axis])
+            sums = jnp.sum(jnp.where(inside, jnp.expand_dims(sums, axis + 1), 0), axis, np.int32)
+        return sums
+
+
+def _signed(x: QArray) -> tuple[jax.Array, jax.Array]:
+    """int8 codes and an int32 zero point that stand for the same values as `x`."""
+    zero_point = lax.convert_element_type(x.qinfo.zero_point, np.int32)
+    if x.values.dtype == np.int8:
+        return x.values, zero_point
+    return lax.bitcast_convert_type(x.values ^ np.uint8(128), np.int8), zero_point - 128
+
+
+def _pieces(sizes: list[int]) -> Iterator[tuple[range, ...]]:
+    """Cuts a box of terms into boxes of at most `_EXACT_TERMS`, keeping early axes whole."""
+    room = _EXACT_TERMS
+    cuts = []
+    for size in sizes:
+        # Tensor cores want channel counts that are powers of two.
+        step = size if size <= room else 1 << (room.bit_length() - 1)
+        cuts.append([range(start, min(start + step, size)) for start in range(0, size, step)])
+        room //= step
+    return itertools.product(*cuts)

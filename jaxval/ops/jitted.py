@@ -1,0 +1,38 @@
+"""Turns a plain traced function into a public operator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import jaxval.quant  # noqa: F401  (registers the pytrees)
+from jaxval import catalog
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.quant.wide import with_64_bits
+
+
+def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Checks the arguments against the catalogue, then runs `function` under `jax.jit`.
+
+    Attributes are static, except `out_qinfo`. On quantized inputs `function` may use 64-bit types
+    and returns bare codes, which come back to the caller as a QArray.
+    """
+
+    def traced(inputs: tuple[Any, ...], out_qinfo: QuantInfo | None, attrs: Any) -> Any:
+        body = with_64_bits(function) if isinstance(inputs[0], QArray) else function
+        return body(*inputs, **dict(attrs), **({"out_qinfo": out_qinfo} if out_qinfo else {}))
+
+    traced.__name__ = function.__name__
+    program = jax.jit(traced, static_argnums=2, inline=True)
+
+    @functools.wraps(function)
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        record = catalog.lookup(function.__name__)
+        call = record.bind(args, kwargs)
+        static = tuple(item for item in call.attrs.items() if item[0] != "out_qinfo")
+        output = program(call.inputs, call.attrs.get("out_qinfo"), static)
+        qinfo = record.output_qinfo(call)
+        return QArray(output, qinfo) if qinfo else output
+
+    return operator

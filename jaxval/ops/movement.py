@@ -1,0 +1,85 @@
+"""Operators that move elements without computing on them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import Padding, Sizes, parse_choice, parse_ints
+from jaxval.core.dtypes import code_range
+from jaxval.core.errors import require
+from jaxval.core.quantized import QArray, dtype_of, values_of, with_values
+from jaxval.ops.jitted import jitted
+
+__all__ = ["space_to_batch", "space_to_batch_runtime"]
+
+
+@jitted
+def space_to_batch(
+    x: Any, *, block: Sizes, padding: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
+) -> jax.Array:
+    """Pads height and width with zero, then moves each position of a block to its own batch."""
+    pads = dict(zip("HW", padding))
+    padded = lax.pad(values_of(x), _zero(x), [(*pads.get(axis, (0, 0)), 0) for axis in layout])
+    size = dict(zip(layout, padded.shape))
+    size.update(i=block[0], j=block[1], H=size["H"] // block[0], W=size["W"] // block[1])
+    split = layout.replace("H", "Hi").replace("W", "Wj")
+    blocks = lax.reshape(padded, [size[axis] for axis in split])
+    moved = lax.transpose(blocks, [split.index(axis) for axis in "ij" + layout])
+    size["N"] *= block[0] * block[1]
+    return lax.reshape(moved, [size[axis] for axis in layout])
+
+
+def space_to_batch_runtime(
+    x: Any, *, block: Any, padding: Any, output_shape: Sizes, layout: str = "NHWC"
+) -> Any:
+    """`space_to_batch` with `block` (2,) and `padding` (2, 2) as int32 tensors.
+
+    Only `output_shape` is compiled in. Concrete tensors are checked against it; traced ones cannot
+    be.
+    """
+    layout = parse_choice("NHWC", "NCHW")("layout", layout)
+    output_shape = parse_ints(4, minimum=0)("output_shape", output_shape)
+    for name, tensor, shape in (("block", block, (2,)), ("padding", padding, (2, 2))):
+        require(
+            dtype_of(tensor) == "int32" and np.shape(tensor) == shape,
+            f"{name} must be an int32 tensor of shape {shape}",
+        )
+    if not any(isinstance(tensor, jax.core.Tracer) for tensor in (block, padding)):
+        constants = {"block": block.tolist(), "padding": padding.tolist(), "layout": layout}
+        implied = jax.eval_shape(lambda x: space_to_batch(x, **constants), x).shape
+        require(
+            implied == output_shape,
+            f"output_shape is {output_shape}, but block and padding give {implied}",
+        )
+    return with_values(x, _gather_blocks(x, block, padding, output_shape, layout))
+
+
+@jax.jit(static_argnums=(3, 4))
+def _gather_blocks(
+    x: Any, block: jax.Array, padding: jax.Array, output_shape: Sizes, layout: str
+) -> jax.Array:
+    values = values_of(x)
+    size = dict(zip(layout, values.shape))
+    at = {axis: lax.broadcasted_iota(np.int32, output_shape, i) for i, axis in enumerate(layout)}
+    if values.size == 0:
+        return lax.full(output_shape, _zero(x))
+    position = at["N"] // size["N"]
+    source = {
+        "N": at["N"] % size["N"],
+        "H": at["H"] * block[0] + position // block[1] - padding[0, 0],
+        "W": at["W"] * block[1] + position % block[1] - padding[1, 0],
+        "C": at["C"],
+    }
+    inside = [(source[axis] >= 0) & (source[axis] < size[axis]) for axis in "HW"]
+    gathered = values.at[tuple(source[axis] for axis in layout)].get(mode="clip")
+    return jnp.where(inside[0] & inside[1], gathered, _zero(x))
+
+
+def _zero(x: Any) -> Any:
+    """The element that stands for zero, or the nearest code to it."""
+    if not isinstance(x, QArray):
+        return np.zeros((), x.dtype)
+    return jnp.clip(x.qinfo.zero_point, *code_range(x.values.dtype)).astype(x.values.dtype)

@@ -1,0 +1,89 @@
+"""Pooling."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import Padding, Sizes
+from jaxval.core.dtypes import code_range
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.ops.accumulate import code_accumulator, float_accumulator, sum_in_order
+from jaxval.ops.jitted import jitted
+from jaxval.ops.windows import Windows
+from jaxval.quant.affine import centered, float32_codes, float32_values, nearest_codes, real_values
+from jaxval.quant.wide import round32, widen
+
+__all__ = ["pool2d"]
+
+
+@jitted
+def pool2d(
+    x: Any,
+    *,
+    kind: str,
+    window: Sizes | None,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    exclude_padding: bool = True,
+    ceil_mode: bool = False,
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The maximum, mean or root mean square of each window. `window=None` is global."""
+    windows = Windows(x.shape, layout, window, stride, padding, ceil_mode)
+    if not isinstance(x, QArray):
+        return _float_pool(x, windows, kind, exclude_padding, mixed_precision)
+    if kind == "max":
+        return _quantized_max(x, windows, out_qinfo, arithmetic)
+    average = _exact_average if arithmetic is None else _acl_average
+    return average(x, windows, kind, exclude_padding, out_qinfo or x.qinfo)
+
+
+def _float_pool(
+    x: jax.Array, windows: Windows, kind: str, exclude_padding: bool, mixed_precision: bool
+) -> jax.Array:
+    if kind == "max":
+        return windows.reduce(x, -np.inf, lax.max)
+    terms = lax.convert_element_type(x, float_accumulator(x.dtype, mixed_precision))
+    total = windows.sum(lax.mul(terms, terms) if kind == "l2" else terms, terms.dtype)
+    count = windows.count(exclude_padding, np.float32)
+    mean = lax.div(lax.convert_element_type(total, np.float32), count)
+    return lax.convert_element_type(lax.sqrt(mean) if kind == "l2" else mean, x.dtype)
+
+
+def _quantized_max(
+    x: QArray, windows: Windows, out_qinfo: QuantInfo | None, arithmetic: str | None
+) -> jax.Array:
+    # Requantization never reorders values, so it can follow the maximum.
+    storage = x.values.dtype
+    largest = QArray(windows.reduce(x.values, code_range(storage)[0], lax.max), x.qinfo)
+    if arithmetic is not None:
+        return float32_codes(float32_values(largest), out_qinfo or x.qinfo, storage)
+    return nearest_codes(real_values(largest), out_qinfo, storage) if out_qinfo else largest.values
+
+
+def _exact_average(
+    x: QArray, windows: Windows, kind: str, exclude_padding: bool, out_qinfo: QuantInfo
+) -> jax.Array:
+    count = windows.count(exclude_padding, np.float64)
+    if kind == "l2":
+        steps = lax.sqrt(windows.sum(lax.square(centered(x)), np.float64) / count)
+    else:
+        total = widen(windows.sum(x.values, code_accumulator(windows.cells)))
+        steps = (total - windows.count(True, np.float64) * widen(x.qinfo.zero_point)) / count
+    return nearest_codes(steps * widen(x.qinfo.scale), out_qinfo, x.values.dtype)
+
+
+def _acl_average(
+    x: QArray, windows: Windows, kind: str, exclude_padding: bool, out_qinfo: QuantInfo
+) -> jax.Array:
+    values = float32_values(x)
+    terms = round32(lax.square(values)) if kind == "l2" else values
+    total = sum_in_order(windows.taps(terms), windows.cells, windows.output_shape, round32)
+    mean = round32(lax.div(total, windows.count(exclude_padding, np.float64)))
+    result = round32(lax.sqrt(mean)) if kind == "l2" else mean
+    return float32_codes(result, out_qinfo, x.values.dtype)

@@ -1,0 +1,82 @@
+"""Reductions over whole axes."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import Sizes
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.ops.accumulate import code_accumulator, float_accumulator, sum_in_order
+from jaxval.ops.jitted import jitted
+from jaxval.quant.affine import float32_codes, float32_values, nearest_codes
+from jaxval.quant.rounding import round_to_integer
+from jaxval.quant.wide import round32, widen
+
+__all__ = ["reduce_mean"]
+
+
+@jitted
+def reduce_mean(
+    x: Any,
+    *,
+    axes: Sizes,
+    keepdims: bool = False,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The mean over `axes`. Their order matters only to ACL's arithmetics."""
+    axes = tuple(axis % x.ndim for axis in axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if not isinstance(x, QArray):
+        total = _sum(x, axes, float_accumulator(x.dtype, mixed_precision))
+        quotient = lax.div(_as_float32(total), _as_float32(count))
+        mean = lax.convert_element_type(quotient, x.dtype)
+    elif arithmetic is None:
+        total = widen(_sum(x.values, axes, code_accumulator(count)))
+        steps = (total - widen(count) * widen(x.qinfo.zero_point)) / widen(count)
+        mean = nearest_codes(steps * widen(x.qinfo.scale), out_qinfo or x.qinfo, x.values.dtype)
+    else:
+        mean = _acl_mean(x, axes, out_qinfo, "to_zero" if arithmetic == "acl-opencl" else "half_away")
+    kept = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes]
+    return lax.reshape(mean, kept)
+
+
+def _sum(x: jax.Array, axes: Sizes, dtype: Any) -> jax.Array:
+    return lax.reduce_sum(lax.convert_element_type(x, dtype), axes)
+
+
+def _as_float32(x: Any) -> jax.Array:
+    return lax.convert_element_type(x, np.float32)
+
+
+def _acl_mean(x: QArray, axes: Sizes, out_qinfo: QuantInfo | None, rounding: str) -> jax.Array:
+    """ACL reduces one axis at a time, and rounds to codes after each."""
+    codes = _mean_of_codes(x.values, axes[0], rounding)
+    if out_qinfo is not None:
+        same = (out_qinfo.scale == x.qinfo.scale) & (out_qinfo.zero_point == x.qinfo.zero_point)
+        codes = jnp.where(same, codes, _float32_mean(x, axes[0], out_qinfo))
+    for axis in axes[1:]:
+        codes = _mean_of_codes(codes, axis, rounding)
+    return codes
+
+
+def _mean_of_codes(codes: jax.Array, axis: int, rounding: str) -> jax.Array:
+    count = codes.shape[axis]
+    total = widen(_sum(codes, (axis,), code_accumulator(count)))
+    mean = round_to_integer(round32(lax.div(round32(total), widen(count))), rounding)
+    return lax.expand_dims(lax.convert_element_type(mean, codes.dtype), (axis,))
+
+
+def _float32_mean(x: QArray, axis: int, out_qinfo: QuantInfo) -> jax.Array:
+    def term(index: jax.Array) -> jax.Array:
+        row = lax.dynamic_slice_in_dim(x.values, index, 1, axis, allow_negative_indices=False)
+        return float32_values(QArray(row, x.qinfo))
+
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    total = sum_in_order(term, x.shape[axis], shape, round32)
+    return float32_codes(round32(lax.div(total, widen(x.shape[axis]))), out_qinfo, x.values.dtype)

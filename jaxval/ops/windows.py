@@ -1,0 +1,111 @@
+"""Sliding windows over the spatial axes of a tensor, whose sizes may be symbolic."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import Padding, Sizes, spatial_axes
+
+
+class _Axis(NamedTuple):
+    size: Any
+    window: Any = 1
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+    overhang: int = 0
+    """Padding past `after` that lets ceil mode's last window fit."""
+
+    @property
+    def outputs(self) -> Any:
+        fitting = (self.size + self.before + self.after + self.overhang - self.window) // self.stride
+        if not self.overhang:
+            return fitting + 1
+        return jax.core.min_dim(fitting, (self.size + self.before - 1) // self.stride) + 1
+
+
+class Windows:
+    """The windows of a pooling operator. `window=None` is one window over everything."""
+
+    def __init__(
+        self,
+        shape: Sizes,
+        layout: str,
+        window: Sizes | None,
+        stride: Sizes,
+        padding: Padding,
+        ceil_mode: bool,
+    ) -> None:
+        self._spatial = spatial_axes(layout)
+        self._global = window is None
+        self._axes = [_Axis(size) for size in shape]
+        for i, axis in enumerate(self._spatial):
+            overhang = stride[i] - 1 if ceil_mode else 0
+            self._axes[axis] = (
+                _Axis(shape[axis], shape[axis])
+                if window is None
+                else _Axis(shape[axis], window[i], stride[i], *padding[i], overhang)
+            )
+        self.output_shape = tuple(axis.outputs for axis in self._axes)
+        self.cells = math.prod(axis.window for axis in self._axes)
+
+    def reduce(self, x: jax.Array, identity: Any, combine: Callable[..., Any]) -> jax.Array:
+        start = np.array(identity, x.dtype)
+        if self._global:
+            return lax.reshape(lax.reduce(x, start, combine, self._spatial), self.output_shape)
+        reduced = lax.reduce_window(
+            x,
+            start,
+            combine,
+            [axis.window for axis in self._axes],
+            [axis.stride for axis in self._axes],
+            [(axis.before, axis.after + axis.overhang) for axis in self._axes],
+        )
+        if reduced.shape == self.output_shape:
+            return reduced
+        return lax.slice(reduced, (0,) * x.ndim, self.output_shape)
+
+    def sum(self, x: jax.Array, dtype: Any) -> jax.Array:
+        return self.reduce(lax.convert_element_type(x, dtype), 0, lax.add)
+
+    def count(self, exclude_padding: bool, dtype: Any) -> jax.Array:
+        """How many cells of each window lie in the input, or in the input and its padding."""
+        total = None
+        whole = 1
+        for index, axis in enumerate(self._axes):
+            low, high = (0, 0) if exclude_padding else (axis.before, axis.after)
+            if not axis.overhang and (low, high) == (axis.before, axis.after):
+                whole *= axis.window
+                continue
+            starts = lax.mul(
+                lax.broadcasted_iota(np.int32, self.output_shape, index), np.int32(axis.stride)
+            )
+            limit = lax.convert_element_type(axis.before + axis.size + high, np.int32)
+            cells = lax.sub(
+                lax.min(lax.add(starts, np.int32(axis.window)), limit),
+                lax.max(starts, np.int32(axis.before - low)),
+            )
+            total = cells if total is None else lax.mul(total, cells)
+        constant = lax.convert_element_type(whole, dtype)
+        return constant if total is None else lax.mul(total.astype(dtype), constant)
+
+    def taps(self, x: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """A function from i to the i-th cell of every window, row by row. Padding reads as zero."""
+        pads = [(axis.before, axis.after + axis.overhang, 0) for axis in self._axes]
+        padded = lax.pad(x, np.zeros((), x.dtype), pads)
+        strides = [axis.stride for axis in self._axes]
+        spans = [(n - 1) * stride + 1 for n, stride in zip(self.output_shape, strides)]
+
+        def tap(index: jax.Array) -> jax.Array:
+            starts: list[Any] = [np.zeros((), index.dtype)] * x.ndim
+            for axis in reversed(self._spatial):
+                window = lax.convert_element_type(self._axes[axis].window, index.dtype)
+                starts[axis], index = lax.rem(index, window), lax.div(index, window)
+            shifted = lax.dynamic_slice(padded, starts, spans, allow_negative_indices=False)
+            return lax.slice(shifted, (0,) * x.ndim, spans, strides)
+
+        return tap

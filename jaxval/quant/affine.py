@@ -1,0 +1,102 @@
+"""Between real values and 8-bit codes.
+
+`quantize` and `dequantize` are public. The rest work on float64, inside `with_64_bits`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.dtypes import QUANTIZED, STORAGE, code_range
+from jaxval.core.errors import choose, require
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.quant.rounding import round_to_integer
+from jaxval.quant.wide import round32, widen, with_64_bits
+
+# A few float64 roundings can leave an exact tie just short of itself; this puts it back.
+_TIE_NUDGE = 1 + 2.0**-50
+
+
+def quantize(
+    x: Any, qinfo: QuantInfo, dtype: str = "qasymm8", *, rounding: str = "half_away", axis: int = -1
+) -> QArray:
+    """clamp(round(float32(x / scale)) + zero_point), with a true division on every device.
+
+    Infinities saturate and NaN becomes the zero point. A per-channel scale runs along `axis`.
+    """
+    storage = STORAGE[choose("dtype", dtype, QUANTIZED)]
+    return QArray(_quantize(jnp.asarray(x), qinfo, storage, rounding, axis), qinfo)
+
+
+def dequantize(x: QArray, *, axis: int = -1) -> jax.Array:
+    """float32(scale * (code - zero_point)). A per-channel scale runs along `axis`."""
+    require(isinstance(x, QArray), f"x must be a QArray, got {type(x).__name__}")
+    return _dequantize(x, axis)
+
+
+@jax.jit(static_argnums=(2, 3, 4))
+@with_64_bits
+def _quantize(x: jax.Array, qinfo: QuantInfo, storage: Any, rounding: str, axis: int) -> jax.Array:
+    return float32_codes(widen(x), qinfo, storage, rounding, axis)
+
+
+@jax.jit(static_argnums=1)
+@with_64_bits
+def _dequantize(x: QArray, axis: int) -> jax.Array:
+    return float32_values(x, axis).astype(np.float32)
+
+
+def scale_along(qinfo: QuantInfo, shape: tuple[int, ...], axis: int = -1) -> jax.Array:
+    """The scale in float64, shaped to broadcast against a tensor of `shape`."""
+    scale = widen(qinfo.scale)
+    if not qinfo.per_channel:
+        return scale
+    require(-len(shape) <= axis < len(shape), f"axis {axis} is out of range for shape {shape}")
+    require(
+        scale.shape[0] == shape[axis],
+        f"scale has {scale.shape[0]} entries, but axis {axis} of shape {shape} has {shape[axis]}",
+    )
+    return lax.broadcast_in_dim(scale, shape, (axis % len(shape),))
+
+
+def centered(x: QArray) -> jax.Array:
+    return lax.sub(widen(x.values), widen(x.qinfo.zero_point))
+
+
+def real_values(x: QArray, axis: int = -1) -> jax.Array:
+    """What the codes stand for, exactly."""
+    return lax.mul(centered(x), scale_along(x.qinfo, x.shape, axis))
+
+
+def float32_values(x: QArray, axis: int = -1) -> jax.Array:
+    """What the codes stand for, as a float32 dequantization gives it."""
+    return round32(real_values(x, axis))
+
+
+def float32_steps(real: jax.Array, qinfo: QuantInfo, rounding: str, axis: int) -> jax.Array:
+    """round(float32(real / scale))"""
+    return round_to_integer(round32(lax.div(real, scale_along(qinfo, real.shape, axis))), rounding)
+
+
+def float32_codes(
+    real: jax.Array, qinfo: QuantInfo, storage: Any, rounding: str = "half_away", axis: int = -1
+) -> jax.Array:
+    """The codes that a float32 quantization gives."""
+    return saturate(float32_steps(real, qinfo, rounding, axis), qinfo.zero_point, storage)
+
+
+def nearest_codes(real: jax.Array, qinfo: QuantInfo, storage: Any) -> jax.Array:
+    """The codes nearest to `real`, rounded once, ties away from zero."""
+    steps = lax.mul(real, lax.div(_TIE_NUDGE, widen(qinfo.scale)))
+    return saturate(round_to_integer(steps), qinfo.zero_point, storage)
+
+
+def saturate(steps: jax.Array, zero_point: Any, storage: Any) -> jax.Array:
+    """Whole numbers of steps from the zero point, as codes."""
+    steps = lax.select(lax.eq(steps, steps), steps, lax.full_like(steps, 0))
+    low, high = code_range(storage)
+    codes = lax.clamp(float(low), lax.add(steps, widen(zero_point)), float(high))
+    return lax.convert_element_type(codes, storage)

@@ -1,0 +1,72 @@
+"""Requantization of int32 accumulators with a fixed-point multiplier."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.dtypes import QUANTIZED, STORAGE
+from jaxval.core.errors import choose, require
+from jaxval.quant.affine import saturate
+from jaxval.quant.wide import widen, with_64_bits
+
+
+def split_multiplier(multiplier: Any) -> tuple[jax.Array, jax.Array]:
+    """A positive float32 as int32 (q, e), with multiplier = q * 2^(e - 31) and 2^30 <= q < 2^31."""
+    bits = lax.bitcast_convert_type(jnp.asarray(multiplier, np.float32), np.int32)
+    return ((bits & 0x7FFFFF) | 0x800000) << 7, (bits >> 23) - 126
+
+
+def requantize(
+    accumulator: Any,
+    multiplier: Any,
+    zero_point: Any = 0,
+    dtype: str = "qasymm8",
+    *,
+    arithmetic: str = "acl",
+) -> jax.Array:
+    """The codes of `accumulator * multiplier + zero_point`, bit for bit as `arithmetic` has them.
+
+    `multiplier` is rounded to float32 and broadcasts against the int32 `accumulator`.
+    """
+    accumulator = jnp.asarray(accumulator)
+    require(accumulator.dtype == np.int32, f"accumulator must be int32, got {accumulator.dtype}")
+    if not isinstance(multiplier, jax.core.Tracer):
+        require(
+            np.all(np.isfinite(multiplier) & (np.asarray(multiplier) > 0)),
+            f"multiplier must be positive and finite, got {multiplier!r}",
+        )
+    storage = STORAGE[choose("dtype", dtype, QUANTIZED)]
+    scheme = choose("arithmetic", arithmetic, _SCHEMES)
+    return _requantize(accumulator, multiplier, zero_point, storage, scheme)
+
+
+@jax.jit(static_argnums=(3, 4))
+@with_64_bits
+def _requantize(
+    accumulator: jax.Array, multiplier: Any, zero_point: Any, storage: Any, arithmetic: str
+) -> jax.Array:
+    mantissa, exponent = (part.astype(np.int64) for part in split_multiplier(multiplier))
+    # Past these limits the code saturates, or is the zero point, whatever the exact shift.
+    left, right = jnp.clip(exponent, 0, 31), jnp.clip(-exponent, 0, 40)
+    shifted = jnp.clip(accumulator.astype(np.int64) << left, -(2**31), 2**31 - 1)
+    steps = _SCHEMES[arithmetic](shifted * mantissa, right, (1 << right) >> 1)
+    return saturate(widen(steps), zero_point, storage)
+
+
+def _truncate_then_round(product: jax.Array, right: jax.Array, half: jax.Array) -> jax.Array:
+    return ((product >> 31) + half) >> right
+
+
+def _round_twice(product: jax.Array, right: jax.Array, half: jax.Array) -> jax.Array:
+    high = (product + 2**30) >> 31
+    return jnp.sign(high) * ((jnp.abs(high) + half) >> right)
+
+
+_SCHEMES = {
+    "acl": _truncate_then_round,
+    "acl-opencl": _truncate_then_round,
+    "acl-2023": _round_twice,
+}
