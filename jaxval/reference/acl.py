@@ -1,0 +1,69 @@
+"""The arithmetic of the Arm Compute Library's reference on quantized tensors, bit for bit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.dtypes import code_range
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference.arrays import quietly
+from jaxval.reference.quantization import offset_codes, real_values, round_half_away
+
+ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
+
+# From here on a multiplier saturates every non-zero accumulator, and a right shift leaves nothing.
+_LARGEST_MULTIPLIER = 2.0**30
+_LONGEST_SHIFT = 33
+# Above this many sums side by side, a Python loop over the terms is faster than np.cumsum.
+_MANY_SUMS = 128
+
+
+@quietly
+def dequantize(x: QArray) -> np.ndarray:
+    return real_values(x).astype(np.float32)
+
+
+@quietly
+def quantize(value: np.ndarray, qinfo: QuantInfo, storage_dtype: Any) -> QArray:
+    """Rounds `value` to float32, divides in float32, and rounds with ties away from zero."""
+    steps = round_half_away(np.asarray(value, np.float32) / np.float32(qinfo.scale))
+    return QArray(offset_codes(steps, qinfo, storage_dtype), qinfo)
+
+
+def elementwise(
+    function: Callable[[np.ndarray], np.ndarray], x: QArray, out_qinfo: QuantInfo
+) -> QArray:
+    """Applies a float64 function as a correctly rounded float32 one."""
+    return quantize(function(dequantize(x).astype(np.float64)), out_qinfo, x.values.dtype)
+
+
+@quietly
+def ordered_sum(terms: np.ndarray, leading_axes: int = 1) -> np.ndarray:
+    """The float32 sum over the leading axes, one term at a time in row-major order."""
+    total = np.zeros(terms.shape[leading_axes:], np.float32)
+    for row in np.ndindex(terms.shape[: leading_axes - 1]):
+        if total.size > _MANY_SUMS:
+            for term in terms[row]:
+                total += term
+        else:
+            total = np.cumsum(np.concatenate([total[None], terms[row]]), axis=0)[-1]
+    return total
+
+
+@quietly
+def rescale(
+    accumulator: np.ndarray, input_scale: Any, weight_scale: Any, out_scale: Any, arithmetic: str
+) -> np.ndarray:
+    """Integer accumulators in steps of the output scale, by ACL's fixed-point multiplication."""
+    multiplier = np.float32(input_scale) * np.float32(weight_scale) / np.float32(out_scale)
+    mantissa, exponent = np.frexp(np.minimum(multiplier, _LARGEST_MULTIPLIER, dtype=np.float64))
+    left = np.maximum(exponent, 0)
+    right = np.clip(-exponent, 0, _LONGEST_SHIFT).astype(np.int64)
+    half = (1 << right) >> 1
+    shifted = np.clip(accumulator * 2.0**left, *code_range(np.int32)).astype(np.int64)
+    product = shifted * (mantissa * 2**31).astype(np.int64)
+    if arithmetic == "acl-2023":
+        high = (product + 2**30) >> 31
+        return np.sign(high) * ((np.abs(high) + half) >> right)
+    return ((product >> 31) + half) >> right

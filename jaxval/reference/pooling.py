@@ -1,0 +1,170 @@
+"""Pooling, over however many spatial axes the layout names."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.attributes import Padding, Sizes, spatial_axes
+from jaxval.core.dtypes import code_range
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference import acl
+from jaxval.reference.arrays import Tensor, along, quietly, widened
+from jaxval.reference.quantization import centered, quantize
+from jaxval.reference.windows import Slide, slid_shape, window_view
+
+
+def output_shape(
+    x_shape: Sizes,
+    *,
+    window: Sizes | None,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+    **unused: Any,
+) -> Sizes:
+    return slid_shape(x_shape, _slides(x_shape, window, stride, padding, ceil_mode, layout))
+
+
+@quietly
+def pool2d(
+    x: Tensor,
+    *,
+    kind: str,
+    window: Sizes | None,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    exclude_padding: bool = True,
+    ceil_mode: bool = False,
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> Tensor:
+    """The maximum, mean ("avg") or root mean square ("l2") of each window. None is global."""
+    slides = _slides(x.shape, window, stride, padding, ceil_mode, layout)
+    if not isinstance(x, QArray):
+        return _pool(widened(x), 1.0, kind, slides, exclude_padding)
+    out_qinfo, storage = out_qinfo or x.qinfo, x.values.dtype
+    if arithmetic in acl.ARITHMETICS:
+        pooled = _acl_pool(acl.dequantize(x), kind, slides, exclude_padding)
+        return acl.quantize(pooled, out_qinfo, storage)
+    pooled = _pool(centered(x), x.qinfo.scale, kind, slides, exclude_padding)
+    return quantize(pooled, out_qinfo, storage)
+
+
+def window_sum(
+    x: np.ndarray,
+    *,
+    window: Sizes | None,
+    stride: Sizes,
+    padding: Padding,
+    ceil_mode: bool,
+    layout: str,
+) -> np.ndarray:
+    """The sum of the input cells in each window, in the dtype of `x`."""
+    return _sum(x, _slides(x.shape, window, stride, padding, ceil_mode, layout))
+
+
+def window_max(
+    x: np.ndarray,
+    *,
+    window: Sizes | None,
+    stride: Sizes,
+    padding: Padding,
+    ceil_mode: bool,
+    layout: str,
+) -> np.ndarray:
+    """The largest input cell in each window, in the dtype of `x`. NaN propagates."""
+    return _max(x, _slides(x.shape, window, stride, padding, ceil_mode, layout))
+
+
+def divisor(
+    shape: Sizes,
+    *,
+    window: Sizes | None,
+    stride: Sizes,
+    padding: Padding,
+    ceil_mode: bool,
+    layout: str,
+    exclude_padding: bool,
+) -> np.ndarray:
+    """How many cells each window of an input of `shape` counts: float64, to broadcast."""
+    return _divisor(_slides(shape, window, stride, padding, ceil_mode, layout), exclude_padding)
+
+
+def _slides(
+    shape: Sizes,
+    window: Sizes | None,
+    stride: Sizes,
+    padding: Padding,
+    ceil_mode: bool,
+    layout: str,
+) -> list[Slide]:
+    axes = spatial_axes(layout)
+    if window is None:
+        return [Slide(axis, shape[axis], shape[axis], 1, (0, 0)) for axis in axes]
+    return [
+        Slide(axis, shape[axis], taps, step, widths, ceil_mode=ceil_mode)
+        for axis, taps, step, widths in zip(axes, window, stride, padding, strict=True)
+    ]
+
+
+def _pool(
+    x: np.ndarray, scale: float, kind: str, slides: list[Slide], exclude_padding: bool
+) -> np.ndarray:
+    """Pools x * scale. The one division comes last, so that a quantized tie stays exact."""
+    if kind == "max":
+        return _max(x if scale == 1 else x * scale, slides)
+    count = _divisor(slides, exclude_padding)
+    total = _sum(x, slides) if kind == "avg" else np.sqrt(_sum(x * x, slides) * count)
+    return total * scale / count
+
+
+def _acl_pool(x: np.ndarray, kind: str, slides: list[Slide], exclude_padding: bool) -> np.ndarray:
+    if kind == "max":
+        return _max(x, slides)
+    windows = window_view(x if kind == "avg" else x * x, slides)
+    taps_first = windows.transpose(*range(x.ndim, windows.ndim), *range(x.ndim))
+    total = acl.ordered_sum(taps_first, len(slides))
+    mean = total / _divisor(slides, exclude_padding).astype(np.float32)
+    return mean if kind == "avg" else np.sqrt(mean)
+
+
+def _divisor(slides: list[Slide], exclude_padding: bool) -> np.ndarray:
+    count, ndim = np.ones(()), len(slides) + 2
+    for slide in slides:
+        before, after = (0, 0) if exclude_padding else slide.padding
+        starts = slide.start(0) + slide.stride * np.arange(slide.outputs)
+        cells = np.minimum(starts + slide.taps, slide.size + after) - np.maximum(starts, -before)
+        count = count * along(slide.axis, cells, ndim)
+    return count
+
+
+def _sum(x: np.ndarray, slides: list[Slide]) -> np.ndarray:
+    for slide in slides:
+        x = _fold(np.add, 0, x, slide)
+    return x
+
+
+def _max(x: np.ndarray, slides: list[Slide]) -> np.ndarray:
+    lowest = code_range(x.dtype)[0] if x.dtype.kind in "iu" else 0 if x.dtype == bool else -np.inf
+    for slide in slides:
+        x = _fold(np.maximum, lowest, x, slide)
+    return x
+
+
+@quietly
+def _fold(combine: np.ufunc, identity: float, x: np.ndarray, slide: Slide) -> np.ndarray:
+    """Combines each window along one axis, looping over the windows or the taps: the fewer."""
+    result = np.full(slid_shape(x.shape, [slide]), identity, x.dtype)
+    source, target = x.swapaxes(0, slide.axis), result.swapaxes(0, slide.axis)
+    if len(target) < slide.taps:
+        for output, folded in enumerate(target):
+            start = slide.start(output)
+            cells = source[max(start, 0) : start + slide.taps]
+            combine.reduce(cells, axis=0, dtype=x.dtype, out=folded, initial=identity)
+    else:
+        for _, outputs, inputs in slide.reach():
+            combine(target[outputs], source[inputs], out=target[outputs])
+    return result
