@@ -18,7 +18,7 @@ from jaxval.reference.quantization import centered, offset_codes, quantize
 from jaxval.reference.windows import Slide, slid_shape, window_view
 
 # The elements of the patch matrix that exist at a time: few enough to stay in cache.
-_BLOCK_ELEMENTS = 2**16
+_BLOCK_ELEMENTS = 2**15
 
 
 def output_shape(
