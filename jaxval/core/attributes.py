@@ -21,8 +21,14 @@ def parse_flag(argument: str, value: Any) -> bool:
     return bool(value)
 
 
-def parse_choice(*names: str) -> Parser:
-    return lambda argument, value: choose(argument, value, names)
+class Choice:
+    """A parser that takes one of `names`."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def __call__(self, argument: str, value: Any) -> str:
+        return choose(argument, value, self.names)
 
 
 def optional(parser: Parser) -> Parser:

@@ -46,6 +46,11 @@ class FloatFormat:
         return self.tiny == FLOAT32.tiny
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """True for ml_dtypes' floats too, which NumPy does not count as floating."""
+    return "float" in dtype.type.__name__
+
+
 def float_format(dtype: Any) -> FloatFormat:
     """The format of any NumPy or ml_dtypes float dtype."""
     info = ml_dtypes.finfo(dtype)

@@ -28,3 +28,11 @@ def choose(argument: str, value: object, valid: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+class Violation(Exception):
+    """A kernel broke its contract in some way other than wrong values."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail

@@ -84,6 +84,18 @@ def with_values(tensor: Any, values: Any) -> Any:
     return QArray(values, tensor.qinfo) if isinstance(tensor, QArray) else values
 
 
+def on_host(tensor: Any) -> Any:
+    """A NumPy, JAX or PyTorch tensor, or a QArray of one, in NumPy. It may share memory."""
+    if isinstance(tensor, QArray):
+        return QArray(on_host(tensor.values), tensor.qinfo)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return np.asarray(tensor)
+    # NumPy has no bfloat16 or float8 that PyTorch knows of, so the bits travel as integers.
+    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return bits.cpu().numpy().view(_storage_name(tensor))
+
+
 def dtype_of(tensor: Any) -> str:
     """A tensor's dtype name: `qasymm8` or `qasymm8_signed` for a QArray."""
     name = _storage_name(values_of(tensor))

@@ -77,7 +77,9 @@ class Correlation:
             # Taps left out at either end take their share of the padding with them.
             padding = [
                 (before - part.start * step, after - (w.shape[axis] - part.stop) * step)
-                for (before, after), part, step, axis in zip(self.padding, taps, self.dilation, axes)
+                for (before, after), part, step, axis in zip(
+                    self.padding, taps, self.dilation, axes
+                )
             ]
             piece = self._convolve(
                 x_piece.astype(np.float32),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxval.core.attributes import Padding, Sizes, parse_choice, parse_ints
+from jaxval.core.attributes import Choice, Padding, Sizes, parse_ints
 from jaxval.core.dtypes import code_range
 from jaxval.core.errors import require
 from jaxval.core.quantized import QArray, dtype_of, values_of, with_values
@@ -40,7 +40,7 @@ def space_to_batch_runtime(
     Only `output_shape` is compiled in. Concrete tensors are checked against it; traced ones cannot
     be.
     """
-    layout = parse_choice("NHWC", "NCHW")("layout", layout)
+    layout = Choice("NHWC", "NCHW")("layout", layout)
     output_shape = parse_ints(4, minimum=0)("output_shape", output_shape)
     for name, tensor, shape in (("block", block, (2,)), ("padding", padding, (2, 2))):
         require(

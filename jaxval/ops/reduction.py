@@ -41,7 +41,9 @@ def reduce_mean(
         steps = (total - widen(count) * widen(x.qinfo.zero_point)) / widen(count)
         mean = nearest_codes(steps * widen(x.qinfo.scale), out_qinfo or x.qinfo, x.values.dtype)
     else:
-        mean = _acl_mean(x, axes, out_qinfo, "to_zero" if arithmetic == "acl-opencl" else "half_away")
+        mean = _acl_mean(
+            x, axes, out_qinfo, "to_zero" if arithmetic == "acl-opencl" else "half_away"
+        )
     kept = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes]
     return lax.reshape(mean, kept)
 

@@ -22,7 +22,9 @@ class _Axis(NamedTuple):
 
     @property
     def outputs(self) -> Any:
-        fitting = (self.size + self.before + self.after + self.overhang - self.window) // self.stride
+        fitting = (
+            self.size + self.before + self.after + self.overhang - self.window
+        ) // self.stride
         if not self.overhang:
             return fitting + 1
         return jax.core.min_dim(fitting, (self.size + self.before - 1) // self.stride) + 1

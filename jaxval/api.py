@@ -1,0 +1,112 @@
+"""`check` and `compare`."""
+
+import operator as builtin_operator
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from jaxval import catalog
+from jaxval.bounds.model import Model
+from jaxval.catalog import Operator
+from jaxval.core.encoding import compact
+from jaxval.core.errors import require
+from jaxval.core.quantized import on_host
+from jaxval.core.result import ERROR, Result
+from jaxval.report.diagnosis import Evidence
+from jaxval.report.report import Report
+from jaxval.runner.judge import checked_arrays, judge
+from jaxval.runner.run import IsolatedRun, LocalRun
+from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings
+from jaxval.targets.direct import fetch
+from jaxval.targets.interface import Kernel
+
+_LARGEST_DIAGNOSED = 2**22
+
+
+def check(
+    op: str | Operator,
+    kernel: Kernel | None = None,
+    *,
+    dtypes: Any = None,
+    arrays: str | None = None,
+    seed: int = 0,
+    suite: str = "quick",
+    subnormals: str = "any",
+    operands: str | None = None,
+    algorithm: str | None = None,
+    device: str | None = None,
+    opt_in: Iterable[str] | str = (),
+    cache: bool = True,
+    pack: bool = True,
+    isolate: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    **pins: Any,
+) -> Report:
+    """Runs `kernel`, or `jaxval.ops.<op>`, on a suite of cases and judges every output.
+
+    Args:
+        dtypes: by default, all that the operator has.
+        arrays: "jax", "numpy" or "torch". By default, the library that the kernel's code uses.
+        subnormals: "keep" fails a kernel that flushes float32 or bfloat16 subnormals.
+        operands: "tf32" or "bfloat16", if the kernel narrows its operands on purpose.
+        algorithm: "winograd" or "fft", if the kernel is such a convolution.
+        device: "cpu" or "gpu". By default, the best one present.
+        opt_in: any of "empty", "per_channel", "in_place", "jit", "dynamic" and "runtime".
+        isolate: runs in worker processes, where a crash or `timeout` seconds cost one case.
+        pins: attributes that keep one value in every case.
+    """
+    require(dtypes is None or _listed(dtypes), "dtypes is empty")
+    settings = Settings(
+        ops=(op,),
+        kernel=kernel,
+        dtypes=() if dtypes is None else _listed(dtypes),
+        pins=pins,
+        suite=suite,
+        seed=builtin_operator.index(seed) if hasattr(seed, "__index__") else seed,
+        model=Model(subnormals, operands, algorithm),
+        arrays=arrays,
+        opt_in=_listed(opt_in),
+        device=device,
+        cache=cache,
+        pack=pack,
+        timeout=timeout,
+    )
+    return run_to_report(settings, isolate)
+
+
+def run_to_report(settings: Settings, isolate: bool = False) -> Report:
+    with (IsolatedRun if isolate else LocalRun)(settings) as run:
+        order = {case.id: index for index, case in enumerate(run.plan.cases())}
+        report = Report(run.header, sorted(run.results(), key=lambda r: order[r.id]), run.shrunk)
+        for group in report.groups if isolate else ():
+            report.shrunk(group.leader)
+    return report
+
+
+def compare(
+    op: str | Operator,
+    actual: Any,
+    *inputs: Any,
+    subnormals: str = "any",
+    operands: str | None = None,
+    algorithm: str | None = None,
+    **attrs: Any,
+) -> Result:
+    """Judges an output that you already have, given the inputs and attributes that made it."""
+    operator, model = catalog.lookup(op), Model(subnormals, operands, algorithm)
+    call = operator.bind(inputs, attrs)
+    call, output = call.with_inputs(*map(on_host, call.inputs)), fetch(actual)
+    name = f"{operator.name}/{call.dtype}/{compact(call.shapes)}/given"
+    layout = call.attrs.get("layout", "")
+    blank = Result(name, operator.name, call.dtype, ERROR, ordinary=True, layout=layout)
+    result = judge(blank, operator, call, output, model)
+    if result.mismatch is None or call.elements > _LARGEST_DIAGNOSED:
+        return result
+    outputs = checked_arrays(output, operator.output_specs(call))
+    return replace(
+        result, cause=Evidence(operator, call, outputs, model, result.mismatch.wrong).cause()
+    )
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

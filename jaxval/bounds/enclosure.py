@@ -1,0 +1,116 @@
+"""Sets of values that a right kernel may hold for each element, before its last rounding."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxval.bounds.grid import Array
+
+
+class Span(NamedTuple):
+    """The values from `low` to `high`, at the elements `where`. NaN ends stand for NaN."""
+
+    low: Array
+    high: Array
+    where: Any = True
+
+
+@dataclass(frozen=True)
+class Enclosure:
+    """The exact `value`, the interval around it, and `others` such as an overflow to infinity."""
+
+    value: Array
+    low: Array
+    high: Array
+    others: tuple[Span, ...] = ()
+    signed_zero: bool = False
+    """Whether a zero must have the sign of `value`."""
+    multiplier: Array = None
+    """What a fixed-point kernel would scale its integer result by, to reach real units."""
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return Span(self.low, self.high), *self.others
+
+    @property
+    def is_exact(self) -> bool:
+        return self.low is self.value and self.high is self.value
+
+    def also(self, low: Array, high: Array, where: Any) -> "Enclosure":
+        """This, and the values from `low` to `high` at the elements `where`."""
+        if not np.any(where):
+            return self
+        return replace(self, others=(*self.others, Span(low, high, where)))
+
+    def also_nan(self, where: Any) -> "Enclosure":
+        return self.also(np.nan, np.nan, where)
+
+    def scaled(self, factor: Array) -> "Enclosure":
+        """Times a positive `factor`, with no rounding."""
+        return self._with_ends(lambda x: x * factor, lambda x: x * factor, self.value * factor)
+
+    def widened(self, error: Callable[[Array], Array]) -> "Enclosure":
+        """Each finite end moved outward by `error` of it."""
+        return self._with_ends(
+            lambda low: low - finite_only(error(low), low),
+            lambda high: high + finite_only(error(high), high),
+            self.value,
+        )
+
+    def image(
+        self,
+        function: Callable[[Array], Array],
+        error: Callable[[Array, Array], Array] | None = None,
+        turning_points: Iterable[float] = (),
+        domain_start: float | None = None,
+    ) -> "Enclosure":
+        """What `function` gives on these values, if evaluating y = f(x) is off by `error(x, y)`.
+
+        `function` is monotonic between its `turning_points`, and NaN below `domain_start`.
+        """
+
+        def mapped(span: Span) -> Span:
+            low, high = np.asarray(span.low), np.asarray(span.high)
+            if domain_start is not None:
+                low = np.where((low < domain_start) & (high >= domain_start), domain_start, low)
+            points = [low] if span.low is span.high else [low, high]
+            if len(points) > 1:
+                points += [np.clip(point, low, high) for point in turning_points]
+            lowest = highest = None
+            for x in points:
+                y = function(x)
+                slack = finite_only(error(x, y), y) if error else 0.0
+                lowest = y - slack if lowest is None else np.fmin(lowest, y - slack)
+                highest = y + slack if highest is None else np.fmax(highest, y + slack)
+            return Span(lowest, highest, span.where)
+
+        main, *others = map(mapped, self.spans)
+        result = Enclosure(function(self.value), main.low, main.high, tuple(others))
+        if domain_start is not None:
+            for span in self.spans:
+                result = result.also_nan(span.where & (span.low < domain_start))
+        return result
+
+    def _with_ends(
+        self, lower: Callable[[Array], Array], upper: Callable[[Array], Array], value: Array
+    ) -> "Enclosure":
+        others = tuple(Span(lower(low), upper(high), where) for low, high, where in self.others)
+        return replace(self, value=value, low=lower(self.low), high=upper(self.high), others=others)
+
+
+def exactly(value: Array, signed_zero: bool = False) -> Enclosure:
+    value = np.asarray(value, np.float64)
+    return Enclosure(value, value, value, signed_zero=signed_zero)
+
+
+def around(value: Array, radius: Array) -> Enclosure:
+    radius = finite_only(radius, value)
+    return Enclosure(value, value - radius, value + radius)
+
+
+def finite_only(error: Array, value: Array) -> Array:
+    """`error`, but zero where `value` is infinite or NaN, since those must match."""
+    finite = np.isfinite(value)
+    return error if finite.all() else np.where(finite, error, 0.0)

@@ -1,0 +1,71 @@
+"""The values that a dtype can hold, and rounding onto them with either tie rule."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.dtypes import FloatFormat, code_range, float_format, is_float
+
+Array = Any
+"""A float64 array, or a scalar that broadcasts as one."""
+
+_EXPONENT_BITS = np.int64(0x7FF << 52)
+_HIGHEST_BINADE = 2.0**1000  # keeps the spacing at infinity finite
+
+
+def binade(x: Array) -> Array:
+    """The largest power of two that is at most |x|."""
+    return (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+
+
+def ulp(x: Array, format: FloatFormat) -> Array:
+    return np.minimum(np.maximum(binade(x), format.tiny), _HIGHEST_BINADE) * (2 * format.unit)
+
+
+@dataclass(frozen=True)
+class FloatGrid:
+    format: FloatFormat
+
+    def spacing(self, x: Array) -> Array:
+        return ulp(x, self.format)
+
+    def limit(self, x: Array) -> Array:
+        """What becomes of a value past the ends of the range."""
+        beyond = np.abs(x) > self.format.max
+        return np.where(beyond, x * np.inf, x) if beyond.any() else x
+
+
+@dataclass(frozen=True)
+class IntegerGrid:
+    lowest: int
+    highest: int
+
+    def spacing(self, x: Array) -> Array:
+        return 1.0
+
+    def limit(self, x: Array) -> Array:
+        return np.minimum(np.maximum(x, self.lowest), self.highest)
+
+
+Grid = FloatGrid | IntegerGrid
+
+
+@functools.cache
+def grid_of(dtype: np.dtype[Any]) -> Grid:
+    if is_float(dtype):
+        return FloatGrid(float_format(dtype))
+    return IntegerGrid(0, 1) if dtype == np.bool_ else IntegerGrid(*code_range(dtype))
+
+
+def nearest_below(x: Array, grid: Grid) -> Array:
+    """Rounds to nearest, ties downward."""
+    spacing = grid.spacing(x)
+    return grid.limit(np.ceil(x / spacing - 0.5) * spacing)
+
+
+def nearest_above(x: Array, grid: Grid) -> Array:
+    """Rounds to nearest, ties upward."""
+    spacing = grid.spacing(x)
+    return grid.limit(np.floor(x / spacing + 0.5) * spacing)

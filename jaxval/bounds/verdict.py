@@ -1,0 +1,114 @@
+"""Holds an output against its enclosure, element by element."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.grid import Array, FloatGrid, Grid, grid_of, nearest_above, nearest_below
+from jaxval.bounds.model import Model
+from jaxval.core.call import OutputSpec
+
+
+class Element(NamedTuple):
+    share: float
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    bound: float
+
+
+@dataclass(frozen=True)
+class Assessment:
+    wrong: Any
+    """A mask of the elements out of bounds, or None if there are none."""
+    worst: Element
+    zero_passes: bool
+    saturated: bool
+
+
+def assess(output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Model) -> Assessment:
+    """`output` has the shape and dtype of `spec`. For codes, `enclosure` is in units of codes."""
+    if not output.size:
+        return Assessment(None, Element(0.0, (), 0.0, 0.0, 0.0), True, False)
+    grid = grid_of(spec.storage)
+    actual = output.astype(np.float64)
+    ranges = allowed_ranges(enclosure, grid, model)
+    right = _inside(actual, ranges)
+    if enclosure.signed_zero:
+        right = right & ~_wrong_zero(actual, enclosure)
+    wrong = None if right.all() else ~right
+    zero = grid.limit(np.float64(spec.qinfo.zero_point)) if spec.qinfo else 0.0
+    return Assessment(
+        wrong,
+        _worst(actual, enclosure, grid, wrong),
+        zero_passes=bool(_inside(zero, ranges).all()),
+        saturated=_saturated(enclosure.value, grid, spec),
+    )
+
+
+def allowed_ranges(enclosure: Enclosure, grid: Grid, model: Model) -> list[tuple[Any, Any, Any]]:
+    """(lowest, highest, where) for each span, once it is rounded to the output's dtype."""
+    ranges = [
+        (nearest_below(low, grid), nearest_above(high, grid), where)
+        for low, high, where in enclosure.spans
+    ]
+    if isinstance(grid, FloatGrid) and model.flushes(grid.format):
+        tiny = grid.format.tiny
+        ranges += [(0, 0, at & (low < tiny) & (high > -tiny)) for low, high, at in enclosure.spans]
+    return ranges
+
+
+def _inside(actual: Array, ranges: list[tuple[Any, Any, Any]]) -> Any:
+    nan = np.isnan(actual)
+    inside: Any = np.False_
+    for low, high, where in ranges:
+        hit = (low <= actual) & (actual <= high)
+        if nan.any():
+            hit = hit | (nan & np.isnan(low))
+        hit = hit if where is True else hit & where
+        inside = hit if inside is np.False_ else inside | hit
+        if inside.all():
+            break
+    return inside
+
+
+def _wrong_zero(actual: Array, enclosure: Enclosure) -> Any:
+    wrong = (actual == 0) & (enclosure.value == 0)
+    for span in enclosure.others:
+        wrong = wrong & ~np.asarray(span.where)
+    return wrong & (np.signbit(actual) != np.signbit(enclosure.value))
+
+
+def _worst(actual: Array, enclosure: Enclosure, grid: Grid, wrong: Any) -> Element:
+    """The wrong element with the largest share of its bound or, if none is wrong, the right one."""
+    value = np.broadcast_to(enclosure.value, actual.shape)
+    expected = value if isinstance(grid, FloatGrid) else grid.limit(value)
+    error = np.abs(actual - expected)
+    edge = np.where(actual < expected, enclosure.low, enclosure.high)
+    bound = np.abs(edge - value) + grid.spacing(edge) / 2
+    if enclosure.is_exact:
+        bound = np.where(nearest_above(value, grid) == value, 0.0, bound)
+    share = error / bound
+    if wrong is None:
+        # A larger share, or NaN, marks an element that passed as an overflow or a flushed zero.
+        share = np.where(share <= 1, share, 0.0)
+    else:
+        share = np.where(wrong, np.where(np.isnan(share), np.inf, share), -1.0)
+    index = np.unravel_index(np.argmax(share), share.shape)
+    limit = float(bound[index])
+    return Element(
+        float(share[index]),
+        tuple(map(int, index)),
+        float(actual[index]),
+        float(expected[index]),
+        0.0 if np.isnan(limit) else limit,
+    )
+
+
+def _saturated(value: Array, grid: Grid, spec: OutputSpec) -> bool:
+    if isinstance(grid, FloatGrid):
+        return bool(np.all((np.abs(value) > grid.format.max) & np.isfinite(value)))
+    inner = (value > grid.lowest + 0.5) & (value < grid.highest - 0.5)
+    return spec.qinfo is not None and not inner.any()

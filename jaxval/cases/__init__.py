@@ -1,0 +1,1 @@
+"""Which cases there are, and the inputs that each stands for."""

@@ -1,0 +1,73 @@
+"""Other ways to run a program: in place, with dynamic shapes, with run-time attributes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxval.cases.scope import Scope
+from jaxval.catalog.record import Operator
+from jaxval.core.call import Shape
+from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Series
+from jaxval.targets.interface import Interface
+
+_PROGRAMS = {"quick": 1, "full": 4}
+_FILLS = 2
+# The values of the symbolic dimensions, repeated along the axes.
+_GROWTHS = ((1,), (2, 1, 3), (1, 4))
+
+
+def mode_series(
+    operator: Operator,
+    interface: Interface,
+    scope: Scope,
+    chosen: list[Series],
+    candidates: list[tuple[Series, Shape]],
+) -> Iterator[Series]:
+    """The `chosen` series, then the first `candidates` (with their output shapes) in each mode."""
+    if interface.arrays != "jax":
+        # Only JAX can be told when to work in place. Any other kernel does so whenever it can.
+        yield from (_in_place_if_possible(operator, scope, series) for series in chosen)
+        return
+    yield from chosen
+    count = _PROGRAMS[scope.suite]
+    short = [(Series(program, fills[:_FILLS]), output) for (program, fills), output in candidates]
+    if scope.allows(IN_PLACE, interface) and not operator.outputs:
+        fitting = [series for series, output in short if output == series.program.shapes[0]]
+        yield from (_in_mode(series, IN_PLACE) for series in fitting[:count])
+    if scope.allows(RUNTIME, interface) and operator.runtime:
+        yield from (_in_mode(series, RUNTIME) for series, _ in short[: 2 * count])
+    if scope.allows(DYNAMIC, interface) and operator.growth:
+        for series, _ in short[:count]:
+            yield from _dynamic(operator, series)
+
+
+def _in_mode(series: Series, mode: str) -> Series:
+    return Series(replace(series.program, mode=mode), series.fills)
+
+
+def _in_place_if_possible(operator: Operator, scope: Scope, series: Series) -> Series:
+    if IN_PLACE not in scope.opt_in:
+        return series
+    shapes, attrs = series.program.shapes, operator.defaults | dict(series.program.attrs)
+    fits = operator.output_shape(*shapes, **attrs) == shapes[0]
+    return _in_mode(series, IN_PLACE) if fits else series
+
+
+def _dynamic(operator: Operator, series: Series) -> Iterator[Series]:
+    """Each growing axis is `step * d + size`, with one `d` for each place counted from the last."""
+    program = series.program
+    assert operator.growth
+    steps = operator.growth(program.shapes, operator.defaults | dict(program.attrs))
+    axes = [
+        [(size, step, len(shape) - i) for i, (size, step) in enumerate(zip(shape, growth))]
+        for shape, growth in zip(program.shapes, steps)
+    ]
+    symbolic = tuple(
+        ",".join(f"{step}*d{place}+{size}" if step else str(size) for size, step, place in each)
+        for each in axes
+    )
+    for values in _GROWTHS:
+        shapes = tuple(
+            tuple(size + step * values[place % len(values)] for size, step, place in each)
+            for each in axes
+        )
+        yield Series(replace(program, shapes=shapes, mode=DYNAMIC, symbolic=symbolic), series.fills)

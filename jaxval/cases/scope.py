@@ -1,0 +1,48 @@
+"""What is asked of one operator, and the step from a sketch to a valid program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxval.catalog.record import QUANTIZATION, Attrs, Operator, Shapes
+from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, JIT, RUNTIME, Program
+from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.errors import require
+from jaxval.targets.interface import Interface
+
+SUITES = ("quick", "full", "acl", "acl-nightly")
+OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel")
+
+
+@dataclass(frozen=True)
+class Scope:
+    suite: str
+    dtypes: tuple[str, ...]
+    pins: Mapping[str, Any] = field(default_factory=dict)
+    opt_in: frozenset[str] = frozenset()
+    size: int = 1
+
+    def allows(self, feature: str, interface: Interface) -> bool:
+        return not feature or interface.own or feature in self.opt_in
+
+    def fixed(self, operator: Operator, interface: Interface) -> Attrs:
+        """The pins, and the defaults of the attributes that the kernel does not name."""
+        unnamed = [name for name in operator.attribute_names if name not in interface.attributes]
+        for name in unnamed:
+            require(
+                name in operator.defaults or name in self.pins,
+                f"the kernel does not take {name}, which has no default: pin it, as {name}=...",
+            )
+        return {name: operator.defaults.get(name) for name in unnamed} | dict(self.pins)
+
+    def program(
+        self, operator: Operator, interface: Interface, dtype: str, shapes: Shapes, attrs: Attrs
+    ) -> Program:
+        ignored = () if dtype in QUANTIZED or operator.outputs else QUANTIZATION
+        changed = tuple(
+            (name, attrs[name])
+            for name in operator.attribute_names
+            if name not in ignored and attrs[name] != operator.defaults.get(name, ...)
+        )
+        mode = JIT if self.allows(JIT, interface) else CALL
+        return Program(operator.name, dtype, shapes[: interface.most_inputs], changed, mode)

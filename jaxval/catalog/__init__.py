@@ -1,0 +1,42 @@
+"""One record for each operator: reference, bound, attributes, cases."""
+
+import functools
+from importlib import import_module
+
+from jaxval.catalog.record import Invalid, Operator, Sketch
+from jaxval.core.errors import require, unknown
+
+__all__ = ["Invalid", "Operator", "Sketch", "is_builtin", "lookup", "operators", "register"]
+
+_FAMILIES = ("pooling", "convolution", "movement", "reduction", "unary")
+_registered: dict[str, Operator] = {}
+
+
+@functools.cache
+def _builtin() -> dict[str, Operator]:
+    families = (import_module(f"jaxval.catalog.{family}") for family in _FAMILIES)
+    return {operator.name: operator for family in families for operator in family.OPERATORS}
+
+
+def operators() -> dict[str, Operator]:
+    return _builtin() | _registered
+
+
+def is_builtin(operator: Operator) -> bool:
+    return _builtin().get(operator.name) is operator
+
+
+def lookup(name: str | Operator) -> Operator:
+    if isinstance(name, Operator):
+        return name
+    found = (_builtin().get(name) or _registered.get(name)) if isinstance(name, str) else None
+    if found is None:
+        raise unknown("operator", name, operators())
+    return found
+
+
+def register(operator: Operator) -> Operator:
+    """Adds an operator of your own, or replaces the one that you registered under its name."""
+    require(operator.name not in _builtin(), f"{operator.name} is one of jaxval's own operators")
+    _registered[operator.name] = operator
+    return operator

@@ -1,0 +1,96 @@
+"""Ways to cut a call into smaller ones, so that a large tensor is judged a block at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jaxval.core.attributes import spatial_axes
+from jaxval.core.call import Call, Shape
+from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
+
+BLOCK_ELEMENTS = 2**17
+"""Small enough for a block's float64 temporaries to stay in cache."""
+
+
+class Block(NamedTuple):
+    """A call whose output is the part `positions` of the whole output, along `axis`."""
+
+    call: Call
+    axis: int
+    positions: Any
+    """A slice, or an array of indices."""
+
+
+def cuts(size: int, pieces: int) -> list[slice]:
+    pieces = max(min(pieces, size), 1)
+    return [
+        slice(*ends) for ends in itertools.pairwise(size * i // pieces for i in range(pieces + 1))
+    ]
+
+
+def sliced(tensor: Any, axis: int, part: slice) -> Any:
+    values = values_of(tensor)
+    return with_values(tensor, values[(slice(None),) * (axis % values.ndim) + (part,)])
+
+
+def sliced_channels(tensor: Any, axis: int, part: slice) -> Any:
+    """As `sliced`, along the axis that a per-channel scale follows."""
+    piece = sliced(tensor, axis, part)
+    if not isinstance(tensor, QArray) or not tensor.qinfo.per_channel:
+        return piece
+    return QArray(piece.values, QuantInfo(tensor.qinfo.scale[part], tensor.qinfo.zero_point))
+
+
+def along(call: Call, pieces: int, axes: Mapping[int, int], output_axis: int) -> Iterator[Block]:
+    """Cuts an axis that the operator treats alike. `axes` gives it for each input that has it."""
+    position, axis = next(iter(axes.items()))
+    for part in cuts(call.shapes[position][axis], pieces):
+        inputs = [
+            sliced_channels(tensor, axes[i], part) if i in axes else tensor
+            for i, tensor in enumerate(call.inputs)
+        ]
+        yield Block(call.with_inputs(*inputs), output_axis, part)
+
+
+def elementwise(call: Call, pieces: int) -> Iterator[Block]:
+    """For inputs that broadcast against each other."""
+    rank = max(map(len, call.shapes))
+    for axis in range(-rank, 0):
+        axes = {i: axis for i, s in enumerate(call.shapes) if len(s) >= -axis and s[axis] > 1}
+        if axes:
+            return along(call, pieces, axes, rank + axis)
+    return iter(())
+
+
+def across_windows(
+    call: Call, pieces: int, output_shape: Shape, extents: Shape, strides: Shape
+) -> Iterator[Block]:
+    """Cuts a spatial axis into pieces that overlap by a window, and mends `padding` to suit."""
+    padding = call.attrs["padding"]
+    for i, axis in enumerate(spatial_axes(call.attrs["layout"])):
+        size, outputs, (before, after) = call.shapes[0][axis], output_shape[axis], padding[i]
+        count = min(pieces, outputs, size // (2 * (extents[i] + before + after + strides[i])))
+        if count < 2:
+            continue
+        for part in cuts(outputs, count):
+            start = part.start * strides[i] - before
+            stop = (part.stop - 1) * strides[i] + extents[i] - before
+            ends = max(-start, 0), after if part.stop == outputs else max(stop - size, 0)
+            x = sliced(
+                call.inputs[0], axis, slice(max(start, 0), size if part.stop == outputs else stop)
+            )
+            piece = call.with_attrs(padding=(*padding[:i], ends, *padding[i + 1 :]))
+            yield Block(piece.with_inputs(x, *call.inputs[1:]), axis, part)
+        return
+
+
+def reduced_parts(tensor: Any, axes: Shape) -> Iterator[Any]:
+    """Pieces of `tensor`, cut along `axes`, for sums that are too long to widen at once."""
+    size = math.prod(tensor.shape)
+    axis = max(axes, key=lambda axis: tensor.shape[axis], default=None)
+    if size <= 4 * BLOCK_ELEMENTS or axis is None or tensor.shape[axis] == 1:
+        yield tensor
+        return
+    for part in cuts(tensor.shape[axis], size // BLOCK_ELEMENTS):
+        yield from reduced_parts(sliced(tensor, axis, part), axes)

@@ -1,0 +1,109 @@
+"""What the records of several families share."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.codes import averaged_codes
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.model import Model, accumulator
+from jaxval.bounds.operands import operand
+from jaxval.bounds.sums import Combine, Terms, enclose_mean, terms_of
+from jaxval.catalog.blocks import reduced_parts
+from jaxval.catalog.record import Attrs
+from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.errors import require
+from jaxval.core.quantized import QArray
+
+# Past a tile of 256: just past, by residues that differ for each smaller tile, and past two.
+PAST_A_TILE = (257, 259, 261, 263, 270, 287, 300, 383, 511, 513)
+AROUND_TILES = (8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256)
+
+SUM_FILLS = (
+    *("normal", "integers", "positive", "sparse", "large", "nan", "infinite", "tiny"),
+    *("cancelling", "offset", "spikes", "subnormal", "limits"),
+)
+MAX_FILLS = ("normal", "negative", "sparse", "nan", "infinite", "limits", "binades", "subnormal")
+SUM_CODE_FILLS = (
+    *("uniform", "centered", "high", "same", "ties", "saturating", "low", "narrow"),
+    *("shifted", "coarse", "sparse", "outside"),
+)
+MAX_CODE_FILLS = ("uniform", "sparse", "low", "same", "saturating", "ties", "shifted", "coarse")
+INTEGER_FILLS = ("uniform", "limits", "small")
+
+
+def by_dtype(
+    floats: tuple[str, ...], codes: tuple[str, ...] = (), integers: tuple[str, ...] = INTEGER_FILLS
+) -> Callable[[str, Attrs], tuple[str, ...]]:
+    """A record's `fills`, where they depend on little but the dtype."""
+
+    def fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
+        if dtype not in QUANTIZED:
+            return floats if "float" in dtype else integers
+        # A kernel may pad with the zero point, which takes a code that stands for zero.
+        padded = any(map(any, attrs.get("padding", ())))
+        return tuple(fill for fill in codes if not (fill == "outside" and padded))
+
+    return fills
+
+
+def is_known(*sizes: Any) -> bool:
+    """False if any size is symbolic, and so cannot be checked."""
+    return all(isinstance(size, int) for size in sizes)
+
+
+def require_rank(name: str, shape: Shape, layout: str) -> None:
+    require(len(shape) == len(layout), f"{name} must have the axes {layout}, got shape {shape}")
+
+
+def require_axes(argument: str, axes: Iterable[int], shape: Shape) -> None:
+    axes, rank = tuple(axes), len(shape)
+    for axis in axes:
+        require(-rank <= axis < rank, f"{argument} has {axis}, out of range for shape {shape}")
+    require(len({axis % rank for axis in axes}) == len(axes), f"{argument} {axes} repeats an axis")
+
+
+def shape_in(layout: str, sizes: Mapping[str, Any]) -> Shape:
+    return tuple(sizes[axis] for axis in layout)
+
+
+def input_size(outputs: int, extent: int, stride: int, padding: Shape, spare: int) -> int:
+    """A size that gives about `outputs` windows, with `spare` cells that no window reaches."""
+    size = (outputs - 1) * stride + extent - sum(padding) + spare % stride
+    return size if size >= 1 else size + stride * math.ceil((1 - size) / stride)
+
+
+def small_sizes(random: Random, axes: str, largest: int = 6) -> dict[str, int]:
+    return {axis: random.randint(1, 3 if axis == "N" else largest) for axis in axes}
+
+
+def enclose_average(
+    call: Call,
+    model: Model,
+    average: Callable[[Any], Any],
+    combine: Combine,
+    divisor: Any,
+    whole_axes: Shape = (),
+    factors: int = 1,
+) -> Enclosure:
+    """The mean of the first input, or of its squares if `factors` is 2.
+
+    `average` is the reference for that. A tensor is cut along `whole_axes` if it is large.
+    """
+    x = call.inputs[0]
+    mean, all_terms = 0.0, []
+    for part in reduced_parts(x, whole_axes):
+        ball = operand(part, model)
+        weight = math.prod(part.shape[axis] / x.shape[axis] for axis in whole_axes)
+        mean = mean + weight * average(ball.value)
+        all_terms.append(terms_of(combine, [ball] * factors, divisor * weight))
+    format = accumulator(call.dtype, call.attrs.get("mixed_precision", True))
+    terms = functools.reduce(Terms.merged, all_terms)
+    enclosure = enclose_mean(np.asarray(mean), terms, divisor, format, model)
+    is_linear_in_codes = isinstance(x, QArray) and factors == 1
+    return averaged_codes(enclosure, x, divisor) if is_linear_in_codes else enclosure

@@ -1,0 +1,18 @@
+"""The subcommands."""
+
+import typer
+
+from jaxval.cli import listing, replay, run
+
+app = typer.Typer(
+    help="Is this tensor kernel right, on this device?\n\n"
+    "Exit status: 0 ok; 1 a kernel failed or errored; "
+    "2 bad usage, a missing device or nothing judged.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(run.run)
+app.command("list")(listing.list_operators)
+app.command("replay")(replay.replay)

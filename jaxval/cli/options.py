@@ -1,0 +1,66 @@
+"""The options that several subcommands share."""
+
+import ast
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxval.core.errors import require
+
+Suite = Annotated[str, Option(help="quick, full, acl or acl-nightly.")]
+Ops = Annotated[
+    list[str] | None, Option("--op", metavar="OP", help="Only this operator. Repeatable.")
+]
+Dtypes = Annotated[
+    list[str] | None, Option("--dtype", metavar="DTYPE", help="Only this dtype. Repeatable.")
+]
+Layouts = Annotated[
+    list[str] | None, Option("--layout", metavar="LAYOUT", help="Only this layout. Repeatable.")
+]
+Pins = Annotated[
+    list[str] | None,
+    Option(
+        "--pin", metavar="NAME=VALUE", help="Hold an attribute, as in kind=avg or window=(3,3)."
+    ),
+]
+Seed = Annotated[int, Option(help="Decides every input.")]
+Device = Annotated[str | None, Option(help="cpu or gpu. By default, the best one present.")]
+Kernel = Annotated[
+    str | None,
+    Option(metavar="MODULE:FUNCTION", help="Your kernel. By default, jaxval's operators."),
+]
+Arrays = Annotated[
+    str | None,
+    Option(help="What the kernel is handed: jax, numpy or torch. By default, what it uses."),
+]
+OptIns = Annotated[
+    list[str] | None,
+    Option(
+        "--opt-in", metavar="NAME", help="empty, per_channel, in_place, jit, dynamic or runtime."
+    ),
+]
+Subnormals = Annotated[str, Option(help="any, or keep to fail a kernel that flushes them.")]
+Operands = Annotated[
+    str | None, Option(help="tf32 or bfloat16, if operands are narrowed on purpose.")
+]
+Algorithm = Annotated[str | None, Option(help="winograd or fft, for such a convolution.")]
+
+
+def names(values: list[str] | None) -> tuple[str, ...]:
+    """The values of a repeatable option, which may also be separated by commas."""
+    return tuple(name.strip() for value in values or () for name in value.split(","))
+
+
+def parse_pins(pins: list[str] | None) -> dict[str, Any]:
+    parsed = {}
+    for pin in pins or ():
+        name, equals, text = (part.strip() for part in pin.partition("="))
+        require(equals, f"--pin takes NAME=VALUE, got {pin!r}")
+        try:
+            parsed[name] = ast.literal_eval(_SPELLINGS.get(text.lower(), text))
+        except (ValueError, SyntaxError):
+            parsed[name] = text
+    return parsed
+
+
+_SPELLINGS = {"true": "True", "false": "False", "none": "None"}

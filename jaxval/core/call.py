@@ -1,0 +1,53 @@
+"""The arguments of one call of an operator, and the description of what it returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxval.core.dtypes import STORAGE
+from jaxval.core.quantized import QuantInfo, dtype_of
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Arrays by position, and every attribute by name, defaults included."""
+
+    inputs: tuple[Any, ...]
+    attrs: dict[str, Any]
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(tuple(tensor.shape) for tensor in self.inputs)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.inputs[0])
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def with_inputs(self, *inputs: Any) -> "Call":
+        return Call(inputs, self.attrs)
+
+    def with_attrs(self, **changes: Any) -> "Call":
+        return Call(self.inputs, self.attrs | changes)
+
+
+class OutputSpec(NamedTuple):
+    shape: Shape
+    dtype: str
+    qinfo: QuantInfo | None = None
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        return storage_of(self.dtype)
+
+
+def storage_of(dtype: str) -> np.dtype[Any]:
+    """The NumPy dtype behind a jaxval dtype name, or behind any name that NumPy knows."""
+    return STORAGE[dtype] if dtype in STORAGE else np.dtype(dtype)

@@ -1,0 +1,53 @@
+"""Plain values to and from strict JSON, and as short text."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.errors import UsageError
+from jaxval.core.quantized import QuantInfo
+
+
+def to_json(value: Any) -> Any:
+    """Tuples become lists, a QuantInfo an object, and NaN or infinity a string."""
+    if isinstance(value, QuantInfo):
+        return {"scale": np.asarray(value.scale).tolist(), "zero_point": value.zero_point}
+    if isinstance(value, dict):
+        return {name: to_json(item) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+def attribute_from_json(value: Any) -> Any:
+    """The hashable attribute that `to_json` was given."""
+    if isinstance(value, dict):
+        return QuantInfo(value["scale"], value["zero_point"])
+    return tuple(map(attribute_from_json, value)) if isinstance(value, list) else value
+
+
+def attributes_from_json(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: attribute_from_json(value) for name, value in values.items()}
+
+
+def check_format(found: Any, newest: int, source: object) -> None:
+    """Refuses a stored file that this release cannot be sure to read whole."""
+    if type(found) is not int or found < 1:
+        raise UsageError(f"{source} has no valid format version")
+    if found > newest:
+        raise UsageError(
+            f"{source} has format version {found}, and this jaxval reads up to {newest}: upgrade it"
+        )
+
+
+def compact(value: Any) -> str:
+    """A value as it appears in a case id: `2x3`, or `0x1_2x2` for nested tuples."""
+    if isinstance(value, QuantInfo):
+        return f"{value.scale:.9g}@{value.zero_point}"
+    if isinstance(value, tuple):
+        separator = "x" if all(type(item) is int for item in value) else "_"
+        return separator.join(map(compact, value)) or "scalar"
+    return str(value)

@@ -1,0 +1,91 @@
+"""The verdict on one case."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxval.core.case import Case
+from jaxval.core.encoding import to_json
+
+PASS, FAIL, ERROR = "pass", "fail", "error"
+UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
+STATUSES = (PASS, FAIL, ERROR, UNSUPPORTED, INCONCLUSIVE, KNOWN)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How many elements are wrong, where they lie, and the worst of them."""
+
+    wrong: int
+    size: int
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    bound: float
+    where: str = ""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.wrong} of {self.size} elements are wrong{self.where and ', '}{self.where}\n"
+            f"worst at index {list(self.index)}: got {self.actual:.9g}, "
+            f"expected {self.expected:.9g}, bound {self.bound:.3g}"
+        )
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Mismatch":
+        numbers = {name: float(data[name]) for name in ("actual", "expected", "bound")}
+        return cls(**data | numbers | {"index": tuple(data["index"])})
+
+
+@dataclass(frozen=True)
+class Result:
+    id: str
+    op: str
+    dtype: str
+    status: str
+    reason: str = ""
+    """For a failure, its kind in a few words: `wrong values`, `wrong shape`, `ValueError`."""
+    detail: str = ""
+    """The particulars: the two shapes, a traceback, why the case is inconclusive."""
+    mismatch: Mismatch | None = None
+    cause: str = ""
+    """The alternative model that explains a wrong output, if one does."""
+    notes: tuple[str, ...] = ()
+    share: float = 0.0
+    """The worst error as a share of its bound."""
+    ordinary: bool = False
+    """Whether the inputs were ordinary dense ones, or the user's own."""
+    layout: str = ""
+    digest: str = ""
+    """A checksum of the output's bits."""
+    case: Case | None = field(default=None, repr=False)
+
+    @property
+    def failed(self) -> bool:
+        return self.status in (FAIL, ERROR)
+
+    @property
+    def message(self) -> str:
+        """Everything known about the outcome, a fact a line."""
+        lines = [
+            self.detail,
+            str(self.mismatch or ""),
+            self.cause and f"likely cause: {self.cause}",
+        ]
+        return "\n".join(filter(None, [*lines, *self.notes]))
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [f"{self.status}: {self.id}", self.message]))
+
+    def to_json(self) -> dict[str, Any]:
+        data = to_json(vars(self) | {"mismatch": self.mismatch and vars(self.mismatch)})
+        return data | {"case": self.case and self.case.to_json()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Result":
+        parsed = {
+            "mismatch": data["mismatch"] and Mismatch.from_json(data["mismatch"]),
+            "case": data["case"] and Case.from_json(data["case"]),
+            "notes": tuple(data["notes"]),
+            "share": float(data["share"]),
+        }
+        return cls(**data | parsed)

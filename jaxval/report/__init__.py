@@ -1,0 +1,1 @@
+"""Results as people read them: summaries, likely causes, the terminal and files."""

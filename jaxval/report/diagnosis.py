@@ -1,0 +1,248 @@
+"""Likely causes. One is named only if a kernel with that trait would give this very output."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.grid import FloatGrid, grid_of, ulp
+from jaxval.bounds.model import ALGORITHMS, OPERAND_FORMATS, Model
+from jaxval.catalog import Operator
+from jaxval.core.call import Call, OutputSpec
+from jaxval.core.dtypes import FLOAT32, FORMATS, QUANTIZED, FloatFormat
+from jaxval.core.errors import UsageError
+from jaxval.runner.examine import Arrays, Rounding, enclosures, examine
+from jaxval.runner.judge import FLUSHED
+
+Rerun = Callable[[Call], Arrays | None]
+"""Runs the same program on other inputs."""
+Suspect = tuple[str, Callable[[], bool]]
+
+_OPERANDS = {
+    "tf32": "the operands are rounded to TF32; operands='tf32' declares that",
+    "bfloat16": "the operands are rounded to bfloat16; operands='bfloat16' declares that",
+}
+_HALF_ACCUMULATOR = (
+    "a half accumulator: sums are kept or rounded in the input's precision, "
+    "as mixed_precision=False allows"
+)
+# One element that is off by one is as likely to look truncated as not.
+_EVIDENCE_OF_TRUNCATION = 6
+
+
+@dataclass(frozen=True)
+class Evidence:
+    operator: Operator
+    call: Call
+    outputs: Arrays
+    model: Model
+    wrong: int
+    rerun: Rerun | None = None
+
+    def cause(self, among: frozenset[str] | None = None) -> str:
+        """The first suspect that explains the outputs, if need be only `among` some."""
+        suspects = (*self._precise(), *self._attributes(), *self._loose())
+        with np.errstate(all="ignore"):
+            tried = (pair for pair in suspects if among is None or pair[0] in among)
+            return next((cause for cause, explains in tried if explains()), "")
+
+    def _fits(
+        self, call: Call | None = None, model: Model | None = None, rounding: Rounding | None = None
+    ) -> bool:
+        call = call or self.call
+        try:
+            self.operator.check(call.shapes, call.attrs)
+        except UsageError:
+            return False
+        if tuple(s.shape for s in self.operator.output_specs(call)) != tuple(
+            y.shape for y in self.outputs
+        ):
+            return False
+        return (
+            examine(self.operator, call, self.outputs, model or self.model, rounding).wrong is None
+        )
+
+    def _precise(self) -> Iterator[Suspect]:
+        """Traits that can be emulated exactly."""
+        dtype = self.call.dtype
+        if self.model.subnormals == "keep":
+            yield FLUSHED, lambda: self._fits(model=replace(self.model, subnormals="any"))
+        if dtype == "float16":
+            yield "float16 subnormals are flushed to zero", self._flushes_halves
+        if dtype in QUANTIZED:
+            yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)
+        if self.wrong >= _EVIDENCE_OF_TRUNCATION and dtype != "float32":
+            truncations = _CODE_TRUNCATIONS if dtype in QUANTIZED else (_truncated,)
+            cause = "truncation: the result is rounded down or toward zero, not to nearest"
+            yield cause, lambda: any(self._fits(rounding=each) for each in truncations)
+        for name, format in self._narrower_operands():
+            yield _OPERANDS[name], functools.partial(self._narrows_operands, format)
+
+    def _attributes(self) -> Iterator[Suspect]:
+        """Attributes that are ignored, flipped or taken in the wrong order."""
+        call, defaults = self.call, self.operator.defaults
+
+        def as_if(**changes: Any) -> Callable[[], bool]:
+            return lambda: self._fits(call.with_attrs(**changes))
+
+        if "exclude_padding" in call.attrs and any(map(any, call.attrs["padding"])):
+            excluded = call.attrs["exclude_padding"]
+            cause = (
+                "padding is counted in the divisor"
+                if excluded
+                else "the divisor leaves out the padding"
+            )
+            yield cause, as_if(exclude_padding=not excluded)
+        for name, value in call.attrs.items():
+            if name in defaults and value != defaults[name] and name != "mixed_precision":
+                yield f"{name} is ignored", as_if(**{name: defaults[name]})
+            if (
+                isinstance(value, tuple)
+                and value != value[::-1]
+                and name not in ("activation", "axes")
+            ):
+                yield f"the axes of {name} are swapped", as_if(**{name: value[::-1]})
+        padding = call.attrs.get("padding")
+        if isinstance(padding, tuple) and any(before != after for before, after in padding):
+            yield "padding is on the wrong side", as_if(padding=tuple(p[::-1] for p in padding))
+        last = len(call.inputs) - 1
+        if self.operator.is_optional(last):
+            fewer = call.with_inputs(*call.inputs[:last])
+            yield f"{self.operator.input_name(last)} is ignored", lambda: self._fits(fewer)
+
+    def _loose(self) -> Iterator[Suspect]:
+        """Traits known only by a wider bound, which a coarser fault could hide in."""
+        call, model = self.call, self.model
+        if call.dtype not in FORMATS:
+            return
+        if call.dtype != "float32" and call.attrs.get("mixed_precision"):
+            narrow = call.with_attrs(mixed_precision=False)
+            yield (
+                _HALF_ACCUMULATOR,
+                lambda: self._fits(narrow) and self._is_noise(FORMATS[call.dtype]),
+            )
+        if "dilation" in call.attrs and not model.algorithm:
+            for name in reversed(ALGORITHMS):
+                cause = f"errors are as small as algorithm='{name}' allows"
+                yield cause, functools.partial(self._is_transform, name)
+        for name, format in self._narrower_operands():
+            yield _OPERANDS[name], functools.partial(self._loses_operand_bits, name, format)
+
+    def _narrower_operands(self) -> Iterator[tuple[str, FloatFormat]]:
+        current = OPERAND_FORMATS.get(self.model.operands or "") or FORMATS.get(self.call.dtype)
+        for name, format in OPERAND_FORMATS.items():
+            if current and format.precision < current.precision:
+                yield name, format
+
+    def _with_floats(self, change: Callable[[np.ndarray], np.ndarray], count: int = -1) -> Call:
+        """The call with `change` made to its float inputs, or to the first `count` inputs."""
+        inputs = [
+            change(x.astype(np.float64)).astype(x.dtype)
+            if x.dtype.name in FORMATS and not 0 <= count <= i
+            else x
+            for i, x in enumerate(self.call.inputs)
+        ]
+        return self.call.with_inputs(*inputs)
+
+    def _flushes_halves(self) -> bool:
+        tiny = FORMATS["float16"].tiny
+
+        def or_zero(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
+            return enclosure.also(0.0, 0.0, (enclosure.low < tiny) & (enclosure.high > -tiny))
+
+        flushed = self._with_floats(lambda x: np.where(np.abs(x) < tiny, 0 * x, x))
+        return self._fits(rounding=or_zero) or self._fits(flushed, rounding=or_zero)
+
+    def _narrows_operands(self, format: FloatFormat) -> bool:
+        def rounded(whole: Any) -> Call:
+            return self._with_floats(lambda x: whole(x / ulp(x, format)) * ulp(x, format), count=2)
+
+        declared = replace(self.model, operands=format.name)
+        roundings = (np.rint, np.trunc, lambda x: np.trunc(x + np.copysign(0.5, x)))
+        return self._fits(model=declared) and any(self._fits(rounded(each)) for each in roundings)
+
+    def _loses_operand_bits(self, name: str, format: FloatFormat) -> bool:
+        is_sum = self.operator.terms(self.call.shapes, self.call.attrs) > 1
+        return (
+            is_sum
+            and self._fits(model=replace(self.model, operands=name))
+            and self._is_noise(format)
+        )
+
+    def _is_transform(self, name: str) -> bool:
+        declared = replace(self.model, algorithm=name)
+        if not self._fits(model=declared):
+            return False
+        # A transform is inexact even on signs, which narrow operands or accumulators are not.
+        on_signs = self._on_signs()
+        is_inexact = on_signs is None or not on_signs._fits()
+        is_small = all(
+            each._relative_error() < 2**10 * FLOAT32.unit for each in (on_signs or self,)
+        )
+        return is_inexact and is_small
+
+    def _is_noise(self, format: FloatFormat) -> bool:
+        """Whether the errors come from rounding to `format`, which never touches a sum of signs."""
+        on_signs = self._on_signs()
+        return on_signs._fits() if on_signs else self._relative_error() < 16 * format.unit
+
+    def _on_signs(self) -> "Evidence | None":
+        """What the kernel makes of inputs that are all ±1, if it can be run."""
+        rng = np.random.default_rng(0)
+        call = self._with_floats(lambda x: rng.choice([-1.0, 1.0], x.shape))
+        outputs = self.rerun(call) if self.rerun else None
+        return replace(self, call=call, outputs=outputs) if outputs else None
+
+    def _relative_error(self) -> float:
+        specs = self.operator.output_specs(self.call)
+        value = enclosures(self.operator, self.call, specs, self.model)[0].value
+        return float(
+            np.linalg.norm(self.outputs[0].astype(np.float64) - value) / np.linalg.norm(value)
+        )
+
+
+def _truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
+    grid = grid_of(spec.storage)
+    if not isinstance(grid, FloatGrid):
+        return enclosure
+    largest = grid.format.max
+
+    def cut(x: np.ndarray) -> np.ndarray:
+        return np.where(
+            np.isfinite(x),
+            np.clip(np.trunc(x / grid.spacing(x)) * grid.spacing(x), -largest, largest),
+            x,
+        )
+
+    beyond = np.abs(enclosure.value) > largest
+    truncated = replace(enclosure, low=cut(enclosure.low), high=cut(enclosure.high))
+    return truncated.also(enclosure.low, enclosure.high, beyond)
+
+
+def _code_truncation(whole: Any, about_zero_point: bool) -> Rounding:
+    def rounding(codes: Enclosure, spec: OutputSpec) -> Enclosure:
+        origin = spec.qinfo.zero_point if spec.qinfo and about_zero_point else 0
+        low, high = (whole(codes.value - origin + nudge) + origin for nudge in (-1e-3, 1e-3))
+        nan = np.isnan(codes.value)
+        return replace(codes, low=np.where(nan, -np.inf, low), high=np.where(nan, np.inf, high))
+
+    return rounding
+
+
+_CODE_TRUNCATIONS = (
+    _code_truncation(np.floor, False),
+    _code_truncation(np.trunc, True),
+    _code_truncation(np.trunc, False),
+)
+
+
+def _wrapped(codes: Enclosure, spec: OutputSpec) -> Enclosure:
+    lowest = np.iinfo(spec.storage).min
+    wrapped = codes
+    for end in (codes.low, codes.high):
+        turns = 256 * np.floor((end - lowest + 0.5) / 256)
+        wrapped = wrapped.also(codes.low - turns, codes.high - turns, np.isfinite(end))
+    return wrapped

@@ -1,0 +1,65 @@
+"""Says in words where the wrong elements of an output lie."""
+
+import math
+
+import numpy as np
+
+from jaxval.core.attributes import spatial_axes
+
+_NOUNS = {
+    "N": ("batch", "batches"),
+    "C": ("channel", "channels"),
+    "D": ("depth slice", "depth slices"),
+    "H": ("row", "rows"),
+    "W": ("column", "columns"),
+}
+# A pattern is named only if errors strewn at random would show it less often than this.
+_CHANCE = 0.02
+
+
+def describe_location(wrong: np.ndarray, layout: str | None) -> str:
+    count = int(np.count_nonzero(wrong))
+    if count == wrong.size:
+        return "everywhere"
+    axes = layout if layout and len(layout) == wrong.ndim else None
+
+    def is_telling(share: float) -> bool:
+        return share < 1 and (count * math.log(share) < math.log(_CHANCE))
+
+    places = []
+    for axis, size in enumerate(wrong.shape):
+        hit = np.flatnonzero(wrong.any(axis=tuple(i for i in range(wrong.ndim) if i != axis)))
+        if is_telling((hit[-1] - hit[0] + 1) / size):
+            nouns = _NOUNS.get(axes[axis]) if axes else None
+            places.append(_run(hit[0], hit[-1], size, nouns, axis))
+    border = axes and _border(wrong, spatial_axes(axes))
+    if border and is_telling(border[1]):
+        return " and ".join([f"all on the border, {border[0]} deep", *(f"in {p}" for p in places)])
+    if places:
+        return "all in " + " and ".join(places)
+    first = int(np.argmax(wrong))
+    if is_telling(1 - first / wrong.size) and count > (wrong.size - first) / 2:
+        return f"all in the last {wrong.size - first} elements"
+    return "scattered"
+
+
+def _run(first: int, last: int, size: int, nouns: tuple[str, str] | None, axis: int) -> str:
+    one, many = nouns or ("index", "indices")
+    suffix = "" if nouns else f" of axis {axis}"
+    if first == 0 or last == size - 1:
+        amount = one if first == last else f"{last - first + 1} {many}"
+        return f"the {'first' if first == 0 else 'last'} {amount}{suffix}"
+    return f"{one} {first}{suffix}" if first == last else f"{many} {first} to {last}{suffix}"
+
+
+def _border(wrong: np.ndarray, axes: tuple[int, ...]) -> tuple[int, float] | None:
+    """The depth of the thinnest border that holds every error, and its share of the elements."""
+    for depth in range(1, 4):
+        inner = [
+            slice(depth, -depth) if i in axes and n > 1 else slice(None)
+            for i, n in enumerate(wrong.shape)
+        ]
+        interior = wrong[tuple(inner)]
+        if interior.size and not interior.any():
+            return (depth, 1 - interior.size / wrong.size) if interior.size < wrong.size else None
+    return None

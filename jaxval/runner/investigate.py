@@ -1,0 +1,71 @@
+"""From a failure to a small saved case, and from a saved case back to a result."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.cases.generate import make_call
+from jaxval.cases.saved import SavedCase
+from jaxval.cases.shrink import shrink
+from jaxval.core.call import Call
+from jaxval.core.case import DYNAMIC, IN_PLACE
+from jaxval.core.quantized import QArray, values_of, with_values
+from jaxval.core.result import Result
+from jaxval.runner.examine import as_tuple
+from jaxval.runner.judge import pending
+from jaxval.runner.session import Session, Trial
+from jaxval.runner.settings import Settings
+from jaxval.targets.interface import kernel_name
+
+
+def unshrunk(settings: Settings, failure: Result, arrays: str) -> SavedCase:
+    """The case as it was generated. The kernel is not called."""
+    assert failure.case
+    call = make_call(settings.operators()[failure.op], failure.case)
+    kernel = None if settings.kernel is None else kernel_name(settings.kernel)
+    return SavedCase(failure, call, (), settings.model, kernel, arrays)
+
+
+def shrunk(session: Session, failure: Result) -> SavedCase:
+    """The smallest call found that fails for the same reason, and by the same cause."""
+    saved = unshrunk(session.settings, failure, session.device.library)
+    assert failure.case
+
+    def fails(call: Call) -> bool:
+        nonlocal saved
+        result, output = attempt(session, failure, call)
+        if (result.status, result.reason) != (failure.status, failure.reason):
+            return False
+        if failure.cause and result.cause != failure.cause:
+            return False
+        if failure.mismatch is None and _last_words(result) != _last_words(failure):
+            return False
+        saved = replace(saved, result=result, call=call, outputs=_copied(output))
+        return True
+
+    # Exports and donated buffers hold for their own shapes only.
+    reshape = failure.case.program.mode not in (DYNAMIC, IN_PLACE)
+    with session.caching():
+        if fails(saved.call):
+            shrink(session.operators[failure.op], saved.call, fails, session.settings.pins, reshape)
+    return saved
+
+
+def attempt(session: Session, original: Result, call: Call) -> tuple[Result, Any]:
+    """Runs `call` in the way that the case of `original` was run."""
+    assert original.case
+    blank = replace(pending(session.operators[original.op], original.case), ordinary=True)
+    return Trial(session, original.case.program).attempt(blank, call, bool(original.cause))
+
+
+def _last_words(result: Result) -> str:
+    """The end of a message without its numbers, which tells one exception from another."""
+    return "".join(filter(str.isalpha, result.detail.rpartition("\n")[2]))
+
+
+def _copied(output: Any) -> tuple[Any, ...]:
+    outputs = as_tuple(output)
+    if not all(isinstance(each, np.ndarray | QArray) for each in outputs):
+        return ()
+    return tuple(with_values(each, np.array(values_of(each))) for each in outputs)

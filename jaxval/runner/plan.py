@@ -1,0 +1,99 @@
+"""All the cases of a run, listed up front and cut into batches that compile together."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from jaxval.cases.suites import list_series
+from jaxval.catalog import Operator
+from jaxval.core.call import Shape, storage_of
+from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Series
+from jaxval.core.errors import UsageError, require
+from jaxval.runner.settings import Settings
+from jaxval.targets.interface import Interface
+
+Batch = tuple[Case, ...]
+"""Cases of one operator, with those of each program side by side."""
+
+_PROGRAMS_IN_A_BATCH = 16
+_ELEMENTS_IN_A_BATCH = 2**22
+# The float64 draw, its temporaries, and the copy that the kernel gets.
+_BYTES_TO_GENERATE = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: tuple[tuple[Series, ...], ...]
+    seed: int
+
+    @property
+    def size(self) -> int:
+        return sum(len(series.fills) for group in self.groups for series in group)
+
+    def batches(self) -> Iterator[Batch]:
+        for group in self.groups:
+            yield tuple(case for series in group for case in series.cases(self.seed))
+
+    def cases(self) -> Iterator[Case]:
+        return itertools.chain.from_iterable(self.batches())
+
+
+def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
+    groups: list[tuple[Series, ...]] = []
+    for name, interface in interfaces.items():
+        operator = settings.operators()[name]
+        listed = [
+            s
+            for scope in settings.scopes(operator)
+            for s in list_series(operator, interface, scope)
+        ]
+        if listed:
+            _require_room(operator, max(listed, key=lambda series: series.program.elements))
+        groups += _grouped(listed)
+    require(groups, f"the {settings.suite} suite has no case for this selection")
+    return Plan(tuple(groups), settings.seed)
+
+
+def require_memory(what: str, estimate: int) -> None:
+    total = psutil.virtual_memory().total
+    if estimate > total:
+        raise UsageError(
+            f"{what} needs about {estimate / 2**30:,.1f} GiB, and this machine has "
+            f"{total / 2**30:,.1f} GiB"
+        )
+
+
+def _require_room(operator: Operator, series: Series) -> None:
+    program = series.program
+    output: Shape = operator.output_shape(
+        *program.shapes, **operator.defaults | dict(program.attrs)
+    )
+    itemsize = storage_of(program.dtype).itemsize
+    estimate = program.elements * _BYTES_TO_GENERATE + 3 * itemsize * math.prod(output)
+    require_memory(f"case {program.id}", estimate)
+
+
+def _grouped(listed: Iterable[Series]) -> Iterator[tuple[Series, ...]]:
+    """A pack runs once for each fill of its fullest member, so like goes with like."""
+
+    def kind(series: Series) -> tuple[int, bool]:
+        rank = {IN_PLACE: 2, DYNAMIC: 1}.get(series.program.mode, 0)
+        return rank, not rank and len(series.fills) <= 4
+
+    for (rank, _), alike in itertools.groupby(sorted(listed, key=kind), kind):
+        group: list[Series] = []
+        elements = 0
+        for series in alike:
+            size = series.program.elements * len(series.fills)
+            is_packed = series.program.mode != CALL and rank < 2
+            # The three shapes of an export stay together.
+            most = _PROGRAMS_IN_A_BATCH - rank if is_packed else 4
+            if group and (len(group) >= most or elements + size > _ELEMENTS_IN_A_BATCH):
+                yield tuple(group)
+                group, elements = [], 0
+            group.append(series)
+            elements += size
+        yield tuple(group)

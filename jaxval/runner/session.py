@@ -1,0 +1,203 @@
+"""Runs cases in this process: makes the inputs, calls the kernel, judges the output."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxval.cases.generate import make_call
+from jaxval.core.call import Call
+from jaxval.core.case import CALL, IN_PLACE, Case, Program
+from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.errors import Violation
+from jaxval.core.result import ERROR, UNSUPPORTED, Result
+from jaxval.report.diagnosis import Evidence
+from jaxval.runner.examine import Arrays
+from jaxval.runner.judge import checked_arrays, from_exception, judge, pending
+from jaxval.runner.plan import Batch
+from jaxval.runner.settings import Settings
+from jaxval.targets.cache import compile_cache
+from jaxval.targets.device import describe_environment, find_device
+from jaxval.targets.direct import Target, call_directly
+from jaxval.targets.interface import Interface, inspect_kernel, load_kernel, own_interface
+
+Run = Callable[[Call], Any]
+KERNEL_ERRORS = (Exception, SystemExit)
+# After so many elements' worth of open searches, a program's failures try known causes only.
+_SEARCH_ELEMENTS, _SEARCHES = 20_000, 3
+
+
+@dataclass
+class Prepared:
+    """The calls of a batch, and the outputs of those that ran in a pack."""
+
+    calls: dict[Case, Call]
+    packed: dict[Case, Any] = field(default_factory=dict)
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.operators = settings.operators()
+        kernel = (
+            load_kernel(settings.kernel) if isinstance(settings.kernel, str) else settings.kernel
+        )
+        self._kernel = kernel
+        self.interfaces: dict[str, Interface] = {
+            name: own_interface(op)
+            if kernel is None
+            else inspect_kernel(kernel, op, settings.arrays)
+            for name, op in self.operators.items()
+        }
+        self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
+
+    def environment(self) -> dict[str, Any]:
+        return describe_environment(self.device) | {"arrays": self.device.library}
+
+    def caching(self) -> contextlib.AbstractContextManager[None]:
+        uses_jax = self.device.library == "jax"
+        return compile_cache(self.settings.cache) if uses_jax else contextlib.nullcontext()
+
+    def target(self, op: str) -> Target:
+        operator = self.operators[op]
+        kernel = operator.kernel() if self._kernel is None else self._kernel
+        return Target(operator, kernel, self.interfaces[op], self.device)
+
+    def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
+        """Judges each batch while `threads` compile the packs that follow it."""
+        with self.caching(), ThreadPoolExecutor(threads) as pool:
+            started = ((batch, self._starting(batch, pool)) for batch in batches)
+            queue = list(itertools.islice(started, threads))
+            while queue:
+                batch, prepared = queue.pop(0)
+                queue += itertools.islice(started, 1)
+                yield from self.judged(batch, prepared())
+
+    def _starting(self, batch: Batch, pool: ThreadPoolExecutor) -> Callable[[], Prepared]:
+        return (
+            pool.submit(self.prepare, batch).result if self.packs(batch) else lambda: Prepared({})
+        )
+
+    def packs(self, batch: Batch) -> bool:
+        first = batch[0].program
+        return (
+            self.settings.pack and first.mode not in (CALL, IN_PLACE) and first != batch[-1].program
+        )
+
+    def prepare(self, batch: Batch) -> Prepared:
+        """Runs the programs of `batch` as one pack, once for each round of fills."""
+        from jaxval.targets.compiled import Pack
+
+        target = self.target(batch[0].program.op)
+        prepared = Prepared({case: make_call(target.operator, case) for case in batch})
+        series = _by_program(batch)
+        # Whatever goes wrong in a pack shows again, and is recorded, when its cases run alone.
+        with contextlib.suppress(*KERNEL_ERRORS):
+            pack = Pack(
+                target, list(series), [prepared.calls[cases[0]] for cases in series.values()]
+            )
+            for index in range(max(map(len, series.values()))):
+                chosen = [cases[min(index, len(cases) - 1)] for cases in series.values()]
+                prepared.packed.update(zip(chosen, pack([prepared.calls[case] for case in chosen])))
+        return prepared
+
+    def judged(
+        self, batch: Batch, prepared: Prepared, starting: Callable[[Case], None] = lambda case: None
+    ) -> Iterator[Result]:
+        for program, cases in _by_program(batch).items():
+            trial = Trial(self, program)
+            for case in cases:
+                starting(case)
+                call = prepared.calls.get(case) or make_call(trial.operator, case)
+                blank = pending(trial.operator, case)
+                if case not in prepared.packed:
+                    yield trial.attempt(blank, call)[0]
+                    continue
+                in_pack = judge(
+                    blank, trial.operator, call, prepared.packed[case], self.settings.model
+                )
+                if not in_pack.failed:
+                    yield in_pack
+                    continue
+                alone = trial.attempt(blank, call)[0]
+                summary = str(in_pack.mismatch or in_pack.detail).replace("\n", "; ")
+                note = f"in a pack: {in_pack.status} ({summary}); alone: {alone.status}"
+                yield replace(alone, notes=(*alone.notes, note))
+
+
+class Trial:
+    """One program on its own. It is compiled when first needed, and then only once."""
+
+    def __init__(self, session: Session, program: Program) -> None:
+        self._settings, self._program = session.settings, program
+        self._target = session.target(program.op)
+        self.operator = self._target.operator
+        self._compiled: Run | BaseException | None = None
+        self._causes: set[str] = set()
+        self._searches = 0
+
+    def attempt(self, blank: Result, call: Call, diagnose: bool = True) -> tuple[Result, Any]:
+        """The result of `call`, and the output if there is one."""
+        try:
+            output = self._run(call)
+        except KERNEL_ERRORS as error:
+            return self._from_exception(blank, error), None
+        result = judge(blank, self.operator, call, output, self._settings.model)
+        if result.mismatch and diagnose:
+            result = replace(result, cause=self._cause(call, output, result.mismatch.wrong))
+        return result, output
+
+    def _run(self, call: Call) -> Any:
+        mode = self._program.mode
+        if mode == CALL or self._target.device.library != "jax":
+            return call_directly(self._target, call, mode == IN_PLACE)
+        if self._compiled is None:
+            from jaxval.targets.compiled import compile_alone
+
+            try:
+                self._compiled = compile_alone(self._target, self._program, call)
+            except KERNEL_ERRORS as error:
+                self._compiled = error
+        if isinstance(self._compiled, BaseException):
+            raise self._compiled
+        return self._compiled(call)
+
+    def _from_exception(self, blank: Result, error: BaseException) -> Result:
+        result = from_exception(blank, error)
+        # Nobody asked for quantized dtypes, and this kernel has never heard of a QArray.
+        is_unasked = blank.dtype in QUANTIZED and not self._settings.dtypes
+        if (
+            result.status == ERROR
+            and is_unasked
+            and "QArray" in str(error)
+            and not self._target.interface.own
+        ):
+            return replace(blank, status=UNSUPPORTED, detail="the kernel does not take a QArray")
+        return result
+
+    def _cause(self, call: Call, output: Any, wrong: int) -> str:
+        specs = self.operator.output_specs(call)
+
+        def rerun(other: Call) -> Arrays | None:
+            try:
+                return checked_arrays(self._run(other), specs)
+            except (*KERNEL_ERRORS, Violation):
+                return None
+
+        # A kernel may hand back the same buffer on every call.
+        outputs = tuple(array.copy() for array in checked_arrays(output, specs))
+        evidence = Evidence(self.operator, call, outputs, self._settings.model, wrong, rerun)
+        cause = evidence.cause(frozenset(self._causes))
+        if not cause and self._searches < _SEARCHES:
+            self._searches += 1 if call.elements < _SEARCH_ELEMENTS else _SEARCHES
+            cause = evidence.cause()
+        self._causes.add(cause)
+        return cause
+
+
+def _by_program(batch: Batch) -> dict[Program, list[Case]]:
+    return {
+        program: list(cases) for program, cases in itertools.groupby(batch, lambda c: c.program)
+    }

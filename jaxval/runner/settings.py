@@ -1,0 +1,106 @@
+"""Everything that a user can ask of a run, checked before anything compiles."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from jaxval import catalog
+from jaxval.bounds.model import Model
+from jaxval.cases.scope import OPT_INS, SUITES, Scope
+from jaxval.catalog import Operator
+from jaxval.core.dtypes import QUANTIZED, dtype_name
+from jaxval.core.encoding import to_json
+from jaxval.core.errors import choose, require, unknown
+from jaxval.targets.interface import Kernel, kernel_name
+from jaxval.targets.libraries import LIBRARIES
+
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    ops: tuple[str | Operator, ...] = ()
+    """None at all is the whole catalogue."""
+    kernel: Kernel | str | None = None
+    """A function, `module:function`, or None for each operator's own implementation."""
+    dtypes: tuple[str, ...] = ()
+    layouts: tuple[str, ...] = ()
+    pins: Mapping[str, Any] = field(default_factory=dict)
+    suite: str = "quick"
+    size: int = 1
+    """How many times `full` draws its varied programs."""
+    seed: int = 0
+    model: Model = field(default_factory=Model)
+    arrays: str | None = None
+    opt_in: tuple[str, ...] = ()
+    device: str | None = None
+    cache: bool = True
+    pack: bool = True
+    workers: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    """Seconds that one case may take in a worker process."""
+
+    def __post_init__(self) -> None:
+        choose("suite", self.suite, SUITES)
+        for argument, value, valid in (
+            ("arrays", self.arrays, LIBRARIES),
+            ("device", self.device, ("cpu", "gpu")),
+            *(("opt_in", name, OPT_INS) for name in self.opt_in),
+        ):
+            if value is not None:
+                choose(argument, value, valid)
+        require(type(self.seed) is int, f"seed must be an integer, got {self.seed!r}")
+        require(self.size >= 1, f"size must be at least 1, got {self.size}")
+        require(self.workers is None or self.workers >= 1, "workers must be at least 1")
+        require(self.timeout > 0, f"timeout must be positive, got {self.timeout}")
+        if self.kernel is None:
+            require(self.arrays in (None, "jax"), f"arrays={self.arrays!r} needs a kernel")
+        else:
+            require(len(self.ops) == 1, "a kernel needs exactly one operator to be checked as")
+        # Our own operators travel to workers by name, and the others as whole records.
+        operators = dict.fromkeys(map(catalog.lookup, self.ops or catalog.operators()))
+        ops = tuple(op.name if catalog.is_builtin(op) else op for op in operators)
+        object.__setattr__(self, "ops", ops)
+        object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(dtype_name, self.dtypes))))
+        self._check_selection()
+
+    def operators(self) -> dict[str, Operator]:
+        return {operator.name: operator for operator in map(catalog.lookup, self.ops)}
+
+    def scopes(self, operator: Operator) -> list[Scope]:
+        """What is asked of one operator: a scope for each layout, or none if it is left out."""
+        if any(name not in operator.attribute_names for name in self.pins):
+            return []
+        pins = operator.parse(self.pins)
+        dtypes = [dtype for dtype in operator.dtypes if dtype in (self.dtypes or operator.dtypes)]
+        if (pins.get("arithmetic") or pins.get("out_qinfo")) and not operator.outputs:
+            dtypes = [dtype for dtype in dtypes if dtype in QUANTIZED]
+            require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
+        layouts = [{"layout": name} for name in self.layouts if name in operator.layouts]
+        return [
+            Scope(self.suite, tuple(dtypes), pins | layout, frozenset(self.opt_in), self.size)
+            for layout in (layouts if self.layouts else [{}])
+            if dtypes
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        described = {
+            "ops": list(self.operators()),
+            "kernel": None if self.kernel is None else kernel_name(self.kernel),
+            "pins": dict(self.pins),
+            "model": asdict(self.model),
+        }
+        return to_json(vars(self) | described)
+
+    def _check_selection(self) -> None:
+        operators = list(self.operators().values())
+        owner = f"{operators[0].name} " if len(operators) == 1 else ""
+        for argument, wanted, offered in (
+            ("dtype", self.dtypes, [op.dtypes for op in operators]),
+            ("layout", self.layouts, [op.layouts for op in operators]),
+            ("attribute", self.pins, [op.attribute_names for op in operators]),
+        ):
+            valid = dict.fromkeys(name for names in offered for name in names)
+            for name in wanted:
+                if name not in valid:
+                    raise unknown(owner + argument, name, valid)

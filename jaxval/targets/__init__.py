@@ -1,0 +1,1 @@
+"""How a kernel is called, and on what."""

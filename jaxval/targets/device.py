@@ -1,0 +1,100 @@
+"""The device under test, and a record of what surrounds it."""
+
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxval
+from jaxval.core.errors import UsageError
+
+_PACKAGES = {"jax": ("jax", "jaxlib"), "numpy": (), "torch": ("torch", "triton")}
+_FLAGS = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+
+
+@dataclass(frozen=True)
+class Device:
+    platform: str
+    name: str
+    library: str
+    handle: Any = None
+    """The library's own object for it."""
+
+    def is_healthy(self) -> bool:
+        """False once a kernel has left the GPU's context unusable."""
+        if self.platform == "cpu" or self.library == "numpy":
+            return True
+        try:
+            if self.library == "torch":
+                return sys.modules["torch"].ones(1, device=self.handle).item() == 1
+            return int(sys.modules["jax"].device_put(np.int32(1), self.handle) + 1) == 2
+        except Exception:
+            return False
+
+
+def find_device(wanted: str | None, library: str) -> Device:
+    """The best device that `library` has, or the `wanted` kind. Never a fallback."""
+    if library == "torch":
+        return _torch_device(wanted)
+    if library == "numpy" and wanted != "gpu":
+        return Device("cpu", cpu_name(), library)
+    import jax
+
+    try:
+        handle = jax.devices(wanted)[0]
+    except RuntimeError as error:
+        hint = " It needs a driver and `pip install 'jaxval[cuda13]'`." * (wanted == "gpu")
+        raise UsageError(f"JAX finds no {wanted or 'usable'} device.{hint} ({error})") from None
+    name = cpu_name() if handle.platform == "cpu" else handle.device_kind
+    return Device(handle.platform, name, library, handle)
+
+
+def _torch_device(wanted: str | None) -> Device:
+    try:
+        import torch
+    except ImportError as error:
+        raise UsageError(f"arrays='torch' needs PyTorch: {error}") from None
+    if wanted != "cpu" and torch.cuda.is_available():
+        return Device("gpu", torch.cuda.get_device_name(), "torch", torch.device("cuda"))
+    if wanted == "gpu":
+        raise UsageError("PyTorch finds no gpu device")
+    return Device("cpu", cpu_name(), "torch", torch.device("cpu"))
+
+
+def cpu_name() -> str:
+    return _cpu_field("model name") or platform.processor() or platform.machine()
+
+
+def cpu_features() -> str:
+    return _cpu_field("flags") or _cpu_field("Features")
+
+
+def _cpu_field(name: str) -> str:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+
+
+def describe_environment(device: Device) -> dict[str, Any]:
+    """The device, versions and flags that a run's results depend on."""
+    versions = {"jaxval": jaxval.__version__, "python": platform.python_version()}
+    for package in ("numpy", *_PACKAGES[device.library]):
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    flags = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name in _FLAGS or (name.startswith("JAX_") and name != "JAX_PLATFORMS")
+    }
+    return {
+        "device": {"platform": device.platform, "name": device.name},
+        "versions": versions,
+        "flags": flags,
+    }

@@ -1,0 +1,75 @@
+"""Simply calls a kernel, on arrays of its own library."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxval.catalog import Operator
+from jaxval.core.call import Call
+from jaxval.core.errors import Violation
+from jaxval.core.quantized import QArray, on_host, values_of, with_values
+from jaxval.targets.device import Device
+from jaxval.targets.interface import Interface, Kernel
+
+
+@dataclass(frozen=True)
+class Target:
+    operator: Operator
+    kernel: Kernel
+    interface: Interface
+    device: Device
+
+    def invoke(self, call: Call, **replaced: Any) -> Any:
+        return self.interface.invoke(self.kernel, self.operator, call, **replaced)
+
+
+def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
+    """The kernel's output on the host. It gets copies, so `call` stays as it is."""
+    handed = [to_device(tensor, target.device) for tensor in call.inputs]
+    with np.errstate(all="ignore"):
+        returned = target.invoke(call.with_inputs(*handed))
+    output = fetch(returned)
+    if in_place and _address(values_of(returned)) != _address(values_of(handed[0])):
+        raise Violation("not in place", "the output does not lie in the first input's buffer")
+    for position in range(in_place, len(handed)):
+        if _was_changed(values_of(handed[position]), values_of(call.inputs[position])):
+            name = target.operator.input_name(position)
+            raise Violation(
+                "changed its input", f"the kernel changed or gave away its input {name}"
+            )
+    return output
+
+
+def to_device(tensor: Any, device: Device) -> Any:
+    """A copy of a NumPy tensor, in the device's library."""
+    values: Any = np.array(values_of(tensor), order="C")
+    if device.library == "jax":
+        values = sys.modules["jax"].device_put(values, device.handle)
+    elif device.library == "torch":
+        torch = sys.modules["torch"]
+        bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
+        values = bits.view(getattr(torch, values.dtype.name)).to(device.handle)
+    return with_values(tensor, values)
+
+
+def fetch(output: Any) -> Any:
+    """Arrays as NumPy ones. Anything else stays, for the verdict to name."""
+    if isinstance(output, tuple):
+        return tuple(map(fetch, output))
+    is_array = hasattr(output, "dtype") and hasattr(output, "__array__")
+    return on_host(output) if is_array or isinstance(output, QArray) else output
+
+
+def _was_changed(handed: Any, original: np.ndarray) -> bool:
+    if hasattr(handed, "is_deleted"):
+        return handed.is_deleted()
+    now, bits = on_host(handed), f"u{original.itemsize}"
+    return now.dtype != original.dtype or not np.array_equal(now.view(bits), original.view(bits))
+
+
+def _address(array: Any) -> int | None:
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data
+    return array.data_ptr() if hasattr(array, "data_ptr") else None

@@ -1,0 +1,81 @@
+"""Which array library a kernel is written in, as far as its code shows."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+LIBRARIES = ("jax", "numpy", "torch")
+_PACKAGES = {
+    **dict.fromkeys(("jax", "jaxlib", "flax"), "jax"),
+    **dict.fromkeys(("torch", "triton"), "torch"),
+    **dict.fromkeys(("numpy", "scipy", "numba"), "numpy"),
+}
+_OWN_MODULES = {"jaxval.ops": "jax", "jaxval.quant": "jax", "jaxval.reference": "numpy"}
+_MOST_OBJECTS = 2000
+
+
+def library_used_by(kernel: Any) -> str:
+    """JAX, unless the kernel and what it calls mention PyTorch or NumPy and never JAX."""
+    found: set[str] = set()
+    pending, seen = [kernel], {}
+    while pending and len(seen) < _MOST_OBJECTS:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        module = _module_name(item)
+        package = module.partition(".")[0]
+        library = _PACKAGES.get(package) or _OWN_MODULES.get(".".join(module.split(".")[:2]))
+        if library:
+            found.add(library)
+        elif isinstance(item, functools.partial) or package not in (
+            *sys.stdlib_module_names,
+            "jaxval",
+        ):
+            pending += _mentioned_by(item)
+    return next((name for name in ("jax", "torch", "numpy") if name in found), "jax")
+
+
+def _module_name(item: Any) -> str:
+    if isinstance(item, ModuleType):
+        return item.__name__
+    if isinstance(item, FunctionType):
+        return item.__globals__.get("__name__", "")
+    named = isinstance(item, type | MethodType | type(len))
+    return (item if named else type(item)).__module__ or ""
+
+
+def _mentioned_by(item: Any) -> Iterator[Any]:
+    if isinstance(item, functools.partial):
+        yield from (item.func, *item.args, *item.keywords.values())
+    elif isinstance(item, MethodType):
+        yield from (item.__func__, item.__self__)
+    elif isinstance(item, FunctionType):
+        names = set(_names_in(item.__code__))
+        values = [item.__globals__[name] for name in names if name in item.__globals__]
+        for cell in item.__closure__ or ():
+            values += [cell.cell_contents] if cell != type(cell)() else []
+        yield from (*values, *(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values())
+        # A function may import its library itself, or reach a helper through a module.
+        yield from (ModuleType(name) for name in names if name.partition(".")[0] in _PACKAGES)
+        for module in (value for value in values if isinstance(value, ModuleType)):
+            yield from (getattr(module, name) for name in names if name in _members(module))
+    elif isinstance(item, type):
+        yield from (*vars(item).values(), *item.__bases__)
+    elif not isinstance(item, ModuleType):
+        yield from (type(item), *getattr(item, "__dict__", {}).values())
+
+
+def _members(module: ModuleType) -> Any:
+    if module.__name__ == "jaxval":
+        return ("ops", "quant", "reference")
+    return () if module.__name__.partition(".")[0] in _PACKAGES else vars(module)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
