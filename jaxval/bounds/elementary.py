@@ -1,5 +1,6 @@
 """Elementary functions: a budget in float32 ULP for each."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,10 @@ def evaluation_error(name: str, y: Array, format: FloatFormat = FLOAT32) -> Arra
 
     The ULP is the one at the far end of the budget, which may lie in the next binade.
     """
-    ulps = budget(name)
+    ulps: Array = budget(name)
+    if name == "exp":
+        # Up here the 2^n of exp(x) = 2^n exp(r) overflows, so a kernel may square exp(x / 2).
+        ulps = np.where(np.abs(y) > format.max / math.sqrt(2), 2 * ulps, ulps)
     return ulps * ulp(y * (1 + 2 * ulps * format.unit), format)
 
 
