@@ -13,7 +13,7 @@ from jaxval.core.call import OutputSpec
 
 class Element(NamedTuple):
     share: float
-    index: tuple[int, ...]
+    at: tuple[int, ...]
     actual: float
     expected: float
     bound: float

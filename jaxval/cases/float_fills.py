@@ -161,7 +161,7 @@ def _landmarks(draw: Draw, format: FloatFormat) -> np.ndarray:
     count = np.floor(np.exp2(draw.rng.uniform(0, format.precision - 2, draw.shape)))
     edges = np.log([format.max, format.tiny, format.smallest])
     distance = draw.signs() * np.exp2(draw.rng.uniform(-18, 0, draw.shape))
-    powers = draw.rng.integers(math.log2(format.tiny), math.log2(format.max), draw.shape)
+    powers = np.floor(draw.rng.uniform(math.log2(format.tiny), math.log2(format.max), draw.shape))
     choices = [
         draw.signs() * count * (math.pi / 2),
         draw.signs() * (count % 256) * (math.log(2) / 2),

@@ -71,19 +71,21 @@ def _follow_recipe(
 ) -> Call:
     """Uniform values in a given `range`, under given `qinfos`. An input past those is a bias."""
     storage, qinfos = storage_of(draw.dtype), recipe.get("qinfos", ())
+    low, high = recipe["range"]
 
     def uniform(shape: Shape) -> np.ndarray:
         if is_float(storage):
-            return draw.rng.uniform(*recipe["range"], shape).astype(storage)
-        return draw.rng.integers(*recipe["range"], shape, storage, endpoint=True)
+            return draw.rng.uniform(low, high, shape).astype(storage)
+        return draw.rng.integers(low, high, shape, storage, endpoint=True)
 
     if not qinfos:
         return Call(tuple(map(uniform, shapes)), attrs)
     inputs: list[Any] = [QArray(uniform(shape), qinfo) for shape, qinfo in zip(shapes, qinfos)]
     if len(shapes) > len(qinfos):
-        steps = [max(abs(end - qinfo.zero_point) for end in recipe["range"]) for qinfo in qinfos]
+        steps = [max(abs(end - qinfo.zero_point) for end in (low, high)) for qinfo in qinfos]
         room = 2**31 - 1 - draw.terms * int(np.prod(steps))
-        bias = draw.rng.integers(*recipe["bias_range"], shapes[-1], endpoint=True)
+        lowest, highest = recipe["bias_range"]
+        bias = draw.rng.integers(lowest, highest, shapes[-1], endpoint=True)
         inputs.append(np.clip(bias, -room, room).astype(np.int32))
     fitted = {"out_qinfo": recipe["out_qinfo"]} if attrs.get("out_qinfo") == FITTED else {}
     return Call(tuple(inputs), attrs | fitted)

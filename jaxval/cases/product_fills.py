@@ -93,7 +93,7 @@ def _quantized(request: Request, draws: list[Draw], channel_axis: int) -> tuple[
     else:
         spread += np.abs(offsets).max(initial=0)
     x_scale = 2.0**-4 if fill == "ties" else 2 ** rng.uniform(-4.5, -3)
-    w_scale = _TYPICAL_SUM / (x_scale * spread)
+    w_scale: Any = _TYPICAL_SUM / (x_scale * spread)
     if request.per_channel:
         w_scale = w_scale * 2 ** rng.uniform(-3, 1, channels)
     if fill == "ties":

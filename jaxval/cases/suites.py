@@ -88,7 +88,8 @@ def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Dra
         ]
     fixed = scope.fixed(operator, interface)
     held = frozenset([*fixed, *map(operator.input_name, range(interface.required_inputs))])
-    drafts, refusals = [], []
+    drafts: list[_Draft] = []
+    refusals = []
     for sketch, is_variation in sketches:
         if not scope.allows(sketch.needs, interface):
             continue

@@ -13,6 +13,7 @@ from jaxval.bounds.activations import enclose_activation
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.products import enclose_code_products, enclose_products
+from jaxval.bounds.sums import Combine
 from jaxval.bounds.transforms import transform_error
 from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
 from jaxval.catalog import blocks, common
@@ -78,7 +79,7 @@ def _terms(shapes: Shapes, attrs: Attrs) -> int:
 def _bound(call: Call, model: Model) -> Enclosure:
     attrs, layout = call.attrs, call.attrs["layout"]
     geometry = {name: attrs[name] for name in _GEOMETRY}
-    correlate = functools.partial(convolution.correlate, **geometry)
+    correlate: Combine = functools.partial(convolution.correlate, **geometry)
     spread = functools.partial(along, layout.index("C"), ndim=len(layout))
     format = accumulator(call.dtype, attrs["mixed_precision"])
     if call.dtype in QUANTIZED:
@@ -124,8 +125,10 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
     axes = [layout[axis] for axis in spatial_axes(layout)]
     w = common.shape_in(weight_layout(layout), sizes | dict(zip(axes, sizes["taps"])))
     inputs = {
-        axis: common.input_size(sizes[axis], *geometry, sizes.get("spare", 1))
-        for axis, *geometry in zip(axes, _extents(w, attrs), attrs["stride"], attrs["padding"])
+        axis: common.input_size(sizes[axis], extent, stride, pair, sizes.get("spare", 1))
+        for axis, extent, stride, pair in zip(
+            axes, _extents(w, attrs), attrs["stride"], attrs["padding"]
+        )
     }
     x = common.shape_in(layout, sizes | inputs | {"C": sizes["I"]})
     return (x, w, *[(sizes["O"],)] * (sizes.get("bias", True) or "bias" in fixed)), attrs
@@ -237,8 +240,8 @@ def _variations(random: Random) -> Iterator[Sketch]:
             plain = {"dilation": (1, 1, 1)} if choices is common.PAST_A_TILE else {}
             stretched = sizes(2) | {"N": 1} | {axis: random.choice(choices)}
             yield Sketch(stretched, _random_attrs(random) | chosen | plain)
-    for axis in range(3):
-        taps = tuple(random.choice(common.PAST_A_TILE[:4]) if i == axis else 1 for i in range(3))
+    for long in range(3):
+        taps = tuple(random.choice(common.PAST_A_TILE[:4]) if i == long else 1 for i in range(3))
         yield Sketch(_SLIM | {"taps": taps}, {"layout": random.choice(LAYOUTS)})
     for _ in range(30):
         yield Sketch(sizes(4), _random_attrs(random))

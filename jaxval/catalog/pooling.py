@@ -14,6 +14,7 @@ from jaxval.bounds.elementary import evaluation_error
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.selection import enclose_extreme
+from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import blocks, common
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
@@ -57,14 +58,14 @@ def _bound(call: Call, model: Model) -> Enclosure:
     geometry = {name: attrs[name] for name in _GEOMETRY}
     counting = geometry | {"exclude_padding": attrs["exclude_padding"]}
     whole = spatial_axes(attrs["layout"]) if attrs["window"] is None else ()
-    pool = functools.partial(pooling.pool2d, kind=attrs["kind"], **counting)
+    pool: Combine = functools.partial(pooling.pool2d, kind=attrs["kind"], **counting)
     if attrs["kind"] == "max":
         parts = (
             real_values(p) if isinstance(p, QArray) else p for p in blocks.reduced_parts(x, whole)
         )
         return enclose_extreme(functools.reduce(np.maximum, map(pool, parts)), x, model)
     divisor = pooling.divisor(x.shape, **counting)
-    add_up = functools.partial(pooling.window_sum, **geometry)
+    add_up: Combine = functools.partial(pooling.window_sum, **geometry)
     if attrs["kind"] == "avg":
         return common.enclose_average(call, model, pool, add_up, divisor, whole)
     squares = common.enclose_average(
@@ -104,8 +105,10 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
     if "window" not in fixed:
         window = tuple(max(cells, max(pair) + 1) for cells, pair in zip(window, padding))
     inputs = {
-        layout[axis]: common.input_size(sizes[layout[axis]], *geometry, sizes.get("spare", 1))
-        for axis, *geometry in zip(spatial_axes(layout), window, attrs["stride"], padding)
+        layout[axis]: common.input_size(
+            sizes[layout[axis]], cells, stride, pair, sizes.get("spare", 1)
+        )
+        for axis, cells, stride, pair in zip(spatial_axes(layout), window, attrs["stride"], padding)
     }
     return (common.shape_in(layout, sizes | inputs),), attrs | {
         "window": window,
@@ -139,7 +142,7 @@ _UNEVEN = (
     {"window": (4, 3), "stride": (2, 3), "padding": ((3, 1), (0, 2))},
 )
 _SMALL = {"N": 2, "H": 3, "W": 4, "C": 3}
-_FAST_PATHS = (
+_FAST_PATHS: tuple[Attrs, ...] = (
     {"window": (3, 3), "padding": ((1, 1), (1, 1))},
     {"window": (2, 2), "stride": (2, 2)},
     {"window": (3, 3), "stride": (2, 2), "padding": ((1, 1), (1, 1)), "exclude_padding": False},
@@ -150,7 +153,7 @@ _FAST_PATHS = (
 
 
 def _sketches() -> Iterator[Sketch]:
-    flags = [
+    flags: list[Attrs] = [
         {"kind": kind, "ceil_mode": ceil, "exclude_padding": exclude, "layout": layout}
         for kind, ceil, layout in itertools.product(("avg", "max", "l2"), (True, False), LAYOUTS)
         for exclude in ((False, True) if kind == "avg" else (ceil == (layout == "NHWC"),))
@@ -181,7 +184,7 @@ def _sketches() -> Iterator[Sketch]:
 def _random_attrs(random: Random) -> Attrs:
     window = random.choice([(2, 2), (3, 3), *[(random.randint(1, 7), random.randint(1, 7))] * 4])
     sides = [[random.randrange(cells) for _ in range(2)] for cells in window]
-    padding = random.choice([[(0, 0)] * 2, [(a, a) for a, _ in sides], sides, sides])
+    padding: Any = random.choice([[(0, 0)] * 2, [(a, a) for a, _ in sides], sides, sides])
     return {
         "kind": random.choice([*KINDS, "avg"]),
         "window": window,

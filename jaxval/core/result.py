@@ -32,8 +32,10 @@ class Mismatch:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Mismatch":
-        numbers = {name: float(data[name]) for name in ("actual", "expected", "bound")}
-        return cls(**data | numbers | {"index": tuple(data["index"])})
+        numbers: dict[str, Any] = {
+            name: float(data[name]) for name in ("actual", "expected", "bound")
+        }
+        return cls(**{**data, **numbers, "index": tuple(data["index"])})
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Result:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Result":
-        parsed = {
+        parsed: dict[str, Any] = {
             "mismatch": data["mismatch"] and Mismatch.from_json(data["mismatch"]),
             "case": data["case"] and Case.from_json(data["case"]),
             "notes": tuple(data["notes"]),

@@ -40,10 +40,8 @@ class Finding:
             return
         is_first_wrong = part.wrong is not None and self.wrong is None
         if is_first_wrong or part.worst.share > self.worst.share:
-            index = (
-                tuple(int(p[i]) for p, i in zip(at, part.worst.index)) if at else part.worst.index
-            )
-            self.worst, self.output = part.worst._replace(index=index), output
+            index = tuple(int(p[i]) for p, i in zip(at, part.worst.at)) if at else part.worst.at
+            self.worst, self.output = part.worst._replace(at=index), output
         if part.wrong is not None:
             self.wrong = np.zeros(shape, bool) if self.wrong is None else self.wrong
             self.wrong[_index(at)] = part.wrong

@@ -30,7 +30,7 @@ _LONGEST_TRACEBACK = 6000
 def pending(operator: Operator, case: Case) -> Result:
     """The result of `case`, with nothing filled in but what it is."""
     program = case.program
-    layout = dict(program.attrs).get("layout", operator.defaults.get("layout", ""))
+    layout = (operator.defaults | dict(program.attrs)).get("layout", "")
     return Result(
         case.id,
         program.op,
@@ -50,7 +50,7 @@ def judge(blank: Result, operator: Operator, call: Call, output: Any, model: Mod
         return from_exception(blank, violation)
     digest = 0
     for array in outputs:
-        digest = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), digest)
+        digest = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, digest)
     strict = replace(model, subnormals="keep")
     finding, notes = examine(operator, call, outputs, strict), blank.notes
     if finding.wrong is not None and model != strict and call.dtype not in QUANTIZED:

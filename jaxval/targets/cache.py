@@ -35,7 +35,7 @@ def compile_cache(enabled: bool) -> Iterator[None]:
     from jax.experimental.compilation_cache import compilation_cache
 
     folder = _writable_folder() if enabled else None
-    settings = {
+    settings: dict[str, object] = {
         "jax_compilation_cache_dir": folder,
         "jax_persistent_cache_min_compile_time_secs": 0,
         "jax_persistent_cache_enable_xla_caches": "none",

@@ -19,7 +19,8 @@ _MOST_OBJECTS = 2000
 def library_used_by(kernel: Any) -> str:
     """JAX, unless the kernel and what it calls mention PyTorch or NumPy and never JAX."""
     found: set[str] = set()
-    pending, seen = [kernel], {}
+    pending = [kernel]
+    seen: dict[int, Any] = {}  # holds each object, so that no id is reused
     while pending and len(seen) < _MOST_OBJECTS:
         item = pending.pop()
         if id(item) in seen:
