@@ -1,6 +1,5 @@
 """`check` and `compare`."""
 
-import operator as builtin_operator
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,14 @@ from jaxval import catalog
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.encoding import compact
-from jaxval.core.errors import require
 from jaxval.core.quantized import on_host
 from jaxval.core.result import ERROR, Result
 from jaxval.report.diagnosis import Evidence
 from jaxval.report.report import Report
 from jaxval.runner.judge import checked_arrays, judge
+from jaxval.runner.known import KnownSource
 from jaxval.runner.run import IsolatedRun, LocalRun
-from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings
+from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings, settings_from_keywords
 from jaxval.targets.direct import fetch
 from jaxval.targets.interface import Kernel
 
@@ -36,10 +35,12 @@ def check(
     algorithm: str | None = None,
     device: str | None = None,
     opt_in: Iterable[str] | str = (),
+    known: KnownSource = None,
     cache: bool = True,
     pack: bool = True,
     isolate: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    workers: int | None = None,
     **pins: Any,
 ) -> Report:
     """Runs `kernel`, or `jaxval.ops.<op>`, on a suite of cases and judges every output.
@@ -52,26 +53,27 @@ def check(
         algorithm: "winograd" or "fft", if the kernel is such a convolution.
         device: "cpu" or "gpu". By default, the best one present.
         opt_in: any of "empty", "per_channel", "in_place", "jit", "dynamic" and "runtime".
-        isolate: runs in worker processes, where a crash or `timeout` seconds cost one case.
+        known: a file of known failures, or a dict of their patterns and reasons.
+        isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
         pins: attributes that keep one value in every case.
     """
-    require(dtypes is None or _listed(dtypes), "dtypes is empty")
-    settings = Settings(
-        ops=(op,),
-        kernel=kernel,
-        dtypes=() if dtypes is None else _listed(dtypes),
-        pins=pins,
-        suite=suite,
-        seed=builtin_operator.index(seed) if hasattr(seed, "__index__") else seed,
-        model=Model(subnormals, operands, algorithm),
-        arrays=arrays,
-        opt_in=_listed(opt_in),
-        device=device,
-        cache=cache,
-        pack=pack,
-        timeout=timeout,
-    )
-    return run_to_report(settings, isolate)
+    keywords = {
+        "dtypes": dtypes,
+        "arrays": arrays,
+        "seed": seed,
+        "suite": suite,
+        "subnormals": subnormals,
+        "operands": operands,
+        "algorithm": algorithm,
+        "device": device,
+        "opt_in": opt_in,
+        "known": known,
+        "cache": cache,
+        "pack": pack,
+        "timeout": timeout,
+        "workers": workers,
+    }
+    return run_to_report(settings_from_keywords([op], kernel, keywords | pins), isolate)
 
 
 def run_to_report(settings: Settings, isolate: bool = False) -> Report:
@@ -106,7 +108,3 @@ def compare(
     return replace(
         result, cause=Evidence(operator, call, outputs, model, result.mismatch.wrong).cause()
     )
-
-
-def _listed(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

@@ -1,11 +1,13 @@
 """Counts and groups of failures, kept in memory that does not grow with the results."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxval.core.encoding import compact
-from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, STATUSES, Result
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, Result
+from jaxval.runner.known import KnownFailure
 
 
 @dataclass
@@ -45,6 +47,10 @@ class Group:
         self.shared = traits if self.shared is None else self.shared & traits
 
     @property
+    def key(self) -> tuple[str, str, str]:
+        return self.leader.op, self.leader.reason, self.leader.cause
+
+    @property
     def title(self) -> str:
         cases = f"{self.count} case{'s' * (self.count > 1)}"
         return (
@@ -63,7 +69,9 @@ def _plainness(result: Result) -> tuple[bool, int, str]:
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[Sequence[str]] = ()) -> None:
+        self.known: dict[KnownFailure, Tally] = {KnownFailure(*entry): Tally() for entry in known}
+        """The results that each entry matches."""
         self.total = Tally()
         self.cells: dict[tuple[str, str], Tally] = {}
         """By operator and dtype."""
@@ -72,13 +80,23 @@ class Summary:
         self._groups: dict[tuple[str, str, str], Group] = {}
         self._passed_ordinary = False
 
+    @classmethod
+    def of(cls, results: Iterable[Result], known: Iterable[Sequence[str]] = ()) -> "Summary":
+        summary = cls(known)
+        for result in results:
+            summary.add(result)
+        return summary
+
     def add(self, result: Result) -> None:
         self.total.add(result)
+        for entry, tally in self.known.items():
+            if entry.matches(result.id):
+                tally.add(result)
         self.cells.setdefault((result.op, result.dtype), Tally()).add(result)
         self._passed_ordinary |= result.status == PASS and result.ordinary
         if result.failed:
-            key = result.op, result.reason, result.cause
-            self._groups.setdefault(key, Group(result)).add(result)
+            group = Group(result)
+            self._groups.setdefault(group.key, group).add(result)
         else:
             self.notes.update(result.notes)
 
@@ -88,6 +106,11 @@ class Summary:
         return sorted(
             self._groups.values(), key=lambda g: (not g.leader.cause, -g.count, g.leader.id)
         )
+
+    @property
+    def stale(self) -> list[KnownFailure]:
+        """The known failures whose cases now pass."""
+        return [e for e, t in self.known.items() if t.counts[PASS] and not t.counts[KNOWN]]
 
     @property
     def failed(self) -> bool:

@@ -53,6 +53,11 @@ def notes(summary: Summary) -> Iterator[str]:
         yield f"note ({count} case{'s' * (count > 1)}): {note}"
 
 
+def stale_entries(summary: Summary) -> Iterator[str]:
+    for entry in summary.stale:
+        yield f"known failure no longer fails: {entry.pattern} ({entry.reason})"
+
+
 def group_text(group: Group, saved: SavedCase | None = None, path: Path | None = None) -> str:
     """A group of failures, with its leader shrunk to `saved` and stored at `path`."""
     lines = [group.pattern, group.leader.id, group.leader.message]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -10,7 +10,7 @@ import psutil
 from jaxval.cases.suites import list_series
 from jaxval.catalog import Operator
 from jaxval.core.call import Shape, storage_of
-from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Series
+from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Program, Series
 from jaxval.core.errors import UsageError, require
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
@@ -39,6 +39,14 @@ class Plan:
 
     def cases(self) -> Iterator[Case]:
         return itertools.chain.from_iterable(self.batches())
+
+    def only(self, is_wanted: Callable[[Program], bool]) -> "Plan":
+        """The wanted programs, in batches that are full again."""
+        wanted = [series for group in self.groups for series in group if is_wanted(series.program)]
+        if len(wanted) == sum(map(len, self.groups)):
+            return self
+        by_operator = itertools.groupby(wanted, lambda series: series.program.op)
+        return Plan(tuple(g for _, listed in by_operator for g in _grouped(listed)), self.seed)
 
 
 def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:

@@ -108,6 +108,8 @@ class Pool:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._workers: list[Worker] = []
+        self._engaged = 0
+        """How many of them `results` is using."""
 
     def grow(self, count: int) -> None:
         while len(self._workers) < count:
@@ -119,6 +121,13 @@ class Pool:
         return self._workers[0].description()
 
     def results(self, batches: Iterable[Batch]) -> Iterator[Result]:
+        self._engaged = len(self._workers)
+        try:
+            yield from self._results(batches)
+        finally:
+            self._engaged = 0
+
+    def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         fresh = map(Job, batches)
         waiting = deque(itertools.islice(fresh, 1))
         running: dict[Future[Any], tuple[Worker, Job | None]] = {
@@ -150,8 +159,9 @@ class Pool:
 
     def with_session(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(session, *args)` in a worker. Raises Crash if that does not survive it."""
-        self.description()
-        member = self._workers[0]
+        self.grow(self._engaged + 1)
+        member = self._workers[self._engaged]
+        member.description()
         try:
             return member.outcome(member.submit(worker.with_session, function, *args))
         except Crash:

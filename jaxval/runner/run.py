@@ -11,12 +11,13 @@ import psutil
 from jaxval.cases.saved import SavedCase
 from jaxval.core.result import Result
 from jaxval.runner import investigate
+from jaxval.runner.known import excused
 from jaxval.runner.plan import Batch, Plan, make_plan
 from jaxval.runner.pool import Crash, Pool
-from jaxval.runner.session import Session
+from jaxval.runner.session import Session, kernel_interfaces
 from jaxval.runner.settings import Settings
 from jaxval.targets.cache import cache_limit, prune_cache
-from jaxval.targets.interface import own_interface
+from jaxval.targets.interface import Interface
 
 _MOST_WORKERS = 16
 _BYTES_PER_WORKER = 2**30
@@ -44,7 +45,10 @@ class Run:
 
     def results(self, batches: Iterable[Batch] | None = None) -> Iterator[Result]:
         """The results of the whole plan, or of some `batches`, in no set order."""
-        yield from self._results(self.plan.batches() if batches is None else batches)
+        for result in self._results(self.plan.batches() if batches is None else batches):
+            yield excused(result, self.settings.known)
+
+    def close(self) -> None:
         if self.settings.cache and self.environment["arrays"] == "jax":
             prune_cache()
 
@@ -58,14 +62,14 @@ class Run:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        self.close()
 
 
 class LocalRun(Run):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
         super().__init__(settings)
         self._session = Session(settings)
-        self.plan = make_plan(settings, self._session.interfaces)
+        self.plan = plan or make_plan(settings, self._session.interfaces)
         self.environment = self._session.environment()
 
     def shrunk(self, failure: Result) -> SavedCase:
@@ -78,17 +82,12 @@ class LocalRun(Run):
 
 
 class IsolatedRun(Run):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
         super().__init__(settings)
         self._pool = Pool(settings)
         try:
-            if settings.kernel is None:
-                interfaces = {name: own_interface(op) for name, op in settings.operators().items()}
-            else:
-                # A user's module is imported only where it is free to crash.
-                interfaces = self._pool.description()[0]
             self._pool.grow(1)
-            self.plan = make_plan(settings, interfaces)
+            self.plan = plan or make_plan(settings, self._interfaces())
             self._pool.grow(min(settings.workers or _default_workers(), len(self.plan.groups)))
             self.environment = self._pool.description()[1]
         except BaseException:
@@ -106,8 +105,15 @@ class IsolatedRun(Run):
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         return self._pool.results(batches)
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._pool.close()
+        super().close()
+
+    def _interfaces(self) -> dict[str, Interface]:
+        if self.settings.kernel is None:
+            return kernel_interfaces(self.settings)
+        # A user's module is imported only where it is free to crash.
+        return self._pool.description()[0]
 
 
 def usable_cores() -> int:

@@ -21,7 +21,7 @@ from jaxval.runner.settings import Settings
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
 from jaxval.targets.direct import Target, call_directly
-from jaxval.targets.interface import Interface, inspect_kernel, load_kernel, own_interface
+from jaxval.targets.interface import Interface, Kernel, inspect_kernel, load_kernel, own_interface
 
 Run = Callable[[Call], Any]
 KERNEL_ERRORS = (Exception, SystemExit)
@@ -37,20 +37,25 @@ class Prepared:
     packed: dict[Case, Any] = field(default_factory=dict)
 
 
+def kernel_interfaces(settings: Settings) -> dict[str, Interface]:
+    """What the kernel takes, for each operator. It touches no device."""
+    kernel = _loaded(settings.kernel)
+    return {
+        name: own_interface(op) if kernel is None else inspect_kernel(kernel, op, settings.arrays)
+        for name, op in settings.operators().items()
+    }
+
+
+def _loaded(kernel: Kernel | str | None) -> Kernel | None:
+    return load_kernel(kernel) if isinstance(kernel, str) else kernel
+
+
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.operators = settings.operators()
-        kernel = (
-            load_kernel(settings.kernel) if isinstance(settings.kernel, str) else settings.kernel
-        )
-        self._kernel = kernel
-        self.interfaces: dict[str, Interface] = {
-            name: own_interface(op)
-            if kernel is None
-            else inspect_kernel(kernel, op, settings.arrays)
-            for name, op in self.operators.items()
-        }
+        self._kernel = _loaded(settings.kernel)
+        self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
 
     def environment(self) -> dict[str, Any]:

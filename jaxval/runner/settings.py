@@ -1,5 +1,6 @@
 """Everything that a user can ask of a run, checked before anything compiles."""
 
+import operator as builtin_operator
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from jaxval.catalog import Operator
 from jaxval.core.dtypes import QUANTIZED, dtype_name
 from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require, unknown
+from jaxval.runner.known import KnownFailure, load_known
 from jaxval.targets.interface import Kernel, kernel_name
 from jaxval.targets.libraries import LIBRARIES
 
@@ -39,6 +41,7 @@ class Settings:
     workers: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     """Seconds that one case may take in a worker process."""
+    known: tuple[KnownFailure, ...] = ()
 
     def __post_init__(self) -> None:
         choose("suite", self.suite, SUITES)
@@ -104,3 +107,32 @@ class Settings:
             for name in wanted:
                 if name not in valid:
                     raise unknown(owner + argument, name, valid)
+
+
+def settings_from_keywords(
+    ops: Any, kernel: Kernel | str | None, keywords: dict[str, Any]
+) -> Settings:
+    """`keywords` are those of `jaxval.check`. Any that it does not name pin an attribute."""
+    pins = dict(keywords)
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: pins.pop(name) for name in names if name in pins}
+
+    dtypes, seed = pins.pop("dtypes", None), pins.pop("seed", 0)
+    require(dtypes is None or _listed(dtypes), "dtypes is empty")
+    require(ops is None or _listed(ops), "no operator is named")
+    return Settings(
+        ops=() if ops is None else _listed(ops),
+        kernel=kernel,
+        dtypes=() if dtypes is None else _listed(dtypes),
+        seed=builtin_operator.index(seed) if hasattr(seed, "__index__") else seed,
+        model=Model(**taken("subnormals", "operands", "algorithm")),
+        opt_in=_listed(pins.pop("opt_in", ())),
+        known=load_known(pins.pop("known", None)),
+        **taken("suite", "arrays", "device", "cache", "pack", "timeout", "workers"),
+        pins=pins,
+    )
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

@@ -1,0 +1,86 @@
+"""Known failures: a text file with a pattern and a reason on each line."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxval.core.encoding import check_format
+from jaxval.core.errors import UsageError, require
+from jaxval.core.result import KNOWN, Result
+
+FORMAT = 1
+_LARGEST_FILE = 2**20
+_VERSION_LINE = re.compile(r"#\s*format:?\s*(\d{1,9})", re.IGNORECASE)
+_PATTERN = re.compile(r"[^\s\"'`;|\\]+")
+
+KnownSource = str | PathLike[str] | Mapping[str, str] | None
+
+
+class KnownFailure(NamedTuple):
+    pattern: str
+    reason: str
+
+    def matches(self, case_id: str) -> bool:
+        """Whether the pattern covers the whole id, or its leading parts."""
+        return bool(_compiled(self.pattern).match(case_id + "/"))
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    glob = pattern.replace("[", "[[]").rstrip("/") + "/*"
+    return re.compile(fnmatch.translate(glob), re.IGNORECASE)
+
+
+def load_known(source: KnownSource) -> tuple[KnownFailure, ...]:
+    """The entries of a file, or of a mapping from patterns to reasons."""
+    if source is None:
+        return ()
+    if isinstance(source, Mapping):
+        return tuple(_entry(str(p), str(reason or ""), "known") for p, reason in source.items())
+    require(
+        isinstance(source, str | PathLike),
+        f"known must be a file or a dict of patterns and reasons, got {type(source).__name__}",
+    )
+    entries = []
+    for number, line in enumerate(map(str.strip, _read(Path(source)).splitlines()), 1):
+        if version := _VERSION_LINE.fullmatch(line):
+            check_format(int(version[1]), FORMAT, source)
+        if line and not line.startswith("#"):
+            pattern, *rest = line.split(maxsplit=1)
+            entries.append(_entry(pattern, "".join(rest), f"{source}, line {number}"))
+    return tuple(dict.fromkeys(entries))
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+        require(len(content) <= _LARGEST_FILE, f"{path} is over 1 MiB, the most for known failures")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read the known failures in {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}): save it so") from None
+
+
+def _entry(pattern: str, reason: str, place: str) -> KnownFailure:
+    pattern, reason = pattern.removesuffix(":"), reason.lstrip("#: \t").strip()
+    require(
+        _PATTERN.fullmatch(pattern) and pattern.isprintable(),
+        f"{place}: {pattern[:80]!r} can match no case id. Write a bare pattern, a space, a reason",
+    )
+    require(reason, f"{place}: {pattern[:80]} needs a reason after it")
+    return KnownFailure(pattern, reason)
+
+
+def excused(result: Result, known: Iterable[KnownFailure]) -> Result:
+    """`result`, with the status `known` if it is a listed failure."""
+    entry = next((e for e in known if e.matches(result.id)), None) if result.failed else None
+    if entry is None:
+        return result
+    return replace(result, status=KNOWN, notes=(*result.notes, f"known: {entry.reason}"))

@@ -1,0 +1,209 @@
+"""Hands results to tests one program at a time, while the programs still run in batches."""
+
+import fcntl
+import hashlib
+import json
+import os
+import tempfile
+import unittest
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from jaxval.core.case import Series
+from jaxval.core.errors import UsageError
+from jaxval.core.result import KNOWN, PASS, Result
+from jaxval.report import text
+from jaxval.report.summary import Group, Summary
+from jaxval.runner.journal import save_failure
+from jaxval.runner.plan import Plan, make_plan
+from jaxval.runner.run import IsolatedRun, LocalRun, Run
+from jaxval.runner.session import kernel_interfaces
+from jaxval.runner.settings import Settings
+
+__unittest = True  # unittest leaves this module's frames out of a failure's traceback
+
+
+class KnownToFail(unittest.SkipTest):
+    pass
+
+
+class ProgramTest:
+    def __init__(self, feed: "Feed", series: Series) -> None:
+        self.feed, self.series, self.id = feed, series, series.program.id
+
+    def __repr__(self) -> str:
+        return self.id
+
+    def select(self) -> None:
+        """Says that this test is going to run, after those selected before."""
+        self.feed.select(self.id)
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        results = self.feed.take(self)
+        summary = Summary.of(results)
+        try:
+            if summary.failed:
+                told = [self.feed.describe(group) for group in summary.groups]
+                raise AssertionError("\n\n".join([summary.verdict, *told]))
+        finally:
+            if not self.feed.selected:
+                self.feed.close()
+        if summary.total.counts[KNOWN]:
+            raise KnownToFail(next(r.notes[-1] for r in results if r.status == KNOWN))
+        if not summary.total.counts[PASS]:
+            raise unittest.SkipTest(f"{results[0].status}: {results[0].detail}")
+
+
+class Sharing(NamedTuple):
+    """Where the xdist workers of one session leave the results of one feed for each other."""
+
+    folder: Path
+    name: str
+
+    def results(self, batch: Plan, compute: Callable[[], list[Result]]) -> list[Result]:
+        ids = [self.name, *(case.id for case in batch.cases())]
+        self.folder.mkdir(exist_ok=True)
+        path = self.folder / hashlib.sha256("\n".join(ids).encode()).hexdigest()
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                draft = path.with_suffix(".draft")
+                draft.write_text(json.dumps([result.to_json() for result in compute()]))
+                draft.rename(path)
+        return [Result.from_json(each) for each in json.loads(path.read_text())]
+
+
+class Feed:
+    """The tests of one kernel or suite. Nothing starts until the first of them runs."""
+
+    _in_use: ClassVar["Feed | None"] = None
+    """Only one holds workers, and so the device's memory, at a time."""
+
+    def __init__(self, settings: Settings, isolate: bool) -> None:
+        self.settings, self._isolate = settings, isolate
+        self._plan = make_plan(settings, kernel_interfaces(settings))
+        self.tests = [ProgramTest(self, series) for group in self._plan.groups for series in group]
+        self.selected: dict[str, None] = {}
+        """The programs whose tests have yet to run, in their order."""
+        self.heading = ""
+        """The kernel, device and versions, once it has been opened."""
+        self._batches: Plan | None = None
+        self._sharing: Sharing | None = None
+        self._is_parallel = False
+        self._run: Run | None = None
+        self._refusal: UsageError | None = None
+        self._stream: Iterator[Result] = iter(())
+        self._ready: dict[str, list[Result]] = defaultdict(list)
+        self._summary = Summary(settings.known)
+        self._shrunk: set[tuple[str, ...]] = set()
+        self._will_close = False
+
+    def select(self, program: str) -> None:
+        if program not in self.selected:
+            self.selected[program], self._batches = None, None
+
+    def run_beside_others(self, sharing: Sharing | None) -> None:
+        """For an xdist worker, which is not told ahead which of the selected tests are its own."""
+        self._is_parallel, self._sharing = True, sharing
+        self.settings = replace(self.settings, workers=1)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    def open(self, only_to_ask: bool = False) -> Run:
+        if self._refusal:
+            raise self._refusal
+        if self._run is None:
+            if Feed._in_use:
+                Feed._in_use._finish()
+            settings = replace(self.settings, workers=1) if only_to_ask else self.settings
+            try:
+                self._run = (IsolatedRun if self._isolate else LocalRun)(settings, self._due())
+            except UsageError as refusal:
+                self._refusal = refusal
+                raise
+            Feed._in_use, self.heading = self, text.heading(self._run.header)
+        return self._run
+
+    def take(self, test: ProgramTest) -> list[Result]:
+        """The results of one program. Asked again, it runs the program again."""
+        if not self._await(test):
+            self._ready.pop(test.id, None)
+            self._start(test)
+            self._await(test)
+        self.selected.pop(test.id, None)
+        results = self._ready.pop(test.id)
+        for result in results:
+            self._summary.add(result)
+        if self._summary.total.counts.total() == self._plan.size:
+            for remark in text.stale_entries(self._summary):
+                warnings.warn(remark, stacklevel=1)
+        return results
+
+    def describe(self, group: Group) -> str:
+        """Shrinking takes long, so only the first failure of each kind gets it."""
+        if group.key in self._shrunk or len(self._shrunk) >= text.GROUPS_SHOWN:
+            return text.group_text(group)
+        self._shrunk.add(group.key)
+        saved = self.open().shrunk(group.leader)
+        path = save_failure(Path(tempfile.mkdtemp(prefix="jaxval-")), saved)
+        return text.group_text(group, saved, path)
+
+    def close_by(self, register: Callable[[Callable[[], None]], Any]) -> None:
+        """Has the test framework stop the workers, even if it stops early itself."""
+        if not self._will_close:
+            self._will_close = True
+            register(self.close)
+
+    def close(self) -> None:
+        self._stream, self._will_close = iter(()), False
+        if self._run:
+            self._run.close()
+            self._run = Feed._in_use = None
+
+    def _finish(self) -> None:
+        for result in self._stream:
+            self._keep(result)
+        self.close()
+
+    def _await(self, test: ProgramTest) -> bool:
+        while len(self._ready.get(test.id, ())) < len(test.series.fills):
+            result = next(self._stream, None)
+            if result is None:
+                return False
+            self._keep(result)
+        return True
+
+    def _keep(self, result: Result) -> None:
+        assert result.case
+        self._ready[result.case.program.id].append(result)
+
+    def _due(self) -> Plan:
+        """The batches of the selected programs, in the order that their tests run."""
+        if self._batches is None:
+            order = {name: i for i, name in enumerate(self.selected)}
+            plan = self._plan.only(lambda program: program.id in order)
+            groups = sorted(plan.groups, key=lambda group: min(order[s.program.id] for s in group))
+            self._batches = replace(plan, groups=tuple(groups))
+        return self._batches
+
+    def _start(self, test: ProgramTest) -> None:
+        is_selected = test.id in self.selected
+        if self._isolate and is_selected and not self._is_parallel:
+            self._ready.clear()
+            self._batches = None
+            self._stream = self.open().results(self._due().batches())
+            return
+        groups = (self._due() if is_selected else self._plan).groups
+        group = next(group for group in groups if test.series in group)
+        batch = replace(self._plan, groups=(group,))
+
+        def compute() -> list[Result]:
+            return list(self.open().results(batch.batches()))
+
+        for series in group:
+            self._ready.pop(series.program.id, None)
+        self._stream = iter(self._sharing.results(batch, compute) if self._sharing else compute())
