@@ -12,7 +12,7 @@ from jaxval.cases.float_fills import floats
 from jaxval.core.call import Call, Shape, storage_of
 from jaxval.core.case import FITTED, Case
 from jaxval.core.dtypes import QUANTIZED, is_float
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import QArray, QuantInfo
 
 if TYPE_CHECKING:
     from jaxval.catalog.record import Operator
@@ -36,6 +36,8 @@ def tensor(fill: str, draw: Draw) -> Any:
     """One input of any dtype."""
     if draw.dtype in QUANTIZED:
         return codes(fill, draw)
+    if draw.dtype == "bool":
+        return np.asarray(draw.signs() > 0)
     return (floats if is_float(storage_of(draw.dtype)) else integers)(fill, draw)
 
 
@@ -62,7 +64,9 @@ def make_call(operator: "Operator", case: Case) -> Call:
     call = Call(operator.inputs(request), attrs)
     if attrs.get("out_qinfo") != FITTED:
         return call
-    qinfo = fitted_qinfo(case.fill.name, operator.real_result(call), call.inputs[0].qinfo, draw)
+    given = call.lead.qinfo if isinstance(call.lead, QArray) else QuantInfo(1.0)
+    draw = replace(draw, dtype=operator.output_dtype(program.dtype, attrs))
+    qinfo = fitted_qinfo(case.fill.name, operator.real_result(call), given, draw)
     return call.with_attrs(out_qinfo=qinfo)
 
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from jaxval.cases.scope import Scope
 from jaxval.catalog.record import Operator
-from jaxval.core.call import Shape
-from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Series
+from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Program, Series
 from jaxval.targets.interface import Interface
 
 _PROGRAMS = {"quick": 1, "full": 4}
@@ -20,23 +19,23 @@ def mode_series(
     interface: Interface,
     scope: Scope,
     chosen: list[Series],
-    candidates: list[tuple[Series, Shape]],
+    candidates: list[Series],
 ) -> Iterator[Series]:
-    """The `chosen` series, then the first `candidates` (with their output shapes) in each mode."""
+    """The `chosen` series, then the first `candidates` in each mode."""
     if interface.arrays != "jax":
         # Only JAX can be told when to work in place. Any other kernel does so whenever it can.
         yield from (_in_place_if_possible(operator, scope, series) for series in chosen)
         return
     yield from chosen
     count = _PROGRAMS[scope.suite]
-    short = [(Series(program, fills[:_FILLS]), output) for (program, fills), output in candidates]
-    if scope.allows(IN_PLACE, interface) and not operator.outputs:
-        fitting = [series for series, output in short if output == series.program.shapes[0]]
+    short = [Series(program, fills[:_FILLS]) for program, fills in candidates]
+    if scope.allows(IN_PLACE, interface):
+        fitting = [series for series in short if _fits_in_place(operator, series.program)]
         yield from (_in_mode(series, IN_PLACE) for series in fitting[:count])
     if scope.allows(RUNTIME, interface) and operator.runtime:
-        yield from (_in_mode(series, RUNTIME) for series, _ in short[: 2 * count])
+        yield from (_in_mode(series, RUNTIME) for series in short[: 2 * count])
     if scope.allows(DYNAMIC, interface) and operator.growth:
-        for series, _ in short[:count]:
+        for series in short[:count]:
             yield from _dynamic(operator, series)
 
 
@@ -45,11 +44,13 @@ def _in_mode(series: Series, mode: str) -> Series:
 
 
 def _in_place_if_possible(operator: Operator, scope: Scope, series: Series) -> Series:
-    if IN_PLACE not in scope.opt_in:
-        return series
-    shapes, attrs = series.program.shapes, operator.defaults | dict(series.program.attrs)
-    fits = operator.output_shape(*shapes, **attrs) == shapes[0]
+    fits = IN_PLACE in scope.opt_in and _fits_in_place(operator, series.program)
     return _in_mode(series, IN_PLACE) if fits else series
+
+
+def _fits_in_place(operator: Operator, program: Program) -> bool:
+    attrs = operator.defaults | dict(program.attrs)
+    return operator.fits_in_place(program.dtype, program.shapes, attrs)
 
 
 def _dynamic(operator: Operator, series: Series) -> Iterator[Series]:

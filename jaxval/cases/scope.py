@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxval.catalog.record import QUANTIZATION, Attrs, Operator, Shapes
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, JIT, RUNTIME, Program
-from jaxval.core.dtypes import QUANTIZED
 from jaxval.core.errors import require
 from jaxval.targets.interface import Interface
 
@@ -38,7 +37,7 @@ class Scope:
     def program(
         self, operator: Operator, interface: Interface, dtype: str, shapes: Shapes, attrs: Attrs
     ) -> Program:
-        ignored = () if dtype in QUANTIZED or operator.outputs else QUANTIZATION
+        ignored = () if operator.gives_codes(dtype, attrs) else QUANTIZATION
         changed = tuple(
             (name, attrs[name])
             for name in operator.attribute_names

@@ -56,7 +56,7 @@ def _generated_series(operator: Operator, interface: Interface, scope: Scope) ->
             is_due = i == 0 or (i - place) % turns == 0 or draft.sketch.needs == "per_channel"
             series = _series(operator, interface, scope, dtype, draft, i)
             if not draft.is_variation and series.program.elements:
-                plain.append((series, draft.output))
+                plain.append(series)
             if is_due:
                 chosen.append(series)
                 if _takes_arithmetic(operator, interface, scope, dtype, draft):
@@ -103,7 +103,8 @@ def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Dra
             continue
         if len(shapes) < interface.required_inputs:
             continue
-        if "out_qinfo" in attrs and "out_qinfo" not in fixed and len(drafts) % 7 != 6:
+        keeps_default = "out_qinfo" in operator.defaults and len(drafts) % 7 == 6
+        if "out_qinfo" in operator.attribute_names and not ("out_qinfo" in fixed or keeps_default):
             attrs = attrs | {"out_qinfo": FITTED}
         output = operator.output_shape(*shapes, **attrs)
         drafts.append(

@@ -60,15 +60,16 @@ class Operator:
     bound: Callable[[Call, Model], Enclosure | tuple[Enclosure, ...]]
     """What a right kernel may hold before its last rounding: real values, even for codes."""
     output_shape: Callable[..., Shape] = lambda x, *others, **attrs: x
+    output_dtype: Callable[[str, Attrs], str] = lambda dtype, attrs: dtype
     outputs: Callable[[Call], tuple[OutputSpec, ...]] | None = None
-    """For an operator with several outputs, or one that changes the dtype."""
+    """For an operator with several outputs."""
     implementation: Callable[..., Any] | None = None
     """The JAX operator, if it is not `jaxval.ops.<name>`."""
 
     # What it accepts.
     dtypes: tuple[str, ...] = (*FLOATS, *QUANTIZED)
     input_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
-    """By position, the inputs whose dtype is not the first one's."""
+    """By position, the inputs whose dtype is not the call's."""
     attributes: Mapping[str, Parser] = field(default_factory=dict)
     arithmetics: tuple[str, ...] = ()
     check: Callable[[Shapes, Attrs], None] = lambda shapes, attrs: None
@@ -92,6 +93,8 @@ class Operator:
     terms: Callable[[Shapes, Attrs], int] = lambda shapes, attrs: 1
     """The most elements of the first input that go into one output."""
     dequantized: Callable[[Call], tuple[Any, ...]] = _dequantized
+    real_reference: Callable[..., Any] | None = None
+    """The operator from real values to real values, if `reference` is not that."""
     growth: Callable[[Shapes, Attrs], Shapes] | None = None
     """For dynamic shapes, the step by which each axis may grow. Zero keeps it fixed."""
     runtime: tuple[str, ...] = ()
@@ -119,7 +122,7 @@ class Operator:
     @functools.cached_property
     def parsers(self) -> Mapping[str, Parser]:
         shared = {
-            "out_qinfo": optional(parse_qinfo),
+            "out_qinfo": optional(parse_qinfo) if "out_qinfo" in self.defaults else parse_qinfo,
             "arithmetic": optional(Choice(*self.arithmetics)),
         }
         return {**shared, **self.attributes}
@@ -165,19 +168,32 @@ class Operator:
         return self.input_parameters[min(position, len(self.input_parameters) - 1)].name
 
     def output_qinfo(self, call: Call) -> QuantInfo | None:
-        first = call.inputs[0]
-        return call.attrs.get("out_qinfo") or (first.qinfo if isinstance(first, QArray) else None)
+        if not self.gives_codes(call.dtype, call.attrs):
+            return None
+        return call.attrs.get("out_qinfo") or call.lead.qinfo
+
+    def gives_codes(self, dtype: str, attrs: Attrs) -> bool:
+        return self.output_dtype(dtype, attrs) in QUANTIZED
+
+    def fits_in_place(self, dtype: str, shapes: Shapes, attrs: Attrs) -> bool:
+        """Whether the output could take over the buffer of the first input."""
+        return (
+            not self.outputs
+            and self.output_dtype(dtype, attrs) == self.input_dtypes(dtype).get(0, dtype)
+            and self.output_shape(*shapes, **attrs) == shapes[0]
+        )
 
     def output_specs(self, call: Call) -> tuple[OutputSpec, ...]:
         if self.outputs:
             return self.outputs(call)
         shape = self.output_shape(*call.shapes, **call.attrs)
-        return (OutputSpec(tuple(shape), call.dtype, self.output_qinfo(call)),)
+        dtype = self.output_dtype(call.dtype, call.attrs)
+        return (OutputSpec(tuple(shape), dtype, self.output_qinfo(call)),)
 
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""
         attrs = {name: value for name, value in call.attrs.items() if name not in QUANTIZATION}
-        result = self.reference(*self.dequantized(call), **attrs)
+        result = (self.real_reference or self.reference)(*self.dequantized(call), **attrs)
         return np.asarray(result[0] if isinstance(result, tuple) else result)
 
     def is_optional(self, position: int) -> bool:
@@ -196,11 +212,12 @@ class Operator:
                 )
         dtype = call.dtype
         if dtype not in self.dtypes and not (wide and dtype == "float64"):
+            position = [x is call.lead for x in call.inputs].index(True)
             raise UsageError(
-                f"{self.input_name(0)} has dtype {dtype}, but {self.name} takes "
+                f"{self.input_name(position)} has dtype {dtype}, but {self.name} takes "
                 f"{', '.join(self.dtypes)}" + ". 8-bit codes go in a QArray" * ("int8" in dtype)
             )
-        if dtype not in QUANTIZED and not self.outputs:
+        if not self.gives_codes(dtype, call.attrs):
             for name in QUANTIZATION:
                 require(
                     call.attrs.get(name) is None, f"{name} is for quantized inputs, not {dtype}"

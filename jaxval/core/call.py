@@ -24,8 +24,13 @@ class Call:
         return tuple(tuple(tensor.shape) for tensor in self.inputs)
 
     @property
+    def lead(self) -> Any:
+        """The input that gives the call its dtype and quantization: the first that is no mask."""
+        return next((x for x in self.inputs if dtype_of(x) != "bool"), self.inputs[0])
+
+    @property
     def dtype(self) -> str:
-        return dtype_of(self.inputs[0])
+        return dtype_of(self.lead)
 
     @property
     def elements(self) -> int:

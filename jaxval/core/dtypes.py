@@ -16,6 +16,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "int32": np.dtype(np.int32),
+    "bool": np.dtype(np.bool_),
     "qasymm8": np.dtype(np.uint8),
     "qasymm8_signed": np.dtype(np.int8),
 }

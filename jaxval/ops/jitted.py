@@ -15,12 +15,13 @@ from jaxval.quant.wide import with_64_bits
 def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
     """Checks the arguments against the catalogue, then runs `function` under `jax.jit`.
 
-    Attributes are static, except `out_qinfo`. On quantized inputs `function` may use 64-bit types
-    and returns bare codes, which come back to the caller as a QArray.
+    Attributes are static, except `out_qinfo`. Where codes go in or out, `function` may use 64-bit
+    types. It returns bare codes, which come back to the caller as a QArray.
     """
 
     def traced(inputs: tuple[Any, ...], out_qinfo: QuantInfo | None, attrs: Any) -> Any:
-        body = with_64_bits(function) if isinstance(inputs[0], QArray) else function
+        has_codes = out_qinfo or any(isinstance(x, QArray) for x in inputs)
+        body = with_64_bits(function) if has_codes else function
         return body(*inputs, **dict(attrs), **({"out_qinfo": out_qinfo} if out_qinfo else {}))
 
     traced.__name__ = function.__name__

@@ -57,9 +57,8 @@ class Evidence:
             self.operator.check(call.shapes, call.attrs)
         except UsageError:
             return False
-        if tuple(s.shape for s in self.operator.output_specs(call)) != tuple(
-            y.shape for y in self.outputs
-        ):
+        specs = self.operator.output_specs(call)
+        if [(s.shape, s.storage) for s in specs] != [(y.shape, y.dtype) for y in self.outputs]:
             return False
         return (
             examine(self.operator, call, self.outputs, model or self.model, rounding).wrong is None
@@ -67,7 +66,7 @@ class Evidence:
 
     def _precise(self) -> Iterator[Suspect]:
         """Traits that can be emulated exactly."""
-        dtype = self.call.dtype
+        dtype = self.operator.output_dtype(self.call.dtype, self.call.attrs)
         if self.model.subnormals == "keep":
             yield FLUSHED, lambda: self._fits(model=replace(self.model, subnormals="any"))
         if dtype == "float16":

@@ -9,7 +9,7 @@ from jaxval import catalog
 from jaxval.bounds.model import Model
 from jaxval.cases.scope import OPT_INS, SUITES, Scope
 from jaxval.catalog import Operator
-from jaxval.core.dtypes import QUANTIZED, dtype_name
+from jaxval.core.dtypes import dtype_name
 from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require, unknown
 from jaxval.runner.known import KnownFailure, load_known
@@ -76,8 +76,8 @@ class Settings:
             return []
         pins = operator.parse(self.pins)
         dtypes = [dtype for dtype in operator.dtypes if dtype in (self.dtypes or operator.dtypes)]
-        if (pins.get("arithmetic") or pins.get("out_qinfo")) and not operator.outputs:
-            dtypes = [dtype for dtype in dtypes if dtype in QUANTIZED]
+        if pins.get("arithmetic") or pins.get("out_qinfo"):
+            dtypes = [d for d in dtypes if operator.gives_codes(d, operator.defaults | pins)]
             require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
         layouts = [{"layout": name} for name in self.layouts if name in operator.layouts]
         return [
