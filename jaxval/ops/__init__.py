@@ -1,5 +1,6 @@
 """The operators, jitted. Each has the signature of its namesake in `jaxval.reference`."""
 
+from jaxval.ops.binary import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403
 from jaxval.ops.movement import *  # noqa: F403
 from jaxval.ops.pooling import *  # noqa: F403

@@ -1,0 +1,175 @@
+"""Functions of two tensors, element by element. docs/bounds-elementwise.md has the derivations."""
+
+import functools
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.codes import REQUANTIZATION_ERROR, double_rounding_slack
+from jaxval.bounds.elementary import evaluation_error
+from jaxval.bounds.enclosure import Enclosure, around, exactly, finite_only
+from jaxval.bounds.grid import Array
+from jaxval.bounds.model import Model
+from jaxval.bounds.operands import Ball, flushable, narrowed, operand, radius_of
+from jaxval.bounds.selection import enclose_extreme
+from jaxval.core.dtypes import FLOAT32, FloatFormat
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference.binary import FUNCTIONS, Function
+from jaxval.reference.quantization import centered, real_values
+
+# The fractional bits that fixed-point kernels keep when they bring two inputs to one scale.
+_SUM_BITS, _SQUARED_DIFFERENCE_BITS = 20, 7
+
+
+def enclose_pair(function: Function, x: Any, y: Any, model: Model) -> Enclosure:
+    """`function`, monotonic in each argument, of x and y as a kernel may read them."""
+    if isinstance(x, QArray):
+        return _over_box(function, operand(x, model), operand(y, model))
+    readings = itertools.product(_readings(x, model), _readings(y, model))
+    result, *flushed = (
+        (_over_box(function, a, b), a_at & b_at) for (a, a_at), (b, b_at) in readings
+    )
+    enclosure = result[0]
+    for other, where in flushed:
+        for span in other.spans:
+            enclosure = enclosure.also(span.low, span.high, where & span.where)
+    return enclosure
+
+
+def _readings(tensor: Any, model: Model) -> list[tuple[Ball, Any]]:
+    """The tensor itself, then each zero that its subnormals may be read as, and where."""
+    ball = narrowed(Ball(np.asarray(tensor, np.float64)), model)
+    flushed = flushable(ball.value, model)
+    if flushed is None:
+        return [(ball, True)]
+    zeros = [(Ball(np.array(0.0)), flushed), (Ball(np.array(-0.0)), flushed & (ball.value < 0))]
+    return [(ball, True), *zeros]
+
+
+def _over_box(function: Function, x: Ball, y: Ball) -> Enclosure:
+    value = function(x.value, y.value)
+    if x.radius is None and y.radius is None:
+        return exactly(value)
+    corners = [value, *itertools.starmap(function, itertools.product(_ends(x), _ends(y)))]
+    low, high = (functools.reduce(extreme, corners) for extreme in (np.fmin, np.fmax))
+    return Enclosure(value, low, high).also_nan(np.isnan(functools.reduce(np.minimum, corners)))
+
+
+def _ends(ball: Ball) -> list[Array]:
+    if ball.radius is None:
+        return [ball.value]
+    # Adding a radius of zero would lose the sign of a zero.
+    return [ball.value - ball.radius, -(-ball.value - ball.radius)]
+
+
+def enclose_addition(name: str, x: Any, y: Any, model: Model, bits: int = _SUM_BITS) -> Enclosure:
+    """A sum or a difference. Codes may be aligned in float32, or with so many fractional `bits`."""
+    if not isinstance(x, QArray):
+        return enclose_pair(FUNCTIONS[name], x, y, model)
+    larger = max(x.qinfo.scale, y.qinfo.scale)
+    step = 2 * larger * 2.0**-bits
+
+    def error(q: QArray) -> Array:
+        steps = np.abs(centered(q))
+        in_float32 = REQUANTIZATION_ERROR * q.qinfo.scale * (steps + 2 * abs(q.qinfo.zero_point))
+        return in_float32 + larger * 2.0 ** -(_SUM_BITS + 1) * steps
+
+    value = FUNCTIONS[name](real_values(x), real_values(y))
+    return replace(around(value, step + error(x) + error(y)), multiplier=step)
+
+
+def enclose_squared_difference(x: Any, y: Any, format: FloatFormat, model: Model) -> Enclosure:
+    """The difference is rounded to `format` before it is squared."""
+    difference = enclose_addition("sub", x, y, model, _SQUARED_DIFFERENCE_BITS)
+    rounded = difference.widened(lambda end: format.unit * np.abs(end))
+    squared = rounded.image(np.square, lambda _, square: FLOAT32.unit * square, [0.0])
+    step = difference.multiplier
+    return squared if step is None else replace(squared, multiplier=step**2)
+
+
+def enclose_product(x: Any, y: Any, model: Model) -> Enclosure:
+    product = enclose_pair(np.multiply, x, y, model)
+    if not isinstance(x, QArray):
+        return product
+    return replace(product, multiplier=x.qinfo.scale * y.qinfo.scale)
+
+
+def enclose_quotient(x: Any, y: Any, model: Model) -> Enclosure:
+    """A division, or a product with the reciprocal, which may itself underflow or overflow."""
+    quotient = enclose_pair(np.divide, x, y, model)
+    quotient = quotient.widened(functools.partial(evaluation_error, "div"))
+    if isinstance(x, QArray):
+        return replace(quotient, multiplier=x.qinfo.scale / y.qinfo.scale)
+    top, reciprocal = np.asarray(x, np.float64), 1 / np.asarray(y, np.float64)
+    underflows = (np.abs(reciprocal) < FLOAT32.tiny) & (reciprocal != 0)
+    overflows = (np.abs(reciprocal) > FLOAT32.max) & np.isfinite(reciprocal)
+    if underflows.any():
+        lost = finite_only(np.abs(top) * FLOAT32.smallest * underflows, top)
+        quotient = quotient.widened(lambda _: lost)
+        quotient = quotient.also(top * 0, top * 0, underflows & model.flushes(FLOAT32))
+    if overflows.any():
+        quotient = quotient.also(top * reciprocal * np.inf, top * reciprocal * np.inf, overflows)
+    return quotient
+
+
+def enclose_power(x: Any, y: Any, model: Model) -> Enclosure:
+    power = enclose_pair(FUNCTIONS["pow"], x, y, model)
+    flushed = None if isinstance(x, QArray) else flushable(np.asarray(x, np.float64), model)
+    if flushed is not None:
+        # powf scales a subnormal base up and corrects the exponent, so a flush leaves 2^-150.
+        base = np.copysign(FLOAT32.smallest / 2, np.asarray(x, np.float64))
+        result = FUNCTIONS["pow"](base, np.asarray(y, np.float64))
+        power = power.also(result, result, flushed)
+    return power.widened(functools.partial(evaluation_error, "pow"))
+
+
+def enclose_choice(
+    name: str, x: Any, y: Any, out_qinfo: QuantInfo | None, model: Model
+) -> Enclosure:
+    """The minimum or maximum. Codes may each be requantized before they are compared."""
+    if out_qinfo:
+        return _over_box(FUNCTIONS[name], _requantized(x, out_qinfo), _requantized(y, out_qinfo))
+    chosen = enclose_pair(FUNCTIONS[name], x, y, model)
+    for tensor in (x, y):
+        for span in enclose_extreme(chosen.value, tensor, model).others:
+            chosen = chosen.also(*span)
+    return chosen
+
+
+def _requantized(x: QArray, out_qinfo: QuantInfo) -> Ball:
+    slack = double_rounding_slack(x.qinfo.scale / out_qinfo.scale)
+    return Ball(real_values(x), slack * out_qinfo.scale)
+
+
+def enclose_prelu(x: Any, slope: Any, model: Model) -> Enclosure:
+    result = enclose_pair(FUNCTIONS["prelu"], x, slope, model)
+    if isinstance(x, QArray):
+        scales = np.where(centered(x) < 0, slope.qinfo.scale, 1.0)
+        return replace(result, multiplier=x.qinfo.scale * scales)
+    values = np.asarray(x, np.float64)
+    flushed = flushable(values, model)
+    if flushed is not None:
+        # The comparison may read a subnormal as zero, and pass it on as it is.
+        result = result.also(values, values, flushed)
+    # max(x, 0) + slope * min(x, 0) multiplies every slope.
+    return result.also_nan(~np.isfinite(np.asarray(slope, np.float64)))
+
+
+def enclose_comparison(function: Function, x: Any, y: Any, model: Model) -> Enclosure:
+    """Rounding and flushing keep the order of two values, but may make them equal."""
+    a, b = operand(x, model), operand(y, model)
+    result = exactly(function(a.value, b.value))
+    if a.radius is None and b.radius is None:
+        return result
+    when_equal = float(function(np.array(0), np.array(0)))
+    may_meet = np.abs(a.value - b.value) <= radius_of(a) + radius_of(b)
+    return result.also(when_equal, when_equal, may_meet)
+
+
+def enclose_truncated(real: Array) -> Enclosure:
+    """`real` cut to an int32. Where there is no such integer, any will do."""
+    whole = np.trunc(real)
+    unspecified = ~((whole >= -(2.0**31)) & (whole < 2.0**31))
+    return exactly(np.where(unspecified, 0.0, whole)).also(-np.inf, np.inf, unspecified)

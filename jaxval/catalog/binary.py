@@ -1,0 +1,228 @@
+"""Elementwise operators on several tensors, which broadcast."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds import pairs
+from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.model import Model, accumulator
+from jaxval.bounds.selection import enclose_moved
+from jaxval.cases.generate import Request, tensor
+from jaxval.catalog import blocks, broadcasting, common
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import parse_flag
+from jaxval.core.call import Call
+from jaxval.core.dtypes import FLOATS, FORMATS, QUANTIZED
+from jaxval.core.errors import require
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference import binary
+
+Bound = Callable[[Call, Model], Enclosure]
+
+_FLOAT_FILLS = (
+    *("normal", "moderate", "close", "pairs", "binades", "ties", "subnormal", "limits"),
+    "special",
+)
+_CODE_FILLS = (
+    *("uniform", "same", "centered", "ties", "saturating", "high", "extremes", "shifted"),
+    *("coarse", "outside", "low", "narrow"),
+)
+_INTEGER_FILLS = ("uniform", "small", "close", "pairs")
+_MISMATCHED = Invalid("do not broadcast", ((2, 3), (2,)))
+
+
+def _record(name: str, bound: Bound, **changes: Any) -> Operator:
+    fields: dict[str, Any] = {
+        "output_shape": broadcasting.output_shape,
+        "dtypes": (*FLOATS, "int32", *QUANTIZED),
+        "check": broadcasting.check,
+        "invalid": (_MISMATCHED, Invalid("x has dtype int8", ((3,), (3,)), dtype="int8")),
+        "sketches": broadcasting.sketches,
+        "variations": broadcasting.variations,
+        "fills": common.by_dtype(_FLOAT_FILLS, _CODE_FILLS, _INTEGER_FILLS),
+        "inputs": broadcasting.paired,
+        "growth": broadcasting.growth,
+        "split": blocks.elementwise,
+    }
+    return Operator(name=name, reference=getattr(binary, name), bound=bound, **fields | changes)
+
+
+def _arithmetic(name: str, of_reals: Bound, **changes: Any) -> Operator:
+    def bound(call: Call, model: Model) -> Enclosure:
+        if call.dtype != "int32":
+            return of_reals(call, model)
+        if name not in binary.FRACTIONAL:
+            return exactly(getattr(binary, name)(*call.inputs))
+        reals = (np.asarray(x, np.float64) for x in call.inputs)
+        return pairs.enclose_truncated(binary.FUNCTIONS[name](*reals))
+
+    return _record(name, bound, **changes)
+
+
+def _of_inputs(enclose: Callable[..., Enclosure], *leading: Any) -> Bound:
+    return lambda call, model: enclose(*leading, *call.inputs, model)
+
+
+def _extreme(name: str) -> Operator:
+    def bound(call: Call, model: Model) -> Enclosure:
+        x, y = call.inputs
+        return pairs.enclose_choice(name, x, y, record.output_qinfo(call), model)
+
+    record = _arithmetic(name, bound)
+    return record
+
+
+def _squared_difference_bound(call: Call, model: Model) -> Enclosure:
+    x, y = call.inputs
+    format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    return pairs.enclose_squared_difference(x, y, format, model)
+
+
+def _squared_difference_sketches() -> Iterator[Sketch]:
+    yield from broadcasting.sketches()
+    yield Sketch(((3, 5, 31), (5, 31)), {"mixed_precision": False})
+
+
+def _division_inputs(request: Request) -> tuple[Any, Any]:
+    """No integer quotient is unspecified: it would end many a process with SIGFPE."""
+    x, y = broadcasting.paired(request)
+    if request.draw.dtype != "int32":
+        return x, y
+    if request.fill == "uniform":
+        y = y >> request.draw.rng.integers(0, 31, y.shape, np.int32)
+    return np.asarray(np.maximum(x, 1 - 2**31)), np.where(y == 0, np.int32(7), y)
+
+
+def _power_inputs(request: Request) -> tuple[Any, Any]:
+    """Powers that mostly exist, and that reach both ends of the range."""
+    fill, rng, dtype = request.fill, request.draw.rng, request.draw.dtype
+    x, y = broadcasting.paired(request, span=(-4.0, 4.0))
+    if dtype == "int32":
+        return _integer_power_inputs(x, y, rng)
+    if dtype in QUANTIZED:
+        # With the lowest code for zero, no base is negative.
+        lowest = QuantInfo(x.qinfo.scale, np.iinfo(x.values.dtype).min)
+        return (x if fill == "centered" else QArray(x.values, lowest)), y
+    if fill in ("pairs", "special"):
+        return x, y
+    if fill == "ties":
+        return x, np.asarray(rng.integers(-6, 7, y.shape), y.dtype)
+    x, format = np.asarray(np.abs(x)), FORMATS[dtype]
+    if fill == "normal":
+        return x, y
+    reach = rng.uniform(math.log(format.smallest) - 1, math.log(format.max) + 1, y.shape)
+    with np.errstate(all="ignore"):
+        exponent = reach / np.log(broadcasting.facing(x, y.shape).astype(np.float64))
+        return x, np.asarray(exponent).astype(y.dtype)
+
+
+def _integer_power_inputs(x: Any, y: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    """Every power fits, and no exponent is negative, which NumPy refuses."""
+    highest = int(rng.choice([2, 3, 5, 9, 19, 30]))
+    largest = int((2**31 - 1) ** (1 / highest))
+    exponents = np.minimum(rng.integers(0, 2 * highest, y.shape, np.int32), highest)
+    return np.asarray(np.fmod(x, largest + 1)), np.asarray(exponents)
+
+
+def _check_slope(shapes: Shapes, attrs: Attrs) -> None:
+    x, slope = shapes
+    require(
+        broadcasting.output_shape(x, slope) == x,
+        f"slope must broadcast to the shape of x, {x}, got {slope}",
+    )
+
+
+def _slope_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+    return (broadcasting.output_shape(*sizes), min(reversed(sizes), key=math.prod)), attrs
+
+
+def _comparison_inputs(request: Request) -> tuple[Any, Any]:
+    """Equal values are too rare to be left to chance."""
+    x, y = broadcasting.paired(request)
+    if isinstance(x, QArray) or request.fill in ("pairs", "close"):
+        return x, y
+    return x, np.where(request.draw.rng.random(y.shape) < 0.3, broadcasting.facing(x, y.shape), y)
+
+
+def _comparison(name: str) -> Operator:
+    return _record(
+        name,
+        _of_inputs(pairs.enclose_comparison, binary.COMPARISONS[name]),
+        output_dtype=lambda dtype, attrs: "bool",
+        fills=common.by_dtype(
+            _FLOAT_FILLS, ("centered", "same", "uniform", "narrow", "outside"), _INTEGER_FILLS
+        ),
+        inputs=_comparison_inputs,
+    )
+
+
+def _select_bound(call: Call, model: Model) -> Enclosure:
+    condition, x, y = call.inputs
+    chosen = enclose_moved(binary.select(condition, binary.numbers(x), binary.numbers(y)))
+    if not isinstance(x, QArray):
+        return chosen
+    return replace(chosen, multiplier=np.where(condition, x.qinfo.scale, y.qinfo.scale))
+
+
+def _select_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+    """Each of the three inputs takes its turn at being broadcast."""
+    first, second = sizes
+    orders = [(second, first, first), (first, second, first), (first, first, second)]
+    orders += [(first, second, second), (broadcasting.output_shape(*sizes), first, second)]
+    return orders[sum(first + second) % len(orders)], attrs
+
+
+def _select_inputs(request: Request) -> tuple[Any, ...]:
+    condition = tensor(request.fill, replace(request.draw, dtype="bool"))
+    return condition, *broadcasting.paired(request)
+
+
+OPERATORS = [
+    _arithmetic("add", _of_inputs(pairs.enclose_addition, "add")),
+    _arithmetic("sub", _of_inputs(pairs.enclose_addition, "sub")),
+    _arithmetic("mul", _of_inputs(pairs.enclose_product)),
+    _arithmetic("div", _of_inputs(pairs.enclose_quotient), inputs=_division_inputs),
+    _extreme("minimum"),
+    _extreme("maximum"),
+    _arithmetic(
+        "pow",
+        _of_inputs(pairs.enclose_power),
+        fills=common.by_dtype(
+            ("normal", "moderate", "ties", "pairs", "near_one", "binades", "special"),
+            ("uniform", "centered", "saturating", "same", "shifted", "coarse"),
+            ("uniform", "small"),
+        ),
+        inputs=_power_inputs,
+    ),
+    _arithmetic(
+        "squared_difference",
+        _squared_difference_bound,
+        attributes={"mixed_precision": parse_flag},
+        sketches=_squared_difference_sketches,
+    ),
+    _arithmetic(
+        "prelu",
+        _of_inputs(pairs.enclose_prelu),
+        check=_check_slope,
+        invalid=(_MISMATCHED, Invalid("slope must broadcast to", ((3,), (2, 3)))),
+        arrange=_slope_shapes,
+        inputs=functools.partial(broadcasting.paired, span=(-2.0, 2.0)),
+    ),
+    *map(_comparison, binary.COMPARISONS),
+    _record(
+        "select",
+        _select_bound,
+        input_dtypes=lambda dtype: {0: "bool"},
+        invalid=(Invalid("do not broadcast", ((2,), (2, 3), (2, 3))),),
+        arrange=_select_shapes,
+        fills=common.by_dtype(
+            ("normal", "special", "binades", "pairs"), _CODE_FILLS, ("uniform", "pairs")
+        ),
+        inputs=_select_inputs,
+    ),
+]
