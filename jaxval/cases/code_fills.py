@@ -10,6 +10,8 @@ from jaxval.core.dtypes import code_range
 from jaxval.core.quantized import QArray, QuantInfo
 
 _SCALE_LIMITS = (2.0**-100, 2.0**100)
+# The share of the results' range that the codes cover. The second takes them past 16 bits.
+_STRETCHES = {"saturating": 0.3, "overflowing": 2.0**-10}
 
 
 def integers(fill: str, draw: Draw) -> np.ndarray:
@@ -82,7 +84,7 @@ def fitted_qinfo(fill: str, real: np.ndarray, x: QuantInfo, draw: Draw) -> Quant
     sample = np.sort(np.abs(finite[:: finite.size // 256 + 1]))
     reach = 8 * sample[len(sample) * 9 // 10] or np.inf
     bottom, top = max(min(finite.min(), 0), -reach), min(max(finite.max(), 0), reach)
-    stretch = 0.3 if fill == "saturating" else 2 ** rng.uniform(0.05, 0.5)
+    stretch = _STRETCHES.get(fill) or 2 ** rng.uniform(0.05, 0.5)
     scale = float(np.clip((top - bottom) * stretch / (high - low), *_SCALE_LIMITS))
     if fill == "coarse":
         scale *= 2 ** rng.uniform(1, 4)

@@ -1,6 +1,6 @@
 """Other ways to run a program: in place, with dynamic shapes, with run-time attributes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from jaxval.cases.scope import Scope
@@ -8,7 +8,7 @@ from jaxval.catalog.record import Operator
 from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Program, Series
 from jaxval.targets.interface import Interface
 
-_PROGRAMS = {"quick": 1, "full": 4}
+_PROGRAMS = {"quick": 1, "full": 2}
 _FILLS = 2
 # The values of the symbolic dimensions, repeated along the axes.
 _GROWTHS = ((1,), (2, 1, 3), (1, 4))
@@ -18,8 +18,9 @@ def mode_series(
     operator: Operator,
     interface: Interface,
     scope: Scope,
-    chosen: list[Series],
-    candidates: list[Series],
+    dtype: str,
+    chosen: Iterable[Series],
+    candidates: Iterable[Series],
 ) -> Iterator[Series]:
     """The `chosen` series, then the first `candidates` in each mode."""
     if interface.arrays != "jax":
@@ -27,13 +28,15 @@ def mode_series(
         yield from (_in_place_if_possible(operator, scope, series) for series in chosen)
         return
     yield from chosen
+    if scope.is_sampled(interface) and dtype != operator.dtypes[0]:
+        return
     count = _PROGRAMS[scope.suite]
     short = [Series(program, fills[:_FILLS]) for program, fills in candidates]
     if scope.allows(IN_PLACE, interface):
         fitting = [series for series in short if _fits_in_place(operator, series.program)]
         yield from (_in_mode(series, IN_PLACE) for series in fitting[:count])
     if scope.allows(RUNTIME, interface) and operator.runtime:
-        yield from (_in_mode(series, RUNTIME) for series in short[: 2 * count])
+        yield from (_in_mode(series, RUNTIME) for series in short[: 4 * count])
     if scope.allows(DYNAMIC, interface) and operator.growth:
         for series in short[:count]:
             yield from _dynamic(operator, series)

@@ -10,7 +10,7 @@ from jaxval.core.errors import require
 from jaxval.targets.interface import Interface
 
 SUITES = ("quick", "full", "acl", "acl-nightly")
-OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel")
+OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel", "any_zero_point")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Scope:
 
     def allows(self, feature: str, interface: Interface) -> bool:
         return not feature or interface.own or feature in self.opt_in
+
+    def is_sampled(self, interface: Interface) -> bool:
+        """With a whole catalogue to cover, `quick` gives each of our programs one dtype only."""
+        return interface.own and self.suite == "quick"
 
     def fixed(self, operator: Operator, interface: Interface) -> Attrs:
         """The pins, and the defaults of the attributes that the kernel does not name."""

@@ -1,10 +1,14 @@
 """The `quick` and `full` suites. Their cases do not depend on the seed; only the inputs do."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxval.cases.acl import acl_series
 from jaxval.cases.modes import mode_series
@@ -18,7 +22,7 @@ from jaxval.targets.interface import Interface
 # A program gets as many fills as fit in so many elements of work.
 _WORK = {"quick": 130_000, "full": 2_000_000}
 _LEADING_FILLS = 3
-_VARIATION_FILLS = 3
+_VARIATION_FILLS = {"quick": 3, "full": 6}
 # Named arithmetics add term by term, which is too slow for longer sums.
 _MOST_ORDERED_TERMS = 2000
 
@@ -26,6 +30,7 @@ _MOST_ORDERED_TERMS = 2000
 class _Draft(NamedTuple):
     """A valid program, but for its dtype."""
 
+    place: int
     sketch: Sketch
     shapes: Shapes
     attrs: Attrs
@@ -45,37 +50,47 @@ def list_series(operator: Operator, interface: Interface, scope: Scope) -> list[
 
 def _generated_series(operator: Operator, interface: Interface, scope: Scope) -> Iterator[Series]:
     drafts = _drafts(operator, interface, scope)
-    # With the whole catalogue to cover, our own operators take each program in one dtype only.
-    turns = len(operator.dtypes) if interface.own and scope.suite == "quick" else 1
     for dtype in scope.dtypes:
-        place = operator.dtypes.index(dtype)
-        plain, chosen = [], []
-        for i, draft in enumerate(drafts):
-            if draft.sketch.needs == "per_channel" and dtype not in QUANTIZED:
-                continue
-            is_due = i == 0 or (i - place) % turns == 0 or draft.sketch.needs == "per_channel"
-            series = _series(operator, interface, scope, dtype, draft, i)
-            if not draft.is_variation and series.program.elements:
-                plain.append(series)
-            if is_due:
-                chosen.append(series)
-                if _takes_arithmetic(operator, interface, scope, dtype, draft):
-                    names = operator.arithmetics
-                    named = draft.attrs | {
-                        "arithmetic": names[(len(chosen) // 2 + place) % len(names)]
-                    }
-                    chosen.append(
-                        _series(operator, interface, scope, dtype, draft._replace(attrs=named), i)
-                    )
-        yield from mode_series(operator, interface, scope, chosen, plain)
+        series = functools.partial(_series, operator, interface, scope, dtype)
+        suited = [d for d in drafts if dtype in QUANTIZED or d.sketch.needs != "per_channel"]
+        chosen = suited
+        if scope.is_sampled(interface):
+            turn, turns = operator.dtypes.index(dtype), len(operator.dtypes)
+            chosen = [
+                draft
+                for draft in suited
+                if draft.place % turns == turn
+                or not draft.place
+                or draft.sketch.needs == "per_channel"
+            ]
+        if interface.own and dtype in QUANTIZED and "arithmetic" not in scope.pins:
+            chosen = list(_with_arithmetics(operator, chosen, scope.is_sampled(interface)))
+        plain = (draft for draft in suited if not (draft.is_variation or draft.sketch.needs))
+        yield from mode_series(
+            operator, interface, scope, dtype, map(series, chosen), map(series, plain)
+        )
 
 
-def _takes_arithmetic(
-    operator: Operator, interface: Interface, scope: Scope, dtype: str, draft: _Draft
-) -> bool:
-    is_open = interface.own and dtype in QUANTIZED and "arithmetic" not in scope.pins
-    is_cheap = draft.terms <= _MOST_ORDERED_TERMS and not draft.is_variation
-    return is_open and is_cheap and bool(operator.arithmetics)
+def _with_arithmetics(operator: Operator, drafts: list[_Draft], instead: bool) -> Iterator[_Draft]:
+    """The named arithmetics in turn: `instead` of every other draft, or as well as each."""
+    for i, draft in enumerate(drafts):
+        is_cheap = draft.terms <= _MOST_ORDERED_TERMS and not draft.is_variation
+        named = _named(operator, draft) if is_cheap and (i % 2 or not instead) else None
+        if not (named and instead):
+            yield draft
+        if named:
+            yield named
+
+
+def _named(operator: Operator, draft: _Draft) -> _Draft | None:
+    """`draft` under the arithmetic whose turn it is, or the next one that admits it."""
+    names = operator.arithmetics
+    for offset in range(len(names)):
+        attrs = draft.attrs | {"arithmetic": names[(draft.place + offset) % len(names)]}
+        with contextlib.suppress(UsageError):
+            operator.check(draft.shapes, attrs)
+            return draft._replace(attrs=attrs)
+    return None
 
 
 def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Draft]:
@@ -107,16 +122,15 @@ def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Dra
         if "out_qinfo" in operator.attribute_names and not ("out_qinfo" in fixed or keeps_default):
             attrs = attrs | {"out_qinfo": FITTED}
         output = operator.output_shape(*shapes, **attrs)
-        drafts.append(
-            _Draft(sketch, shapes, attrs, is_variation, operator.terms(shapes, attrs), output)
-        )
+        terms = operator.terms(shapes, attrs)
+        drafts.append(_Draft(len(drafts), sketch, shapes, attrs, is_variation, terms, output))
     if refusals and not drafts:
         raise refusals[0]
     return drafts
 
 
 def _series(
-    operator: Operator, interface: Interface, scope: Scope, dtype: str, draft: _Draft, index: int
+    operator: Operator, interface: Interface, scope: Scope, dtype: str, draft: _Draft
 ) -> Series:
     program = scope.program(operator, interface, dtype, draft.shapes, draft.attrs)
     if draft.sketch.needs == "per_channel":
@@ -124,10 +138,18 @@ def _series(
     names = list(operator.fills(dtype, draft.attrs))
     # A sketch that pins have stripped of its purpose keeps its choice of fills all the same.
     names = [name for name in names if name in draft.sketch.fills] or names
+    if not scope.allows("any_zero_point", interface) and _is_padded(draft.attrs):
+        # A kernel may pad with the zero point, which takes a code that stands for zero.
+        names = [name for name in names if name != "outside"]
     work = program.elements + math.prod(draft.output) * (2 + draft.terms // 32)
-    count, leading = max(_WORK[scope.suite] // work, _LEADING_FILLS) if work else 1, _LEADING_FILLS
+    leading = _LEADING_FILLS - scope.is_sampled(interface)
+    count = max(_WORK[scope.suite] // work, leading) if work else 1
     if draft.is_variation:
-        count, leading = min(count, _VARIATION_FILLS * (1 if scope.suite == "quick" else 2)), 1
+        count, leading = min(count, _VARIATION_FILLS[scope.suite]), 1
     rest = names[leading:]
-    turn = index * (count - leading) % max(len(rest), 1)
+    turn = draft.place * (count - leading) % max(len(rest), 1)
     return Series(program, tuple(map(Fill, (names[:leading] + rest[turn:] + rest[:turn])[:count])))
+
+
+def _is_padded(attrs: Attrs) -> bool:
+    return bool(np.any(attrs.get("padding", 0)))

@@ -31,9 +31,19 @@ SUM_FILLS = (
 MAX_FILLS = ("normal", "negative", "sparse", "nan", "infinite", "limits", "binades", "subnormal")
 SUM_CODE_FILLS = (
     *("uniform", "centered", "high", "same", "ties", "saturating", "low", "narrow"),
-    *("shifted", "coarse", "sparse", "outside"),
+    *("shifted", "coarse", "sparse", "outside", "overflowing"),
 )
-MAX_CODE_FILLS = ("uniform", "sparse", "low", "same", "saturating", "ties", "shifted", "coarse")
+MAX_CODE_FILLS = (
+    "uniform",
+    "sparse",
+    "low",
+    "same",
+    "saturating",
+    "ties",
+    "shifted",
+    "coarse",
+    "overflowing",
+)
 INTEGER_FILLS = ("uniform", "limits", "small")
 
 
@@ -45,9 +55,7 @@ def by_dtype(
     def fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
         if dtype not in QUANTIZED:
             return floats if "float" in dtype else integers
-        # A kernel may pad with the zero point, which takes a code that stands for zero.
-        padded = any(map(any, attrs.get("padding", ())))
-        return tuple(fill for fill in codes if not (fill == "outside" and padded))
+        return codes
 
     return fills
 

@@ -45,10 +45,11 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     if window is None:
         require(not any(map(any, padding)), f"a global window takes no padding, got {padding}")
         return
-    for size, cells, pair in zip(sizes, window, padding):
+    for size, cells, pair, stride in zip(sizes, window, padding, attrs["stride"]):
+        overhang = stride - 1 if attrs["ceil_mode"] else 0
         require(max(pair) < cells, f"padding {padding} must be less than the window {window}")
         require(
-            not common.is_known(size) or cells <= size + sum(pair),
+            not common.is_known(size) or cells <= size + sum(pair) + overhang,
             f"window {window} is larger than the padded input: x is {shape}, padding {padding}",
         )
 

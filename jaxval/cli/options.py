@@ -36,7 +36,9 @@ Arrays = Annotated[
 OptIns = Annotated[
     list[str] | None,
     Option(
-        "--opt-in", metavar="NAME", help="empty, per_channel, in_place, jit, dynamic or runtime."
+        "--opt-in",
+        metavar="NAME",
+        help="empty, per_channel, any_zero_point, in_place, jit, dynamic or runtime.",
     ),
 ]
 Subnormals = Annotated[str, Option(help="any, or keep to fail a kernel that flushes them.")]
