@@ -13,9 +13,21 @@ if TYPE_CHECKING:
     from jaxval.core.errors import UsageError
     from jaxval.core.quantized import QArray, QuantInfo
     from jaxval.core.result import Result
+    from jaxval.probes import probe
     from jaxval.report.report import Report
+    from jaxval.sweeps.api import sweep
 
-__all__ = ["QArray", "QuantInfo", "Report", "Result", "UsageError", "check", "compare"]
+__all__ = [
+    "QArray",
+    "QuantInfo",
+    "Report",
+    "Result",
+    "UsageError",
+    "check",
+    "compare",
+    "probe",
+    "sweep",
+]
 
 _HOMES = {
     "QArray": "core.quantized",
@@ -25,6 +37,8 @@ _HOMES = {
     "UsageError": "core.errors",
     "check": "api",
     "compare": "api",
+    "probe": "probes",
+    "sweep": "sweeps.api",
 }
 _SUBMODULES = ("catalog", "ops", "quant", "reference", "testing")
 

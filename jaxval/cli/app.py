@@ -2,7 +2,7 @@
 
 import typer
 
-from jaxval.cli import listing, replay, run
+from jaxval.cli import listing, probe, replay, run, sweep
 
 app = typer.Typer(
     help="Is this tensor kernel right, on this device?\n\n"
@@ -16,3 +16,5 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("list")(listing.list_operators)
 app.command("replay")(replay.replay)
+app.command("probe")(probe.probe)
+app.command("sweep")(sweep.sweep)

@@ -1,0 +1,94 @@
+"""`jaxval sweep`"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from jaxval.cli import options
+from jaxval.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from jaxval.core.quantized import QuantInfo
+
+_QINFO = "SCALE,ZERO_POINT"
+_SECONDS_BETWEEN_LINES = 5
+
+
+def sweep(
+    op: Annotated[str, Argument(metavar="OP", help="An elementwise operator of one input.")],
+    dtype: Annotated[str, Option(help="Every value of this dtype is tried.")],
+    kernel: options.Kernel = None,
+    arrays: options.Arrays = None,
+    stride: Annotated[int, Option(help="Try one bit pattern in so many. Odd is best.")] = 1,
+    device: options.Device = None,
+    subnormals: options.Subnormals = "any",
+    pin: options.Pins = None,
+    qinfo: Annotated[str | None, Option(metavar=_QINFO, help="Of a quantized input.")] = None,
+    out_qinfo: Annotated[str | None, Option(metavar=_QINFO, help="Of its output.")] = None,
+    seed: options.Seed = 0,
+    screen: Annotated[
+        bool, Option(help="Let the device pick the inputs that NumPy judges.")
+    ] = True,
+) -> None:
+    """Try every input of a unary operator, and plot its error."""
+    # The screen shares the GPU with a PyTorch kernel.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from jaxval.bounds.model import Model
+    from jaxval.runner.settings import Settings
+    from jaxval.sweeps.api import run_sweep
+
+    pins = options.parse_pins(pin) | ({"out_qinfo": _parse_qinfo(out_qinfo)} if out_qinfo else {})
+    settings = Settings(
+        ops=(op,),
+        kernel=kernel,
+        dtypes=(dtype,),
+        pins=pins,
+        seed=seed,
+        model=Model(subnormals),
+        arrays=arrays,
+        device=device,
+    )
+    started = time.monotonic()
+    with _progress() as progress:
+        result = run_sweep(
+            settings, stride, _parse_qinfo(qinfo) if qinfo else None, screen, progress
+        )
+    print(f"{result} ({time.monotonic() - started:.1f} s)")
+    raise Exit(result.exit_status)
+
+
+def _parse_qinfo(text: str) -> "QuantInfo":
+    from jaxval.core.quantized import QuantInfo
+
+    try:
+        scale, zero_point = map(float, text.split(","))
+    except ValueError:
+        raise UsageError(f"a quantization is given as {_QINFO}, got {text!r}") from None
+    return QuantInfo(scale, zero_point)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and in a log a line every few seconds."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("sweeping", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    last = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            print(f"swept {done / total:.0%} of {total:,} inputs", file=sys.stderr, flush=True)
+
+    yield log

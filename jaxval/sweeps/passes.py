@@ -1,0 +1,151 @@
+"""The two ways through a domain: all in NumPy, or screened on the device first."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxval.bounds.model import Model
+from jaxval.core.call import Call
+from jaxval.runner.run import usable_cores
+from jaxval.sweeps import feed
+from jaxval.sweeps.clearance import cleared
+from jaxval.sweeps.domain import Domain, on_values
+from jaxval.sweeps.measure import Measured, measure
+from jaxval.sweeps.screen import Blocks, Function, float64_function, make_screen
+from jaxval.sweeps.tally import Tally
+from jaxval.targets.direct import Target
+
+Job = Callable[[], Tally]
+
+_BLOCK_SPAN = 2**14
+"""Bit patterns in a block: 1/512 of a binade, over which a bound changes little."""
+_SHORTEST_BLOCK = 64
+_RUN = {"cpu": 2**20, "gpu": 2**26}
+_NUMPY_PIECE = 2**16
+_BLOCKS_COUNTED = 256
+"""The failures in so many failing blocks are counted. The verdict needs only one."""
+
+
+@dataclass
+class Pass:
+    """One kernel on one domain, under the attributes and quantization of `template`."""
+
+    target: Target
+    template: Call
+    domain: Domain
+    model: Model
+    seed: int
+    _failing_blocks: int = 0
+
+    def tallies(self, may_screen: bool) -> Iterator[Tally]:
+        """The kernel runs in the calling thread, and NumPy beside it on every core."""
+        block = _BLOCK_SPAN >> (self.domain.stride - 1).bit_length()
+        is_worthwhile = self.domain.storage.itemsize == 4 and block >= _SHORTEST_BLOCK
+        function = None
+        if may_screen and is_worthwhile:
+            function = float64_function(self.target.operator, self.template)
+        return _side_by_side(self._screened(function, block) if function else self._unscreened())
+
+    def measured(self, inputs: np.ndarray, outputs: np.ndarray) -> Measured:
+        return measure(self.target.operator, on_values(self.template, inputs), outputs, self.model)
+
+    def outputs(self, inputs: np.ndarray) -> np.ndarray:
+        return feed.host_outputs(self.target, on_values(self.template, inputs))
+
+    def _unscreened(self) -> Iterator[Job]:
+        size = self.domain.size
+        count = min(_RUN["cpu"], 1 << (size - 1).bit_length())
+        for start in range(0, size, count):
+            inputs = self.domain.run(start, count)
+            yield from self._counting(inputs[: size - start], self.outputs(inputs)[: size - start])
+
+    def _screened(self, function: Function, block: int) -> Iterator[Job]:
+        domain, rng = self.domain, np.random.default_rng(self.seed % 2**64)
+        one = np.ones(1, domain.storage)
+        signed_zero = self.measured(one, one).enclosure.signed_zero
+        screen = make_screen(function, domain, block, self.model.subnormals == "any", signed_zero)
+        platform = feed.screening_device(self.target).platform
+        count = min(_RUN.get(platform, _RUN["cpu"]), 1 << (domain.size - 1).bit_length())
+        for start in range(0, domain.size, count):
+            outputs = feed.device_outputs(self.target, self.template, domain, start, count)
+            random = rng.integers(block, size=count // block, dtype=np.uint32)
+            blocks = screen(np.uint32(start), outputs, random)
+            yield from self._confirming(jax.device_get(blocks), start, block, outputs)
+
+    def _confirming(
+        self, blocks: Blocks, start: int, block: int, outputs: jax.Array
+    ) -> Iterator[Job]:
+        """Judges the samples of a run's blocks, then every input of those left in doubt."""
+        size = self.domain.size
+        firsts = start + block * np.arange(len(blocks.score))
+        numbers = firsts[:, None] + blocks.columns
+        # The last run wraps around, to inputs that are no part of the sweep.
+        whole = int(np.count_nonzero(firsts + block <= size))
+        is_doubtful = firsts < size
+        if whole:
+            inside = Blocks(*(each[:whole] for each in blocks))
+            tally, is_doubtful[:whole] = self._sampled(inside, numbers[:whole], block)
+            yield lambda: tally
+        doubtful = np.flatnonzero(is_doubtful)
+        for rows, fetched in _fetched_rows(outputs, block, doubtful):
+            numbers = (firsts[rows, None] + np.arange(block)).reshape(-1)
+            numbers = numbers[numbers < size]
+            yield from self._counting(self.domain.at(numbers), fetched[: len(numbers)])
+
+    def _sampled(self, blocks: Blocks, numbers: np.ndarray, block: int) -> tuple[Tally, np.ndarray]:
+        """The tally of the blocks that their samples settle, and a mask of the others."""
+        samples = self.measured(self.domain.at(numbers.reshape(-1)), blocks.outputs.reshape(-1))
+        is_failing = samples.is_wrong.reshape(numbers.shape).any(1)
+        is_uncounted = is_failing & (self._failing_blocks + is_failing.cumsum() > _BLOCKS_COUNTED)
+        self._failing_blocks += int(is_failing.sum())
+        is_settled = cleared(blocks, samples) | is_uncounted
+        tally = Tally(
+            tried=block * int(is_settled.sum()),
+            nearest=int(blocks.nearest[is_settled].sum()),
+            flushed=int(blocks.flushed[is_settled].sum()),
+            wrong=int(is_uncounted.sum()),
+            uncounted=block * int(is_uncounted.sum()),
+        )
+        tally.note(samples)
+        return tally, ~is_settled
+
+    def _counting(self, inputs: np.ndarray, outputs: np.ndarray) -> Iterator[Job]:
+        def count(part: slice) -> Tally:
+            tally = Tally()
+            tally.count(self.measured(inputs[part], outputs[part]))
+            return tally
+
+        for start in range(0, len(inputs), _NUMPY_PIECE):
+            yield functools.partial(count, slice(start, start + _NUMPY_PIECE))
+
+
+def _fetched_rows(
+    outputs: jax.Array, block: int, rows: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some blocks of `outputs` on the host, in batches of one size so that they compile once."""
+    batch = _RUN["cpu"] // block
+    for start in range(0, len(rows), batch):
+        chosen = rows[start : start + batch]
+        fetched = _take_rows(outputs, np.resize(chosen, batch).astype(np.int32), block)
+        yield chosen, np.asarray(fetched).reshape(-1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _take_rows(outputs: jax.Array, rows: jax.Array, block: int) -> jax.Array:
+    return outputs.reshape(-1, block)[rows]
+
+
+def _side_by_side(jobs: Iterable[Job]) -> Iterator[Tally]:
+    threads = usable_cores()
+    with ThreadPoolExecutor(threads) as pool:
+        running: collections.deque = collections.deque()
+        for job in jobs:
+            running.append(pool.submit(job))
+            while running and (len(running) > 2 * threads or running[0].done()):
+                yield running.popleft().result()
+        yield from (future.result() for future in running)

@@ -1,0 +1,69 @@
+"""What `jaxval.sweep` returns."""
+
+from dataclasses import dataclass, field
+
+from jaxval.core.result import ERROR, FAIL, PASS
+from jaxval.sweeps.measure import Point
+from jaxval.sweeps.tally import Tally
+
+
+@dataclass
+class Sweep:
+    op: str
+    dtype: str
+    kernel: str
+    device: str
+    stride: int
+    tally: Tally = field(default_factory=Tally)
+    special_values: list[Point] = field(default_factory=list)
+    quantizations: int = 0
+    status: str = PASS
+    detail: str = ""
+    """Why the sweep stopped short: a traceback, or a wrong shape."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == PASS
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.ok else 1 if self.status in (FAIL, ERROR) else 2
+
+    @property
+    def tried(self) -> int:
+        return self.tally.tried
+
+    @property
+    def wrong(self) -> int:
+        """How many inputs fail. It is a lower limit where failures are widespread."""
+        return max(self.tally.wrong, len(self.failures))
+
+    @property
+    def failures(self) -> list[Point]:
+        """The worst few."""
+        return self.tally.failures
+
+    @property
+    def worst(self) -> Point | None:
+        """The input with the largest error in ULP, flushed subnormals apart."""
+        return self.tally.worst
+
+    @property
+    def correctly_rounded(self) -> float:
+        return self.tally.nearest / max(self.tried, 1)
+
+    def assert_ok(self) -> None:
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.op} {self.dtype}: {self.status} on {self.tried:,} inputs>"
+
+    def __str__(self) -> str:
+        from jaxval.report.sweep import sweep_text
+
+        return sweep_text(self)
