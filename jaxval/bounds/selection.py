@@ -1,5 +1,6 @@
 """Results that are one of the inputs: data movement, maxima and minima."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,13 @@ from jaxval.reference.quantization import real_values
 def enclose_moved(result: Any) -> Enclosure:
     """The reference's `result`, to the bit."""
     return exactly(real_values(result) if isinstance(result, QArray) else result, signed_zero=True)
+
+
+def requantizable(real: Enclosure, sources: Sequence[Any], move: Callable[..., Array]) -> Enclosure:
+    """`real`, where `move` takes elements from `sources` that may each have their own scale."""
+    if not isinstance(sources[0], QArray):
+        return real
+    return replace(real, multiplier=move(*(np.full(x.shape, x.qinfo.scale) for x in sources)))
 
 
 def enclose_extreme(value: Array, x: Any, model: Model) -> Enclosure:

@@ -8,7 +8,17 @@ from jaxval.core.errors import require, unknown
 
 __all__ = ["Invalid", "Operator", "Sketch", "is_builtin", "lookup", "operators", "register"]
 
-_FAMILIES = ("pooling", "convolution", "movement", "reduction", "unary", "binary")
+_FAMILIES = (
+    "pooling",
+    "convolution",
+    "movement",
+    "reduction",
+    "scanning",
+    "shaping",
+    "indexing",
+    "unary",
+    "binary",
+)
 _registered: dict[str, Operator] = {}
 
 

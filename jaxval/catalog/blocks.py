@@ -53,6 +53,14 @@ def along(call: Call, pieces: int, axes: Mapping[int, int], output_axis: int) ->
         yield Block(call.with_inputs(*inputs), output_axis, part)
 
 
+def along_any(call: Call, pieces: int, output_axes: Mapping[int, int]) -> Iterator[Block]:
+    """Cuts the first input along the first that can be cut of the axes that `output_axes` maps."""
+    for axis, output_axis in output_axes.items():
+        if call.shapes[0][axis] > 1:
+            return along(call, pieces, {0: axis}, output_axis)
+    return iter(())
+
+
 def elementwise(call: Call, pieces: int) -> Iterator[Block]:
     """For inputs that broadcast against each other."""
     rank = max(map(len, call.shapes))

@@ -1,18 +1,19 @@
 """What the records of several families share."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.codes import averaged_codes
-from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
-from jaxval.bounds.sums import Combine, Terms, enclose_mean, terms_of
+from jaxval.bounds.sums import Combine, Terms, enclose_mean, enclose_sum, terms_of
 from jaxval.catalog.blocks import reduced_parts
 from jaxval.catalog.record import Attrs
 from jaxval.core.call import Call, Shape
@@ -76,6 +77,13 @@ def require_axes(argument: str, axes: Iterable[int], shape: Shape) -> None:
     require(len({axis % rank for axis in axes}) == len(axes), f"{argument} {axes} repeats an axis")
 
 
+def require_divisible(divisor_name: str, divisor: Any, name: str, size: Any) -> None:
+    require(
+        not is_known(size, divisor) or size == 0 or (divisor and size % divisor == 0),
+        f"{divisor_name} must divide {name}, {size}",
+    )
+
+
 def shape_in(layout: str, sizes: Mapping[str, Any]) -> Shape:
     return tuple(sizes[axis] for axis in layout)
 
@@ -88,6 +96,30 @@ def input_size(outputs: int, extent: int, stride: int, padding: Shape, spare: in
 
 def small_sizes(random: Random, axes: str, largest: int = 6) -> dict[str, int]:
     return {axis: random.randint(1, 3 if axis == "N" else largest) for axis in axes}
+
+
+def long_shapes(random: Random, ranks: Iterable[int]) -> Iterator[tuple[Shape, int]]:
+    """Small shapes in which each axis in turn passes or nears a tile, with that axis."""
+    for rank, choices in itertools.product(ranks, (PAST_A_TILE, AROUND_TILES)):
+        for axis in range(rank):
+            sizes = (random.choice(choices if i == axis else (2, 3)) for i in range(rank))
+            yield tuple(sizes), axis
+
+
+def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape = ()) -> Enclosure:
+    """Sums of elements of the first input. A tensor is cut along `whole_axes` if it is large."""
+    x = call.inputs[0]
+    if call.dtype == "int32":
+        return exactly(add_up(x))
+    total, all_terms = 0.0, []
+    for part in reduced_parts(x, whole_axes):
+        ball = operand(part, model)
+        total = total + add_up(ball.value)
+        all_terms.append(terms_of(add_up, [ball], add_up(np.ones(part.shape))))
+    format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    terms = functools.reduce(Terms.merged, all_terms)
+    enclosure = enclose_sum(np.asarray(total), terms, format, model)
+    return averaged_codes(enclosure, x, 1) if isinstance(x, QArray) else enclosure
 
 
 def enclose_average(

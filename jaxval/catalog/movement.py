@@ -1,23 +1,47 @@
 """Operators that move elements without computing on them."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.selection import enclose_moved
-from jaxval.catalog import blocks, common
+from jaxval.catalog import axes, blocks, common
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import Choice, parse_ints, parse_padding, spatial_axes
-from jaxval.core.call import Call
+from jaxval.core.attributes import Choice, parse_int, parse_ints, parse_padding, spatial_axes
+from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
 from jaxval.reference import movement
 
 LAYOUTS = ("NHWC", "NCHW")
+MOVED_FILLS = ("normal", "special", "binades", "subnormal")
+_MODES = ("DCR", "CRD")
+_BLOCK = {"block": parse_ints(2, minimum=1), "layout": Choice(*LAYOUTS)}
+# How many times N, H, W and C hold what they must be a multiple of, and the block or the groups.
+_CHANNEL_SIZES = (
+    *(((2, 3, 4, 5), 2), ((2, 3, 4, 5), 3), ((2, 2, 3, 2), 3), ((3, 4, 2, 3), 2)),
+    *(((1, 4, 4, 16), 2), ((2, 3, 2, 3), 1), ((1, 1, 2, 2), 17), ((1, 2, 2, 1), 4)),
+    *(((259, 1, 67, 1), 2), ((1, 263, 1, 67), 2), ((1, 3, 261, 2), 3), ((2, 2, 1, 259), 2)),
+    *(((1, 1, 33001, 1), 2), ((0, 2, 2, 2), 2)),
+)
+
+
+def moving_operator(reference: Any, **fields: Any) -> Operator:
+    """The record of an operator whose output is its reference's, to the bit."""
+    shared: dict[str, Any] = {
+        "name": reference.__name__,
+        "reference": reference,
+        "bound": lambda call, model: enclose_moved(reference(*call.inputs, **call.attrs)),
+        "dtypes": (*FLOATS, "int32", *QUANTIZED),
+        "fills": common.by_dtype(MOVED_FILLS, ("uniform", "low", "high")),
+        "growth": axes.grow_all,
+    }
+    return Operator(**shared | fields)
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
@@ -92,20 +116,93 @@ def _variations(random: Random) -> Iterator[Sketch]:
             yield Sketch(common.small_sizes(random, "NHWC"), attrs(layout))
 
 
-OPERATORS = [
-    Operator(
-        name="space_to_batch",
-        reference=movement.space_to_batch,
-        bound=lambda call, model: enclose_moved(
-            movement.space_to_batch(*call.inputs, **call.attrs)
+def _cropped(sketches: Iterable[Sketch]) -> Iterator[Sketch]:
+    """Programs that undo these of `space_to_batch`."""
+    for sketch in sketches:
+        attrs = {"crops" if name == "padding" else name: v for name, v in sketch.attrs.items()}
+        yield sketch._replace(attrs=attrs)
+
+
+def _arrange_batches(
+    sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]
+) -> tuple[Shapes, Attrs]:
+    forward = attrs | {"padding": attrs["crops"]}
+    (shape,), _ = _arrange(sizes, forward, fixed)
+    return (movement.output_shape(shape, **forward),), attrs
+
+
+def _check_batches(shapes: Shapes, attrs: Attrs) -> None:
+    (shape,), block = shapes, attrs["block"]
+    common.require_rank("x", shape, attrs["layout"])
+    common.require_divisible(f"the size of block {block}", math.prod(block), "the batch", shape[0])
+    require(
+        not any(
+            common.is_known(size) and size < 0
+            for size in movement.batch_to_space_shape(shape, **attrs)
         ),
+        f"crops {attrs['crops']} take more than there is of shape {shape}",
+    )
+
+
+def _split_along(names: str, call: Call, pieces: int) -> Iterator[blocks.Block]:
+    """Cuts one of the named axes, which the operator leaves as they are."""
+    return blocks.along_any(call, pieces, {i: i for i in map(call.attrs["layout"].index, names)})
+
+
+def _channel_operator(
+    reference: Any, factor: str, multiples: Callable[[int], dict[str, int]], **fields: Any
+) -> Operator:
+    """For an operator whose axes must be the `multiples` that its attribute `factor` gives."""
+    modes = [{"mode": mode} for mode in _MODES] if factor == "block" else [{}]
+    options = [{"layout": layout} | mode for mode in modes for layout in LAYOUTS]
+
+    def steps(attrs: Attrs) -> Shape:
+        return tuple(multiples(attrs[factor]).get(axis, 1) for axis in attrs["layout"])
+
+    def check(shapes: Shapes, attrs: Attrs) -> None:
+        common.require_rank("x", shapes[0], attrs["layout"])
+        for axis, size, step in zip(attrs["layout"], shapes[0], steps(attrs)):
+            what = f"{step}, for {factor} {attrs[factor]},"
+            common.require_divisible(what, step, f"axis {axis}", size)
+
+    def arrange(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+        counts = common.shape_in(attrs["layout"], sizes)
+        return (tuple(count * step for count, step in zip(counts, steps(attrs))),), attrs
+
+    def sketches() -> Iterator[Sketch]:
+        for (counts, value), attrs in zip(_CHANNEL_SIZES, itertools.cycle(options)):
+            needs = "" if all(counts) else "empty"
+            yield Sketch(dict(zip("NHWC", counts)), attrs | {factor: value}, needs)
+
+    def variations(random: Random) -> Iterator[Sketch]:
+        for attrs in options:
+            small = [tuple(common.small_sizes(random, "NHWC", 5).values()) for _ in range(4)]
+            for counts in (*small, *(shape for shape, _ in common.long_shapes(random, (4,)))):
+                value = random.randint(2, 3 if max(counts) > 8 else 5)
+                yield Sketch(dict(zip("NHWC", counts)), attrs | {factor: value})
+
+    return moving_operator(
+        reference,
+        attributes={factor: parse_int(1), "mode": Choice(*_MODES), "layout": Choice(*LAYOUTS)},
+        check=check,
+        invalid=(
+            Invalid(factor, ((1, 4, 4, 4),), {factor: 3}),
+            Invalid(factor, ((1, 4, 4, 4),), {factor: 0}),
+            Invalid("NHWC", ((4, 4, 4),), {factor: 2}),
+        ),
+        sketches=sketches,
+        variations=variations,
+        arrange=arrange,
+        growth=lambda shapes, attrs: (steps(attrs),),
+        **fields,
+    )
+
+
+OPERATORS = [
+    moving_operator(
+        movement.space_to_batch,
         output_shape=movement.output_shape,
-        dtypes=(*FLOATS, "int32", *QUANTIZED),
-        attributes={
-            "block": parse_ints(2, minimum=1),
-            "padding": parse_padding(2),
-            "layout": Choice(*LAYOUTS),
-        },
+        attributes=_BLOCK | {"padding": parse_padding(2)},
         check=_check,
         invalid=(
             Invalid("block", ((1, 4, 5, 1),), {"block": (2, 2)}),
@@ -115,11 +212,43 @@ OPERATORS = [
         sketches=_sketches,
         variations=_variations,
         arrange=_arrange,
-        fills=common.by_dtype(
-            ("normal", "special", "binades", "subnormal"), ("uniform", "low", "high")
-        ),
         growth=_growth,
         runtime=("block", "padding"),
         split=_split,
-    )
+    ),
+    moving_operator(
+        movement.batch_to_space,
+        output_shape=movement.batch_to_space_shape,
+        attributes=_BLOCK | {"crops": parse_padding(2)},
+        check=_check_batches,
+        invalid=(
+            Invalid("block", ((6, 2, 2, 1),), {"block": (2, 2)}),
+            Invalid("crops", ((4, 2, 2, 1),), {"block": (2, 2), "crops": ((3, 2), (0, 0))}),
+        ),
+        sketches=lambda: _cropped(_sketches()),
+        variations=lambda random: _cropped(_variations(random)),
+        arrange=_arrange_batches,
+        growth=lambda shapes, attrs: ((math.prod(attrs["block"]), 1, 1, 1),),
+        split=functools.partial(_split_along, "C"),
+    ),
+    _channel_operator(
+        movement.space_to_depth,
+        "block",
+        lambda block: {"H": block, "W": block},
+        output_shape=movement.space_to_depth_shape,
+        split=functools.partial(_split_along, "N"),
+    ),
+    _channel_operator(
+        movement.depth_to_space,
+        "block",
+        lambda block: {"C": block**2},
+        output_shape=movement.depth_to_space_shape,
+        split=functools.partial(_split_along, "N"),
+    ),
+    _channel_operator(
+        movement.channel_shuffle,
+        "groups",
+        lambda groups: {"C": groups},
+        split=functools.partial(_split_along, "NHW"),
+    ),
 ]

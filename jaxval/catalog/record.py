@@ -74,6 +74,8 @@ class Operator:
     arithmetics: tuple[str, ...] = ()
     check: Callable[[Shapes, Attrs], None] = lambda shapes, attrs: None
     """Raises a UsageError if shapes and attributes do not go together."""
+    check_values: Callable[[Call], None] = lambda call: None
+    """The same for what shapes do not tell, such as an index out of range. Inputs may be traced."""
     channel_axis: Callable[[Attrs], int] | None = None
     """The axis of the second input along which its scale may vary."""
     invalid: tuple[Invalid, ...] = ()
@@ -162,6 +164,7 @@ class Operator:
         call = Call(tuple(inputs), self.defaults | given)
         self._check_inputs(call, wide)
         self.check(call.shapes, call.attrs)
+        self.check_values(call)
         return call
 
     def input_name(self, position: int) -> str:

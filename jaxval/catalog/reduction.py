@@ -2,78 +2,64 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.model import Model
-from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import blocks, common
+from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.model import Model, accumulator
+from jaxval.bounds.multiplication import enclose_product
+from jaxval.bounds.operands import operand
+from jaxval.bounds.selection import enclose_extreme
+from jaxval.cases import extreme_fills, factor_fills
+from jaxval.catalog import axes as whole
+from jaxval.catalog import common
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import parse_flag, parse_ints
 from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
 from jaxval.reference import reduction
+from jaxval.reference.quantization import real
+
+_DTYPES = (*FLOATS, "int32", *QUANTIZED)
 
 
-def _check(shapes: Shapes, attrs: Attrs) -> None:
+def _check_mean(shapes: Shapes, attrs: Attrs) -> None:
     (shape,), axes = shapes, attrs["axes"]
     require(axes, "axes must name at least one axis")
-    common.require_axes("axes", axes, shape)
+    whole.check_axes(shapes, attrs)
     require(all(shape[axis] != 0 for axis in axes), f"axes {axes} of shape {shape} hold nothing")
 
 
-def _terms(shapes: Shapes, attrs: Attrs) -> int:
-    return math.prod(shapes[0][axis] for axis in attrs["axes"])
+def _over_axes(function: Any, call: Call) -> Any:
+    return functools.partial(function, axes=call.attrs["axes"], keepdims=call.attrs["keepdims"])
 
 
 def _mean_bound(call: Call, model: Model) -> Enclosure:
-    axes, keepdims = call.attrs["axes"], call.attrs["keepdims"]
-    mean = functools.partial(reduction.reduce_mean, axes=axes, keepdims=keepdims)
-    add_up = functools.partial(np.sum, axis=axes, keepdims=keepdims)
-    return common.enclose_average(call, model, mean, add_up, _terms(call.shapes, call.attrs), axes)
+    mean, add_up = _over_axes(reduction.reduce_mean, call), _over_axes(reduction.reduce_sum, call)
+    count = whole.terms(call.shapes, call.attrs)
+    return common.enclose_average(call, model, mean, add_up, count, call.attrs["axes"])
 
 
-def _inputs(request: Request) -> tuple[Any, ...]:
-    return (tensor(request.fill, replace(request.draw, axes=request.attrs["axes"])),)
+def _sum_bound(call: Call, model: Model) -> Enclosure:
+    add_up = _over_axes(reduction.reduce_sum, call)
+    return common.enclose_total(call, model, add_up, call.attrs["axes"])
 
 
-def _arrange(
-    sizes: tuple[Shape, Shape], attrs: Attrs, fixed: frozenset[str]
-) -> tuple[Shapes, Attrs]:
-    """`sizes` is a shape and the axes that it was meant for. Pinned axes take over their sizes."""
-    (shape, meant), axes = sizes, attrs["axes"]
-    if axes == meant or not axes:
-        return (shape,), attrs
-    rank = max(len(shape), *(-axis if axis < 0 else axis + 1 for axis in axes))
-    reduced = {axis % len(shape) for axis in meant}
-    pools = [
-        sorted((size for i, size in enumerate(shape) if (i in reduced) == flag), reverse=True)
-        for flag in (False, True)
-    ]
-    pinned = {axis % rank for axis in axes}
-    # Turning the order by the sketch's size puts the long axis in each place, sooner or later.
-    order = np.roll(np.arange(rank), sum(shape)).tolist()
-    placed = {i: pools[i in pinned].pop(0) if pools[i in pinned] else 2 for i in order}
-    return (tuple(placed[i] for i in range(rank)),), attrs
+def _product_bound(call: Call, model: Model) -> Enclosure:
+    (x,) = call.inputs
+    product = _over_axes(reduction.reduce_prod, call)(real(x))
+    if call.dtype == "int32":
+        return exactly(product)
+    format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    add_up = _over_axes(reduction.reduce_sum, call)
+    return enclose_product(product, operand(x, model), add_up, format, model)
 
 
-def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
-    (shape,), attrs = call.shapes, call.attrs
-    reduced = {axis % len(shape) for axis in attrs["axes"]}
-    kept = [axis for axis in range(len(shape)) if axis not in reduced]
-    for axis in kept:
-        if shape[axis] > 1:
-            position = axis if attrs["keepdims"] else kept.index(axis)
-            # Narrow columns of an inner axis are slow to read; `reduced_parts` cuts the rows.
-            inner = math.prod(shape[axis:]) if axis > min(reduced) else math.inf
-            return blocks.along(call, int(min(pieces, inner / 1024)), {0: axis}, position)
-    return iter(())
+def _extreme_bound(reference: Any, call: Call, model: Model) -> Enclosure:
+    (x,) = call.inputs
+    return enclose_extreme(_over_axes(reference, call)(real(x)), x, model)
 
 
 def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: Any) -> Sketch:
@@ -81,7 +67,7 @@ def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: Any) -> 
     return Sketch((shape, axes), {"axes": axes, "keepdims": keepdims, **attrs}, needs)
 
 
-def _sketches() -> Iterator[Sketch]:
+def _mean_sketches() -> Iterator[Sketch]:
     yield _sketch((5, 7), (1,))
     yield _sketch((6, 5), (0,), True)
     yield _sketch((9,), (0,))
@@ -137,28 +123,71 @@ def _variations(random: Random) -> Iterator[Sketch]:
         yield sketch([length, 3], [0])
 
 
-OPERATORS = [
-    Operator(
-        name="reduce_mean",
-        reference=reduction.reduce_mean,
-        bound=_mean_bound,
-        output_shape=reduction.output_shape,
-        attributes={"axes": parse_ints(), "keepdims": parse_flag, "mixed_precision": parse_flag},
-        arithmetics=ACL_ARITHMETICS,
-        check=_check,
-        invalid=(
-            Invalid("axes", ((2, 3),), {"axes": (1, -1)}),
-            Invalid("axes", ((2, 3),), {"axes": (2,)}),
-            Invalid("axes", ((2, 3),), {"axes": ()}),
-            Invalid("Did you mean 'axes'", ((2, 3),), {"axis": 0}),
-        ),
+def _sketches(**narrow: Any) -> Iterator[Sketch]:
+    yield _sketch((5, 7), (1,))
+    yield _sketch((6, 5), (0,), True)
+    yield _sketch((3, 1, 4), (-2,))
+    yield _sketch((2, 5, 6, 3), (1, 2))
+    yield _sketch((3, 4, 5, 6), (-1, 1), True)
+    yield _sketch((3, 3, 3), (2, 0, 1))
+    yield _sketch((263, 259), (-1,))
+    yield _sketch((261, 2, 131), (0,), True)
+    yield _sketch((3, 4099), (1,))
+    yield _sketch((70001,), (0,))
+    yield _sketch((33001, 2), (1,))
+    yield _sketch((7, 6), (0,), **narrow)
+    yield _sketch((0, 4), (1,))
+    yield _sketch((3, 0), (1,))._replace(fills=("normal", "uniform"))
+
+
+def _operator(reference: Any, **fields: Any) -> Operator:
+    shared: dict[str, Any] = {
+        "name": reference.__name__,
+        "reference": reference,
+        "output_shape": reduction.output_shape,
+        "dtypes": _DTYPES,
+        "attributes": {"axes": parse_ints(), "keepdims": parse_flag, "mixed_precision": parse_flag},
+        "check": whole.check_axes,
+        "invalid": whole.INVALID_AXES,
+        "sketches": functools.partial(_sketches, mixed_precision=False),
+        "variations": _variations,
+        "arrange": whole.arrange,
+        "fills": common.by_dtype(common.SUM_FILLS, common.SUM_CODE_FILLS),
+        "inputs": whole.inputs,
+        "terms": whole.terms,
+        "growth": whole.grow_all,
+        "split": whole.split,
+    }
+    return Operator(**shared | fields)
+
+
+def _extreme(reference: Any, largest: bool) -> Operator:
+    return _operator(
+        reference,
+        bound=functools.partial(_extreme_bound, reference),
         sketches=_sketches,
-        variations=_variations,
-        arrange=_arrange,
-        fills=common.by_dtype(common.SUM_FILLS, common.SUM_CODE_FILLS),
-        inputs=_inputs,
-        terms=_terms,
-        growth=lambda shapes, attrs: ((1,) * len(shapes[0]),),
-        split=_split,
+        fills=common.by_dtype(*extreme_fills.FILLS),
+        inputs=lambda request: (extreme_fills.rivals(request, request.attrs["axes"], largest),),
     )
+
+
+OPERATORS = [
+    _operator(
+        reduction.reduce_mean,
+        bound=_mean_bound,
+        dtypes=(*FLOATS, *QUANTIZED),
+        arithmetics=ACL_ARITHMETICS,
+        check=_check_mean,
+        invalid=(*whole.INVALID_AXES, Invalid("axes", ((2, 3),), {"axes": ()})),
+        sketches=_mean_sketches,
+    ),
+    _operator(reduction.reduce_sum, bound=_sum_bound),
+    _operator(
+        reduction.reduce_prod,
+        bound=_product_bound,
+        fills=common.by_dtype(*factor_fills.FILLS),
+        inputs=lambda request: (factor_fills.factors(request.fill, request.draw),),
+    ),
+    _extreme(reduction.reduce_min, largest=False),
+    _extreme(reduction.reduce_max, largest=True),
 ]

@@ -1,7 +1,8 @@
 """Parsers that check an attribute and return it as a hashable value of plain Python types."""
 
+import math
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxval.core.errors import UsageError, choose
 from jaxval.core.quantized import QuantInfo
 
 Sizes = tuple[int, ...]
+Ends = tuple[int | None, ...]
 Padding = tuple[tuple[int, int], ...]
 Parser = Callable[[str, Any], Any]
 """Takes the argument's name, for messages, and its value."""
@@ -35,6 +37,29 @@ def optional(parser: Parser) -> Parser:
     return lambda argument, value: None if value is None else parser(argument, value)
 
 
+def parse_int(minimum: int | None = None) -> Parser:
+    def parse(argument: str, value: Any) -> int:
+        if not _is_int(value) or (minimum is not None and value < minimum):
+            floor = "" if minimum is None else f" of at least {minimum}"
+            raise UsageError(f"{argument} must be an integer{floor}, got {value!r}")
+        return int(value)
+
+    return parse
+
+
+def parse_real(minimum: float = -math.inf, finite: bool = True) -> Parser:
+    def parse(argument: str, value: Any) -> float:
+        is_real = isinstance(value, Real) and not isinstance(value, bool)
+        if not is_real or not float(value) >= minimum or (finite and math.isinf(value)):
+            floor = f" of at least {minimum:g}" if minimum > -math.inf else ""
+            raise UsageError(
+                f"{argument} must be a {'finite ' * finite}number{floor}, got {value!r}"
+            )
+        return float(value)
+
+    return parse
+
+
 def parse_ints(length: int | None = None, minimum: int | None = None) -> Parser:
     """A sequence of integers. Where any length will do, so will a bare integer."""
 
@@ -55,13 +80,20 @@ def parse_ints(length: int | None = None, minimum: int | None = None) -> Parser:
     return parse
 
 
-def parse_padding(axes: int) -> Parser:
-    """A (before, after) pair for each of `axes` axes."""
+def parse_ends(argument: str, value: Any) -> Ends:
+    """Where slices begin or end: integers, or None for an open end."""
+    items = value if isinstance(value, tuple | list) else parse_ints()(argument, value)
+    return tuple(optional(parse_int())(f"each entry of {argument}", item) for item in items)
+
+
+def parse_padding(axes: int | None = None) -> Parser:
+    """A (before, after) pair for each of `axes` axes, or for any number of them."""
     parse_pair = parse_ints(2, minimum=0)
 
     def parse(argument: str, value: Any) -> tuple[Sizes, ...]:
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) != axes:
-            raise UsageError(f"{argument} must be {axes} (before, after) pairs, got {value!r}")
+        if not isinstance(value, tuple | list | np.ndarray) or axes not in (None, len(value)):
+            count = "a sequence of" if axes is None else axes
+            raise UsageError(f"{argument} must be {count} (before, after) pairs, got {value!r}")
         return tuple(parse_pair(f"each {argument} pair", pair) for pair in value)
 
     return parse

@@ -26,6 +26,8 @@ def attribute_from_json(value: Any) -> Any:
     """The hashable attribute that `to_json` was given."""
     if isinstance(value, dict):
         return QuantInfo(value["scale"], value["zero_point"])
+    if value in ("inf", "-inf"):
+        return float(value)
     return tuple(map(attribute_from_json, value)) if isinstance(value, list) else value
 
 

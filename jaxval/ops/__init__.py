@@ -2,7 +2,10 @@
 
 from jaxval.ops.binary import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403
+from jaxval.ops.indexing import *  # noqa: F403
 from jaxval.ops.movement import *  # noqa: F403
 from jaxval.ops.pooling import *  # noqa: F403
 from jaxval.ops.reduction import *  # noqa: F403
+from jaxval.ops.scanning import *  # noqa: F403
+from jaxval.ops.shaping import *  # noqa: F403
 from jaxval.ops.unary import *  # noqa: F403

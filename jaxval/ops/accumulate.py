@@ -7,6 +7,11 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxval.core.dtypes import is_float
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.quant.affine import nearest_codes, real_values
+from jaxval.quant.wide import widen
+
 
 def float_accumulator(dtype: Any, mixed_precision: bool) -> Any:
     return np.float32 if mixed_precision else dtype
@@ -15,6 +20,32 @@ def float_accumulator(dtype: Any, mixed_precision: bool) -> Any:
 def code_accumulator(terms: Any) -> Any:
     """An integer type that holds a sum of `terms` codes. A symbolic count may be any size."""
     return np.int32 if isinstance(terms, int) and terms < 2**23 else np.int64
+
+
+def working_values(x: Any, mixed_precision: bool = True) -> jax.Array:
+    """What `x` stands for, in the type to compute in: float64 for codes, and integers as given."""
+    if isinstance(x, QArray):
+        return real_values(x)
+    if not is_float(x.dtype):
+        return x
+    return lax.convert_element_type(x, float_accumulator(x.dtype, mixed_precision))
+
+
+def stored_like(x: Any, result: jax.Array, out_qinfo: QuantInfo | None) -> jax.Array:
+    """`result` in the dtype of `x`: the nearest codes, if that is quantized."""
+    if isinstance(x, QArray):
+        return nearest_codes(result, out_qinfo or x.qinfo, x.values.dtype)
+    return lax.convert_element_type(result, x.dtype)
+
+
+def summed(
+    add_up: Callable[[jax.Array], jax.Array], x: Any, terms: Any, most: Any, mixed_precision: bool
+) -> jax.Array:
+    """`add_up` of the working values of `x`, where each sum has `terms`, and none over `most`."""
+    if not isinstance(x, QArray):
+        return add_up(working_values(x, mixed_precision))
+    total = add_up(lax.convert_element_type(x.values, code_accumulator(most)))
+    return (widen(total) - widen(terms) * widen(x.qinfo.zero_point)) * widen(x.qinfo.scale)
 
 
 def sum_in_order(

@@ -1,5 +1,6 @@
 """Operators that move elements without computing on them."""
 
+import math
 from typing import Any
 
 import jax
@@ -13,7 +14,18 @@ from jaxval.core.errors import require
 from jaxval.core.quantized import QArray, dtype_of, values_of, with_values
 from jaxval.ops.jitted import jitted
 
-__all__ = ["space_to_batch", "space_to_batch_runtime"]
+__all__ = [
+    "batch_to_space",
+    "channel_shuffle",
+    "depth_to_space",
+    "space_to_batch",
+    "space_to_batch_runtime",
+    "space_to_depth",
+]
+
+# The order of a block's rows (i), its columns (j) and the channels, in the depth.
+_DEPTHS = {"DCR": "ijC", "CRD": "Cij"}
+_SPACE = {"H": "Hi", "W": "Wj"}
 
 
 @jitted
@@ -23,13 +35,52 @@ def space_to_batch(
     """Pads height and width with zero, then moves each position of a block to its own batch."""
     pads = dict(zip("HW", padding))
     padded = lax.pad(values_of(x), _zero(x), [(*pads.get(axis, (0, 0)), 0) for axis in layout])
-    size = dict(zip(layout, padded.shape))
-    size.update(i=block[0], j=block[1], H=size["H"] // block[0], W=size["W"] // block[1])
-    split = layout.replace("H", "Hi").replace("W", "Wj")
-    blocks = lax.reshape(padded, [size[axis] for axis in split])
-    moved = lax.transpose(blocks, [split.index(axis) for axis in "ij" + layout])
-    size["N"] *= block[0] * block[1]
-    return lax.reshape(moved, [size[axis] for axis in layout])
+    return _regrouped(padded, layout, _SPACE, {"N": "ijN"}, i=block[0], j=block[1])
+
+
+@jitted
+def batch_to_space(
+    x: Any, *, block: Sizes, crops: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
+) -> jax.Array:
+    """The inverse of `space_to_batch`, with `crops` in place of its padding."""
+    whole = _regrouped(values_of(x), layout, {"N": "ijN"}, _SPACE, i=block[0], j=block[1])
+    before, after = zip(*(dict(zip("HW", crops)).get(axis, (0, 0)) for axis in layout))
+    return lax.slice(whole, before, [size - cut for size, cut in zip(whole.shape, after)])
+
+
+@jitted
+def space_to_depth(x: Any, *, block: int, mode: str = "DCR", layout: str = "NHWC") -> jax.Array:
+    """Moves each square of `block` cells to the channels: DCR by position first, CRD by channel."""
+    return _regrouped(values_of(x), layout, _SPACE, {"C": _DEPTHS[mode]}, i=block, j=block)
+
+
+@jitted
+def depth_to_space(x: Any, *, block: int, mode: str = "DCR", layout: str = "NHWC") -> jax.Array:
+    """The inverse of `space_to_depth`. CRD is PyTorch's pixel_shuffle."""
+    return _regrouped(values_of(x), layout, {"C": _DEPTHS[mode]}, _SPACE, i=block, j=block)
+
+
+@jitted
+def channel_shuffle(x: Any, *, groups: int, layout: str = "NHWC") -> jax.Array:
+    """Takes one channel from each of `groups` equal groups in turn."""
+    return _regrouped(values_of(x), layout, {"C": "gC"}, {"C": "Cg"}, g=groups)
+
+
+def _regrouped(
+    x: jax.Array, layout: str, before: dict[str, str], after: dict[str, str], **size: Any
+) -> jax.Array:
+    """Splits axes into the factors that `before` spells, and joins them as `after` does.
+
+    `size` gives each factor that is not named after its axis.
+    """
+    for axis, length in zip(layout, x.shape):
+        size[axis] = length // math.prod(size[f] for f in before.get(axis, axis) if f != axis)
+    source, target = ("".join(each.get(axis, axis) for axis in layout) for each in (before, after))
+    factors = lax.reshape(x, [size[factor] for factor in source])
+    moved = lax.transpose(factors, [source.index(factor) for factor in target])
+    return lax.reshape(
+        moved, [math.prod(size[f] for f in after.get(axis, axis)) for axis in layout]
+    )
 
 
 def space_to_batch_runtime(

@@ -10,13 +10,20 @@ from jax import lax
 
 from jaxval.core.attributes import Sizes
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.ops.accumulate import code_accumulator, float_accumulator, sum_in_order
+from jaxval.ops.accumulate import (
+    code_accumulator,
+    float_accumulator,
+    stored_like,
+    sum_in_order,
+    summed,
+    working_values,
+)
 from jaxval.ops.jitted import jitted
 from jaxval.quant.affine import float32_codes, float32_values, nearest_codes
 from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen
 
-__all__ = ["reduce_mean"]
+__all__ = ["reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum"]
 
 
 @jitted
@@ -44,8 +51,84 @@ def reduce_mean(
         mean = _acl_mean(
             x, axes, out_qinfo, "to_zero" if arithmetic == "acl-opencl" else "half_away"
         )
+    return _shaped(mean, x, axes, keepdims)
+
+
+@jitted
+def reduce_sum(
+    x: Any,
+    *,
+    axes: Sizes,
+    keepdims: bool = False,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The sum over `axes`. int32 wraps."""
+    axes = tuple(axis % x.ndim for axis in axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    total = summed(lambda terms: lax.reduce_sum(terms, axes), x, count, count, mixed_precision)
+    return _shaped(stored_like(x, total, out_qinfo), x, axes, keepdims)
+
+
+@jitted
+def reduce_prod(
+    x: Any,
+    *,
+    axes: Sizes,
+    keepdims: bool = False,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The product over `axes`. int32 wraps."""
+    axes = tuple(axis % x.ndim for axis in axes)
+    product = lax.reduce_prod(working_values(x, mixed_precision), axes)
+    return _shaped(stored_like(x, product, out_qinfo), x, axes, keepdims)
+
+
+@jitted
+def reduce_min(
+    x: Any,
+    *,
+    axes: Sizes,
+    keepdims: bool = False,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The least element over `axes`, or NaN. Of nothing, it is the dtype's highest value."""
+    return _extreme(lax.reduce_min, x, axes, keepdims, out_qinfo)
+
+
+@jitted
+def reduce_max(
+    x: Any,
+    *,
+    axes: Sizes,
+    keepdims: bool = False,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The greatest element over `axes`, or NaN. Of nothing, it is the dtype's lowest value."""
+    return _extreme(lax.reduce_max, x, axes, keepdims, out_qinfo)
+
+
+def _extreme(
+    reduce: Any, x: Any, axes: Sizes, keepdims: bool, out_qinfo: QuantInfo | None
+) -> jax.Array:
+    axes = tuple(axis % x.ndim for axis in axes)
+    if not isinstance(x, QArray):
+        found = reduce(x, axes)
+    elif 0 in x.shape:
+        found = stored_like(x, reduce(working_values(x), axes), out_qinfo)
+    else:
+        found = stored_like(x, working_values(QArray(reduce(x.values, axes), x.qinfo)), out_qinfo)
+    return _shaped(found, x, axes, keepdims)
+
+
+def _shaped(reduced: jax.Array, x: Any, axes: Sizes, keepdims: bool) -> jax.Array:
     kept = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes]
-    return lax.reshape(mean, kept)
+    return lax.reshape(reduced, kept)
 
 
 def _sum(x: jax.Array, axes: Sizes, dtype: Any) -> jax.Array:

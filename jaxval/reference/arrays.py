@@ -1,8 +1,12 @@
 """Conventions for arrays that every operator family shares."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from jaxval.core.quantized import QArray, values_of
 
 Tensor = Any
 """An ndarray or a QArray."""
@@ -23,7 +27,20 @@ def along(axis: int, vector: Any, ndim: int) -> np.ndarray:
     return np.reshape(vector, [-1 if index == axis % ndim else 1 for index in range(ndim)])
 
 
-def padded(x: np.ndarray, widths: dict[int, tuple[int, int]], fill: int = 0) -> np.ndarray:
+def picked(x: Tensor, index: Iterable[Any]) -> Tensor:
+    """The elements of `x` at an `index` for each axis: codes as they are, floats widened."""
+    values = np.asarray(values_of(x)[tuple(index)])
+    return QArray(values, x.qinfo) if isinstance(x, QArray) else widened(values)
+
+
+def rows(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """`x` as a matrix with `axes` along each row."""
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    outer = x.ndim - len(axes)
+    return moved.reshape(math.prod(moved.shape[:outer]), math.prod(moved.shape[outer:]))
+
+
+def padded(x: np.ndarray, widths: dict[int, tuple[int, int]], fill: float = 0) -> np.ndarray:
     """A copy of `x` with (before, after) cells added on some axes. Far cheaper than np.pad."""
     shape, inside = list(x.shape), [slice(None)] * x.ndim
     for axis, (before, after) in widths.items():

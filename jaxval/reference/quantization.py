@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxval.core.dtypes import code_range
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import along, quietly
+from jaxval.reference.arrays import Tensor, along, quietly, widened
 
 
 def centered(qarray: QArray) -> np.ndarray:
@@ -21,6 +21,18 @@ def centered(qarray: QArray) -> np.ndarray:
 def real_values(qarray: QArray, axis: int = -1) -> np.ndarray:
     """The exact values, as float64. Per-channel scales run along `axis`."""
     return np.asarray(centered(qarray) * along(axis, qarray.qinfo.scale, qarray.ndim))
+
+
+def real(tensor: Tensor) -> np.ndarray:
+    """What any tensor stands for: float64, or integers as they are."""
+    return real_values(tensor) if isinstance(tensor, QArray) else widened(tensor)
+
+
+def stored_like(x: Tensor, result: Any, out_qinfo: QuantInfo | None) -> Tensor:
+    """A real `result`, as the nearest codes if `x` is quantized."""
+    if isinstance(x, QArray):
+        return quantize(result, out_qinfo or x.qinfo, x.values.dtype)
+    return np.asarray(result)
 
 
 @quietly

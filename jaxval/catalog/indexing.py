@@ -1,0 +1,279 @@
+"""Operators that read or write where a tensor of indices says."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.model import Model, accumulator
+from jaxval.bounds.multiplication import enclose_product
+from jaxval.bounds.operands import Ball, operand, radius_of
+from jaxval.bounds.selection import enclose_extreme, enclose_moved, requantizable
+from jaxval.bounds.sums import enclose_sum, terms_of
+from jaxval.cases import factor_fills
+from jaxval.cases.generate import Request, tensor
+from jaxval.catalog import axes, blocks, common
+from jaxval.catalog.movement import MOVED_FILLS, moving_operator
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import Choice, parse_flag, parse_int
+from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import FLOATS, QUANTIZED
+from jaxval.core.errors import require
+from jaxval.core.quantized import QArray
+from jaxval.reference import indexing
+from jaxval.reference.quantization import real
+
+_REDUCTIONS = ("none", "add", "mul", "min", "max")
+_CODE_FILLS = ("uniform", "same", "centered", "saturating", "shifted")
+
+
+def _check_indices(call: Call) -> None:
+    if isinstance(call.inputs[1], np.ndarray):
+        indexing.require_in_range(call.inputs[1], call.shapes[0][call.attrs["axis"]])
+
+
+def _indices(request: Request, distinct: bool = False) -> np.ndarray:
+    """They reach both ends of the axis, and a third of them count from its end."""
+    rng, shape, axis = request.draw.rng, request.shapes[1], request.attrs["axis"]
+    size = request.shapes[0][axis]
+    if distinct:
+        every = list(shape)
+        every[axis] = size
+        indices = np.argsort(rng.random(every), axis).take(range(shape[axis]), axis)
+    else:
+        indices = np.asarray(rng.integers(0, size, shape))
+        indices.flat[:2] = size - 1, 0
+    return np.asarray(indices - size * (rng.random(shape) < 1 / 3), np.int32)
+
+
+def _check_gather(shapes: Shapes, attrs: Attrs) -> None:
+    axes.check_axis(shapes, attrs)
+    require(
+        shapes[0][attrs["axis"]] != 0 or 0 in shapes[1],
+        f"axis {attrs['axis']} of shape {shapes[0]} holds nothing for indices to name",
+    )
+
+
+def _gather_sketch(shape: Shape, axis: int, indices: Shape) -> Sketch:
+    needs = "empty" if 0 in (*shape, *indices) or not indices else ""
+    return Sketch((shape, axis, indices), {"axis": axis}, needs)
+
+
+def _gather_sketches() -> Iterator[Sketch]:
+    yield _gather_sketch((5, 7), 0, (4,))
+    yield _gather_sketch((3, 6, 4), 1, (2, 5))
+    yield _gather_sketch((4, 4, 4), -1, (4,))
+    yield _gather_sketch((9,), 0, (2, 3, 2))
+    yield _gather_sketch((2, 3, 5, 2), -2, (1,))
+    yield _gather_sketch((263, 259), 0, (2, 131))
+    yield _gather_sketch((259, 7), 1, (261,))
+    yield _gather_sketch((70001,), 0, (300,))
+    yield _gather_sketch((5, 2), 0, (33001,))
+    yield _gather_sketch((4, 3), 1, ())
+    yield _gather_sketch((4, 3), 0, (0,))
+
+
+def _gather_variations(random: Random) -> Iterator[Sketch]:
+    for shape, _ in common.long_shapes(random, (1, 2, 3, 4)):
+        indices = tuple(random.randint(1, 6) for _ in range(random.randint(1, 2)))
+        yield _gather_sketch(shape, random.randrange(-len(shape), len(shape)), indices)
+    for indices, _ in common.long_shapes(random, (1, 2)):
+        yield _gather_sketch((3, 5, 4), random.randrange(-3, 3), indices)
+
+
+def _arrange_gather(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+    shape, axis, indices = sizes
+    return (*axes.arrange((shape, (axis,)), attrs, fixed)[0], indices), attrs
+
+
+def _split_gather(call: Call, pieces: int) -> Iterator[blocks.Block]:
+    """Only the output is widened, so only its size counts."""
+    (shape, indices), axis = call.shapes, call.attrs["axis"] % len(call.shapes[0])
+    output = indexing.gather_shape(shape, indices, axis=axis)
+    sources = [(0, i) for i in range(axis)] + [(1, i) for i in range(len(indices))]
+    sources += [(0, i) for i in range(axis + 1, len(shape))]
+    pieces = min(pieces, math.prod(output) // blocks.BLOCK_ELEMENTS)
+    for place, (position, source) in enumerate(sources):
+        if output[place] > 1:
+            return blocks.along(call, pieces, {position: source}, place)
+    return iter(())
+
+
+def _check_scatter(shapes: Shapes, attrs: Attrs) -> None:
+    shape, indices, updates = shapes
+    _check_gather(shapes, attrs)
+    require(indices == updates, f"updates must have the shape of indices {indices}, got {updates}")
+    axis = attrs["axis"] % len(shape)
+    spare = [size - used for i, (size, used) in enumerate(zip(shape, indices)) if i != axis]
+    require(
+        len(indices) == len(shape) and not any(common.is_known(n) and n < 0 for n in spare),
+        f"indices of shape {indices} must fit in x of shape {shape}, but for axis {axis}",
+    )
+
+
+def _scatter_sketch(shape: Shape, axis: int, count: int, spare: int = 0, **attrs: Any) -> Sketch:
+    """`count` updates go along the axis, and leave `spare` cells of the others alone."""
+    return Sketch((shape, axis, count, spare), {"axis": axis, **attrs}, "" if count else "empty")
+
+
+def _scatter_sketches() -> Iterator[Sketch]:
+    yield _scatter_sketch((5, 7), 0, 3)
+    yield _scatter_sketch((3, 6, 4), -2, 4, 1)
+    for reduction, axis in zip(_REDUCTIONS[1:], (1, -1, 0, 1)):
+        yield _scatter_sketch((4, 5, 4), axis, 9, axis % 2, reduction=reduction)
+    yield _scatter_sketch((263, 259), 1, 257)
+    yield _scatter_sketch((261, 259), 0, 7, reduction="max")
+    yield _scatter_sketch((70001,), 0, 300, reduction="add")
+    yield _scatter_sketch((5, 2), 0, 33001, reduction="add")
+    yield _scatter_sketch((4, 3), 0, 6, reduction="add", mixed_precision=False)
+    yield _scatter_sketch((4, 3), 1, 0)
+
+
+def _scatter_variations(random: Random) -> Iterator[Sketch]:
+    shapes = [shape for shape, _ in common.long_shapes(random, (1, 2, 3, 4))]
+    shapes += [(random.randint(2, 6), random.randint(2, 6)) for _ in range(10)]
+    for shape, reduction in zip(shapes, itertools.cycle(_REDUCTIONS)):
+        axis = random.randrange(-len(shape), len(shape))
+        count = random.randint(shape[axis] // 2, 4 * shape[axis])
+        yield _scatter_sketch(shape, axis, count, random.randrange(2), reduction=reduction)
+
+
+def _arrange_scatter(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+    shape, meant, count, spare = sizes
+    (shape,), _ = axes.arrange((shape, (meant,)), attrs, fixed)
+    indices, axis = [max(size - spare, 1) for size in shape], attrs["axis"]
+    indices[axis] = min(count, shape[axis]) if attrs["reduction"] == "none" else count
+    return (shape, tuple(indices), tuple(indices)), attrs
+
+
+def _scatter_terms(shapes: Shapes, attrs: Attrs) -> int:
+    """How many elements meet in one output, on average."""
+    return 1 + math.ceil(shapes[1][attrs["axis"]] / max(shapes[0][attrs["axis"]], 1))
+
+
+def _scatter_fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
+    floats = {"none": MOVED_FILLS, "add": common.SUM_FILLS}.get(
+        attrs["reduction"], common.MAX_FILLS
+    )
+    chosen = factor_fills.FILLS if attrs["reduction"] == "mul" else (floats, _CODE_FILLS)
+    return common.by_dtype(*chosen)(dtype, attrs)
+
+
+def _scatter_inputs(request: Request) -> tuple[Any, ...]:
+    reduction = request.attrs["reduction"]
+    fill = factor_fills.factors if reduction == "mul" else tensor
+    x, updates = (fill(request.fill, replace(request.draw, shape=s)) for s in request.shapes[::2])
+    if request.fill == "same":
+        updates = QArray(updates.values, x.qinfo)
+    return x, _indices(request, distinct=reduction == "none"), updates
+
+
+def _scatter_bound(call: Call, model: Model) -> Enclosure:
+    x, indices, updates = call.inputs
+    reduction = call.attrs["reduction"]
+
+    def scattered(reduction: str, base: Any, new: Any) -> Any:
+        return indexing.scatter(base, indices, new, axis=call.attrs["axis"], reduction=reduction)
+
+    def add_up(both: Any) -> Any:
+        base, new = np.split(both, [math.prod(x.shape)])
+        return scattered("add", base.reshape(x.shape), new)
+
+    value = scattered(reduction, real(x), real(updates))
+    if reduction == "none":
+        enclosure = _any_update(value, real(updates), scattered)
+    elif call.dtype == "int32":
+        return exactly(value)
+    else:
+        elements = _joined(operand(x, model), operand(updates, model))
+        format = accumulator(call.dtype, call.attrs["mixed_precision"])
+        if reduction == "mul":
+            return enclose_product(value, elements, add_up, format, model)
+        if reduction == "add":
+            terms = terms_of(add_up, [elements], add_up(np.ones_like(elements.value)))
+            enclosure = enclose_sum(value, terms, format, model)
+        else:
+            enclosure = enclose_extreme(value, elements.value, model)
+    scales = functools.partial(scattered, "none" if reduction == "none" else "max")
+    return requantizable(enclosure, (x, updates), scales)
+
+
+def _any_update(value: Any, updates: Any, scattered: Callable[..., Any]) -> Enclosure:
+    """Where several updates meet, the result lies between the least and the greatest of them."""
+    contested = scattered("add", np.zeros(value.shape), np.ones(updates.shape)) > 1
+    if not contested.any():
+        return enclose_moved(value)
+    low, high = (scattered(extreme, value, updates) for extreme in ("min", "max"))
+    nan = np.isnan(low)
+    low, high = np.where(nan, -np.inf, low), np.where(nan, np.inf, high)
+    return enclose_moved(value).also(low, high, contested).also_nan(contested & nan)
+
+
+def _joined(*balls: Ball) -> Ball:
+    value = np.concatenate([ball.value.ravel() for ball in balls])
+    if all(ball.radius is None for ball in balls):
+        return Ball(value)
+    radii = [np.broadcast_to(radius_of(ball), ball.value.shape).ravel() for ball in balls]
+    return Ball(value, np.concatenate(radii))
+
+
+def _split_scatter(call: Call, pieces: int) -> Iterator[blocks.Block]:
+    shape, indices, _ = call.shapes
+    for axis, size in enumerate(shape):
+        if size == indices[axis] > 1 and axis != call.attrs["axis"] % len(shape):
+            return blocks.along(call, pieces, dict.fromkeys(range(3), axis), axis)
+    return iter(())
+
+
+OPERATORS = [
+    moving_operator(
+        indexing.gather,
+        output_shape=indexing.gather_shape,
+        input_dtypes=lambda dtype: {1: "int32"},
+        attributes={"axis": parse_int()},
+        check=_check_gather,
+        check_values=_check_indices,
+        invalid=(
+            Invalid("axis", ((2, 3), (2,)), {"axis": 2}),
+            Invalid("holds nothing", ((0, 3), (2,))),
+        ),
+        sketches=_gather_sketches,
+        variations=_gather_variations,
+        arrange=_arrange_gather,
+        inputs=lambda request: (tensor(request.fill, request.draw), _indices(request)),
+        split=_split_gather,
+    ),
+    Operator(
+        name="scatter",
+        reference=indexing.scatter,
+        bound=_scatter_bound,
+        dtypes=(*FLOATS, "int32", *QUANTIZED),
+        input_dtypes=lambda dtype: {1: "int32"},
+        attributes={
+            "axis": parse_int(),
+            "reduction": Choice(*_REDUCTIONS),
+            "mixed_precision": parse_flag,
+        },
+        check=_check_scatter,
+        check_values=_check_indices,
+        invalid=(
+            Invalid("updates", ((2, 3), (2, 3), (2, 2))),
+            Invalid("must fit", ((2, 3), (2, 4), (2, 4))),
+            Invalid("reduction", ((2,), (2,), (2,)), {"reduction": "sum"}),
+        ),
+        sketches=_scatter_sketches,
+        variations=_scatter_variations,
+        arrange=_arrange_scatter,
+        fills=_scatter_fills,
+        inputs=_scatter_inputs,
+        terms=_scatter_terms,
+        growth=axes.grow_all,
+        split=_split_scatter,
+    ),
+]
