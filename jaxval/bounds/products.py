@@ -1,7 +1,7 @@
 """Sums of products plus a bias, as in a convolution or a matrix product."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,42 +9,51 @@ import numpy as np
 from jaxval.bounds.codes import REQUANTIZATION_ERROR
 from jaxval.bounds.enclosure import Enclosure, around
 from jaxval.bounds.grid import Array
-from jaxval.bounds.model import Model
+from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.bounds.sums import Combine, enclose_sum, terms_of
-from jaxval.core.dtypes import FLOAT32, FloatFormat
+from jaxval.core.dtypes import FLOAT8, FLOAT32, FloatFormat
+from jaxval.reference.products import over_channels
 from jaxval.reference.quantization import centered
 
-Spread = Callable[[Array], Array]
-"""Shapes a vector over the output channels to broadcast against the output."""
+# FP8 tensor cores keep 14 bits below the largest exponent, which a subnormal overstates by up to 3.
+_FLOAT8_ACCUMULATOR = replace(FLOAT32, name="fp8 accumulator", precision=11)
+
+
+def product_accumulator(dtype: str, mixed_precision: bool) -> FloatFormat:
+    if dtype in FLOAT8 and not mixed_precision:
+        return _FLOAT8_ACCUMULATOR
+    return accumulator(dtype, mixed_precision)
 
 
 def enclose_products(
     inputs: tuple[Any, ...],
-    total: Array,
     combine: Combine,
-    spread: Spread,
+    channel_axis: int,
     count: int,
-    accumulator: FloatFormat,
+    format: FloatFormat,
     model: Model,
     extra: Array = 0.0,
 ) -> Enclosure:
-    """`combine(x, w)` plus the bias, whose exact value is `total`, with `count` products each."""
-    x, w, *bias = inputs
-    terms = terms_of(combine, [operand(x, model), operand(w, model)], count)
+    """`combine(x, w)` plus the bias, with `count` products each."""
+    x, w, *bias = (operand(tensor, model) for tensor in inputs)
+    total, terms = combine(x.value, w.value), terms_of(combine, [x, w], count)
     for vector in bias:
-        terms = terms.merged(terms_of(spread, [operand(vector, model)], 1))
-    return enclose_sum(total, terms, accumulator, model, extra)
+        spread = partial(over_channels, total=total, channel_axis=channel_axis)
+        total, terms = total + spread(vector.value), terms.merged(terms_of(spread, [vector], 1))
+    return enclose_sum(total, terms, format, model, extra)
 
 
-def enclose_code_products(inputs: tuple[Any, ...], combine: Combine, spread: Spread) -> Enclosure:
+def enclose_code_products(
+    inputs: tuple[Any, ...], combine: Combine, channel_axis: int
+) -> Enclosure:
     """The sum is an exact integer. Parts of it that float32 holds may be scaled one by one."""
     x, w, *bias = inputs
     x_steps, w_steps = centered(x), centered(w)
     total, magnitude = combine(x_steps, w_steps), combine(np.abs(x_steps), np.abs(w_steps))
     for vector in bias:
-        steps = spread(vector.astype(np.float64))
+        steps = over_channels(vector, total, channel_axis)
         total, magnitude = total + steps, magnitude + np.abs(steps)
     parts = np.maximum(np.minimum(magnitude, 2.0**FLOAT32.precision), np.abs(total))
-    scale = x.qinfo.scale * spread(np.asarray(w.qinfo.scale, np.float64))
+    scale = x.qinfo.scale * over_channels(w.qinfo.scale, total, channel_axis)
     return replace(around(total * scale, REQUANTIZATION_ERROR * scale * parts), multiplier=scale)

@@ -1,13 +1,13 @@
 """Inputs for sums of products: an input, weights and perhaps a bias."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxval.cases.code_fills import codes
-from jaxval.cases.draw import Draw
 from jaxval.cases.float_fills import floats
 from jaxval.cases.generate import Request
 from jaxval.core.call import storage_of
@@ -51,11 +51,21 @@ FLOAT_FILLS, CODE_FILLS = tuple(_FLOATS), tuple(_CODES)
 _TYPICAL_SUM = 4.0
 
 
-def product_inputs(request: Request, channel_axis: int) -> tuple[Any, ...]:
-    """The weights have their output channels along `channel_axis`."""
+def product_inputs(
+    request: Request,
+    channel_axis: int,
+    filters_of: Callable[[np.ndarray], np.ndarray],
+    symmetric: bool = True,
+) -> tuple[Any, ...]:
+    """The weights have their scales along `channel_axis`, and `filters_of` gives a row an output.
+
+    `symmetric` makes per-channel weights what converters emit: int8, with no zero point.
+    """
     draws = [replace(request.draw, shape=shape, factors=2) for shape in request.shapes]
     if request.draw.dtype in QUANTIZED:
-        return _quantized(request, draws, channel_axis)
+        x, w = map(codes, _CODES[request.fill], draws)
+        w = _symmetric(w) if symmetric and request.per_channel else w
+        return _quantized(request, x, w, filters_of(centered(w)), w.shape[channel_axis])
     fills, terms = _FLOATS[request.fill], request.draw.terms
     spread = terms if request.fill == "positive" else math.sqrt(terms)
     scale = 2.0 ** round(math.log2(_TYPICAL_SUM / spread))
@@ -69,26 +79,31 @@ def product_inputs(request: Request, channel_axis: int) -> tuple[Any, ...]:
     return tuple(map(floats, fills, draws, scales))
 
 
-def _quantized(request: Request, draws: list[Draw], channel_axis: int) -> tuple[Any, ...]:
+def _symmetric(w: QArray) -> QArray:
+    steps = centered(w)
+    shrunk = np.rint(steps * (127 / np.abs(steps).max(initial=127)))
+    return QArray(shrunk.astype(np.int8), QuantInfo(w.qinfo.scale))
+
+
+def _quantized(
+    request: Request, x: QArray, w: QArray, filters: np.ndarray, channels: int
+) -> tuple[Any, ...]:
     """Scales are chosen so that the outputs span the codes even under the input's quantization."""
     fill, rng, terms = request.fill, request.draw.rng, request.draw.terms
-    x, w = map(codes, _CODES[fill], draws)
     if fill == "cancelling":
         # Sums far past 2^24 that differ by little, for the bias to cancel.
         top = code_range(storage_of(request.draw.dtype))[1]
         dips = rng.random(x.shape) < max(0.02, 4 / terms)
         x = QArray((top - dips).astype(x.values.dtype), x.qinfo)
     steps = centered(x)
-    channels = w.shape[channel_axis]
-    filters = np.moveaxis(centered(w), channel_axis, 0).reshape(channels, -1 if channels else 0)
     offsets = filters.sum(axis=1) * (steps.mean() if steps.size else 0)
     variation = (steps.std() if steps.size else 0) * np.linalg.norm(filters, axis=1)
     spread = max(variation.max(initial=0), 1)
     bias = []
-    if len(draws) > 2:
+    if len(request.shapes) > 2:
         room = 2**31 - 1 - np.abs(filters).sum(axis=1) * np.abs(steps).max(initial=0)
         spread = 2.0**30 if fill == "large_bias" else spread
-        noise = rng.standard_normal(channels) * spread / 2
+        noise = rng.standard_normal(len(filters)) * spread / 2
         bias.append(np.clip(np.rint(noise - offsets), -room, room).astype(np.int32))
     else:
         spread += np.abs(offsets).max(initial=0)

@@ -152,4 +152,5 @@ def _series(
 
 
 def _is_padded(attrs: Attrs) -> bool:
-    return bool(np.any(attrs.get("padding", 0)))
+    # A transposed convolution pads between the cells too.
+    return bool(np.any(attrs.get("padding", 0))) or "output_padding" in attrs

@@ -11,6 +11,7 @@ __all__ = ["Invalid", "Operator", "Sketch", "is_builtin", "lookup", "operators",
 _FAMILIES = (
     "pooling",
     "convolution",
+    "linear",
     "movement",
     "reduction",
     "scanning",

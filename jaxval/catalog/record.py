@@ -242,7 +242,7 @@ class Operator:
             raise UsageError(f"{name} must have a single scale, not one for each channel")
         axis, scales = self.channel_axis(attrs), len(tensor.qinfo.scale)
         require(
-            -tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == scales,
+            tensor.ndim > 1 and -tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == scales,
             f"the scale of {name} has {scales} entries, not one for each output channel "
             f"of shape {tensor.shape}",
         )

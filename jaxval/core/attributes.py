@@ -110,9 +110,15 @@ def spatial_axes(layout: str) -> Sizes:
     return tuple(index for index, axis in enumerate(layout) if axis in "DHW")
 
 
-def weight_layout(layout: str) -> str:
-    """The layout of the weights that go with an input layout: DHWIO for NDHWC, OIDHW for NCDHW."""
-    return layout[1:-1] + "IO" if layout.endswith("C") else "OI" + layout[2:]
+def weight_layout(layout: str, transposed: bool = False) -> str:
+    """The layout of the weights that go with an input layout: DHWIO for NDHWC, OIDHW for NCDHW.
+
+    A transposed convolution has the weights of the one that it transposes: HWOI or IOHW.
+    """
+    inputs, outputs = ("O", "I") if transposed else ("I", "O")
+    return (
+        layout[1:-1] + inputs + outputs if layout.endswith("C") else outputs + inputs + layout[2:]
+    )
 
 
 def _is_int(value: Any) -> bool:

@@ -9,12 +9,15 @@ import numpy as np
 from jaxval.core.errors import choose
 
 FLOATS = ("float32", "float16", "bfloat16")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 QUANTIZED = ("qasymm8", "qasymm8_signed")
 
 STORAGE: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+    "float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "int32": np.dtype(np.int32),
     "bool": np.dtype(np.bool_),
     "qasymm8": np.dtype(np.uint8),

@@ -3,6 +3,7 @@
 from jaxval.ops.binary import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403
 from jaxval.ops.indexing import *  # noqa: F403
+from jaxval.ops.linear import *  # noqa: F403
 from jaxval.ops.movement import *  # noqa: F403
 from jaxval.ops.pooling import *  # noqa: F403
 from jaxval.ops.reduction import *  # noqa: F403

@@ -3,22 +3,39 @@
 from typing import Any
 
 import jax
-import numpy as np
-from jax import lax
+import jax.numpy as jnp
 
-from jaxval.core.activations import Activation, resolve_activation
-from jaxval.core.attributes import Padding, Sizes
-from jaxval.core.quantized import QArray, QuantInfo, dtype_of
+from jaxval.core.activations import Activation
+from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
+from jaxval.core.quantized import QArray, QuantInfo, values_of
 from jaxval.ops.accumulate import float_accumulator
-from jaxval.ops.activations import activate, with_float32_parameters
 from jaxval.ops.correlation import Correlation
 from jaxval.ops.jitted import jitted
-from jaxval.ops.tables import map_codes
-from jaxval.quant.affine import nearest_codes, scale_along
-from jaxval.quant.fixed_point import requantize
-from jaxval.quant.wide import round32, widen
+from jaxval.ops.products import finish
 
-__all__ = ["conv3d"]
+__all__ = ["conv2d", "conv3d", "conv_transpose2d"]
+
+
+@jitted
+def conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
+    groups: int | None = 1,
+    activation: Activation = None,
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """As `conv3d`. `w` is HWIO or OIHW, with one group's I. `groups=None` is depthwise."""
+    groups = groups or x.shape[layout.index("C")]
+    correlation = Correlation(layout, stride, padding, dilation, groups)
+    return _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
 
 
 @jitted
@@ -38,36 +55,62 @@ def conv3d(
 ) -> jax.Array:
     """activation(cross-correlation of x with w, plus bias). `w` is DHWIO, or OIDHW with NCDHW."""
     correlation = Correlation(layout, stride, padding, dilation)
-    if not isinstance(x, QArray):
-        return _float_conv(x, w, bias, correlation, activation, mixed_precision)
-    total = _add_bias(correlation.of_codes(x, w), bias, correlation)
-    scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, correlation.channel_axis)
-    out_qinfo = out_qinfo or x.qinfo
-    if arithmetic is None:
-        return nearest_codes(activate(widen(total) * scale, activation), out_qinfo, x.values.dtype)
-    multiplier = round32(round32(scale) / widen(out_qinfo.scale))
-    codes = requantize(total, multiplier, out_qinfo.zero_point, dtype_of(x), arithmetic=arithmetic)
-    if resolve_activation(activation)[0] == "identity":
-        return codes
-    activation = with_float32_parameters(activation)
-    return map_codes(lambda y: activate(y, activation), QArray(codes, out_qinfo), None, arithmetic)
+    return _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
 
 
-def _float_conv(
-    x: jax.Array,
-    w: jax.Array,
-    bias: jax.Array | None,
+@jitted
+def conv_transpose2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    output_padding: Sizes = (0, 0),
+    dilation: Sizes = (1, 1),
+    groups: int | None = 1,
+    activation: Activation = None,
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The transpose of `conv2d`, plus bias. `w` is HWOI or IOHW, with one group's O."""
+    groups = groups or x.shape[layout.index("C")]
+    w = _mirrored(w, layout, groups)
+    taps = [w.shape[axis] for axis in spatial_axes(weight_layout(layout))]
+    margins = tuple(
+        ((count - 1) * step - before, (count - 1) * step - after + extra)
+        for count, step, (before, after), extra in zip(taps, dilation, padding, output_padding)
+    )
+    correlation = Correlation(layout, (1,) * len(taps), margins, dilation, groups, stride)
+    return _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
+
+
+def _convolve(
+    inputs: tuple[Any, Any, Any],
     correlation: Correlation,
     activation: Activation,
     mixed_precision: bool,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
 ) -> jax.Array:
-    total = correlation.of_floats(x, w, float_accumulator(x.dtype, mixed_precision))
-    total = _add_bias(lax.convert_element_type(total, np.float32), bias, correlation)
-    return lax.convert_element_type(activate(total, activation), x.dtype)
+    x, w, _ = inputs
+    if isinstance(x, QArray):
+        total = correlation.of_codes(x, w)
+    else:
+        total = correlation.of_floats(x, w, float_accumulator(x.dtype, mixed_precision))
+    return finish(total, inputs, correlation.channel_axis, activation, out_qinfo, arithmetic)
 
 
-def _add_bias(total: jax.Array, bias: jax.Array | None, correlation: Correlation) -> jax.Array:
-    if bias is None:
-        return total
-    bias = lax.convert_element_type(bias, total.dtype)
-    return lax.add(total, lax.broadcast_in_dim(bias, total.shape, (correlation.channel_axis,)))
+def _mirrored(w: Any, layout: str, groups: int) -> Any:
+    """The weights of a transposed convolution, as those of a plain one on the dilated input."""
+    order = weight_layout(layout, transposed=True)
+    inputs, outputs = order.index("I"), order.index("O")
+    blocks = jnp.moveaxis(jnp.flip(values_of(w), spatial_axes(order)), (inputs, outputs), (0, 1))
+    blocks = blocks.reshape(groups, -1, *blocks.shape[1:]).swapaxes(1, 2)
+    values = jnp.moveaxis(blocks.reshape(-1, *blocks.shape[2:]), (0, 1), (inputs, outputs))
+    if not isinstance(w, QArray):
+        return values
+    scale = jnp.tile(w.qinfo.scale, groups) if w.qinfo.per_channel else w.qinfo.scale
+    return QArray(values, QuantInfo(scale, w.qinfo.zero_point))

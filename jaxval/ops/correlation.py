@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
 from jaxval.core.quantized import QArray
+from jaxval.ops.products import full_precision, signed_codes
 
 # A product of two int8 values is at most 2^14, so this many of them sum exactly in float32.
 _EXACT_TERMS = 2**10
@@ -23,22 +24,23 @@ class Correlation:
     stride: Sizes
     padding: Padding
     dilation: Sizes
+    groups: int = 1
+    input_dilation: Sizes | None = None
+    """The spacing of the input cells, with zeros between them."""
 
     @property
     def channel_axis(self) -> int:
         return self.layout.index("C")
 
     def of_floats(self, x: jax.Array, w: jax.Array, accumulator: Any) -> jax.Array:
-        # TF32 holds half operands exactly, so only float32 ones need the slower full precision.
-        precision = lax.Precision.HIGHEST if x.dtype == np.float32 else lax.Precision.DEFAULT
-        return self._convolve(x, w, self.padding, precision, accumulator)
+        return self._convolve(x, w, self.padding, full_precision(x.dtype), accumulator)
 
     def of_codes(self, x: QArray, w: QArray) -> jax.Array:
         """Σ (x - zx)(w - zw) over the taps inside the input, in int32.
 
         The terms of the expansion may wrap, but they cancel whenever the result fits.
         """
-        (x_codes, x_zero), (w_codes, w_zero) = _signed(x), _signed(w)
+        (x_codes, x_zero), (w_codes, w_zero) = signed_codes(x), signed_codes(w)
         products = self._int8_products(x_codes, w_codes)
         weights = w_codes.astype(np.int32) - w_zero
         return (
@@ -59,11 +61,24 @@ class Correlation:
             w,
             self.stride,
             padding,
+            lhs_dilation=self.input_dilation,
             rhs_dilation=self.dilation,
+            feature_group_count=self.groups,
             dimension_numbers=(self.layout, self._weight_layout, self.layout),
             precision=precision,
             preferred_element_type=accumulator,
         )
+
+    def _grouped(self, x: jax.Array) -> jax.Array:
+        """`x` with two axes for its channels: the group, and the place in it."""
+        axis = self.channel_axis
+        sizes = self.groups, x.shape[axis] // self.groups
+        return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+    def _of_each_group(self, x: jax.Array, channels: range) -> jax.Array:
+        axis = self.channel_axis
+        part = lax.slice_in_dim(self._grouped(x), channels.start, channels.stop, axis=axis + 1)
+        return lax.collapse(part, axis, axis + 2)
 
     def _int8_products(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """XLA has no integer convolution on the GPU, so this adds up exact float32 pieces."""
@@ -73,7 +88,7 @@ class Correlation:
             w_piece = w
             for axis, part in zip(axes, [*taps, channels]):
                 w_piece = lax.slice_in_dim(w_piece, part.start, part.stop, axis=axis)
-            x_piece = lax.slice_in_dim(x, channels.start, channels.stop, axis=self.channel_axis)
+            x_piece = self._of_each_group(x, channels)
             # Taps left out at either end take their share of the padding with them.
             padding = [
                 (before - part.start * step, after - (w.shape[axis] - part.stop) * step)
@@ -93,21 +108,26 @@ class Correlation:
         return total
 
     def _input_sums(self, x: jax.Array, w_shape: Sizes) -> jax.Array:
-        """The sum of the input codes under each position of the kernel."""
+        """The sum of the input codes of its group under each position of the kernel."""
 
         def per_axis(spatial: Any, other: Any) -> list[Any]:
             values = dict(zip(spatial_axes(self.layout), spatial))
             return [values.get(axis, other) for axis in range(x.ndim)]
 
-        return lax.reduce_window(
-            jnp.sum(x, self.channel_axis, np.int32, keepdims=True),
+        sums = lax.reduce_window(
+            jnp.sum(self._grouped(x), self.channel_axis + 1, np.int32),
             np.int32(0),
             lax.add,
             per_axis([w_shape[axis] for axis in spatial_axes(self._weight_layout)], 1),
             per_axis(self.stride, 1),
             per_axis(self.padding, (0, 0)),
+            base_dilation=per_axis(self.input_dilation or (), 1),
             window_dilation=per_axis(self.dilation, 1),
         )
+        if self.groups == 1:
+            return sums
+        filters = w_shape[self._weight_layout.index("O")]
+        return jnp.repeat(sums, filters // self.groups, self.channel_axis)
 
     def _weight_sums(self, w: jax.Array, x_shape: Sizes, y_shape: Sizes) -> jax.Array:
         """The sum of the weights that fall inside the input, at each output position."""
@@ -115,23 +135,16 @@ class Correlation:
         sums = jnp.transpose(w, [self._weight_layout.index(axis) for axis in order])
         sums = jnp.sum(sums, 0, np.int32, keepdims=True)
         for i, axis in enumerate(spatial_axes(self.layout)):
-            if self.padding[i] == (0, 0):
+            spacing = self.input_dilation[i] if self.input_dilation else 1
+            if max(self.padding[i]) <= 0 and spacing == 1:
                 sums = jnp.sum(sums, axis, np.int32, keepdims=True)
                 continue
             grid = (*sums.shape[: axis + 1], y_shape[axis], *sums.shape[axis + 1 :])
             tap, output = (lax.broadcasted_iota(np.int32, grid, at) for at in (axis, axis + 1))
             cell = output * self.stride[i] + tap * self.dilation[i] - self.padding[i][0]
-            inside = (cell >= 0) & (cell < x_shape[axis])
+            inside = (cell >= 0) & (cell < x_shape[axis] * spacing) & (cell % spacing == 0)
             sums = jnp.sum(jnp.where(inside, jnp.expand_dims(sums, axis + 1), 0), axis, np.int32)
         return sums
-
-
-def _signed(x: QArray) -> tuple[jax.Array, jax.Array]:
-    """int8 codes and an int32 zero point that stand for the same values as `x`."""
-    zero_point = lax.convert_element_type(x.qinfo.zero_point, np.int32)
-    if x.values.dtype == np.int8:
-        return x.values, zero_point
-    return lax.bitcast_convert_type(x.values ^ np.uint8(128), np.int8), zero_point - 128
 
 
 def _pieces(sizes: list[int]) -> Iterator[tuple[range, ...]]:

@@ -3,18 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jaxval.core.activations import Activation, resolve_activation
+from jaxval.core.activations import Activation
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
-from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference import acl
-from jaxval.reference.activations import activate
-from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import centered, offset_codes, quantize
+from jaxval.core.quantized import QuantInfo
+from jaxval.reference.arrays import Tensor, quietly
+from jaxval.reference.products import factor, finish
 from jaxval.reference.windows import Slide, slid_shape, window_view
 
 # The elements of the patch matrix that exist at a time: few enough to stay in cache.
@@ -37,7 +34,58 @@ def output_shape(
     return tuple(shape)
 
 
-@quietly
+def transposed_output_shape(
+    x_shape: Sizes,
+    w_shape: Sizes,
+    bias_shape: Sizes | None = None,
+    *,
+    stride: Sizes,
+    padding: Padding,
+    output_padding: Sizes,
+    dilation: Sizes,
+    groups: int | None,
+    layout: str,
+    **unused: Any,
+) -> Sizes:
+    shape, channels = list(x_shape), layout.index("C")
+    for slide in _reversed_slides(
+        x_shape, w_shape, stride, padding, output_padding, dilation, layout
+    ):
+        shape[slide.axis] = slide.size
+    shape[channels] = w_shape[weight_layout(layout, True).index("O")] * (
+        groups or x_shape[channels]
+    )
+    return tuple(shape)
+
+
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    bias: np.ndarray | None = None,
+    *,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
+    groups: int | None = 1,
+    activation: Activation = None,
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> Tensor:
+    """activation(correlate(x, w) + bias), in `groups` that do not mix. None is depthwise."""
+    total = correlate(
+        factor(x),
+        factor(w),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        layout=layout,
+    )
+    return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
+
+
 def conv3d(
     x: Tensor,
     w: Tensor,
@@ -53,40 +101,115 @@ def conv3d(
     arithmetic: str | None = None,
 ) -> Tensor:
     """activation(correlate(x, w) + bias). A quantized bias is in units of both scales' product."""
-    per_channel = partial(along, layout.index("C"), ndim=len(layout))
-    operands = map(centered if isinstance(x, QArray) else widened, (x, w))
-    total = correlate(*operands, stride=stride, padding=padding, dilation=dilation, layout=layout)
-    if bias is not None:
-        total += per_channel(widened(bias))
-    if not isinstance(x, QArray):
-        return activate(total, activation)
-    out_qinfo, storage = out_qinfo or x.qinfo, x.values.dtype
-    weight_scale = per_channel(w.qinfo.scale).astype(np.float64)
-    if arithmetic in acl.ARITHMETICS:
-        steps = acl.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale, arithmetic)
-        return _acl_activate(QArray(offset_codes(steps, out_qinfo, storage), out_qinfo), activation)
-    real = total * (x.qinfo.scale * weight_scale)
-    return quantize(activate(real, activation), out_qinfo, storage)
+    total = correlate(
+        factor(x), factor(w), stride=stride, padding=padding, dilation=dilation, layout=layout
+    )
+    return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
+
+
+def conv_transpose2d(
+    x: Tensor,
+    w: Tensor,
+    bias: np.ndarray | None = None,
+    *,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    output_padding: Sizes = (0, 0),
+    dilation: Sizes = (1, 1),
+    groups: int | None = 1,
+    activation: Activation = None,
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> Tensor:
+    """activation(distribute(x, w) + bias). `padding` crops the result; `output_padding` adds."""
+    total = distribute(
+        factor(x),
+        factor(w),
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        groups=groups,
+        layout=layout,
+    )
+    return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
 
 
 @quietly
 def correlate(
-    x: np.ndarray, w: np.ndarray, *, stride: Sizes, padding: Padding, dilation: Sizes, layout: str
+    x: np.ndarray,
+    w: np.ndarray,
+    *,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    layout: str,
+    groups: int | None = 1,
 ) -> np.ndarray:
-    """The sum of x * w over each window and the input channels, in the operands' dtype.
+    """The sum of x * w over each window and its group's input channels, in the operands' dtype.
 
     Taps in the padding are skipped, whatever their weight.
     """
-    channels_last = layout.replace("C", "") + "C"
-    x = _rearranged(x, layout, channels_last)
-    w = _rearranged(w, weight_layout(layout), weight_layout(channels_last))
+    x, w, channels_last = _channels_last(x, w, layout)
     slides = _slides(x.shape, w.shape, stride, padding, dilation, channels_last)
     shape = (*slid_shape(x.shape[:-1], slides), w.shape[-1])
     result = np.zeros(shape, np.result_type(x, w))
     if result.size and x.size:
-        zeros_can_pad = not any(map(any, padding)) or np.isfinite(w).all()
-        (_correlate_patches if zeros_can_pad else _correlate_taps)(x, w, slides, result)
+        groups = groups or x.shape[-1]
+        if groups == 1 and (not any(map(any, padding)) or np.isfinite(w).all()):
+            _correlate_patches(x, w, slides, result)
+        else:
+            matrices = w.reshape(*w.shape[:-1], groups, -1).swapaxes(-2, -3)
+            for tap, outputs, inputs in _reaches(slides):
+                result[:, *outputs] += _by_group(x[:, *inputs], matrices[tap])
     return _rearranged(result, channels_last, layout)
+
+
+@quietly
+def distribute(
+    x: np.ndarray,
+    w: np.ndarray,
+    *,
+    stride: Sizes,
+    padding: Padding,
+    output_padding: Sizes,
+    dilation: Sizes,
+    groups: int | None,
+    layout: str,
+) -> np.ndarray:
+    """The transpose of `correlate`: each input cell adds its multiple of `w` to a window."""
+    x, w, channels_last = _channels_last(x, w, layout)
+    slides = _reversed_slides(
+        x.shape, w.shape, stride, padding, output_padding, dilation, channels_last
+    )
+    groups = groups or x.shape[-1]
+    shape = (len(x), *(slide.size for slide in slides), groups * w.shape[-2])
+    result = np.zeros(shape, np.result_type(x, w))
+    matrices = np.moveaxis(w.reshape(*w.shape[:-1], groups, -1), -3, -1)
+    for tap, inputs, outputs in _reaches(slides):
+        result[:, *outputs] += _by_group(x[:, *inputs], matrices[tap])
+    return _rearranged(result, channels_last, layout)
+
+
+def _reversed_slides(
+    x_shape: Sizes,
+    w_shape: Sizes,
+    stride: Sizes,
+    padding: Padding,
+    output_padding: Sizes,
+    dilation: Sizes,
+    layout: str,
+) -> list[Slide]:
+    """The slides over the output that have one window for each input cell."""
+    cropped = tuple(
+        (before, after - extra) for (before, after), extra in zip(padding, output_padding)
+    )
+    return [
+        slide._replace(size=(slide.size - 1) * slide.stride + slide.span - sum(slide.padding))
+        for slide in _slides(x_shape, w_shape, stride, cropped, dilation, layout)
+    ]
 
 
 def _slides(
@@ -99,6 +222,15 @@ def _slides(
             spatial_axes(layout), kernel, stride, padding, dilation, strict=True
         )
     ]
+
+
+def _channels_last(x: np.ndarray, w: np.ndarray, layout: str) -> tuple[np.ndarray, np.ndarray, str]:
+    new = layout.replace("C", "") + "C"
+    return (
+        _rearranged(x, layout, new),
+        _rearranged(w, weight_layout(layout), weight_layout(new)),
+        new,
+    )
 
 
 def _rearranged(x: np.ndarray, layout: str, new_layout: str) -> np.ndarray:
@@ -116,11 +248,21 @@ def _correlate_patches(x: np.ndarray, w: np.ndarray, slides: list[Slide], out: n
         np.matmul(rows, weights, out=out[block].reshape(-1, channels))
 
 
-def _correlate_taps(x: np.ndarray, w: np.ndarray, slides: list[Slide], out: np.ndarray) -> None:
-    """Adds one tap at a time where it meets the input. Slower, but never multiplies padding."""
+def _reaches(slides: list[Slide]) -> Iterator[tuple[Any, ...]]:
+    """`Slide.reach` over all axes. Slower than patches, but it never multiplies padding."""
     for reach in itertools.product(*(slide.reach() for slide in slides)):
-        tap, outputs, inputs = zip(*reach)
-        out[:, *outputs] += np.tensordot(x[:, *inputs], w[tap], axes=1)
+        yield tuple(zip(*reach))
+
+
+def _by_group(x: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """Each group of the channels of `x` times its own matrix, of (groups, inputs, outputs)."""
+    groups, inputs, outputs = matrices.shape
+    rows = x.reshape(-1, groups, inputs)
+    if inputs == 1:
+        products = rows * matrices[:, 0]
+    else:
+        products = (rows.swapaxes(0, 1) @ np.ascontiguousarray(matrices)).swapaxes(0, 1)
+    return products.reshape(*x.shape[:-1], groups * outputs)
 
 
 def _blocks(shape: Sizes, limit: int) -> Iterator[tuple[int | slice, ...]]:
@@ -130,12 +272,3 @@ def _blocks(shape: Sizes, limit: int) -> Iterator[tuple[int | slice, ...]]:
     for outer in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], step):
             yield *outer, slice(start, start + step)
-
-
-def _acl_activate(y: QArray, activation: Activation) -> QArray:
-    """ACL activates the codes it has already rounded, with float32 parameters."""
-    name, a, b = resolve_activation(activation)
-    if name == "identity":
-        return y
-    rounded = name, float(np.float32(a)), float(np.float32(b))
-    return acl.elementwise(partial(activate, activation=rounded), y, y.qinfo)

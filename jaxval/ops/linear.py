@@ -1,0 +1,81 @@
+"""Matrix products."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.activations import Activation
+from jaxval.core.dtypes import FLOAT8
+from jaxval.core.quantized import QArray, QuantInfo, dtype_of, values_of, with_values
+from jaxval.ops.accumulate import float_accumulator
+from jaxval.ops.jitted import jitted
+from jaxval.ops.products import finish, full_precision, signed_codes
+
+__all__ = ["fully_connected", "matmul"]
+
+
+@jitted
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """a @ b as in NumPy. float8 operands give a float32 result."""
+    a, b = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
+    if dtype_of(a) in FLOAT8:
+        return _float8_sums(a, b, mixed_precision)
+    return finish(_sums(a, b, mixed_precision), (a, b, None), -1, None, out_qinfo, arithmetic)
+
+
+@jitted
+def fully_connected(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: Activation = None,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
+    total = _sums(x, _transposed(w), mixed_precision)
+    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic)
+
+
+def _transposed(x: Any) -> Any:
+    return with_values(x, jnp.swapaxes(values_of(x), -1, -2))
+
+
+def _sums(a: Any, b: Any, mixed_precision: bool) -> jax.Array:
+    if isinstance(a, QArray):
+        return _code_sums(a, b)
+    accumulator = float_accumulator(a.dtype, mixed_precision)
+    return jnp.matmul(a, b, precision=full_precision(a.dtype), preferred_element_type=accumulator)
+
+
+def _float8_sums(a: jax.Array, b: jax.Array, mixed_precision: bool) -> jax.Array:
+    if mixed_precision:
+        # FP8 tensor cores keep fewer bits than float32, and XLA sees through a bare conversion.
+        a, b = lax.optimization_barrier((a.astype(np.float16), b.astype(np.float16)))
+    return jnp.matmul(a, b, preferred_element_type=np.float32)
+
+
+def _code_sums(a: QArray, b: QArray) -> jax.Array:
+    """Σ (a - za)(b - zb). The terms of the expansion may wrap, but cancel if the result fits."""
+    (a_codes, a_zero), (b_codes, b_zero) = signed_codes(a), signed_codes(b)
+    are_matrices = a.ndim > 1 and b.ndim > 1
+    rows = jnp.sum(a_codes, -1, np.int32, keepdims=are_matrices)
+    columns = jnp.sum(
+        b_codes.astype(np.int32) - b_zero, -min(b.ndim, 2), np.int32, keepdims=are_matrices
+    )
+    products = jnp.matmul(a_codes, b_codes, preferred_element_type=np.int32)
+    return products - b_zero * rows - a_zero * columns

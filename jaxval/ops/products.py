@@ -1,0 +1,61 @@
+"""What convolutions and matrix products share: their operands, and all that follows the sums."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxval.core.activations import Activation, resolve_activation
+from jaxval.core.quantized import QArray, QuantInfo, dtype_of
+from jaxval.ops.activations import activate, with_float32_parameters
+from jaxval.ops.tables import map_codes
+from jaxval.quant.affine import nearest_codes, scale_along
+from jaxval.quant.fixed_point import requantize
+from jaxval.quant.wide import round32, widen
+
+
+def full_precision(dtype: Any) -> lax.Precision:
+    # TF32 holds half operands exactly, so only float32 ones need the slower full precision.
+    return lax.Precision.HIGHEST if dtype == np.float32 else lax.Precision.DEFAULT
+
+
+def signed_codes(x: QArray) -> tuple[jax.Array, jax.Array]:
+    """int8 codes and an int32 zero point that stand for the same values as `x`."""
+    zero_point = lax.convert_element_type(x.qinfo.zero_point, np.int32)
+    if x.values.dtype == np.int8:
+        return x.values, zero_point
+    return lax.bitcast_convert_type(x.values ^ np.uint8(128), np.int8), zero_point - 128
+
+
+def finish(
+    total: jax.Array,
+    inputs: tuple[Any, Any, jax.Array | None],
+    channel_axis: int,
+    activation: Activation,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
+) -> jax.Array:
+    """activation(total + bias), as the dtype of x. On codes, `total` is the exact int32 sum."""
+    x, w, bias = inputs
+    if not isinstance(x, QArray):
+        total = _add_bias(lax.convert_element_type(total, np.float32), bias, channel_axis)
+        return lax.convert_element_type(activate(total, activation), x.dtype)
+    total = _add_bias(total, bias, channel_axis)
+    scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
+    out_qinfo = out_qinfo or x.qinfo
+    if arithmetic is None:
+        return nearest_codes(activate(widen(total) * scale, activation), out_qinfo, x.values.dtype)
+    multiplier = round32(round32(scale) / widen(out_qinfo.scale))
+    codes = requantize(total, multiplier, out_qinfo.zero_point, dtype_of(x), arithmetic=arithmetic)
+    if resolve_activation(activation)[0] == "identity":
+        return codes
+    activation = with_float32_parameters(activation)
+    return map_codes(lambda y: activate(y, activation), QArray(codes, out_qinfo), None, arithmetic)
+
+
+def _add_bias(total: jax.Array, bias: jax.Array | None, channel_axis: int) -> jax.Array:
+    if bias is None:
+        return total
+    bias = lax.convert_element_type(bias, total.dtype)
+    return lax.add(total, lax.broadcast_in_dim(bias, total.shape, (channel_axis % total.ndim,)))

@@ -1,0 +1,51 @@
+"""Matrix products."""
+
+import numpy as np
+
+from jaxval.core.activations import Activation
+from jaxval.core.attributes import Sizes
+from jaxval.core.quantized import QuantInfo
+from jaxval.reference.arrays import Tensor, quietly
+from jaxval.reference.products import factor, finish
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> Tensor:
+    """a @ b as in NumPy: batch axes broadcast, and a vector's axis is left out of the result."""
+    total = multiply(factor(a), factor(b), transpose_a=transpose_a, transpose_b=transpose_b)
+    return finish(total, (a, b, None), -1, None, out_qinfo, arithmetic)
+
+
+def fully_connected(
+    x: Tensor,
+    w: Tensor,
+    bias: np.ndarray | None = None,
+    *,
+    activation: Activation = None,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> Tensor:
+    """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
+    total = multiply(factor(x), factor(w), transpose_a=False, transpose_b=True)
+    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic)
+
+
+@quietly
+def multiply(a: np.ndarray, b: np.ndarray, *, transpose_a: bool, transpose_b: bool) -> np.ndarray:
+    a, b = a.swapaxes(-1, -2) if transpose_a else a, b.swapaxes(-1, -2) if transpose_b else b
+    return np.asarray(a @ b)
+
+
+def output_shape(a: Sizes, b: Sizes, *, transpose_a: bool, transpose_b: bool) -> Sizes:
+    rows = a[-1:] if transpose_a else a[-2:-1]
+    columns = b[-2:-1] if transpose_b or len(b) == 1 else b[-1:]
+    return (*np.broadcast_shapes(a[:-2], b[:-2]), *rows, *columns)
