@@ -40,6 +40,14 @@ class Plan:
     def cases(self) -> Iterator[Case]:
         return itertools.chain.from_iterable(self.batches())
 
+    def shard(self, index: int, count: int) -> "Plan":
+        """Part `index`, from 1. It holds whole batches if it can, so packs are as in one run."""
+        groups = self.groups
+        if len(groups) < count:
+            groups = tuple((series,) for group in groups for series in group)
+        require(len(groups) >= count, f"{len(groups)} programs are too few for {count} shards")
+        return Plan(groups[index - 1 :: count], self.seed)
+
     def only(self, is_wanted: Callable[[Program], bool]) -> "Plan":
         """The wanted programs, in batches that are full again."""
         wanted = [series for group in self.groups for series in group if is_wanted(series.program)]
@@ -62,7 +70,8 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
             _require_room(operator, max(listed, key=lambda series: series.program.elements))
         groups += _grouped(listed)
     require(groups, f"the {settings.suite} suite has no case for this selection")
-    return Plan(tuple(groups), settings.seed)
+    plan = Plan(tuple(groups), settings.seed)
+    return plan.shard(*settings.shard) if settings.shard else plan
 
 
 def require_memory(what: str, estimate: int) -> None:

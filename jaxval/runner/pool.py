@@ -1,172 +1,73 @@
 """Worker processes, so that compiles run side by side and a crash costs one case."""
 
 import itertools
-import multiprocessing
 import os
-import signal
-import tempfile
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
 from jaxval.runner import worker
 from jaxval.runner.judge import pending
 from jaxval.runner.plan import Batch
+from jaxval.runner.process import POLL_SECONDS, Crash, Worker
 from jaxval.runner.settings import Settings
-
-_POLL_SECONDS = 0.2
-_START_SECONDS = 300
 
 
 class Job(NamedTuple):
     batch: Batch
-    pack: bool = True
+    is_retry: bool = False
+    """A retry is not packed, so that a crash can be pinned on one case."""
 
 
-class Crash(Exception):
-    """A worker died, or was killed for taking too long."""
+class Delivery(NamedTuple):
+    """The results of a job, and where they were made."""
 
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
-
-
-class Worker:
-    """One process. An executor of its own lets it die without breaking the others."""
-
-    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
-        self._timeout, self._timed_out = settings.timeout, False
-        self._heartbeat = tempfile.NamedTemporaryFile(prefix="jaxval-", buffering=0)  # noqa: SIM115
-        self._executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        known = set(multiprocessing.active_children())
-        self._executor.submit(worker.start, environment, self._heartbeat.name)
-        (self._process,) = set(multiprocessing.active_children()) - known
-        self.opened = self.submit(worker.open_session, cloudpickle.dumps(settings))
-
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        self._write_heartbeat()
-        try:
-            return self._executor.submit(function, *args)
-        except BrokenProcessPool as error:
-            broken: Future[Any] = Future()
-            broken.set_exception(error)
-            return broken
-
-    def heartbeat(self) -> tuple[int, float]:
-        return worker.HEARTBEAT.unpack(os.pread(self._heartbeat.fileno(), worker.HEARTBEAT.size, 0))
-
-    def kill_if_overdue(self) -> None:
-        limit = self._timeout if self.opened.done() else max(self._timeout, _START_SECONDS)
-        if time.time() - self.heartbeat()[1] > limit:
-            self._timed_out = True
-            self._process.kill()
-
-    def outcome(self, future: Future[Any]) -> Any:
-        """Waits for `future`. Raises Crash if the process does not live to finish it."""
-        while not wait([future], _POLL_SECONDS).done:
-            self.kill_if_overdue()
-        try:
-            return future.result()
-        except BrokenProcessPool:
-            self._executor.shutdown()
-        if self._timed_out:
-            raise Crash("timeout", f"timed out: no answer within {self._timeout:g} s")
-        code = self._process.exitcode or 0
-        if code >= 0:
-            raise Crash("crash", f"the process exited with status {code}")
-        name = signal.Signals(-code).name if -code in signal.valid_signals() else -code
-        hint = ", as happens when memory runs out" * (-code == signal.SIGKILL)
-        raise Crash("crash", f"the process was killed by signal {name}{hint}")
-
-    def description(self) -> Any:
-        try:
-            return self.outcome(self.opened)
-        except Crash as crash:
-            raise UsageError(f"a worker could not load the kernel or the device: {crash}") from None
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def close(self) -> None:
-        self.kill()
-        self._executor.shutdown(cancel_futures=True)
-        self._heartbeat.close()
-
-    def _write_heartbeat(self) -> None:
-        os.pwrite(self._heartbeat.fileno(), worker.HEARTBEAT.pack(worker.NO_CASE, time.time()), 0)
+    worker: int
+    environment: dict[str, Any]
+    results: list[Result]
 
 
 class Pool:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    """Workers take turns at the `gpus`, which are values for CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, settings: Settings, gpus: Sequence[str] = ()) -> None:
+        self._settings, self._gpus = settings, gpus
         self._workers: list[Worker] = []
         self._engaged = 0
         """How many of them `results` is using."""
 
     def grow(self, count: int) -> None:
         while len(self._workers) < count:
-            self._workers.append(Worker(self._settings, self._environment()))
+            self._workers.append(self._new_worker(len(self._workers)))
 
-    def description(self) -> Any:
+    def description(self, index: int = 0) -> Any:
         """What `worker.open_session` returns."""
-        self.grow(1)
-        return self._workers[0].description()
+        self.grow(index + 1)
+        return self._workers[index].description()
 
-    def results(self, batches: Iterable[Batch]) -> Iterator[Result]:
+    def results(self, batches: Iterable[Batch]) -> Iterator[Delivery]:
+        self.grow(1)
         self._engaged = len(self._workers)
         try:
             yield from self._results(batches)
         finally:
             self._engaged = 0
 
-    def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
-        fresh = map(Job, batches)
-        waiting = deque(itertools.islice(fresh, 1))
-        running: dict[Future[Any], tuple[Worker, Job | None]] = {
-            member.opened: (member, None) for member in self._workers
-        }
-        idle: list[Worker] = []
-        while waiting or any(job for _, job in running.values()):
-            while idle and waiting:
-                member, due = idle.pop(), waiting.popleft()
-                running[member.submit(worker.run_batch, *due)] = member, due
-                waiting.extend(itertools.islice(fresh, not waiting))
-            done, _ = wait(running, _POLL_SECONDS, FIRST_COMPLETED)
-            for future, (member, job) in list(running.items()):
-                if future not in done:
-                    member.kill_if_overdue()
-                    continue
-                del running[future]
-                if job is None:
-                    member.description()
-                    idle.append(member)
-                    continue
-                results, is_usable = self._collect(member, future, job, waiting)
-                if is_usable:
-                    idle.append(member)
-                else:
-                    successor = self._replace(member)
-                    running[successor.opened] = successor, None
-                yield from results
-
     def with_session(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(session, *args)` in a worker. Raises Crash if that does not survive it."""
-        self.grow(self._engaged + 1)
+        self.description(self._engaged)
         member = self._workers[self._engaged]
-        member.description()
         try:
-            return member.outcome(member.submit(worker.with_session, function, *args))
+            value, is_usable = member.outcome(member.submit(worker.with_session, function, *args))
         except Crash:
             self._replace(member)
             raise
+        if not is_usable:
+            self._replace(member)
+        return value
 
     def close(self) -> None:
         for member in self._workers:
@@ -174,38 +75,77 @@ class Pool:
         while self._workers:
             self._workers.pop().close()
 
+    def _results(self, batches: Iterable[Batch]) -> Iterator[Delivery]:
+        fresh = map(Job, batches)
+        waiting = deque(itertools.islice(fresh, 1))
+        running: dict[Future[Any], tuple[Worker, Job | None]] = {
+            member.opened: (member, None) for member in self._workers
+        }
+        while waiting or any(job for _, job in running.values()):
+            wait(running, POLL_SECONDS, FIRST_COMPLETED)
+            finished = []
+            for future, (member, job) in list(running.items()):
+                if not future.done():
+                    member.enforce_limits()
+                    continue
+                del running[future]
+                if job is None:
+                    member.description()
+                    continue
+                results, is_usable = self._collect(member, future, job, waiting)
+                finished.append(
+                    Delivery(self._workers.index(member), member.description()[1], results)
+                )
+                if not is_usable:
+                    successor = self._replace(member)
+                    running[successor.opened] = successor, None
+            busy = {member for member, _ in running.values()}
+            for member in self._workers[: self._engaged]:
+                if waiting and member not in busy:
+                    due = waiting.popleft()
+                    future = member.submit(worker.run_batch, due.batch, not due.is_retry)
+                    running[future] = member, due
+                    waiting.extend(itertools.islice(fresh, not waiting))
+            # Only now, so that the workers are busy while the caller is.
+            yield from (each for each in finished if each.results)
+
     def _collect(
         self, member: Worker, future: Future[Any], job: Job, waiting: deque[Job]
     ) -> tuple[list[Result], bool]:
         """The results of a finished job. Whatever it left undone goes to `waiting`."""
         try:
             results, is_usable = member.outcome(future)
-            rest = job.batch[len(results) :]
+            undone = [job.batch[len(results) :]]
         except Crash as crash:
-            index, is_usable = member.heartbeat()[0], False
-            if index == worker.NO_CASE and job.pack:
-                results, rest = [], job.batch
+            index, is_usable = member.heartbeat.case, False
+            if index == worker.NO_CASE and not job.is_retry:
+                results, undone = [], [job.batch]
             else:
-                case = job.batch[max(index, 0)]
+                index = max(index, 0)
+                case = job.batch[index]
                 blank = pending(self._settings.operators()[case.program.op], case)
                 results = [replace(blank, reason=crash.reason, detail=str(crash))]
-                rest = tuple(other for other in job.batch if other is not case)
-        if rest:
-            waiting.append(Job(rest, pack=False))
+                # Apart, so that the next crash does not cost the earlier cases again.
+                undone = [job.batch[:index], job.batch[index + 1 :]]
+        waiting.extend(Job(rest, is_retry=True) for rest in undone if rest)
         return results, is_usable
 
     def _replace(self, member: Worker) -> Worker:
         member.close()
-        successor = Worker(self._settings, self._environment())
-        self._workers[self._workers.index(member)] = successor
-        return successor
+        index = self._workers.index(member)
+        self._workers[index] = self._new_worker(index)
+        return self._workers[index]
 
-    def _environment(self) -> dict[str, str]:
+    def _new_worker(self, index: int) -> Worker:
         # Workers share the cores and the GPU's memory.
         shared = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "OPENBLAS_NUM_THREADS": "1",
             "OMP_NUM_THREADS": "1",
         }
-        device = {"JAX_PLATFORMS": "cpu"} if self._settings.device == "cpu" else {}
-        return {name: value for name, value in shared.items() if name not in os.environ} | device
+        environment = {name: value for name, value in shared.items() if name not in os.environ}
+        if self._settings.device == "cpu":
+            environment["JAX_PLATFORMS"] = "cpu"
+        elif self._gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[index % len(self._gpus)]
+        return Worker(self._settings, environment)

@@ -10,7 +10,8 @@ from jaxval.core.case import CALL, JIT
 from jaxval.core.errors import require
 from jaxval.core.result import ERROR, Result
 from jaxval.runner.investigate import attempt
-from jaxval.runner.pool import Crash, Pool
+from jaxval.runner.pool import Pool
+from jaxval.runner.process import Crash
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Kernel

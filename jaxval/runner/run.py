@@ -1,26 +1,21 @@
 """One run, in this process or in workers, behind one interface."""
 
-import math
-import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Self
-
-import psutil
 
 from jaxval.cases.saved import SavedCase
 from jaxval.core.result import Result
 from jaxval.runner import investigate
 from jaxval.runner.known import excused
+from jaxval.runner.machine import default_workers, gpus_to_share, usable_cores
 from jaxval.runner.plan import Batch, Plan, make_plan
-from jaxval.runner.pool import Crash, Pool
+from jaxval.runner.pool import Pool
+from jaxval.runner.process import DEATHS, Crash
 from jaxval.runner.session import Session, kernel_interfaces
 from jaxval.runner.settings import Settings
 from jaxval.targets.cache import cache_limit, prune_cache
 from jaxval.targets.interface import Interface
-
-_MOST_WORKERS = 16
-_BYTES_PER_WORKER = 2**30
 
 
 class Run:
@@ -31,6 +26,8 @@ class Run:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.workers: dict[str, dict[str, Any]] = {}
+        """By name, the environment of each GPU or cluster worker that has given results."""
         cache_limit()
 
     @property
@@ -41,6 +38,7 @@ class Run:
             "seed": settings.seed,
             "cases": self.plan.size,
             "settings": settings.to_json(),
+            "workers": dict(self.workers),
         }
 
     def results(self, batches: Iterable[Batch] | None = None) -> Iterator[Result]:
@@ -55,8 +53,21 @@ class Run:
     def shrunk(self, failure: Result) -> SavedCase:
         raise NotImplementedError
 
+    def unshrunk(self, failure: Result) -> SavedCase:
+        return investigate.unshrunk(self.settings, failure, self.environment["arrays"])
+
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         raise NotImplementedError
+
+    def _credited(
+        self, worker: str, environment: dict[str, Any], results: list[Result]
+    ) -> list[Result]:
+        """Records the worker. If it is unlike the one in the header, its failures name it."""
+        self.workers[worker] = environment
+        if environment == self.environment:
+            return results
+        note = f"ran on {environment['device']['name']} (worker {worker})"
+        return [replace(r, notes=(*r.notes, note)) if r.failed else r for r in results]
 
     def __enter__(self) -> Self:
         return self
@@ -84,30 +95,38 @@ class LocalRun(Run):
 class IsolatedRun(Run):
     def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
         super().__init__(settings)
-        self._pool = Pool(settings)
+        gpus = [] if settings.device == "cpu" else gpus_to_share()
+        self._gpus = gpus if len(gpus) > 1 else []
+        self._pool, self._is_closed = Pool(settings, self._gpus), False
         try:
             self._pool.grow(1)
             self.plan = plan or make_plan(settings, self._interfaces())
-            self._pool.grow(min(settings.workers or _default_workers(), len(self.plan.groups)))
+            count = settings.workers or max(default_workers(), len(gpus))
+            self._pool.grow(min(count, len(self.plan.groups)))
             self.environment = self._pool.description()[1]
         except BaseException:
             self._pool.close()
             raise
 
     def shrunk(self, failure: Result) -> SavedCase:
-        if failure.reason not in ("crash", "timeout"):
-            try:
-                return self._pool.with_session(investigate.shrunk, failure)
-            except Crash:
-                pass
-        return investigate.unshrunk(self.settings, failure, self.environment["arrays"])
-
-    def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
-        return self._pool.results(batches)
+        try:
+            return shrunk_in(self._pool, failure) or self.unshrunk(failure)
+        finally:
+            if self._is_closed:  # a report may ask long after the run
+                self._pool.close()
 
     def close(self) -> None:
+        self._is_closed = True
         self._pool.close()
         super().close()
+
+    def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
+        for index, environment, results in self._pool.results(batches):
+            if self._gpus and environment["device"]["platform"] != "cpu":
+                gpu = self._gpus[index % len(self._gpus)]
+                yield from self._credited(f"gpu {gpu}", environment, results)
+            else:
+                yield from results
 
     def _interfaces(self) -> dict[str, Interface]:
         if self.settings.kernel is None:
@@ -116,16 +135,9 @@ class IsolatedRun(Run):
         return self._pool.description()[0]
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, a container's quota included."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
-
-
-def _default_workers() -> int:
-    fitting = psutil.virtual_memory().available // _BYTES_PER_WORKER
-    return max(min(usable_cores(), fitting, _MOST_WORKERS), 1)
+def shrunk_in(pool: Pool, failure: Result) -> SavedCase | None:
+    """None if the failure kills workers, or if shrinking it does."""
+    try:
+        return None if failure.reason in DEATHS else pool.with_session(investigate.shrunk, failure)
+    except Crash:
+        return None

@@ -42,6 +42,8 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
     """Seconds that one case may take in a worker process."""
     known: tuple[KnownFailure, ...] = ()
+    shard: tuple[int, int] | None = None
+    """Which part of the run, counted from 1, and of how many."""
 
     def __post_init__(self) -> None:
         choose("suite", self.suite, SUITES)
@@ -56,6 +58,9 @@ class Settings:
         require(self.size >= 1, f"size must be at least 1, got {self.size}")
         require(self.workers is None or self.workers >= 1, "workers must be at least 1")
         require(self.timeout > 0, f"timeout must be positive, got {self.timeout}")
+        if self.shard:
+            index, count = self.shard
+            require(1 <= index <= count, f"shard {index}/{count} must be from 1/N to N/N")
         if self.kernel is None:
             require(self.arrays in (None, "jax"), f"arrays={self.arrays!r} needs a kernel")
         else:

@@ -1,0 +1,66 @@
+"""What this machine has to share among workers: cores, memory and GPUs."""
+
+import math
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from jaxval.core.errors import require
+
+_MOST_WORKERS = 16
+_BYTES_PER_WORKER = 2**30
+_SHARE_OF_MEMORY = 0.8
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, a container's quota included."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    quota = _container_limit("cpu.max")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def default_workers() -> int:
+    fitting = min(psutil.virtual_memory().available, _usable_memory()) // _BYTES_PER_WORKER
+    return max(min(usable_cores(), fitting, _MOST_WORKERS), 1)
+
+
+def worker_memory_limit() -> int:
+    """The bytes at which a worker is stopped, before the system stops something else."""
+    megabytes = os.environ.get("JAXVAL_WORKER_MB")
+    if megabytes is None:
+        return int(_SHARE_OF_MEMORY * _usable_memory())
+    require(megabytes.isdecimal(), f"JAXVAL_WORKER_MB must be a whole number, got {megabytes!r}")
+    return int(megabytes) * 2**20
+
+
+def gpus_to_share() -> list[str]:
+    """A value of CUDA_VISIBLE_DEVICES for each GPU. It may be empty if there is only one."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA reads the list up to its first invalid entry.
+        return [name.strip() for name in visible.partition("-1,")[0].split(",") if _is_gpu(name)]
+    if len(list(Path("/dev").glob("nvidia[0-9]*"))) == 1:
+        return []  # nvidia-smi can take a second
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return listing.stdout.split()
+
+
+def _is_gpu(name: str) -> bool:
+    return name.strip().isdecimal() or name.strip().startswith(("GPU-", "MIG-"))
+
+
+def _usable_memory() -> int:
+    return min([psutil.virtual_memory().total, *_container_limit("memory.max")])
+
+
+def _container_limit(name: str) -> list[int]:
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else []
+    return [] if "max" in words else list(map(int, words))
