@@ -15,7 +15,7 @@ from jaxval.core.dtypes import FLOAT32, FloatFormat
 from jaxval.core.quantized import QArray
 
 DEFAULT_BUDGET = 4
-_WIDER_BUDGETS = {"tanh": 8, "logistic": 8, "erf": 16, "erfc": 16, "pow": 16}
+_WIDER_BUDGETS = {"tanh": 8, "logistic": 8, "expm1": 8, "erf": 16, "erfc": 16, "pow": 16}
 
 
 def budget(name: str) -> int:

@@ -116,12 +116,15 @@ def enclose_quotient(x: Any, y: Any, model: Model) -> Enclosure:
 
 def enclose_power(x: Any, y: Any, model: Model) -> Enclosure:
     power = enclose_pair(FUNCTIONS["pow"], x, y, model)
-    flushed = None if isinstance(x, QArray) else flushable(np.asarray(x, np.float64), model)
-    if flushed is not None:
-        # powf scales a subnormal base up and corrects the exponent, so a flush leaves 2^-150.
-        base = np.copysign(FLOAT32.smallest / 2, np.asarray(x, np.float64))
-        result = FUNCTIONS["pow"](base, np.asarray(y, np.float64))
-        power = power.also(result, result, flushed)
+    if not isinstance(x, QArray):
+        base, exponent = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        # An exponent of ±1/2 may be taken for a square root, which -inf does not have.
+        power = power.also_nan((base == -np.inf) & (np.abs(exponent) == 0.5))
+        flushed = flushable(base, model)
+        if flushed is not None:
+            # A flush inside the C library's powf leaves a base of 2^-150, not zero.
+            result = FUNCTIONS["pow"](np.copysign(FLOAT32.smallest / 2, base), exponent)
+            power = power.also(result, result, flushed)
     return power.widened(functools.partial(evaluation_error, "pow"))
 
 
@@ -166,10 +169,3 @@ def enclose_comparison(function: Function, x: Any, y: Any, model: Model) -> Encl
     when_equal = float(function(np.array(0), np.array(0)))
     may_meet = np.abs(a.value - b.value) <= radius_of(a) + radius_of(b)
     return result.also(when_equal, when_equal, may_meet)
-
-
-def enclose_truncated(real: Array) -> Enclosure:
-    """`real` cut to an int32. Where there is no such integer, any will do."""
-    whole = np.trunc(real)
-    unspecified = ~((whole >= -(2.0**31)) & (whole < 2.0**31))
-    return exactly(np.where(unspecified, 0.0, whole)).also(-np.inf, np.inf, unspecified)

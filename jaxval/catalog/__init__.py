@@ -18,7 +18,9 @@ _FAMILIES = (
     "shaping",
     "indexing",
     "unary",
+    "activation",
     "binary",
+    "conversion",
 )
 _registered: dict[str, Operator] = {}
 

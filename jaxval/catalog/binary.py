@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds import pairs
+from jaxval.bounds.conversion import enclose_truncated
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.selection import enclose_moved
@@ -59,7 +60,7 @@ def _arithmetic(name: str, of_reals: Bound, **changes: Any) -> Operator:
         if name not in binary.FRACTIONAL:
             return exactly(getattr(binary, name)(*call.inputs))
         reals = (np.asarray(x, np.float64) for x in call.inputs)
-        return pairs.enclose_truncated(binary.FUNCTIONS[name](*reals))
+        return enclose_truncated(binary.FUNCTIONS[name](*reals))
 
     return _record(name, bound, **changes)
 

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 from jaxval.bounds.elementary import enclose_function, evaluation_error
 from jaxval.bounds.enclosure import Enclosure
@@ -22,13 +23,14 @@ _FLOAT_FILLS = (
     *("normal", "binades", "span", "special", "moderate", "ties", "landmarks", "near_one"),
     *("subnormal", "limits"),
 )
-_CODE_FILLS = (
+CODE_FILLS = (
     *("uniform", "high", "ties", "saturating", "same", "outside", "shifted", "coarse", "low"),
     "narrow",
 )
+_BARE_CODES = Invalid("x has dtype int8", ((3,),), dtype="int8")
 
 
-def _sketches() -> Iterator[Sketch]:
+def sketches() -> Iterator[Sketch]:
     yield Sketch(((2, 3, 5, 7),))
     for shape in (
         (4099,),
@@ -44,7 +46,7 @@ def _sketches() -> Iterator[Sketch]:
     yield Sketch(((),), needs="empty")
 
 
-def _variations(random: Random) -> Iterator[Sketch]:
+def variations(random: Random) -> Iterator[Sketch]:
     for rank, choices in itertools.product((1, 2, 3, 4), (common.PAST_A_TILE, common.AROUND_TILES)):
         for axis in range(rank):
             sizes = [
@@ -55,6 +57,18 @@ def _variations(random: Random) -> Iterator[Sketch]:
         yield Sketch(((size,),))
 
 
+def record(name: str, reference: Callable[..., Any], **changes: Any) -> Operator:
+    """The record of an operator that takes one tensor, element by element."""
+    fields: dict[str, Any] = {
+        "sketches": sketches,
+        "variations": variations,
+        "fills": common.by_dtype(_FLOAT_FILLS, CODE_FILLS),
+        "growth": lambda shapes, attrs: ((1,) * len(shapes[0]),),
+        "split": blocks.elementwise,
+    }
+    return Operator(name=name, reference=reference, **fields | changes)
+
+
 def _operator(
     name: str,
     span: tuple[float, float] = (-100.0, 100.0),
@@ -63,6 +77,7 @@ def _operator(
     linear: bool = False,
     domain_start: float | None = None,
     slope: float | None = None,
+    arithmetics: tuple[str, ...] = (),
 ) -> Operator:
     """`linear` marks a function that keeps magnitudes, and so suits integers and fixed point."""
     reference = getattr(unary, name)
@@ -79,31 +94,38 @@ def _operator(
             else result
         )
 
-    return Operator(
-        name=name,
-        reference=reference,
+    invalid = [_BARE_CODES]
+    if arithmetics:
+        invalid.append(Invalid("Did you mean 'acl'", ((3,),), {"arithmetic": "ACL"}, "qasymm8"))
+    return record(
+        name,
+        reference,
         bound=bound,
         dtypes=(*FLOATS, *["int32"] * linear, *QUANTIZED),
-        arithmetics=ACL_ARITHMETICS,
-        invalid=(
-            Invalid("x has dtype int8", ((3,),), dtype="int8"),
-            Invalid("Did you mean 'acl'", ((3,),), {"arithmetic": "ACL"}, "qasymm8"),
-        ),
-        sketches=_sketches,
-        variations=_variations,
-        fills=common.by_dtype(_FLOAT_FILLS, _CODE_FILLS),
+        arithmetics=arithmetics,
+        invalid=tuple(invalid),
         inputs=filled_alike(span=span),
-        growth=lambda shapes, attrs: ((1,) * len(shapes[0]),),
-        split=blocks.elementwise,
     )
 
 
+_of_acl = functools.partial(_operator, arithmetics=ACL_ARITHMETICS)
+
 OPERATORS = [
-    _operator("exp", (-20.0, 20.0)),
-    _operator("log", (0.0, 16.0), domain_start=0.0),
-    _operator("rsqrt", (0.0, 16.0), domain_start=0.0),
-    _operator("neg", exact=True, linear=True),
-    _operator("abs", exact=True, linear=True),
-    _operator("sin", slope=1.0),
-    _operator("round", exact=True),
+    _of_acl("exp", (-20.0, 20.0)),
+    _of_acl("log", (0.0, 16.0), domain_start=0.0),
+    _of_acl("rsqrt", (0.0, 16.0), domain_start=0.0),
+    _of_acl("neg", exact=True, linear=True),
+    _of_acl("abs", exact=True, linear=True),
+    _of_acl("sin", slope=1.0),
+    _of_acl("round", exact=True),
+    _operator("cos", slope=1.0),
+    _operator("sqrt", (0.0, 16.0), domain_start=0.0),
+    _operator("erf", (-4.5, 4.5)),
+    _operator("log1p", (-1.0, 4.0), domain_start=-1.0),
+    _operator("expm1", (-18.0, 18.0)),
+    _operator("reciprocal", (-4.0, 4.0)),
+    _operator("floor", exact=True),
+    _operator("ceil", exact=True),
+    _operator("tanh", (-10.0, 10.0)),
+    _operator("logistic", (-20.0, 20.0)),
 ]

@@ -1,6 +1,7 @@
 """The operators, jitted. Each has the signature of its namesake in `jaxval.reference`."""
 
 from jaxval.ops.binary import *  # noqa: F403
+from jaxval.ops.conversion import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403
 from jaxval.ops.indexing import *  # noqa: F403
 from jaxval.ops.linear import *  # noqa: F403

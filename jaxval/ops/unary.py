@@ -1,20 +1,40 @@
 """Elementwise functions of one tensor."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
+from jaxval.core.activations import Activation
 from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.ops.activations import activate
+from jaxval.ops.elementwise import Function, in_float32, published
 from jaxval.ops.jitted import jitted
 from jaxval.ops.tables import map_codes
 from jaxval.quant.wide import round32
 
-__all__ = ["abs", "exp", "log", "neg", "round", "rsqrt", "sin"]
-
-Function = Callable[[jax.Array], jax.Array]
+__all__ = [
+    "abs",
+    "activation",
+    "ceil",
+    "cos",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "log",
+    "log1p",
+    "logistic",
+    "neg",
+    "reciprocal",
+    "round",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "tanh",
+]
 
 
 def _unary(
@@ -28,26 +48,13 @@ def _unary(
             return map_codes(chosen, x, out_qinfo, arithmetic)
         return function(x)
 
-    operator.__name__ = operator.__qualname__ = name
-    operator.__doc__ = doc
-    return jitted(operator)
+    return published(operator, name, doc)
 
 
-def _in_float32(function: Function) -> Function:
-    """Half types are computed in float32 and rounded once."""
-
-    def widened(x: jax.Array) -> jax.Array:
-        if x.dtype.itemsize > 2:
-            return function(x)
-        return lax.convert_element_type(function(lax.convert_element_type(x, np.float32)), x.dtype)
-
-    return widened
-
-
-exp = _unary("exp", "e^x.", _in_float32(lax.exp))
-log = _unary("log", "The natural logarithm.", _in_float32(lax.log))
-rsqrt = _unary("rsqrt", "1 / sqrt(x).", _in_float32(lax.rsqrt), lambda x: 1 / round32(lax.sqrt(x)))
-sin = _unary("sin", "The sine, of radians.", _in_float32(lax.sin))
+exp = _unary("exp", "e^x.", in_float32(lax.exp))
+log = _unary("log", "The natural logarithm.", in_float32(lax.log))
+rsqrt = _unary("rsqrt", "1 / sqrt(x).", in_float32(lax.rsqrt), lambda x: 1 / round32(lax.sqrt(x)))
+sin = _unary("sin", "The sine, of radians.", in_float32(lax.sin))
 neg = _unary("neg", "-x. int32 wraps.", lax.neg)
 abs = _unary("abs", "|x|. int32 wraps.", lax.abs)
 round = _unary(
@@ -55,3 +62,28 @@ round = _unary(
     "The nearest integer, ties to even.",
     lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
 )
+cos = _unary("cos", "The cosine, of radians.", in_float32(lax.cos))
+sqrt = _unary("sqrt", "The square root.", in_float32(lax.sqrt))
+erf = _unary("erf", "The error function.", in_float32(lax.erf))
+log1p = _unary("log1p", "log(1 + x).", in_float32(lax.log1p))
+expm1 = _unary("expm1", "exp(x) - 1.", in_float32(lax.expm1))
+reciprocal = _unary("reciprocal", "1 / x.", in_float32(lax.reciprocal))
+floor = _unary("floor", "The largest integer that is at most x.", lax.floor)
+ceil = _unary("ceil", "The smallest integer that is at least x.", lax.ceil)
+tanh = _unary("tanh", "The hyperbolic tangent.", in_float32(lax.tanh))
+logistic = _unary("logistic", "1 / (1 + exp(-x)).", in_float32(lax.logistic))
+
+
+@jitted
+def activation(
+    x: Any,
+    *,
+    activation: Activation,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """An activation on its own: a name, or (name, a, b)."""
+    function = functools.partial(activate, activation=activation)
+    if isinstance(x, QArray):
+        return map_codes(function, x, out_qinfo, arithmetic)
+    return in_float32(function)(x)

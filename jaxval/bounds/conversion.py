@@ -1,0 +1,53 @@
+"""Results that are their input, in another dtype."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure, around, exactly
+from jaxval.bounds.grid import Array, FloatGrid
+from jaxval.bounds.model import Model
+from jaxval.bounds.operands import flushable
+from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, code_range
+from jaxval.core.quantized import QArray
+from jaxval.reference.quantization import real_values
+
+
+def enclose_dequantized(x: QArray) -> Enclosure:
+    """scale * (code - zero_point) in float32, or the difference of the two products."""
+    value = real_values(x)
+    offset = abs(x.qinfo.zero_point) * x.qinfo.scale
+    return around(value, 2 * FLOAT32.unit * (np.abs(value) + offset))
+
+
+def enclose_requantized(x: QArray) -> Enclosure:
+    return replace(enclose_dequantized(x), multiplier=x.qinfo.scale)
+
+
+def enclose_cast(x: np.ndarray, to: str, model: Model) -> Enclosure:
+    values = np.asarray(x, np.float64)
+    if to == "int32":
+        return enclose_truncated(values)
+    if to == "bool":
+        flushed = flushable(values, model)
+        return exactly(values != 0).also(0.0, 0.0, flushed is not None and flushed)
+    result = exactly(_to_nearest_even(values, FORMATS[to]), signed_zero=True)
+    if x.dtype != np.int32:
+        flushed = flushable(values, model)
+        return result.also(0.0, 0.0, flushed is not None and flushed)
+    # Few processors convert an integer to a half type without passing through float32.
+    twice = _to_nearest_even(_to_nearest_even(values, FLOAT32), FORMATS[to])
+    return result.also(twice, twice, twice != result.value)
+
+
+def enclose_truncated(real: Array) -> Enclosure:
+    """`real` cut to an int32. Where there is no such integer, any will do."""
+    whole, (lowest, highest) = np.trunc(real), code_range(np.int32)
+    unspecified = ~((whole >= lowest) & (whole <= highest))
+    return exactly(np.where(unspecified, 0.0, whole)).also(-np.inf, np.inf, unspecified)
+
+
+def _to_nearest_even(values: Array, format: FloatFormat) -> Array:
+    grid = FloatGrid(format)
+    spacing = grid.spacing(values)
+    return grid.limit(np.rint(values / spacing) * spacing)
