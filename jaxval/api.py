@@ -12,6 +12,7 @@ from jaxval.core.quantized import on_host
 from jaxval.core.result import ERROR, Result
 from jaxval.report.diagnosis import Evidence
 from jaxval.report.report import Report
+from jaxval.report.text import GROUPS_SHOWN
 from jaxval.runner.judge import checked_arrays, judge
 from jaxval.runner.known import KnownSource
 from jaxval.runner.run import IsolatedRun, LocalRun
@@ -80,8 +81,9 @@ def check(
 def run_to_report(settings: Settings, isolate: bool = False) -> Report:
     with (IsolatedRun if isolate else LocalRun)(settings) as run:
         order = {case.id: index for index, case in enumerate(run.plan.cases())}
-        report = Report(run.header, sorted(run.results(), key=lambda r: order[r.id]), run.shrunk)
-        for group in report.groups if isolate else ():
+        results = sorted(run.results(), key=lambda result: order[result.id])
+        report = Report(run.header, results, run.shrunk, run.unshrunk)
+        for group in report.groups[:GROUPS_SHOWN] if isolate else ():
             report.shrunk(group.leader)
     return report
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from jaxval.cli import listing, probe, replay, run, sweep
+from jaxval.cli import listing, probe, replay, run, stored, sweep
 
 app = typer.Typer(
     help="Is this tensor kernel right, on this device?\n\n"
@@ -16,5 +16,8 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("list")(listing.list_operators)
 app.command("replay")(replay.replay)
+app.command("show")(stored.show)
+app.command("diff")(stored.diff)
+app.command("merge")(stored.merge)
 app.command("probe")(probe.probe)
 app.command("sweep")(sweep.sweep)

@@ -1,11 +1,13 @@
 """The options that several subcommands share."""
 
 import ast
+import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from jaxval.core.errors import require
+from jaxval.core.errors import UsageError, require
 
 Suite = Annotated[str, Option(help="quick, full, acl or acl-nightly.")]
 Ops = Annotated[
@@ -46,11 +48,23 @@ Operands = Annotated[
     str | None, Option(help="tf32 or bfloat16, if operands are narrowed on purpose.")
 ]
 Algorithm = Annotated[str | None, Option(help="winograd or fft, for such a convolution.")]
+Known = Annotated[
+    Path | None, Option(metavar="FILE", help="Known failures: a pattern and a reason a line.")
+]
 
 
 def names(values: list[str] | None) -> tuple[str, ...]:
     """The values of a repeatable option, which may also be separated by commas."""
     return tuple(name.strip() for value in values or () for name in value.split(","))
+
+
+def parse_shard(shard: str | None) -> tuple[int, int] | None:
+    if shard is None:
+        return None
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
+    if not found:
+        raise UsageError(f"--shard takes I/N, as in 1/4, got {shard!r}")
+    return int(found[1]), int(found[2])
 
 
 def parse_pins(pins: list[str] | None) -> dict[str, Any]:

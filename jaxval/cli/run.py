@@ -1,21 +1,12 @@
 """`jaxval run`"""
 
-import contextlib
-import sys
-import tempfile
 import time
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from jaxval.cli import options
-
-if TYPE_CHECKING:
-    from jaxval.core.result import Result
-    from jaxval.report.summary import Summary
-    from jaxval.runner.run import Run
 
 
 def run(
@@ -33,6 +24,12 @@ def run(
     operands: options.Operands = None,
     algorithm: options.Algorithm = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
+    known: options.Known = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run part I of N, from 1.")] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
     cache: Annotated[bool, Option(help="Keep compiled programs on disk.")] = True,
     pack: Annotated[bool, Option(help="Compile several programs as one.")] = True,
     workers: Annotated[int | None, Option(help="Processes. By default, one a core.")] = None,
@@ -42,10 +39,8 @@ def run(
     """Run a suite on jaxval's operators or on your kernel, and judge every element."""
     started = time.monotonic()
     from jaxval.bounds.model import Model
-    from jaxval.report import text
-    from jaxval.report.summary import Summary
-    from jaxval.runner.journal import Journal, require_unused
-    from jaxval.runner.run import IsolatedRun
+    from jaxval.cli.running import carry_out
+    from jaxval.runner.known import load_known
     from jaxval.runner.settings import Settings
 
     settings = Settings(
@@ -65,49 +60,7 @@ def run(
         pack=pack,
         workers=workers,
         timeout=timeout,
+        known=load_known(known),
+        shard=options.parse_shard(shard),
     )
-    if out:
-        require_unused(out)
-    summary = Summary()
-    with IsolatedRun(settings) as running:
-        print(text.heading(running.header), end="\n\n", flush=True)
-        with Journal(out, running.header) if out else contextlib.nullcontext() as journal:
-            for result in with_progress(running.results(), running.plan.size):
-                summary.add(result)
-                if journal:
-                    journal.add(result)
-        print(text.table(summary), end="\n\n", flush=True)
-        _show_failures(running, summary, out)
-    print(
-        *text.notes(summary), f"{summary.verdict} in {time.monotonic() - started:.1f} s", sep="\n"
-    )
-    raise Exit(summary.exit_status)
-
-
-def with_progress(results: Iterable["Result"], total: int) -> Iterator["Result"]:
-    if not sys.stderr.isatty():
-        yield from results
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        yield from progress.track(results, total, description="judging")
-
-
-def _show_failures(running: "Run", summary: "Summary", out: Path | None) -> None:
-    from jaxval.report import text
-    from jaxval.runner.investigate import unshrunk
-    from jaxval.runner.journal import save_failure
-
-    for index, group in enumerate(summary.groups):
-        out = out or Path(tempfile.mkdtemp(prefix="jaxval-"))
-        if index < text.GROUPS_SHOWN:
-            saved = running.shrunk(group.leader)
-            print(text.group_text(group, saved, save_failure(out, saved)), end="\n\n", flush=True)
-        else:
-            saved = unshrunk(running.settings, group.leader, running.environment["arrays"])
-            print(
-                f"{group.title}\n  replay: {text.replay_command(saved, save_failure(out, saved))}\n"
-            )
+    carry_out(settings, cluster, out, resume, started)

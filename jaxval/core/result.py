@@ -1,14 +1,24 @@
 """The verdict on one case."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxval.core.case import Case
-from jaxval.core.encoding import to_json
+from jaxval.core.encoding import attribute_from_json, to_json
 
 PASS, FAIL, ERROR = "pass", "fail", "error"
 UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
 STATUSES = (PASS, FAIL, ERROR, UNSUPPORTED, INCONCLUSIVE, KNOWN)
+
+
+class Picture(NamedTuple):
+    """How dense the wrong elements are, a digit for each bin: 0 is none of it and 9 all."""
+
+    axes: tuple[tuple[str, int, str], ...]
+    """The name, the size and the digits of each."""
+    plane: str
+    """Which two axes `rows` shows."""
+    rows: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Mismatch:
     expected: float
     bound: float
     where: str = ""
+    picture: Picture | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return (
@@ -35,7 +46,8 @@ class Mismatch:
         numbers: dict[str, Any] = {
             name: float(data[name]) for name in ("actual", "expected", "bound")
         }
-        return cls(**{**data, **numbers, "index": tuple(data["index"])})
+        picture = data.get("picture") and Picture(*attribute_from_json(data["picture"]))
+        return cls(**{**data, **numbers, "index": tuple(data["index"]), "picture": picture})
 
 
 @dataclass(frozen=True)

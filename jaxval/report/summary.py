@@ -1,13 +1,21 @@
 """Counts and groups of failures, kept in memory that does not grow with the results."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.encoding import compact
-from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, Result
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED, Result
 from jaxval.runner.known import KnownFailure
+
+_EXAMPLES = 10
+_DTYPES = (*FLOATS, *QUANTIZED)
+
+
+def dtype_order(dtype: str) -> tuple[int, str]:
+    return _DTYPES.index(dtype) if dtype in _DTYPES else len(_DTYPES), dtype
 
 
 @dataclass
@@ -19,6 +27,16 @@ class Tally:
         self.counts[result.status] += 1
         if result.status != INCONCLUSIVE:
             self.worst_share = max(self.worst_share, result.share)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.counts[FAIL] or self.counts[ERROR])
+
+    @property
+    def status(self) -> str:
+        """The most telling of the statuses that occur."""
+        ranked = (FAIL, ERROR, KNOWN, PASS, INCONCLUSIVE)
+        return next((status for status in ranked if self.counts[status]), UNSUPPORTED)
 
     def __str__(self) -> str:
         parts = [f"{self.counts[status]} {status}" for status in STATUSES if self.counts[status]]
@@ -35,10 +53,13 @@ class Group:
     dtypes: set[str] = field(default_factory=set)
     shared: set[tuple[str, Any]] | None = None
     """What all of their cases have in common."""
+    examples: list[str] = field(default_factory=list)
+    """The first few ids."""
 
     def add(self, result: Result) -> None:
         self.count += 1
         self.dtypes.add(result.dtype)
+        self.examples = sorted([*self.examples, result.id])[:_EXAMPLES]
         self.leader = min(self.leader, result, key=_plainness)
         traits = set()
         if result.case:
@@ -53,9 +74,8 @@ class Group:
     @property
     def title(self) -> str:
         cases = f"{self.count} case{'s' * (self.count > 1)}"
-        return (
-            f"{self.leader.op} ({', '.join(sorted(self.dtypes))}): {self.leader.reason} in {cases}"
-        )
+        dtypes = ", ".join(sorted(self.dtypes, key=dtype_order))
+        return f"{self.leader.op} ({dtypes}): {self.leader.reason} in {cases}"
 
     @property
     def pattern(self) -> str:
@@ -69,20 +89,26 @@ def _plainness(result: Result) -> tuple[bool, int, str]:
 
 
 class Summary:
-    def __init__(self, known: Iterable[Sequence[str]] = ()) -> None:
-        self.known: dict[KnownFailure, Tally] = {KnownFailure(*entry): Tally() for entry in known}
+    def __init__(self, header: Mapping[str, Any] | None = None) -> None:
+        """`header` is what `run.json` holds."""
+        settings = header["settings"] if header else {}
+        self._due = header.get("cases", 0) if header else 0
+        self._is_shard = bool(settings.get("shard"))
+        self.known = {KnownFailure(*entry): Tally() for entry in settings.get("known", ())}
         """The results that each entry matches."""
         self.total = Tally()
         self.cells: dict[tuple[str, str], Tally] = {}
         """By operator and dtype."""
+        self.layout_cells: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
+        """By operator, layout and dtype."""
         self.notes: Counter[str] = Counter()
         """Remarks on the results that did not fail."""
         self._groups: dict[tuple[str, str, str], Group] = {}
         self._passed_ordinary = False
 
     @classmethod
-    def of(cls, results: Iterable[Result], known: Iterable[Sequence[str]] = ()) -> "Summary":
-        summary = cls(known)
+    def of(cls, results: Iterable[Result], header: Mapping[str, Any] | None = None) -> "Summary":
+        summary = cls(header)
         for result in results:
             summary.add(result)
         return summary
@@ -93,6 +119,7 @@ class Summary:
             if entry.matches(result.id):
                 tally.add(result)
         self.cells.setdefault((result.op, result.dtype), Tally()).add(result)
+        self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self._passed_ordinary |= result.status == PASS and result.ordinary
         if result.failed:
             group = Group(result)
@@ -114,11 +141,17 @@ class Summary:
 
     @property
     def failed(self) -> bool:
-        return bool(self.total.counts[FAIL] or self.total.counts[ERROR])
+        return self.total.failed
+
+    @property
+    def is_complete(self) -> bool:
+        return self.total.counts.total() >= self._due
 
     @property
     def ok(self) -> bool:
-        return not self.failed and self._passed_ordinary
+        # Whether anything passed on ordinary inputs is a question for all the shards together.
+        is_judged = self._passed_ordinary or self._is_shard
+        return self.is_complete and not self.failed and is_judged
 
     @property
     def exit_status(self) -> int:
@@ -126,6 +159,8 @@ class Summary:
 
     @property
     def verdict(self) -> str:
+        if not self.is_complete:
+            return f"INCOMPLETE: {self.total.counts.total()} of {self._due} cases ({self.total})"
         if self.ok or self.failed:
             return f"{'ok' if self.ok else 'FAILED'}: {self.total}"
         return f"NOT OK: nothing passed on ordinary inputs ({self.total})"

@@ -1,42 +1,140 @@
-"""The folder of a run: `run.json`, `results.jsonl` and `failures/`."""
+"""Writes the folder of a run: `run.json`, `results.jsonl` and `failures/`."""
 
+import contextlib
+import errno
+import fcntl
 import json
+import os
 import re
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from jaxval.cases.saved import SavedCase
-from jaxval.core.errors import require
+from jaxval.core.errors import UsageError, require
 from jaxval.core.result import Result
-
-FORMAT = 1
+from jaxval.runner.stored import FORMAT, HEADER, RESULTS, StoredRun, differences
 
 
 def require_unused(folder: Path) -> None:
+    is_run = (folder / HEADER).exists()
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} exists and is not an empty folder: remove it or name another",
+        f"{folder} exists and is not an empty folder: remove it or name another"
+        + ", or finish its run with --resume" * is_run,
     )
 
 
-class Journal:
-    """Appends each result as it comes."""
+def can_resume(folder: Path) -> bool:
+    """Whether a run has begun there. If not, one may begin: a kill has left nothing of value."""
+    if (folder / HEADER).exists():
+        return True
+    leftovers = (folder / RESULTS, _draft(folder / HEADER))
+    if leftovers[0].exists() and not leftovers[0].stat().st_size:
+        for path in leftovers:
+            path.unlink(missing_ok=True)
+    require_unused(folder)
+    return False
 
-    def __init__(self, folder: Path, header: dict[str, Any]) -> None:
-        require_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "run.json").write_text(json.dumps({"format": FORMAT, **header}, indent=1) + "\n")
-        self._file = (folder / "results.jsonl").open("x", buffering=1, encoding="utf-8")
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file and the cause, if it cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        hint = ". The disk is full: the results written so far are kept" * is_full
+        raise UsageError(f"cannot write {path}: {error.strerror or error}{hint}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[str]]:
+    """A text file that appears at `path` whole or not at all."""
+    draft = _draft(path)
+    try:
+        with writing(path):
+            with draft.open("w", encoding="utf-8") as file:
+                yield file
+            draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
+class Journal:
+    """Appends each result as it comes. With `resume`, it goes on from those in `folder`."""
+
+    def __init__(self, folder: Path, header: dict[str, Any], resume: bool = False) -> None:
+        self._folder, self._path = folder, folder / RESULTS
+        self._workers: dict[str, Any] = {}
+        if not resume:
+            require_unused(folder)
+        with writing(self._path):
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("a+b", buffering=0)
+        try:
+            self._lock()
+            if resume:
+                self._mend(header)
+            self.amend(header)
+        except BaseException:
+            self._file.close()
+            raise
 
     def add(self, result: Result) -> None:
-        self._file.write(json.dumps(result.to_json()) + "\n")
+        self._append(json.dumps(result.to_json()).encode() + b"\n")
+
+    def amend(self, header: dict[str, Any]) -> None:
+        """Writes `run.json` again, keeping the workers that it has named before."""
+        self._workers |= header.get("workers", {})
+        with replacing(self._folder / HEADER) as file:
+            json.dump({"format": FORMAT, **header, "workers": self._workers}, file, indent=1)
+            file.write("\n")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()
+    def __exit__(self, kind: object, *exception: object) -> None:
+        with self._file, writing(self._path):
+            if kind is None:
+                os.fsync(self._file.fileno())
+
+    def _append(self, data: bytes) -> None:
+        with writing(self._path):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another run is writing to {self._folder}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def _mend(self, header: dict[str, Any]) -> None:
+        """Checks that it is the same run, and cuts off a line that a kill has torn."""
+        stored = StoredRun(self._folder)
+        require_same_run(stored, header)
+        self._workers = stored.header.get("workers", {})
+        end = stored.intact_bytes()
+        self._file.truncate(end)
+        if end and os.pread(self._file.fileno(), 1, end - 1) != b"\n":
+            self._append(b"\n")
+
+
+def require_same_run(stored: StoredRun, header: dict[str, Any]) -> None:
+    changes = differences(stored.header, header)
+    require(
+        not changes,
+        f"cannot resume {stored.folder}, whose run was another:\n  " + "\n  ".join(changes),
+    )
 
 
 def file_stem(result: Result) -> str:
@@ -45,8 +143,18 @@ def file_stem(result: Result) -> str:
     return f"{readable}_{zlib.crc32(result.id.encode()):08x}"
 
 
+def failure_path(folder: Path, failure: Result) -> Path:
+    return folder / "failures" / f"{file_stem(failure)}.npz"
+
+
+def saved_failure(folders: Iterable[Path], failure: Result) -> SavedCase | None:
+    """The case that one of these runs has saved for `failure`."""
+    paths = (failure_path(folder, failure) for folder in folders)
+    return next((SavedCase.load(path) for path in paths if path.is_file()), None)
+
+
 def save_failure(folder: Path, saved: SavedCase) -> Path:
-    path = folder / "failures" / f"{file_stem(saved.result)}.npz"
+    path = failure_path(folder, saved.result)
     path.parent.mkdir(parents=True, exist_ok=True)
     saved.save(path)
     return path

@@ -19,6 +19,7 @@ from jaxval.core.errors import Violation
 from jaxval.core.quantized import QArray, values_of
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, UNSUPPORTED, Mismatch, Result
 from jaxval.report.location import describe_location
+from jaxval.report.picture import picture_of
 from jaxval.runner.examine import Arrays, as_tuple, examine
 
 WRONG_VALUES = "wrong values"
@@ -66,7 +67,8 @@ def judge(blank: Result, operator: Operator, call: Call, output: Any, model: Mod
         where = describe_location(finding.wrong, call.attrs.get("layout"))
         where = f"in output {finding.output}, {where}" if len(outputs) > 1 else where
         count = int(np.count_nonzero(finding.wrong))
-        mismatch = Mismatch(count, finding.wrong.size, *finding.worst[1:], where)
+        picture = picture_of(finding.wrong, call.attrs.get("layout"))
+        mismatch = Mismatch(count, finding.wrong.size, *finding.worst[1:], where, picture)
         return replace(blank, status=FAIL, reason=WRONG_VALUES, mismatch=mismatch, **fields)
     if finding.saturated or finding.zero_passes:
         why = (

@@ -99,7 +99,7 @@ class Feed:
         self._refusal: UsageError | None = None
         self._stream: Iterator[Result] = iter(())
         self._ready: dict[str, list[Result]] = defaultdict(list)
-        self._summary = Summary(settings.known)
+        self._summary = Summary({"settings": {"known": settings.known}})
         self._shrunk: set[tuple[str, ...]] = set()
         self._will_close = False
 
@@ -146,11 +146,11 @@ class Feed:
     def describe(self, group: Group) -> str:
         """Shrinking takes long, so only the first failure of each kind gets it."""
         if group.key in self._shrunk or len(self._shrunk) >= text.GROUPS_SHOWN:
-            return text.group_text(group)
+            return text.group_text(text.Failure(group))
         self._shrunk.add(group.key)
         saved = self.open().shrunk(group.leader)
         path = save_failure(Path(tempfile.mkdtemp(prefix="jaxval-")), saved)
-        return text.group_text(group, saved, path)
+        return text.group_text(text.Failure(group, saved, text.replay_command(saved, path)))
 
     def close_by(self, register: Callable[[Callable[[], None]], Any]) -> None:
         """Has the test framework stop the workers, even if it stops early itself."""

@@ -1,0 +1,65 @@
+"""How the subcommands that judge many cases record and print them."""
+
+import contextlib
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from typer import Exit
+
+from jaxval.core.result import Result
+from jaxval.report import text
+from jaxval.report.overview import PAGE, Overview
+from jaxval.report.summary import Summary
+from jaxval.runner.journal import Journal
+from jaxval.runner.stored import StoredRun
+
+
+def say(paragraph: str, end: str = "\n\n") -> None:
+    width = max(shutil.get_terminal_size((text.WIDTH, 24)).columns, text.WIDTH)
+    print(text.fitted(text.printable(paragraph), width), end=end, flush=True)
+
+
+def record(header: dict[str, Any], results: Iterable[Result], out: Path | None) -> Summary:
+    """Prints the heading, then sums up `results` and writes them to a new folder `out`."""
+    say(text.heading(header))
+    summary = Summary(header)
+    with Journal(out, header) if out else contextlib.nullcontext() as journal:
+        for result in with_progress(results, header["cases"]):
+            summary.add(result)
+            if journal:
+                journal.add(result)
+    return summary
+
+
+def conclude(overview: Overview, out: Path | None, started: float | None = None) -> NoReturn:
+    """Completes the folder `out`, prints the rest of the report and exits with its status."""
+    try:
+        if out:
+            overview.write_reports(out, StoredRun(out).results())
+        else:
+            overview.save_failures()
+    finally:  # a full disk must not cost the verdict
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            for paragraph in overview.paragraphs():
+                say(paragraph)
+    if out:
+        say(f"report: {out / PAGE}", end="\n")
+    took = "" if started is None else f" in {time.monotonic() - started:.1f} s"
+    say(overview.summary.verdict + took, end="\n")
+    raise Exit(overview.summary.exit_status)
+
+
+def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
+    if not sys.stderr.isatty():
+        yield from results
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        yield from progress.track(results, total, description="judging")

@@ -1,0 +1,205 @@
+"""A run as HTML that needs no script and no other file. Its size does not grow with the results."""
+
+import html
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
+from typing import Any
+
+from jaxval.core.result import Picture
+from jaxval.report import text
+from jaxval.report.summary import Summary, Tally, dtype_order
+
+_GROUPS_SHOWN = 300
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_PICTURE_WIDTH, _CELL_HEIGHT = 256, 12
+
+
+class Markup(str):
+    """Text that is HTML already. `element` escapes any other."""
+
+
+def element(tag: str, *content: object, **attributes: object) -> Markup:
+    """An attribute's name may end in an underscore. One whose value is None is left out."""
+    given = {name.rstrip("_"): value for name, value in attributes.items() if value is not None}
+    opening = "".join(f' {name}="{_escaped(str(value))}"' for name, value in given.items())
+    return Markup(f"<{tag}{opening}>{''.join(map(_escaped, filter(None, content)))}</{tag}>")
+
+
+def _escaped(value: object) -> str:
+    return value if isinstance(value, Markup) else html.escape(text.printable(str(value)))
+
+
+def page(header: dict[str, Any], summary: Summary, failures: Iterable[text.Failure]) -> str:
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        '<meta name="viewport" content="width=device-width">\n'
+        '<meta name="color-scheme" content="light dark">\n'
+        f"{element('title', 'jaxval: ', summary.verdict)}</head>\n"
+        f"<body>{fragment(header, summary, failures, links=True)}</body></html>\n"
+    )
+
+
+def fragment(
+    header: dict[str, Any], summary: Summary, failures: Iterable[text.Failure], links: bool = False
+) -> Markup:
+    """For a notebook, where several reports share one page and so cannot have `links`."""
+    title, _, subtitle = text.heading(header).partition("\n")
+    shown = list(itertools.islice(failures, _GROUPS_SHOWN))
+    anchors = {
+        (failure.group.leader.op, dtype): f"#group-{index}"
+        for index, failure in reversed(list(enumerate(shown if links else ())))
+        for dtype in failure.group.dtypes
+    }
+    hidden = len(summary.groups) - len(shown)
+    return element(
+        "div",
+        element("style", Markup(files(__package__).joinpath("page.css").read_text("utf-8"))),
+        element("h1", title),
+        element("p", subtitle, class_="faint"),
+        element("p", summary.verdict, class_="verdict ok" if summary.ok else "verdict"),
+        *(element("p", note) for note in text.notes(summary)),
+        *_grid(summary, anchors),
+        shown and element("h2", "Failures"),
+        *(_group(failure, index, links) for index, failure in enumerate(shown)),
+        hidden and element("p", f"results.jsonl has {text.counted(hidden, 'more group')}."),
+        _environment(header),
+        class_="jaxval",
+    )
+
+
+def _grid(summary: Summary, anchors: dict[tuple[str, str], str]) -> Iterator[Markup]:
+    dtypes = sorted({dtype for _, dtype in summary.cells}, key=dtype_order)
+    lines = sorted({(op, layout) for op, layout, _ in summary.layout_cells})
+    has_layouts = any(layout for _, layout in lines)
+    head = ["operator", *["layout"] * has_layouts, *dtypes]
+    rows = [
+        element(
+            "tr",
+            element("th", op),
+            has_layouts and element("th", layout, class_="faint"),
+            *(
+                _cell(summary.layout_cells.get((op, layout, dtype)), anchors.get((op, dtype)))
+                for dtype in dtypes
+            ),
+        )
+        for op, layout in lines
+    ]
+    yield element(
+        "p",
+        "A green cell shows its worst error as a share of the bound; above 1 would fail. "
+        "The small figure is the number of cases.",
+        class_="faint",
+    )
+    top = element("thead", element("tr", *(element("th", name) for name in head)))
+    yield element(
+        "div", element("table", top, element("tbody", *rows), class_="grid"), class_="scroll"
+    )
+
+
+def _cell(tally: Tally | None, anchor: str | None) -> Markup:
+    if tally is None:
+        return element("td")
+    label = text.outcome(tally)
+    return element(
+        "td",
+        element("span", tally.counts.total(), class_="faint"),
+        element("a", label, href=anchor) if anchor and tally.failed else label,
+        class_=tally.status,
+        style=f"--share:{min(tally.worst_share, 1):.0%}",
+        title=f"{tally}; worst error {text.share_text(tally.worst_share)} of its bound",
+    )
+
+
+def _group(failure: text.Failure, index: int, links: bool) -> Markup:
+    group, leader = failure.group, failure.group.leader
+    cause = leader.cause and element("div", f"Likely cause: {leader.cause}", class_="cause")
+    told = [
+        leader.id,
+        leader.detail,
+        str(leader.mismatch or ""),
+        *leader.notes,
+        failure.shrunk_text,
+    ]
+    others = [name for name in group.examples if name != leader.id]
+    words = element(
+        "div",
+        group.pattern and element("p", group.pattern),
+        element("pre", "\n".join(filter(None, told))),
+        failure.replay and element("pre", failure.replay, class_="command", title="replay"),
+        others
+        and element(
+            "details",
+            element("summary", f"{len(others)} of the {group.count - 1} others", class_="faint"),
+            element("pre", "\n".join(others)),
+        ),
+    )
+    picture = leader.mismatch and leader.mismatch.picture
+    return element(
+        "details",
+        element("summary", element("b", group.title), cause),
+        element(
+            "div",
+            words,
+            picture and _figure(picture),
+            class_="columns",
+            id=f"group-{index}" if links else None,
+        ),
+        class_="group",
+        open="" if index < text.GROUPS_SHOWN else None,
+    )
+
+
+def _figure(picture: Picture) -> Markup:
+    parts = [(f"Wrong elements, {picture.plane}", picture.rows)] if picture.rows else []
+    parts += [
+        (f"along {name} ({size})", (strip,)) for name, size, strip in picture.axes if size > 1
+    ]
+    return element(
+        "figure",
+        *(
+            part
+            for name, rows in parts
+            for part in (element("div", name, class_="faint"), _map(rows))
+        ),
+    )
+
+
+def _map(rows: Sequence[str]) -> Markup:
+    """A path for each shade, the faintest of which still stands out from the ground."""
+    squares: dict[str, list[str]] = {}
+    for y, row in enumerate(rows):
+        for x, shade in enumerate(row):
+            squares.setdefault(shade, []).append(f"M{x} {y}h1v1h-1z")
+    return element(
+        "svg",
+        *(
+            element("path", d="".join(squares[str(shade)]), opacity=f"{0.28 + 0.08 * shade:.2f}")
+            for shade in range(1, 10)
+            if str(shade) in squares
+        ),
+        viewBox=f"0 0 {len(rows[0])} {len(rows)}",
+        width=_PICTURE_WIDTH,
+        height=_CELL_HEIGHT * len(rows),
+        preserveAspectRatio="none",
+        role="img",
+        **{"shape-rendering": "crispEdges", "aria-label": "where the wrong elements lie"},
+    )
+
+
+def _environment(header: dict[str, Any]) -> Markup:
+    rows = [
+        element("tr", element("th", name), element("td", _described(value)))
+        for name, value in header.items()
+        if value not in ({}, None) and name != "format"
+    ]
+    summary = element("summary", "Device, versions and settings", class_="faint")
+    return element("details", summary, element("table", *rows))
+
+
+def _described(value: Any) -> str:
+    if not isinstance(value, dict):
+        return value if isinstance(value, str) else json.dumps(value)
+    return ", ".join(f"{name}: {json.dumps(item)}" for name, item in value.items())

@@ -1,0 +1,152 @@
+"""Reads the folder of a run, whole or broken off."""
+
+import json
+import types
+import typing
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from jaxval.core.encoding import check_format
+from jaxval.core.errors import UsageError, choose, require
+from jaxval.core.result import STATUSES, Result
+
+FORMAT = 1
+HEADER, RESULTS = "run.json", "results.jsonl"
+_LARGEST_RECORD = 2**24
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+# These change how fast the results come, and nothing else.
+_FREE_TO_CHANGE = ("workers", "settings.workers", "settings.cache", "format")
+_HEADER_TYPES = {
+    "device.platform": str,
+    "device.name": str,
+    "versions": dict,
+    "flags": dict,
+    "settings": dict,
+    "cases": int,
+}
+
+
+class StoredRun:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.parent if folder.name in (HEADER, RESULTS) else folder
+        path = self.folder / HEADER
+        require(path.is_file(), f"{self.folder} is not the folder of a run: it has no {HEADER}")
+        require(path.stat().st_size <= _LARGEST_RECORD, f"{path} is over 16 MiB")
+        try:
+            self.header: dict[str, Any] = json.loads(path.read_bytes())
+            check_format(self.header.get("format"), FORMAT, path)
+            _check_header(self.header)
+        except UsageError:
+            raise
+        except _MALFORMED as error:
+            raise UsageError(f"{path} is damaged: {_told(error)}") from None
+
+    def results(self) -> Iterator[Result]:
+        """One at a time, without a last line that was only partly written."""
+        return (result for result, _ in self._records())
+
+    def intact_bytes(self) -> int:
+        """Where the last whole result ends."""
+        return max((end for _, end in self._records()), default=0)
+
+    def _records(self) -> Iterator[tuple[Result, int]]:
+        path = self.folder / RESULTS
+        require(path.is_file(), f"{self.folder} has no {RESULTS}")
+        with path.open("rb") as file:
+            lines = iter(lambda: file.readline(_LARGEST_RECORD), b"")
+            for number, line in enumerate(lines, 1):
+                require(len(line) < _LARGEST_RECORD, f"{path}, line {number} is over 16 MiB")
+                try:
+                    text = line.decode("utf-8-sig")
+                    result = _checked(Result.from_json(json.loads(text))) if text.strip() else None
+                except _MALFORMED as error:
+                    if not line.endswith(b"\n") and line.startswith((b"{", b"\0")):
+                        return
+                    raise UsageError(f"{path}, line {number} is damaged: {_told(error)}") from None
+                if result:
+                    yield result, file.tell()
+
+
+def distinct(results: Iterable[Result], source: object) -> Iterator[Result]:
+    """The same results, refused if one case has two."""
+    seen: set[int] = set()
+    for result in results:
+        require(hash(result.id) not in seen, f"{source} has two results for {result.id}")
+        seen.add(hash(result.id))
+        yield result
+
+
+def differences(
+    old: dict[str, Any], new: dict[str, Any], ignored: tuple[str, ...] = ()
+) -> list[str]:
+    """How two headers differ in what results depend on."""
+    before, after = (_flattened(json.loads(json.dumps(header))) for header in (old, new))
+    skipped = tuple(f"{name}." for name in (*_FREE_TO_CHANGE, *ignored))
+    changes = (
+        f"{name.removeprefix('settings.')}: {_shown(before.get(name))} -> {_shown(after.get(name))}"
+        for name in before | after
+        if before.get(name) != after.get(name) and not f"{name}.".startswith(skipped)
+    )
+    return list(dict.fromkeys(changes))
+
+
+def _flattened(value: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, item in value.items():
+        is_nested = isinstance(item, dict) and prefix.count(".") < 4
+        flat |= _flattened(item, f"{prefix}{name}.") if is_nested else {prefix + name: item}
+    return flat
+
+
+def _shown(value: Any) -> str:
+    text = "none" if value in (None, []) else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _check_header(header: dict[str, Any]) -> None:
+    for name, kind in _HEADER_TYPES.items():
+        found: Any = header
+        for part in name.split("."):
+            found = found[part]
+        if not isinstance(found, kind):
+            raise TypeError(f"{name} is not a {kind.__name__}")
+    settings = header["settings"]
+    for name, value, hint in (
+        ("known", settings.get("known", []), tuple[tuple[str, str], ...]),
+        ("shard", settings.get("shard"), tuple[int, int] | None),
+        ("arrays", header.get("arrays", ""), str),
+        ("workers", header.get("workers", {}), dict),
+    ):
+        if not _fits(value, hint):
+            raise TypeError(f"{name} has the wrong type")
+
+
+def _checked(result: Result) -> Result:
+    choose("status", result.status, STATUSES)
+    for record in filter(None, (result, result.mismatch)):
+        for field in fields(record):
+            if not _fits(getattr(record, field.name), field.type):
+                raise TypeError(f"{field.name} has the wrong type")
+    if result.case and not _fits(result.case.program.shapes, tuple[tuple[int, ...], ...]):
+        raise TypeError("shapes has the wrong type")
+    hash(result.case)
+    return result
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """Whether a value from JSON has the annotated type, with lists standing for tuples."""
+    if type(value) is hint:
+        return not hasattr(hint, "_fields") or all(map(_fits, value, hint.__annotations__.values()))
+    arguments = typing.get_args(hint)
+    if isinstance(hint, types.UnionType):
+        return any(_fits(value, each) for each in arguments)
+    if not arguments or not isinstance(value, tuple | list):
+        return False
+    hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+    return len(value) == len(hints) and all(map(_fits, value, hints))
+
+
+def _told(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
