@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from typing import Any
 
-from jaxval.core.result import Picture
+from jaxval.core.result import Result
 from jaxval.report import text
 from jaxval.report.summary import Summary, Tally, dtype_order
 
@@ -136,14 +136,13 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
             element("pre", "\n".join(others)),
         ),
     )
-    picture = leader.mismatch and leader.mismatch.picture
     return element(
         "details",
         element("summary", element("b", group.title), cause),
         element(
             "div",
             words,
-            picture and _figure(picture),
+            group.pictured and _figure(group.pictured),
             class_="columns",
             id=f"group-{index}" if links else None,
         ),
@@ -152,18 +151,16 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
     )
 
 
-def _figure(picture: Picture) -> Markup:
-    parts = [(f"Wrong elements, {picture.plane}", picture.rows)] if picture.rows else []
-    parts += [
-        (f"along {name} ({size})", (strip,)) for name, size, strip in picture.axes if size > 1
-    ]
+def _figure(result: Result) -> Markup:
+    assert result.mismatch and result.mismatch.picture
+    mismatch, picture = result.mismatch, result.mismatch.picture
+    maps = [(picture.plane, picture.rows)] if picture.rows else []
+    maps += [(f"along {name} ({size})", (strip,)) for name, size, strip in picture.axes if size > 1]
     return element(
         "figure",
-        *(
-            part
-            for name, rows in parts
-            for part in (element("div", name, class_="faint"), _map(rows))
-        ),
+        element("div", f"{mismatch.wrong} of {mismatch.size} wrong, {mismatch.where}"),
+        *(element("div", name, _map(rows), class_="faint") for name, rows in maps),
+        element("figcaption", result.id, class_="faint"),
     )
 
 

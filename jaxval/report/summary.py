@@ -55,12 +55,16 @@ class Group:
     """What all of their cases have in common."""
     examples: list[str] = field(default_factory=list)
     """The first few ids."""
+    pictured: Result | None = None
+    """The one whose picture shows most. The plainest is often too small to show anything."""
 
     def add(self, result: Result) -> None:
         self.count += 1
         self.dtypes.add(result.dtype)
         self.examples = sorted([*self.examples, result.id])[:_EXAMPLES]
         self.leader = min(self.leader, result, key=_plainness)
+        if result.mismatch and result.mismatch.picture:
+            self.pictured = max(self.pictured or result, result, key=_clarity)
         traits = set()
         if result.case:
             attrs = result.case.program.attrs
@@ -86,6 +90,14 @@ class Group:
 
 def _plainness(result: Result) -> tuple[bool, int, str]:
     return not result.ordinary, result.case.program.elements if result.case else 0, result.id
+
+
+def _clarity(result: Result) -> tuple[bool, bool, int, str]:
+    assert result.mismatch and result.mismatch.picture
+    picture = result.mismatch.picture
+    strips = [strip for _, _, strip in picture.axes]
+    has_gaps = any("0" in line for line in (*picture.rows, *strips))
+    return result.ordinary, has_gaps, sum(map(len, picture.rows or strips)), result.id
 
 
 class Summary:

@@ -1,5 +1,6 @@
 """A run as plain text."""
 
+import itertools
 import re
 import shlex
 import textwrap
@@ -17,8 +18,8 @@ GROUPS_SHOWN = 8
 WIDTH = 80
 _LONGEST_LISTING = 16
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-# Commands get pasted and tracebacks get clicked, so they stay whole.
-_UNBROKEN = ("replay: ", "report: ", 'File "')
+# Commands get pasted, and a traceback has its own layout, so they stay whole.
+_UNBROKEN = re.compile(r'^ *(?:(?:replay|report): .*|File ".*(?:\n {6}.*)*)', re.MULTILINE)
 
 
 def printable(text: str) -> str:
@@ -61,8 +62,10 @@ def outcome(tally: Tally) -> str:
     status = tally.status
     if status == PASS:
         return share_text(tally.worst_share)
-    if status in (FAIL, ERROR, KNOWN):
-        return f"{tally.counts[status]} {status if status == KNOWN else status.upper()}"
+    if tally.failed:
+        return f"{tally.counts[FAIL] + tally.counts[ERROR]} {status.upper()}"
+    if status == KNOWN:
+        return f"{tally.counts[KNOWN]} known"
     return status[:5] + "."
 
 
@@ -146,12 +149,14 @@ def replay_command(saved: SavedCase, path: Path) -> str:
 
 def fitted(text: str, width: int) -> str:
     """Long lines broken after a space, or after a slash or a comma within a case id."""
-    return "\n".join(part for line in text.split("\n") for part in _broken(line, width))
+    whole = {line for found in _UNBROKEN.findall(text) for line in found.split("\n")}
+    lines = ([line] if line in whole else _broken(line, width) for line in text.split("\n"))
+    return "\n".join(itertools.chain.from_iterable(lines))
 
 
 def _broken(line: str, width: int) -> Iterator[str]:
     words = line.lstrip(" ")
-    if len(line) <= width or words.startswith(_UNBROKEN):
+    if len(line) <= width:
         yield line
         return
     current = margin = line[: len(line) - len(words)]

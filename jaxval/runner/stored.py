@@ -93,7 +93,7 @@ def differences(
 
 
 def _flattened(value: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, item in value.items():
         is_nested = isinstance(item, dict) and prefix.count(".") < 4
         flat |= _flattened(item, f"{prefix}{name}.") if is_nested else {prefix + name: item}
@@ -125,7 +125,8 @@ def _check_header(header: dict[str, Any]) -> None:
 
 def _checked(result: Result) -> Result:
     choose("status", result.status, STATUSES)
-    for record in filter(None, (result, result.mismatch)):
+    records: list[Any] = [result, result.mismatch]
+    for record in filter(None, records):
         for field in fields(record):
             if not _fits(getattr(record, field.name), field.type):
                 raise TypeError(f"{field.name} has the wrong type")
