@@ -20,19 +20,20 @@ NO_PADDING_3D = ((0, 0),) * 3
 ONES = (1, 1, 1)
 
 
+@functools.cache
+def compiled(function, static_names):
+    import jax
+
+    return jax.jit(function, static_argnames=static_names)
+
+
 def jitted(function):
     """`jax.jit` on first use, with every keyword static."""
-
-    @functools.cache
-    def compiled(names):
-        import jax
-
-        return jax.jit(function, static_argnames=names)
 
     @functools.wraps(function)
     def call(*arrays, **attributes):
         hashable = {name: as_tuples(value) for name, value in attributes.items()}
-        return compiled(tuple(sorted(attributes)))(*arrays, **hashable)
+        return compiled(function, tuple(sorted(attributes)))(*arrays, **hashable)
 
     return call
 
