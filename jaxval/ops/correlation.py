@@ -1,8 +1,9 @@
 """The sums of a convolution, over any number of spatial axes: in floats, or exactly in integers."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,8 +15,7 @@ from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
 from jaxval.core.quantized import QArray
 from jaxval.ops.products import full_precision, signed_codes
 
-# A product of two int8 values is at most 2^14, so this many of them sum exactly in float32.
-_EXACT_TERMS = 2**10
+_EXACT_SUM = 2**24
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Correlation:
         return self.layout.index("C")
 
     def of_floats(self, x: jax.Array, w: jax.Array, accumulator: Any) -> jax.Array:
+        for i, axis in enumerate(spatial_axes(self._weight_layout)):
+            if self.dilation[i] > 1 and w.shape[axis] > 1:
+                return self._in_phases(x, w, accumulator, i, w.shape[axis])
         return self._convolve(x, w, self.padding, full_precision(x.dtype), accumulator)
 
     def of_codes(self, x: QArray, w: QArray) -> jax.Array:
@@ -69,6 +72,38 @@ class Correlation:
             preferred_element_type=accumulator,
         )
 
+    def _in_phases(
+        self, x: jax.Array, w: jax.Array, accumulator: Any, i: int, taps: int
+    ) -> jax.Array:
+        """Undoes the dilation of spatial axis `i`, by moving its interleaved phases to the batch.
+
+        On the GPU, XLA dilates a filter by putting zeros in it, which spread an input's NaN to
+        outputs that do not depend on it.
+        """
+        axis, stride, step = spatial_axes(self.layout)[i], self.stride[i], self.dilation[i]
+        spacing = self.input_dilation[i] if self.input_dilation else 1
+        before, after = self.padding[i]
+        cells = (x.shape[axis] - 1) * spacing + 1 + before
+        outputs = (cells + after - (taps - 1) * step - 1) // stride + 1
+        common = math.gcd(stride, step)
+        phases = step // common
+        span = ((outputs - 1) // phases * (stride // common) + taps - 1) * step + 1
+        widths = before, (phases - 1) * stride + span - cells, spacing - 1
+        x = lax.pad(x, np.zeros((), x.dtype), _with([(0, 0, 0)] * x.ndim, axis, widths))
+        parts = [
+            lax.slice_in_dim(x, r * stride, r * stride + span, step, axis) for r in range(phases)
+        ]
+        plain = replace(
+            self,
+            stride=_with(self.stride, i, stride // common),
+            padding=_with(self.padding, i, (0, 0)),
+            dilation=_with(self.dilation, i, 1),
+            input_dilation=self.input_dilation and _with(self.input_dilation, i, 1),
+        )
+        y = plain.of_floats(lax.concatenate(parts, 0), w, accumulator)
+        y = jnp.moveaxis(y.reshape(phases, x.shape[0], *y.shape[1:]), 0, axis + 1)
+        return lax.slice_in_dim(lax.collapse(y, axis, axis + 2), 0, outputs, axis=axis)
+
     def _grouped(self, x: jax.Array) -> jax.Array:
         """`x` with two axes for its channels: the group, and the place in it."""
         axis = self.channel_axis
@@ -81,10 +116,24 @@ class Correlation:
         return lax.collapse(part, axis, axis + 2)
 
     def _int8_products(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        """XLA has no integer convolution on the GPU, so this adds up exact float32 pieces."""
+        """XLA has no integer convolution on the GPU, but float32 holds short sums exactly."""
+        filters = self._weight_layout.index("O")
+        if w.size // w.shape[filters] <= _EXACT_SUM // 128**2:
+            return self._in_pieces(x, w, 128)
+        # w = 16 * high + low. One convolution with twice the filters beats many short ones.
+        low = (w << 4) >> 4
+        high = (w >> 4) + (low < 0)
+        digits = lax.collapse(jnp.stack([high, low], filters + 1), filters, filters + 2)
+        both = self._in_pieces(x, digits, 8)
+        of_high, of_low = (lax.slice_in_dim(both, i, None, 2, self.channel_axis) for i in range(2))
+        return 16 * of_high + of_low
+
+    def _in_pieces(self, x: jax.Array, w: jax.Array, largest_weight: int) -> jax.Array:
         axes = [*spatial_axes(self._weight_layout), self._weight_layout.index("I")]
         total = None
-        for *taps, channels in _pieces([w.shape[axis] for axis in axes]):
+        for *taps, channels in _pieces(
+            [w.shape[a] for a in axes], _EXACT_SUM // (128 * largest_weight)
+        ):
             w_piece = w
             for axis, part in zip(axes, [*taps, channels]):
                 w_piece = lax.slice_in_dim(w_piece, part.start, part.stop, axis=axis)
@@ -147,9 +196,12 @@ class Correlation:
         return sums
 
 
-def _pieces(sizes: list[int]) -> Iterator[tuple[range, ...]]:
-    """Cuts a box of terms into boxes of at most `_EXACT_TERMS`, keeping early axes whole."""
-    room = _EXACT_TERMS
+def _with(items: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:
+    return *items[:index], value, *items[index + 1 :]
+
+
+def _pieces(sizes: list[int], room: int) -> Iterator[tuple[range, ...]]:
+    """Cuts a box of terms into boxes of at most `room`, keeping early axes whole."""
     cuts = []
     for size in sizes:
         # Tensor cores want channel counts that are powers of two.

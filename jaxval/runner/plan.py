@@ -53,14 +53,14 @@ class Plan:
         wanted = [series for group in self.groups for series in group if is_wanted(series.program)]
         if len(wanted) == sum(map(len, self.groups)):
             return self
-        by_operator = itertools.groupby(wanted, lambda series: series.program.op)
-        return Plan(tuple(g for _, listed in by_operator for g in _grouped(listed)), self.seed)
+        return Plan(_scheduled(wanted), self.seed)
 
 
 def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
-    groups: list[tuple[Series, ...]] = []
+    everything: list[Series] = []
+    operators = settings.operators()
     for name, interface in interfaces.items():
-        operator = settings.operators()[name]
+        operator = operators[name]
         listed = [
             s
             for scope in settings.scopes(operator)
@@ -68,9 +68,9 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
         ]
         if listed:
             _require_room(operator, max(listed, key=lambda series: series.program.elements))
-        groups += _grouped(listed)
-    require(groups, f"the {settings.suite} suite has no case for this selection")
-    plan = Plan(tuple(groups), settings.seed)
+        everything += listed
+    require(everything, f"the {settings.suite} suite has no case for this selection")
+    plan = Plan(_scheduled(everything), settings.seed)
     return plan.shard(*settings.shard) if settings.shard else plan
 
 
@@ -91,6 +91,20 @@ def _require_room(operator: Operator, series: Series) -> None:
     itemsize = storage_of(program.dtype).itemsize
     estimate = program.elements * _BYTES_TO_GENERATE + 3 * itemsize * math.prod(output)
     require_memory(f"case {program.id}", estimate)
+
+
+def _scheduled(listed: list[Series]) -> tuple[tuple[Series, ...], ...]:
+    """Batches, with each operator's spread evenly over the run.
+
+    A GPU autotunes one program at a time, so the workers should not all wait for it at once.
+    """
+    by_operator: dict[str, list[Series]] = {}
+    for series in listed:
+        by_operator.setdefault(series.program.op, []).append(series)
+    placed = []
+    for groups in (list(_grouped(each)) for each in by_operator.values()):
+        placed += [(index / len(groups), group) for index, group in enumerate(groups)]
+    return tuple(group for _, group in sorted(placed, key=lambda pair: pair[0]))
 
 
 def _grouped(listed: Iterable[Series]) -> Iterator[tuple[Series, ...]]:

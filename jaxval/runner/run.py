@@ -17,6 +17,8 @@ from jaxval.runner.settings import Settings
 from jaxval.targets.cache import cache_limit, prune_cache
 from jaxval.targets.interface import Interface
 
+_FEW_WORKERS = 8
+
 
 class Run:
     """Lists the cases and finds the device. Use it as a context manager."""
@@ -101,8 +103,10 @@ class IsolatedRun(Run):
         try:
             self._pool.grow(1)
             self.plan = plan or make_plan(settings, self._interfaces())
-            count = settings.workers or max(default_workers(), len(gpus))
-            self._pool.grow(min(count, len(self.plan.groups)))
+            batches = len(self.plan.groups)
+            # Workers take turns to open a GPU, so only a long run repays more than a few.
+            worthwhile = min(default_workers(), max(_FEW_WORKERS, batches // _FEW_WORKERS))
+            self._pool.grow(min(settings.workers or max(worthwhile, len(gpus)), batches))
             self.environment = self._pool.description()[1]
         except BaseException:
             self._pool.close()

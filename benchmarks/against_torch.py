@@ -1,0 +1,83 @@
+"""conv3d beside PyTorch: judged results a second, and the float64 reference on its own."""
+
+import time
+
+import numpy as np
+import torch
+
+from benchmarks.timing import side_by_side
+from benchmarks.tolerances import allclose_limits
+from jaxval import catalog, reference
+from jaxval.cases.generate import make_call
+from jaxval.core.dtypes import FLOATS
+from jaxval.runner.run import IsolatedRun
+from jaxval.runner.settings import Settings
+from jaxval.targets.device import find_device
+from jaxval.targets.direct import to_device
+
+_SEEDS = 5
+
+
+def torch_conv3d(x, w, bias=None, *, stride, padding, dilation, layout, **unused):
+    if layout == "NDHWC":
+        x, w = x.permute(0, 4, 1, 2, 3), w.permute(4, 3, 0, 1, 2)
+    x = torch.nn.functional.pad(x, [side for pair in padding[::-1] for side in pair])
+    return torch.nn.functional.conv3d(x, w, bias, stride, 0, dilation)
+
+
+def torch_results(cases):
+    """PyTorch eager on the best device, judged by allclose against itself in float64 on the CPU."""
+    device, close = find_device(None, "torch"), 0
+    for case in cases:
+        call = make_call(catalog.lookup("conv3d"), case)
+        inputs = [to_device(x, device) for x in call.inputs]
+        actual = torch_conv3d(*inputs, **call.attrs).cpu().double()
+        expected = torch_conv3d(*(x.cpu().double() for x in inputs), **call.attrs)
+        close += torch.allclose(actual, expected, equal_nan=True, **allclose_limits(call.dtype))
+    return close
+
+
+def results_a_second():
+    """Both sides run the same cases once to warm up, and are timed on later seeds."""
+    settings = Settings(ops=("conv3d",), dtypes=FLOATS, pins={"activation": None})
+    with IsolatedRun(settings) as run:
+        groups = run.plan.groups
+        batches = [
+            tuple(case for series in group for case in series.cases(seed))
+            for seed in range(1, _SEEDS + 1)
+            for group in groups
+        ]
+        cases = [case for batch in batches for case in batch]
+        rates = []
+        for warm_up, timed in (
+            (lambda: list(run.results(batches)), lambda: list(run.results(batches))),
+            (lambda: torch_results(run.plan.cases()), lambda: torch_results(cases)),
+        ):
+            warm_up()
+            started = time.perf_counter()
+            timed()
+            rates.append(len(cases) / (time.perf_counter() - started))
+    print(
+        f"results a second: jaxval {rates[0]:.0f}, PyTorch {rates[1]:.0f}, {rates[0] / rates[1]:.2f}x"
+    )
+
+
+def reference_speed():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 8, 28, 28, 32)), rng.standard_normal((3, 3, 3, 32, 32))
+    images = torch.from_numpy(x).permute(0, 4, 1, 2, 3).contiguous()
+    filters = torch.from_numpy(w).permute(4, 3, 0, 1, 2).contiguous()
+    for side in (0, 1):
+        ours, theirs = side_by_side(
+            lambda side=side: reference.conv3d(x, w, padding=((side, side),) * 3),
+            lambda side=side: torch.nn.functional.conv3d(images, filters, padding=side),
+            seconds=2,
+        )
+        print(
+            f"reference, padding {side}: {ours * 1e3:.1f} ms, PyTorch {theirs * 1e3:.1f} ms, {theirs / ours:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    results_a_second()
+    reference_speed()
