@@ -57,9 +57,8 @@ def results_a_second():
             started = time.perf_counter()
             timed()
             rates.append(len(cases) / (time.perf_counter() - started))
-    print(
-        f"results a second: jaxval {rates[0]:.0f}, PyTorch {rates[1]:.0f}, {rates[0] / rates[1]:.2f}x"
-    )
+    ours, theirs = rates
+    print(f"results a second: jaxval {ours:.0f}, PyTorch {theirs:.0f}, {ours / theirs:.2f}x")
 
 
 def reference_speed():
@@ -73,9 +72,8 @@ def reference_speed():
             lambda side=side: torch.nn.functional.conv3d(images, filters, padding=side),
             seconds=2,
         )
-        print(
-            f"reference, padding {side}: {ours * 1e3:.1f} ms, PyTorch {theirs * 1e3:.1f} ms, {theirs / ours:.2f}x"
-        )
+        times = f"{ours * 1e3:.1f} ms, PyTorch {theirs * 1e3:.1f} ms"
+        print(f"reference, padding {side}: {times}, {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from dataclasses import replace
 from random import Random
 
 import numpy as np
-from tests.corpus import FAULTY, RIGHT
 
 import jaxval
 from benchmarks.tolerances import acl_accepts, allclose_limits, as_float64
@@ -24,6 +23,7 @@ from jaxval.runner.run import LocalRun, usable_cores
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
 from jaxval.targets.direct import call_directly
+from tests.corpus import FAULTY, RIGHT
 
 ENTRIES = {entry.name: entry for entry in (*FAULTY, *RIGHT)}
 _SMALL_ELEMENTS = 3000
