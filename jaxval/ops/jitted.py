@@ -16,7 +16,8 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
     """Checks the arguments against the catalogue, then runs `function` under `jax.jit`.
 
     Attributes are static, except `out_qinfo`. Where codes go in or out, `function` may use 64-bit
-    types. It returns bare codes, which come back to the caller as a QArray.
+    types. It returns bare codes, which come back to the caller as a QArray. Of several outputs,
+    only the first holds codes.
     """
 
     def traced(inputs: tuple[Any, ...], out_qinfo: QuantInfo | None, attrs: Any) -> Any:
@@ -34,6 +35,8 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
         static = tuple(item for item in call.attrs.items() if item[0] != "out_qinfo")
         output = program(call.inputs, call.attrs.get("out_qinfo"), static)
         qinfo = record.output_qinfo(call)
+        if qinfo and isinstance(output, tuple):
+            return QArray(output[0], qinfo), *output[1:]
         return QArray(output, qinfo) if qinfo else output
 
     return operator

@@ -55,7 +55,7 @@ def examine(
     specs = operator.output_specs(call)
     finding = Finding()
     # A norm-wise bound belongs to the whole image, so it cannot be cut.
-    whole = model.algorithm or len(outputs) > 1
+    whole = model.algorithm or len({output.shape for output in outputs}) > 1
     blocks = [(call, None)] if whole else _blocks(operator, call, outputs[0].shape, None)
     for block, at in blocks:
         for i, (enclosure, spec) in enumerate(
