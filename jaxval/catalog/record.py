@@ -71,6 +71,8 @@ class Operator:
     input_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
     """By position, the inputs whose dtype is not the call's."""
     attributes: Mapping[str, Parser] = field(default_factory=dict)
+    extras: tuple[str, ...] = ()
+    """Attributes that most kernels lack: `**attrs` gets one only if it is not at its default."""
     arithmetics: tuple[str, ...] = ()
     check: Callable[[Shapes, Attrs], None] = lambda shapes, attrs: None
     """Raises a UsageError if shapes and attributes do not go together."""

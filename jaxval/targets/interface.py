@@ -30,10 +30,15 @@ class Interface:
     most_inputs: int = sys.maxsize
     keyword_inputs: tuple[str, ...] = ()
     """The last inputs, if the kernel takes them by keyword only."""
+    unnamed_extras: frozenset[str] = frozenset()
+    """The operator's `extras` that the kernel takes through `**attrs` alone."""
 
     def invoke(self, kernel: Kernel, operator: Operator, call: Call, **replaced: Any) -> Any:
         """Calls `kernel` with the attributes that it names, or the `replaced` ones."""
         attrs = {name: value for name, value in call.attrs.items() if name in self.attributes}
+        for name in self.unnamed_extras:
+            if attrs[name] == operator.defaults[name]:
+                del attrs[name]
         qinfo = operator.output_qinfo(call)
         if not self.own:
             attrs = {n: v for n, v in attrs.items() if v is not None or n not in QUANTIZATION}
@@ -63,6 +68,7 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
     }
     takes_all = inspect.Parameter.VAR_KEYWORD in kinds
     attributes = frozenset(n for n in operator.attribute_names if takes_all or n in named)
+    extras = attributes.intersection(operator.extras) - named
     input_names = [p.name for p in operator.input_parameters]
     others = [p for p in parameters.values() if p.name not in attributes]
     positional = [p for p in others if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -80,13 +86,13 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
             )
     required = sum(p.default is p.empty for p in inputs)
     if inspect.Parameter.VAR_POSITIONAL in kinds:
-        return Interface(attributes, arrays, required_inputs=required)
+        return Interface(attributes, arrays, required_inputs=required, unnamed_extras=extras)
     require(
         len(inputs) >= needed,
         f"the kernel takes {len(inputs)} arrays, but {operator.name} has {', '.join(input_names)}",
     )
     return Interface(
-        attributes, arrays, False, required, len(inputs), tuple(p.name for p in by_keyword)
+        attributes, arrays, False, required, len(inputs), tuple(p.name for p in by_keyword), extras
     )
 
 
