@@ -12,6 +12,7 @@ _FAMILIES = (
     "pooling",
     "convolution",
     "linear",
+    "resampling",
     "movement",
     "reduction",
     "scanning",

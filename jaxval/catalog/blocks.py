@@ -71,6 +71,12 @@ def elementwise(call: Call, pieces: int) -> Iterator[Block]:
     return iter(())
 
 
+def across_planes(call: Call, pieces: int) -> Iterator[Block]:
+    """Cuts the batch or else the channels, for an operator that mixes neither."""
+    axis = 0 if call.shapes[0][0] > 1 else call.attrs["layout"].index("C")
+    return along(call, pieces, {0: axis}, axis)
+
+
 def across_windows(
     call: Call, pieces: int, output_shape: Shape, extents: Shape, strides: Shape
 ) -> Iterator[Block]:

@@ -277,7 +277,7 @@ def _record(
             "dilation": parse_ints(rank, minimum=1),
             "activation": parse_activation,
             "mixed_precision": parse_flag,
-            "layout": Choice(*convolution_sketches.LAYOUTS[rank]),
+            "layout": Choice(*common.LAYOUTS[rank]),
             **({"groups": optional(parse_int(minimum=1))} if rank == 2 else {}),
             **({"output_padding": parse_ints(rank, minimum=0)} if transposed else {}),
         },

@@ -10,11 +10,10 @@ from random import Random
 from typing import Any
 
 from jaxval.catalog import common
+from jaxval.catalog.common import LAYOUTS
 from jaxval.catalog.products import ACTIVATION_FILLS, ACTIVATIONS, random_activation
 from jaxval.catalog.record import Attrs, Sketch
 from jaxval.core.call import Shape
-
-LAYOUTS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 
 _SMALL = {"N": 2, "D": 2, "H": 3, "W": 4, "I": 3, "O": 5, "taps": (2, 3, 4)}
 _SLIM = {"N": 1, "D": 1, "H": 1, "W": 2, "I": 2, "O": 2, "taps": (2, 1, 2)}

@@ -8,14 +8,14 @@ from jax import lax
 
 from jaxval.core.attributes import Padding, Sizes
 from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import QArray, QuantInfo, values_of
 from jaxval.ops.accumulate import code_accumulator, float_accumulator, sum_in_order
 from jaxval.ops.jitted import jitted
 from jaxval.ops.windows import Windows
 from jaxval.quant.affine import centered, float32_codes, float32_values, nearest_codes, real_values
 from jaxval.quant.wide import round32, widen
 
-__all__ = ["pool2d"]
+__all__ = ["max_pool_with_indices", "pool2d", "pool3d"]
 
 
 @jitted
@@ -26,6 +26,7 @@ def pool2d(
     window: Sizes | None,
     stride: Sizes = (1, 1),
     padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
     exclude_padding: bool = True,
     ceil_mode: bool = False,
     mixed_precision: bool = True,
@@ -34,7 +35,69 @@ def pool2d(
     arithmetic: str | None = None,
 ) -> jax.Array:
     """The maximum, mean or root mean square of each window. `window=None` is global."""
-    windows = Windows(x.shape, layout, window, stride, padding, ceil_mode)
+    windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
+    return _pool(x, windows, kind, exclude_padding, mixed_precision, out_qinfo, arithmetic)
+
+
+@jitted
+def pool3d(
+    x: Any,
+    *,
+    kind: str,
+    window: Sizes | None,
+    stride: Sizes = (1, 1, 1),
+    padding: Padding = ((0, 0),) * 3,
+    dilation: Sizes = (1, 1, 1),
+    exclude_padding: bool = True,
+    ceil_mode: bool = False,
+    mixed_precision: bool = True,
+    layout: str = "NDHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """As `pool2d`, over depth as well."""
+    windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
+    return _pool(x, windows, kind, exclude_padding, mixed_precision, out_qinfo, arithmetic)
+
+
+@jitted
+def max_pool_with_indices(
+    x: Any,
+    *,
+    window: Sizes,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+) -> tuple[jax.Array, jax.Array]:
+    """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
+    values = values_of(x)
+    row, column = (lax.broadcasted_iota(np.int32, x.shape, layout.index(axis)) for axis in "HW")
+    places = row * lax.convert_element_type(x.shape[layout.index("W")], np.int32) + column
+    lowest = code_range(values.dtype)[0] if isinstance(x, QArray) else -np.inf
+    # Padding has the last place, so it loses every tie.
+    nothing = np.array(lowest, values.dtype), np.int32(code_range(np.int32)[1])
+    windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
+    return windows.reduce_together((values, places), nothing, _first_largest)
+
+
+def _first_largest(one: tuple[Any, Any], other: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    (a, a_place), (b, b_place) = one, other
+    a_stands, b_stands = (a >= b) | (a != a), (b >= a) | (b != b)
+    wins = a_stands & (~b_stands | (a_place < b_place))
+    return lax.select(wins, a, b), lax.select(wins, a_place, b_place)
+
+
+def _pool(
+    x: Any,
+    windows: Windows,
+    kind: str,
+    exclude_padding: bool,
+    mixed_precision: bool,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
+) -> jax.Array:
     if not isinstance(x, QArray):
         return _float_pool(x, windows, kind, exclude_padding, mixed_precision)
     if kind == "max":

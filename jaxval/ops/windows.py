@@ -19,11 +19,22 @@ class _Axis(NamedTuple):
     after: int = 0
     overhang: int = 0
     """Padding past `after` that lets ceil mode's last window fit."""
+    dilation: int = 1
+
+    @property
+    def extent(self) -> Any:
+        return (self.window - 1) * self.dilation + 1
+
+    def taps_before(self, cell: Any, starts: jax.Array) -> jax.Array:
+        """For windows at `starts`, how many taps lie before `cell` of the padded axis."""
+        distance = lax.sub(lax.convert_element_type(cell + self.dilation - 1, np.int32), starts)
+        taps = lax.div(distance, np.int32(self.dilation))
+        return lax.clamp(np.int32(0), taps, np.int32(self.window))
 
     @property
     def outputs(self) -> Any:
         fitting = (
-            self.size + self.before + self.after + self.overhang - self.window
+            self.size + self.before + self.after + self.overhang - self.extent
         ) // self.stride
         if not self.overhang:
             return fitting + 1
@@ -40,6 +51,7 @@ class Windows:
         window: Sizes | None,
         stride: Sizes,
         padding: Padding,
+        dilation: Sizes,
         ceil_mode: bool,
     ) -> None:
         self._spatial = spatial_axes(layout)
@@ -50,7 +62,7 @@ class Windows:
             self._axes[axis] = (
                 _Axis(shape[axis], shape[axis])
                 if window is None
-                else _Axis(shape[axis], window[i], stride[i], *padding[i], overhang)
+                else _Axis(shape[axis], window[i], stride[i], *padding[i], overhang, dilation[i])
             )
         self.output_shape = tuple(axis.outputs for axis in self._axes)
         self.cells = math.prod(axis.window for axis in self._axes)
@@ -59,17 +71,20 @@ class Windows:
         start = np.array(identity, x.dtype)
         if self._global:
             return lax.reshape(lax.reduce(x, start, combine, self._spatial), self.output_shape)
+        return self.reduce_together(x, start, combine)
+
+    def reduce_together(self, operands: Any, identities: Any, combine: Callable[..., Any]) -> Any:
+        """Reduces one array, or a tuple of them as one. The window must not be global."""
         reduced = lax.reduce_window(
-            x,
-            start,
+            operands,
+            identities,
             combine,
             [axis.window for axis in self._axes],
             [axis.stride for axis in self._axes],
             [(axis.before, axis.after + axis.overhang) for axis in self._axes],
+            window_dilation=[axis.dilation for axis in self._axes],
         )
-        if reduced.shape == self.output_shape:
-            return reduced
-        return lax.slice(reduced, (0,) * x.ndim, self.output_shape)
+        return jax.tree.map(lambda y: lax.slice(y, (0,) * y.ndim, self.output_shape), reduced)
 
     def sum(self, x: jax.Array, dtype: Any) -> jax.Array:
         return self.reduce(lax.convert_element_type(x, dtype), 0, lax.add)
@@ -86,10 +101,9 @@ class Windows:
             starts = lax.mul(
                 lax.broadcasted_iota(np.int32, self.output_shape, index), np.int32(axis.stride)
             )
-            limit = lax.convert_element_type(axis.before + axis.size + high, np.int32)
             cells = lax.sub(
-                lax.min(lax.add(starts, np.int32(axis.window)), limit),
-                lax.max(starts, np.int32(axis.before - low)),
+                axis.taps_before(axis.before + axis.size + high, starts),
+                axis.taps_before(axis.before - low, starts),
             )
             total = cells if total is None else lax.mul(total, cells)
         constant = lax.convert_element_type(whole, dtype)
@@ -106,7 +120,8 @@ class Windows:
             starts: list[Any] = [np.zeros((), index.dtype)] * x.ndim
             for axis in reversed(self._spatial):
                 window = lax.convert_element_type(self._axes[axis].window, index.dtype)
-                starts[axis], index = lax.rem(index, window), lax.div(index, window)
+                starts[axis] = lax.rem(index, window) * self._axes[axis].dilation
+                index = lax.div(index, window)
             shifted = lax.dynamic_slice(padded, starts, spans, allow_negative_indices=False)
             return lax.slice(shifted, (0,) * x.ndim, spans, strides)
 

@@ -1,12 +1,13 @@
 """Pooling, over however many spatial axes the layout names."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from jaxval.core.attributes import Padding, Sizes, spatial_axes
 from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
 from jaxval.reference import acl
 from jaxval.reference.arrays import Tensor, along, quietly, widened
 from jaxval.reference.quantization import centered, quantize
@@ -19,14 +20,16 @@ def output_shape(
     window: Sizes | None,
     stride: Sizes = (1, 1),
     padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes | None = None,
     ceil_mode: bool = False,
     layout: str = "NHWC",
     **unused: Any,
 ) -> Sizes:
-    return slid_shape(x_shape, _slides(x_shape, window, stride, padding, ceil_mode, layout))
+    return slid_shape(
+        x_shape, _slides(x_shape, window, stride, padding, ceil_mode, layout, dilation)
+    )
 
 
-@quietly
 def pool2d(
     x: Tensor,
     *,
@@ -34,6 +37,7 @@ def pool2d(
     window: Sizes | None,
     stride: Sizes = (1, 1),
     padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
     exclude_padding: bool = True,
     ceil_mode: bool = False,
     mixed_precision: bool = True,
@@ -42,7 +46,62 @@ def pool2d(
     arithmetic: str | None = None,
 ) -> Tensor:
     """The maximum, mean ("avg") or root mean square ("l2") of each window. None is global."""
-    slides = _slides(x.shape, window, stride, padding, ceil_mode, layout)
+    slides = _slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)
+    return _pool_tensor(x, kind, slides, exclude_padding, out_qinfo, arithmetic)
+
+
+def pool3d(
+    x: Tensor,
+    *,
+    kind: str,
+    window: Sizes | None,
+    stride: Sizes = (1, 1, 1),
+    padding: Padding = ((0, 0),) * 3,
+    dilation: Sizes = (1, 1, 1),
+    exclude_padding: bool = True,
+    ceil_mode: bool = False,
+    mixed_precision: bool = True,
+    layout: str = "NDHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> Tensor:
+    """As `pool2d`, over depth as well."""
+    slides = _slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)
+    return _pool_tensor(x, kind, slides, exclude_padding, out_qinfo, arithmetic)
+
+
+def max_pool_with_indices(
+    x: Tensor,
+    *,
+    window: Sizes,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+) -> tuple[Tensor, np.ndarray]:
+    """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
+    largest, indices = widened(values_of(x)), places(x.shape, layout)
+    for slide in reversed(_slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)):
+        largest, indices = _fold_with_indices(largest, indices, slide)
+    return with_values(x, largest), indices
+
+
+def places(shape: Sizes, layout: str) -> np.ndarray:
+    """The index of each cell in its own image plane."""
+    plane = [size if axis in spatial_axes(layout) else 1 for axis, size in enumerate(shape)]
+    return np.broadcast_to(np.arange(math.prod(plane), dtype=np.int32).reshape(plane), shape)
+
+
+@quietly
+def _pool_tensor(
+    x: Tensor,
+    kind: str,
+    slides: list[Slide],
+    exclude_padding: bool,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
+) -> Tensor:
     if not isinstance(x, QArray):
         return _pool(widened(x), 1.0, kind, slides, exclude_padding)
     out_qinfo, storage = out_qinfo or x.qinfo, x.values.dtype
@@ -53,44 +112,19 @@ def pool2d(
     return quantize(pooled, out_qinfo, storage)
 
 
-def window_sum(
-    x: np.ndarray,
-    *,
-    window: Sizes | None,
-    stride: Sizes,
-    padding: Padding,
-    ceil_mode: bool,
-    layout: str,
-) -> np.ndarray:
+def window_sum(x: np.ndarray, **geometry: Any) -> np.ndarray:
     """The sum of the input cells in each window, in the dtype of `x`."""
-    return _sum(x, _slides(x.shape, window, stride, padding, ceil_mode, layout))
+    return _sum(x, _slides(x.shape, **geometry))
 
 
-def window_max(
-    x: np.ndarray,
-    *,
-    window: Sizes | None,
-    stride: Sizes,
-    padding: Padding,
-    ceil_mode: bool,
-    layout: str,
-) -> np.ndarray:
+def window_max(x: np.ndarray, **geometry: Any) -> np.ndarray:
     """The largest input cell in each window, in the dtype of `x`. NaN propagates."""
-    return _max(x, _slides(x.shape, window, stride, padding, ceil_mode, layout))
+    return _max(x, _slides(x.shape, **geometry))
 
 
-def divisor(
-    shape: Sizes,
-    *,
-    window: Sizes | None,
-    stride: Sizes,
-    padding: Padding,
-    ceil_mode: bool,
-    layout: str,
-    exclude_padding: bool,
-) -> np.ndarray:
+def divisor(shape: Sizes, *, exclude_padding: bool, **geometry: Any) -> np.ndarray:
     """How many cells each window of an input of `shape` counts: float64, to broadcast."""
-    return _divisor(_slides(shape, window, stride, padding, ceil_mode, layout), exclude_padding)
+    return _divisor(_slides(shape, **geometry), exclude_padding)
 
 
 def _slides(
@@ -100,13 +134,16 @@ def _slides(
     padding: Padding,
     ceil_mode: bool,
     layout: str,
+    dilation: Sizes | None = None,
 ) -> list[Slide]:
     axes = spatial_axes(layout)
     if window is None:
         return [Slide(axis, shape[axis], shape[axis], 1, (0, 0)) for axis in axes]
     return [
-        Slide(axis, shape[axis], taps, step, widths, ceil_mode=ceil_mode)
-        for axis, taps, step, widths in zip(axes, window, stride, padding, strict=True)
+        Slide(axis, shape[axis], taps, step, widths, spacing, ceil_mode)
+        for axis, taps, step, widths, spacing in zip(
+            axes, window, stride, padding, dilation or [1] * len(axes), strict=True
+        )
     ]
 
 
@@ -136,8 +173,9 @@ def _divisor(slides: list[Slide], exclude_padding: bool) -> np.ndarray:
     for slide in slides:
         before, after = (0, 0) if exclude_padding else slide.padding
         starts = slide.start(0) + slide.stride * np.arange(slide.outputs)
-        cells = np.minimum(starts + slide.taps, slide.size + after) - np.maximum(starts, -before)
-        count = count * along(slide.axis, cells, ndim)
+        offsets = slide.dilation * np.arange(slide.taps)
+        first, end = offsets.searchsorted([-before - starts, slide.size + after - starts])
+        count = count * along(slide.axis, end - first, ndim)
     return count
 
 
@@ -162,9 +200,25 @@ def _fold(combine: np.ufunc, identity: float, x: np.ndarray, slide: Slide) -> np
     if len(target) < slide.taps:
         for output, folded in enumerate(target):
             start = slide.start(output)
-            cells = source[max(start, 0) : start + slide.taps]
+            first = start if start >= 0 else start % slide.dilation
+            cells = source[first : start + slide.span : slide.dilation]
             combine.reduce(cells, axis=0, dtype=x.dtype, out=folded, initial=identity)
     else:
         for _, outputs, inputs in slide.reach():
             combine(target[outputs], source[inputs], out=target[outputs])
     return result
+
+
+@quietly
+def _fold_with_indices(
+    x: np.ndarray, indices: np.ndarray, slide: Slide
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's first maximum or NaN along one axis, and its entry of `indices`."""
+    largest = _max(x, [slide])
+    chosen = np.zeros(largest.shape, indices.dtype)
+    leading = (slice(None),) * slide.axis
+    for _, outputs, inputs in reversed(list(slide.reach())):
+        cells = x[*leading, inputs]
+        is_largest = (cells == largest[*leading, outputs]) | np.isnan(cells)
+        np.copyto(chosen[*leading, outputs], indices[*leading, inputs], where=is_largest)
+    return largest, chosen

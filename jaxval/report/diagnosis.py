@@ -123,7 +123,7 @@ class Evidence:
                 _HALF_ACCUMULATOR,
                 lambda: self._fits(narrow) and self._is_noise(FORMATS[call.dtype]),
             )
-        if "dilation" in call.attrs and not model.algorithm:
+        if "dilation" in call.attrs and len(call.inputs) > 1 and not model.algorithm:
             for name in reversed(ALGORITHMS):
                 cause = f"errors are as small as algorithm='{name}' allows"
                 yield cause, functools.partial(self._is_transform, name)

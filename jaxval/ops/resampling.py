@@ -1,0 +1,91 @@
+"""Resizing of images."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import Sizes, spatial_axes
+from jaxval.core.quantized import QArray, QuantInfo, values_of
+from jaxval.ops.accumulate import float_accumulator
+from jaxval.ops.jitted import jitted
+from jaxval.quant.affine import nearest_codes, real_values
+
+__all__ = ["resize"]
+
+_MOVES_UP = {
+    "round_prefer_floor": lambda fraction: fraction > 0.5,
+    "round_prefer_ceil": lambda fraction: fraction >= 0.5,
+    "floor": lambda fraction: False,
+    "ceil": lambda fraction: fraction > 0,
+}
+
+
+@jitted
+def resize(
+    x: Any,
+    *,
+    size: Sizes | None = None,
+    scale: tuple[float, ...] | None = None,
+    method: str = "bilinear",
+    coordinates: str = "half_pixel",
+    rounding: str = "round_prefer_floor",
+    mixed_precision: bool = True,
+    layout: str = "NHWC",
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """Height and width resampled to `size`, or by `scale`. Edge cells repeat beyond the edge.
+
+    `coordinates` and `rounding` are ONNX's coordinate_transformation_mode and nearest_mode.
+    """
+    sources = {
+        axis: _sources(x.shape[axis], size and size[i], scale and scale[i], coordinates)
+        for i, axis in enumerate(spatial_axes(layout))
+    }
+    if method == "nearest":
+        y = values_of(x)
+        for axis, (cell, fraction) in sources.items():
+            y = _take(y, cell + _MOVES_UP[rounding](fraction), axis)
+        return (
+            nearest_codes(real_values(QArray(y, x.qinfo)), out_qinfo, y.dtype) if out_qinfo else y
+        )
+    is_quantized = isinstance(x, QArray)
+    y = real_values(x) if is_quantized else x.astype(float_accumulator(x.dtype, mixed_precision))
+    for axis, (cell, fraction) in sources.items():
+        y = _blend(y, cell, fraction, axis)
+    return (
+        nearest_codes(y, out_qinfo or x.qinfo, x.values.dtype)
+        if is_quantized
+        else y.astype(x.dtype)
+    )
+
+
+def _sources(cells: int, size: Any, scale: Any, coordinates: str) -> tuple[np.ndarray, np.ndarray]:
+    """For each output, the input cell at or before it and how far past that cell it lies."""
+    size = size or int(cells * scale)
+    halves = 2 * np.arange(size)
+    is_centered = coordinates.endswith("half_pixel") and (size > 1 or coordinates == "half_pixel")
+    if coordinates == "align_corners":
+        numerator, denominator = halves * (cells - 1), 2 * max(size - 1, 1)
+    elif scale:
+        numerator, denominator = (halves + is_centered) / scale - is_centered, 2
+    else:
+        numerator, denominator = (halves + is_centered) * cells - is_centered * size, 2 * size
+    cell, remainder = np.divmod(np.clip(numerator, 0, (cells - 1) * denominator), denominator)
+    return cell, remainder / denominator
+
+
+def _take(x: jax.Array, cells: np.ndarray, axis: int) -> jax.Array:
+    return x.at[(slice(None),) * axis + (cells.astype(np.int32),)].get(
+        mode="promise_in_bounds", indices_are_sorted=True, wrap_negative_indices=False
+    )
+
+
+def _blend(x: jax.Array, cell: np.ndarray, fraction: np.ndarray, axis: int) -> jax.Array:
+    # An output on a cell takes two halves of it, since a zero weight would turn infinity into NaN.
+    weight = np.where(fraction > 0, fraction, 0.5)
+    weight = np.expand_dims(weight, [other for other in range(x.ndim) if other != axis])
+    before, after = _take(x, cell, axis), _take(x, cell + (fraction > 0), axis)
+    return lax.add(before * (1 - weight).astype(x.dtype), after * weight.astype(x.dtype))
