@@ -116,10 +116,8 @@ def main():
                 functools.partial(jax.jit(plain), *plain_inputs),
             )
             mine, theirs = side_by_side(*calls, seconds=0.1)
-            print(
-                f"{name:20} {dtype:9} {mine * 1e3:8.3f} ms {theirs * 1e3:8.3f} ms {mine / theirs:5.2f}x",
-                flush=True,
-            )
+            times = f"{mine * 1e3:8.3f} ms {theirs * 1e3:8.3f} ms"
+            print(f"{name:20} {dtype:9} {times} {mine / theirs:5.2f}x", flush=True)
 
 
 if __name__ == "__main__":

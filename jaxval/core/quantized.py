@@ -87,7 +87,12 @@ def with_values(tensor: Any, values: Any) -> Any:
 def on_host(tensor: Any) -> Any:
     """A NumPy, JAX or PyTorch tensor, or a QArray of one, in NumPy. It may share memory."""
     if isinstance(tensor, QArray):
-        return QArray(on_host(tensor.values), tensor.qinfo)
+        # A QuantInfo that JAX has rebuilt holds device arrays.
+        scale, zero_point = tensor.qinfo.scale, tensor.qinfo.zero_point
+        is_plain = type(zero_point) is int and isinstance(scale, float | np.ndarray)
+        return QArray(
+            on_host(tensor.values), tensor.qinfo if is_plain else QuantInfo(scale, zero_point)
+        )
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return np.asarray(tensor)

@@ -4,6 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxval.core.activations import Activation
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
@@ -95,11 +97,20 @@ def _convolve(
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
 ) -> jax.Array:
-    x, w, _ = inputs
+    x, w, bias = inputs
     if isinstance(x, QArray):
         total = correlation.of_codes(x, w)
+    elif bias is None and activation is None and x.dtype != np.float32:
+        # cuDNN adds in float32 whatever the output, and is faster if it does the rounding.
+        return lax.platform_dependent(
+            cuda=lambda: correlation.of_floats(x, w, x.dtype),
+            default=lambda: correlation.of_floats(x, w, np.float32).astype(x.dtype),
+        )
     else:
         total = correlation.of_floats(x, w, float_accumulator(x.dtype, mixed_precision))
+    if values_of(x).dtype == np.float16:
+        # Fused with its bias, cuDNN's float16 convolution turns -inf into 0.
+        total = lax.optimization_barrier(total)
     return finish(total, inputs, correlation.channel_axis, activation, out_qinfo, arithmetic)
 
 

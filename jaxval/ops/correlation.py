@@ -145,13 +145,12 @@ class Correlation:
                     self.padding, taps, self.dilation, axes
                 )
             ]
-            piece = self._convolve(
-                x_piece.astype(np.float32),
-                w_piece.astype(np.float32),
-                padding,
-                lax.Precision.DEFAULT,
-                np.float32,
-            ).astype(np.int32)
+            operands = x_piece.astype(np.float32), w_piece.astype(np.float32)
+            if self.groups > 1:
+                # XLA would make this an int8 convolution, and those it gets wrong when grouped.
+                operands = lax.optimization_barrier(operands)
+            sums = self._convolve(*operands, padding, lax.Precision.DEFAULT, np.float32)
+            piece = sums.astype(np.int32)
             total = piece if total is None else total + piece
         assert total is not None
         return total

@@ -44,7 +44,8 @@ def reduce_mean(
         quotient = lax.div(_as_float32(total), _as_float32(count))
         mean = lax.convert_element_type(quotient, x.dtype)
     elif arithmetic is None:
-        total = widen(_sum(x.values, axes, code_accumulator(count)))
+        # Fused into the reduction, the float64 steps would run on one thread of each warp.
+        total = widen(lax.optimization_barrier(_sum(x.values, axes, code_accumulator(count))))
         steps = (total - widen(count) * widen(x.qinfo.zero_point)) / widen(count)
         mean = nearest_codes(steps * widen(x.qinfo.scale), out_qinfo or x.qinfo, x.values.dtype)
     else:

@@ -3,9 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxval.core.dtypes import code_range, is_float
 from jaxval.core.quantized import QuantInfo, values_of
 from jaxval.ops.accumulate import stored_like, summed
 from jaxval.ops.jitted import jitted
@@ -18,7 +20,7 @@ def argmin(
     x: Any, *, axis: int, keepdims: bool = False, select_last_index: bool = False
 ) -> jax.Array:
     """The int32 index of the least element, or of a NaN. The first of equals wins, or the last."""
-    return _index(lax.argmin, values_of(x), axis % x.ndim, keepdims, select_last_index)
+    return _index(lax.lt, values_of(x), axis % x.ndim, keepdims, select_last_index)
 
 
 @jitted
@@ -26,7 +28,7 @@ def argmax(
     x: Any, *, axis: int, keepdims: bool = False, select_last_index: bool = False
 ) -> jax.Array:
     """As `argmin`, for the greatest element."""
-    return _index(lax.argmax, values_of(x), axis % x.ndim, keepdims, select_last_index)
+    return _index(lax.gt, values_of(x), axis % x.ndim, keepdims, select_last_index)
 
 
 @jitted
@@ -56,8 +58,19 @@ def cumsum(
     return stored_like(x, summed(add_up, x, counts, size, mixed_precision), out_qinfo)
 
 
-def _index(find: Any, values: jax.Array, axis: int, keepdims: bool, last: bool) -> jax.Array:
-    index = find(lax.rev(values, (axis,)) if last else values, axis, np.int32)
-    if last:
-        index = lax.convert_element_type(values.shape[axis] - 1, np.int32) - index
+def _index(beats: Any, values: jax.Array, axis: int, keepdims: bool, last: bool) -> jax.Array:
+    """`lax.argmax` picks any one of several NaNs on the GPU, so this orders them by index."""
+
+    def better(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+        (x, i), (y, j) = a, b
+        is_tie = (x == y) | ((x != x) & (y != y))
+        wins = jnp.where(is_tie, i > j if last else i < j, beats(x, y) | (x != x))
+        return jnp.where(wins, x, y), jnp.where(wins, i, j)
+
+    low, high = (-np.inf, np.inf) if is_float(values.dtype) else code_range(values.dtype)
+    worst = np.array(low if beats is lax.gt else high, values.dtype)
+    places = lax.broadcasted_iota(np.int32, values.shape, axis)
+    _, index = lax.reduce(
+        (values, places), (worst, np.int32(-1 if last else 2**31 - 1)), better, (axis,)
+    )
     return lax.expand_dims(index, (axis,)) if keepdims else index
