@@ -18,6 +18,8 @@ _FAMILIES = (
     "scanning",
     "shaping",
     "indexing",
+    "normalization",
+    "weighting",
     "unary",
     "activation",
     "binary",

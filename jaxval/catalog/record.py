@@ -70,6 +70,8 @@ class Operator:
     dtypes: tuple[str, ...] = (*FLOATS, *QUANTIZED)
     input_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
     """By position, the inputs whose dtype is not the call's."""
+    other_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
+    """By position, a second dtype that an input may have. No suite gives it to a kernel."""
     attributes: Mapping[str, Parser] = field(default_factory=dict)
     extras: tuple[str, ...] = ()
     """Attributes that most kernels lack: `**attrs` gets one only if it is not at its default."""
@@ -227,14 +229,14 @@ class Operator:
                 require(
                     call.attrs.get(name) is None, f"{name} is for quantized inputs, not {dtype}"
                 )
-        others = self.input_dtypes(dtype)
+        others, seconds = self.input_dtypes(dtype), self.other_dtypes(dtype)
         for position, tensor in enumerate(call.inputs):
             name, expected = self.input_name(position), others.get(position, dtype)
             # Real models pair unsigned activations with signed weights.
             mixed = (
                 position == 1 and self.channel_axis and {expected, dtype_of(tensor)} <= {*QUANTIZED}
             )
-            if dtype_of(tensor) != expected and not mixed:
+            if dtype_of(tensor) not in (expected, seconds.get(position)) and not mixed:
                 raise UsageError(f"{name} must have dtype {expected}, got {dtype_of(tensor)}")
             if isinstance(tensor, QArray) and tensor.qinfo.per_channel:
                 self._check_channels(name, tensor, position, call.attrs)

@@ -60,6 +60,13 @@ def parse_real(minimum: float = -math.inf, finite: bool = True) -> Parser:
     return parse
 
 
+def parse_positive(argument: str, value: Any) -> float:
+    number = parse_real()(argument, value)
+    if number <= 0:
+        raise UsageError(f"{argument} must be positive, got {value!r}")
+    return number
+
+
 def parse_ints(length: int | None = None, minimum: int | None = None) -> Parser:
     """A sequence of integers. Where any length will do, so will a bare integer."""
 

@@ -21,7 +21,8 @@ def describe_location(wrong: np.ndarray, layout: str | None) -> str:
     count = int(np.count_nonzero(wrong))
     if count == wrong.size:
         return "everywhere"
-    axes = layout if layout and len(layout) == wrong.ndim else None
+    is_image = layout and layout.startswith("N") and len(layout) == wrong.ndim
+    axes = layout if is_image else None
 
     def is_telling(share: float) -> bool:
         return share < 1 and (count * math.log(share) < math.log(_CHANCE))

@@ -1,0 +1,100 @@
+"""Softmax, and attention, which weights values by it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxval.core.quantized import QuantInfo
+from jaxval.ops.accumulate import float_accumulator, stored_like, working_values
+from jaxval.ops.jitted import jitted
+
+__all__ = ["attention", "log_softmax", "softmax"]
+
+
+@jitted
+def softmax(
+    x: Any,
+    *,
+    axis: int = -1,
+    scale: float = 1.0,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """exp(scale * x) over its sum along `axis`. A row with NaN, +inf or only -inf is NaN."""
+    weights = lax.exp(_below_peak(working_values(x, mixed_precision), axis, scale))
+    return stored_like(x, weights / jnp.sum(weights, axis, keepdims=True), out_qinfo)
+
+
+@jitted
+def log_softmax(
+    x: Any,
+    *,
+    axis: int = -1,
+    scale: float = 1.0,
+    mixed_precision: bool = True,
+    out_qinfo: QuantInfo | None = None,
+    arithmetic: str | None = None,
+) -> jax.Array:
+    """The logarithm of `softmax`."""
+    below = _below_peak(working_values(x, mixed_precision), axis, scale)
+    return stored_like(x, below - lax.log(jnp.sum(lax.exp(below), axis, keepdims=True)), out_qinfo)
+
+
+@jitted
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    mixed_precision: bool = True,
+    layout: str = "BHSD",
+) -> jax.Array:
+    """softmax(scale * q k^T) v, with the masks and grouped heads of `reference.attention`."""
+    dot = functools.partial(
+        jnp.einsum,
+        precision=lax.Precision.HIGHEST,
+        preferred_element_type=float_accumulator(q.dtype, mixed_precision),
+    )
+    q, k, v = (jnp.moveaxis(x, layout.index("H"), 1) for x in (q, k, v))
+    (batch, heads, queries, depth), (_, shared, keys, _) = q.shape, k.shape
+    # The heads that share keys are one longer run of queries.
+    stacked = (batch, shared, heads // shared * queries)
+    scores = dot("bhqd,bhkd->bhqk", q.reshape(*stacked, depth), k)
+    scores = scores.reshape(batch, heads, queries, keys) * (depth**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * lax.tanh(scores / softcap)
+    scores = _masked(scores, mask, causal)
+    peak = jnp.max(scores, -1, keepdims=True, initial=-np.inf)
+    is_blind = peak == -np.inf
+    weights = lax.exp(scores - jnp.where(is_blind, 0, peak))
+    mixed = dot("bhqk,bhkd->bhqd", weights.astype(v.dtype).reshape(*stacked, keys), v)
+    total = jnp.where(is_blind, 1, jnp.sum(weights, -1, keepdims=True))
+    output = mixed.reshape(batch, heads, queries, v.shape[3]) / total
+    return jnp.moveaxis(output.astype(v.dtype), 1, layout.index("H"))
+
+
+def _below_peak(x: jax.Array, axis: int, scale: float) -> jax.Array:
+    below = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=-np.inf))
+    return below if scale == 1 else below * scale
+
+
+def _masked(scores: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array:
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, scores.shape)
+        is_flags = mask.dtype == np.bool_
+        scores = (
+            jnp.where(mask, scores, -np.inf) if is_flags else scores + mask.astype(scores.dtype)
+        )
+    if not causal:
+        return scores
+    query, key = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (2, 3))
+    return jnp.where(key <= query, scores, -np.inf)
