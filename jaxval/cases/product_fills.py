@@ -29,6 +29,7 @@ _FLOATS = {
     "cancelling": ("cancelling", "cancelling", "cancelling"),
     "large_weights": ("normal", "large", "normal"),
     "special_weights": ("sparse", "infinite", "special"),
+    "skipped_nan": ("nan", "sparse", "normal"),
     "subnormal": ("subnormal", "normal", "subnormal"),
     "limits": ("limits", "normal", "limits"),
 }
@@ -45,6 +46,7 @@ _CODES = {
     "large_bias": ("low", "high"),
     "coarse": ("narrow", "narrow"),
     "outside": ("outside", "centered"),
+    "overflowing": ("uniform", "centered"),
 }
 FLOAT_FILLS, CODE_FILLS = tuple(_FLOATS), tuple(_CODES)
 # Sums of about this size reach every bend of every activation.

@@ -26,6 +26,7 @@ LAYOUTS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 
 # Past a tile of 256: just past, by residues that differ for each smaller tile, and past two.
 PAST_A_TILE = (257, 259, 261, 263, 270, 287, 300, 383, 511, 513)
+WHOLE_TILES = 256
 AROUND_TILES = (8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256)
 
 SUM_FILLS = (

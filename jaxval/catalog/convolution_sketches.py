@@ -19,6 +19,22 @@ _SMALL = {"N": 2, "D": 2, "H": 3, "W": 4, "I": 3, "O": 5, "taps": (2, 3, 4)}
 _SLIM = {"N": 1, "D": 1, "H": 1, "W": 2, "I": 2, "O": 2, "taps": (2, 1, 2)}
 _UNEVEN = {"stride": (3, 2, 1), "padding": ((1, 0), (2, 1), (1, 3)), "dilation": (2, 1, 3)}
 _SAME = {"padding": ((1, 1),) * 3}
+# (taps, stride, padding, dilation, outputs). In the last two the filter is as large as the input.
+_SPECIAL = (
+    *((1, 1, (0, 0), 1, 3), (1, 2, (0, 0), 1, 3), (1, 1, (1, 1), 1, 4), (3, 1, (1, 1), 1, 4)),
+    *((3, 2, (1, 1), 1, 2), (3, 2, (0, 1), 1, 2), (2, 2, (0, 0), 1, 2), (3, 1, (2, 2), 2, 3)),
+    *((3, 1, (0, 0), 1, 1), (3, 1, (1, 1), 1, 3)),
+)
+# Parameters past the usual ranges, which shortcuts such as max(x, a * x) get wrong.
+_ODD_ACTIVATIONS = (
+    *(
+        ("leaky_relu", 1.5, 0.0),
+        ("leaky_relu", -0.25, 0.0),
+        ("linear", -2.0, 0.5),
+        ("elu", 2.0, 0.0),
+    ),
+    *(("lu_bounded_relu", 5.0, 1.0), ("bounded_relu", 0.3, 0.0)),
+)
 
 
 def volumes() -> Iterator[Sketch]:
@@ -127,11 +143,37 @@ def variations(random: Random, rank: int, transposed: bool) -> Iterator[Sketch]:
     for long in range(rank):
         taps = tuple(random.choice(common.PAST_A_TILE[:4]) if i == long else 1 for i in range(rank))
         yield Sketch(_SLIM | {"taps": taps}, {"layout": random.choice(layouts)})
-    for _ in range(30):
+    yield from _special_geometries(random, rank)
+    for _ in range(24):
         yield Sketch(sizes(4), attrs())
-    # `volumes` has every activation already.
-    for activation in ACTIVATIONS if rank == 2 else ():
+    # `volumes` has the usual activations already.
+    for activation in (*ACTIVATIONS * (rank == 2), *_ODD_ACTIVATIONS):
         yield Sketch(sizes(4), attrs() | {"activation": activation}, fills=ACTIVATION_FILLS)
+
+
+def _special_geometries(random: Random, rank: int) -> Iterator[Sketch]:
+    """What kernels have a path of their own for, and tiles that are full or have a ragged end."""
+    spatial, pair_of_taps = "DHW"[-rank:], {"taps": (1,) * (rank - 1) + (2,)}
+    for i, layout in enumerate(LAYOUTS[rank]):
+        chosen = {"layout": layout}
+        for j, (taps, step, pair, spacing, outputs) in enumerate(_SPECIAL):
+            channels = {axis: random.choice([1, 3, 4, 8]) for axis in "IO"}
+            sizes = dict.fromkeys(spatial, outputs) | channels | {"N": 1 + (i + j) % 2}
+            geometry = {
+                "stride": (step,) * rank,
+                "padding": (pair,) * rank,
+                "dilation": (spacing,) * rank,
+            }
+            extras = {"taps": (taps,) * rank, "bias": (i + j) % 3 > 0, "spare": j % 2}
+            yield Sketch(sizes | extras, chosen | geometry)
+        ragged = {"N": 1, "D": 2, "H": 5, "W": 37, "I": 5, "O": 35} | pair_of_taps
+        yield Sketch(ragged, chosen | {"activation": ("relu", "relu6")[i]})
+        yield Sketch(
+            ragged | {"H": 37, "W": 3, "O": 3, "bias": False}, chosen | {"activation": "relu"}
+        )
+        for axis in f"N{spatial}IO"[i::2]:
+            yield Sketch(_SLIM | pair_of_taps | {axis: common.WHOLE_TILES}, chosen)
+    yield Sketch(_SLIM | pair_of_taps | {"N": 259, "W": 263, "I": 1, "O": 1})
 
 
 def _random_attrs(random: Random, rank: int) -> Attrs:

@@ -112,6 +112,9 @@ def _variations(random: Random) -> Iterator[Sketch]:
         for axis, choices in itertools.product("NHWC", (common.PAST_A_TILE, common.AROUND_TILES)):
             sizes = common.small_sizes(random, "NHWC", 3) | {axis: random.choice(choices)}
             yield Sketch(sizes, attrs(layout))
+        for axis in "NHWC":
+            whole_tiles = dict.fromkeys("NHWC", 2) | {axis: common.WHOLE_TILES}
+            yield Sketch(whole_tiles, {"block": (2, 2), "layout": layout})
         for _ in range(16):
             yield Sketch(common.small_sizes(random, "NHWC"), attrs(layout))
 

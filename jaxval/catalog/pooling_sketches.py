@@ -30,6 +30,23 @@ _FAST_PATHS: tuple[Attrs, ...] = (
     {"window": (2, 2), "stride": (3, 3), "ceil_mode": True},
     {"window": (3, 3), "stride": (2, 2), "ceil_mode": True, "exclude_padding": False},
 )
+# (window, stride, padding, outputs). In the last three the window covers the whole input.
+_SPECIAL = (
+    *(
+        (2, 2, (0, 0), 3),
+        (3, 1, (1, 1), 4),
+        (3, 2, (1, 1), 4),
+        (3, 2, (0, 1), 3),
+        (2, 1, (0, 0), 3),
+    ),
+    *(
+        (1, 1, (0, 0), 3),
+        (1, 2, (0, 0), 3),
+        (4, 1, (0, 0), 1),
+        (3, 1, (1, 1), 3),
+        (5, 1, (2, 2), 2),
+    ),
+)
 
 
 def planes() -> Iterator[Sketch]:
@@ -136,11 +153,35 @@ def variations(
         cells = {"H": random.randint(1, 9), "W": random.randint(1, 9)}
         for sizes in (cells | {"C": random.choice(common.PAST_A_TILE)}, {"H": 65, "W": 67, "C": 2}):
             yield Sketch({"N": 1, "D": 2} | sizes, chosen | {"window": None})
-    for _ in range(40):
+    yield from _special_geometries(random, rank, kinds)
+    for _ in range(30):
         sizes = common.small_sizes(random, axes, 6 if rank == 2 else 4) | {
             "spare": random.randrange(4)
         }
         yield Sketch(sizes, attrs())
+
+
+def _special_geometries(random: Random, rank: int, kinds: tuple[str, ...]) -> Iterator[Sketch]:
+    """What kernels have a path of their own for, under each kind, layout and divisor."""
+    axes = LAYOUTS[rank][0]
+    divisors = [(kind, flag) for kind in kinds for flag in (True, False)[: 1 + (kind == "avg")]]
+    for i, ((kind, exclude), layout) in enumerate(itertools.product(divisors, LAYOUTS[rank])):
+        chosen = {"kind": kind, "layout": layout, "exclude_padding": exclude}
+        for j, (cells, step, pair, outputs) in enumerate(_SPECIAL):
+            sizes = dict.fromkeys(axes, outputs) | {
+                "N": 1 + j % 2,
+                "C": random.choice([1, 3, 4, 8]),
+            }
+            geometry = {
+                "window": (cells,) * rank,
+                "stride": (step,) * rank,
+                "padding": (pair,) * rank,
+            }
+            flags = {"ceil_mode": (i + i // 2 + j) % 2 == 0}
+            yield Sketch(sizes | {"spare": random.randrange(2)}, chosen | geometry | flags)
+        for axis in axes[i % 2 :: 2]:
+            whole_tiles = dict.fromkeys(axes, 2) | {axis: common.WHOLE_TILES}
+            yield Sketch(whole_tiles, chosen | {"window": (3,) * rank, "padding": ((1, 1),) * rank})
 
 
 def _random_attrs(random: Random, rank: int) -> Attrs:

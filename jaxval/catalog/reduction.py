@@ -118,9 +118,11 @@ def _variations(random: Random) -> Iterator[Sketch]:
             others = [i for i in range(rank) if i != axis]
             chosen = random.sample(others, random.randint(not is_reduced, len(others)))
             yield sketch(shape, chosen + [axis] * is_reduced)
-    for length in (1024, 1031, 2053, 4096, 8195):
+    for length in (common.WHOLE_TILES, 1024, 1031, 2053, 4096, 8195):
         yield sketch([4, length], [1])
         yield sketch([length, 3], [0])
+    yield sketch([common.WHOLE_TILES, 3], [1])
+    yield sketch([3, common.WHOLE_TILES], [0])
 
 
 def _sketches(**narrow: Any) -> Iterator[Sketch]:

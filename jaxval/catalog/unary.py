@@ -25,7 +25,7 @@ _FLOAT_FILLS = (
 )
 CODE_FILLS = (
     *("uniform", "high", "ties", "saturating", "same", "outside", "shifted", "coarse", "low"),
-    "narrow",
+    *("narrow", "overflowing"),
 )
 _BARE_CODES = Invalid("x has dtype int8", ((3,),), dtype="int8")
 

@@ -189,9 +189,9 @@ class SkipsPaddedTaps(Conv):
         return sums
 
 
-@conv3d.right("qasymm8")
+@conv3d.faulty("range", "qasymm8")
 class DequantizesFirst(kernel.ViaFloat32, Conv):
-    pass
+    """Sums past 2^24 are not exact in float32, which shows once a bias cancels them."""
 
 
 @conv3d.right("qasymm8_signed")
