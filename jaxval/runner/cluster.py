@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -117,12 +117,7 @@ class ClusterRun(Run):
         while not (threads := self._workers()):
             require(time.monotonic() < deadline, f"the cluster at {self._address} has no workers")
             time.sleep(0.5)
-        ranks = self._order.ranks
-        for address in [address for address in ranks if address not in threads]:
-            del ranks[address]
-        for address in sorted(threads.keys() - ranks.keys()):
-            taken = {rank for other, rank in ranks.items() if _host(other) == _host(address)}
-            ranks[address] = next(rank for rank in itertools.count() if rank not in taken)
+        self._order = self._order._replace(ranks=ranked(self._order.ranks, threads))
         return sum(threads.values())
 
     def _workers(self) -> dict[str, int]:
@@ -134,8 +129,14 @@ class ClusterRun(Run):
             raise UsageError(lost) from None
 
 
-def _host(address: str) -> str:
-    return address.rpartition(":")[0]
+def ranked(before: dict[str, int], addresses: Collection[str]) -> dict[str, int]:
+    """Workers keep their ranks, and a new one gets the lowest that is free on its host."""
+    ranks = {address: rank for address, rank in before.items() if address in addresses}
+    for address in sorted(set(addresses) - ranks.keys()):
+        host = address.rpartition(":")[0]
+        taken = {rank for other, rank in ranks.items() if other.rpartition(":")[0] == host}
+        ranks[address] = next(rank for rank in itertools.count() if rank not in taken)
+    return ranks
 
 
 class _Sealed:
@@ -158,7 +159,9 @@ def _serve(sealed: _Sealed, task: _Sealed) -> tuple[str, Any]:
         order.version == jaxval.__version__,
         f"worker {address} has jaxval {jaxval.__version__}, and this is {order.version}",
     )
-    pool = _claim(order.token) or Pool(cloudpickle.loads(order.settings), _own_gpu(order, address))
+    pool = _claim(order.token) or Pool(
+        cloudpickle.loads(order.settings), own_gpu(order.ranks.get(address, 0))
+    )
     try:
         value = function(pool, item)
     except BaseException:
@@ -172,10 +175,10 @@ def _serve(sealed: _Sealed, task: _Sealed) -> tuple[str, Any]:
     return address, value
 
 
-def _own_gpu(order: Order, address: str) -> list[str]:
+def own_gpu(rank: int) -> list[str]:
     """Whoever sets CUDA_VISIBLE_DEVICES for a worker, as dask-cuda does, puts its own GPU first."""
     gpus = gpus_to_share()
-    rank = 0 if "CUDA_VISIBLE_DEVICES" in os.environ else order.ranks.get(address, 0)
+    rank = 0 if "CUDA_VISIBLE_DEVICES" in os.environ else rank
     return [gpus[rank % len(gpus)]] if gpus else []
 
 

@@ -12,6 +12,7 @@ from jaxval.core.errors import require
 _MOST_WORKERS = 16
 _BYTES_PER_WORKER = 2**30
 _SHARE_OF_MEMORY = 0.8
+_DEVICES = Path("/dev")
 
 
 def usable_cores() -> int:
@@ -42,7 +43,7 @@ def gpus_to_share() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # CUDA reads the list up to its first invalid entry.
         return [name.strip() for name in visible.partition("-1,")[0].split(",") if _is_gpu(name)]
-    if len(list(Path("/dev").glob("nvidia[0-9]*"))) == 1:
+    if len(list(_DEVICES.glob("nvidia[0-9]*"))) == 1:
         return []  # nvidia-smi can take a second
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:

@@ -142,6 +142,12 @@ class IsolatedRun(Run):
 def shrunk_in(pool: Pool, failure: Result) -> SavedCase | None:
     """None if the failure kills workers, or if shrinking it does."""
     try:
-        return None if failure.reason in DEATHS else pool.with_session(investigate.shrunk, failure)
+        return None if failure.reason in DEATHS else pool.with_session(_shrunk_soundly, failure)
     except Crash:
         return None
+
+
+def _shrunk_soundly(session: Session, failure: Result) -> SavedCase | None:
+    """Once a GPU's context is poisoned every smaller case fails too, and that proves nothing."""
+    saved = investigate.shrunk(session, failure)
+    return saved if session.device.is_healthy() else None
