@@ -261,7 +261,7 @@ class KernelsTest(parameterized.TestCase):
 
 
 class SemanticsTest(parameterized.TestCase):
-    """What the bounds leave open, and both the operator and its reference settle."""
+    """Corners that the suites do not reach."""
 
     @parameterized.parameters(jaxval.ops, jaxval.reference)
     def test_quantize_sends_ties_to_even(self, module):
@@ -278,6 +278,20 @@ class SemanticsTest(parameterized.TestCase):
         x, y, actual = np.array([[7, -7, 7], [0, 2, 2], [123, -3, 3]], I32)
         self.assertEqual(jaxval.compare("div", actual, x, y).status, "pass")
         self.assertEqual(jaxval.compare("div", actual - 1, x, y).mismatch.wrong, 2)
+
+    @parameterized.parameters(("div", np.divide), ("pow", np.power), ("less", np.less))
+    def test_narrowed_operands_pass_only_if_declared(self, op, function):
+        def kernel(x, y):
+            return function(*(each.astype(BF16).astype(f32) for each in (x, y)))
+
+        jaxval.check(op, kernel, dtypes=F32, arrays="numpy", operands=BF16).assert_ok()
+        x, y = np.array([[1.001], [1.002]], f32)
+        self.assertEqual(jaxval.compare(op, kernel(x, y), x, y).status, "fail")
+
+    def test_logistic_may_overflow_its_exponential(self):
+        x, zeros = np.array([-89, -88], f32), np.zeros(2, f32)
+        mismatch = jaxval.compare("logistic", zeros, x, subnormals="keep").mismatch
+        self.assertEqual((mismatch.wrong, mismatch.index), (1, (1,)))
 
     def test_select_needs_a_mask(self):
         x = np.ones(3, f32)

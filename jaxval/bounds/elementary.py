@@ -31,7 +31,11 @@ def evaluation_error(name: str, y: Array, format: FloatFormat = FLOAT32) -> Arra
     if name == "exp":
         # Up here the 2^n of exp(x) = 2^n exp(r) overflows, so a kernel may square exp(x / 2).
         ulps = np.where(np.abs(y) > format.max / math.sqrt(2), 2 * ulps, ulps)
-    return ulps * ulp(y * (1 + 2 * ulps * format.unit), format)
+    error = ulps * ulp(y * (1 + 2 * ulps * format.unit), format)
+    if name == "logistic":
+        # Down here the exp of 1 / (1 + exp(-x)) overflows, which gives zero.
+        return np.where(y - error < 1 / format.max, np.maximum(y, error), error)
+    return error
 
 
 def enclose_function(

@@ -28,13 +28,16 @@ def enclose_pair(function: Function, x: Any, y: Any, model: Model) -> Enclosure:
     if isinstance(x, QArray):
         return _over_box(function, operand(x, model), operand(y, model))
     readings = itertools.product(_readings(x, model), _readings(y, model))
-    result, *flushed = (
-        (_over_box(function, a, b), a_at & b_at) for (a, a_at), (b, b_at) in readings
-    )
-    enclosure = result[0]
-    for other, where in flushed:
-        for span in other.spans:
-            enclosure = enclosure.also(span.low, span.high, where & span.where)
+    (a, _), (b, _) = next(readings)
+    enclosure = _over_box(function, a, b)
+    for ball in (a, b):
+        if ball.radius is not None:
+            # An operand that narrowing may take to zero or infinity leaves nothing known.
+            lost = (ball.radius > 0) & (ball.radius >= np.abs(ball.value))
+            enclosure = enclosure.also(-np.inf, np.inf, lost).also_nan(lost)
+    for (a, a_at), (b, b_at) in readings:
+        for span in _over_box(function, a, b).spans:
+            enclosure = enclosure.also(span.low, span.high, a_at & b_at & span.where)
     return enclosure
 
 
@@ -120,6 +123,9 @@ def enclose_power(x: Any, y: Any, model: Model) -> Enclosure:
         base, exponent = np.asarray(x, np.float64), np.asarray(y, np.float64)
         # An exponent of ±1/2 may be taken for a square root, which -inf does not have.
         power = power.also_nan((base == -np.inf) & (np.abs(exponent) == 0.5))
+        # Narrowing may make an exponent whole, and so give a negative base a power.
+        is_narrowed = radius_of(narrowed(Ball(exponent), model)) > 0
+        power = power.also(-np.inf, np.inf, (base < 0) & is_narrowed)
         flushed = flushable(base, model)
         if flushed is not None:
             # A flush inside the C library's powf leaves a base of 2^-150, not zero.

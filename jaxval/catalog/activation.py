@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxval.bounds.activations import enclose_activation
 from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.model import Model
+from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.cases.generate import filled_alike
 from jaxval.catalog import common, unary
 from jaxval.catalog.record import Invalid, Sketch
 from jaxval.core.activations import DEFAULT_PARAMETERS, parse_activation, resolve_activation
+from jaxval.core.attributes import parse_flag
 from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOAT32
 from jaxval.core.quantized import QArray
 from jaxval.reference.unary import activation
 
@@ -39,7 +39,8 @@ _CLAMPS = ("identity", "relu", "bounded_relu", "lu_bounded_relu", "abs")
 def _bound(call: Call, model: Model) -> Enclosure:
     (x,), chosen = call.inputs, call.attrs["activation"]
     argument = operand(x, model).enclosure()
-    result = enclose_activation(argument, chosen, FLOAT32, model)
+    format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    result = enclose_activation(argument, chosen, format, model)
     name, a, _ = resolve_activation(chosen)
     # A fixed-point kernel rescales the codes on each straight piece.
     if isinstance(x, QArray) and name in _CLAMPS:
@@ -53,6 +54,7 @@ def _sketches() -> Iterator[Sketch]:
     # One shape for all, so that a kernel of one pinned activation meets it once.
     yield from (Sketch(((3, 261),), {"activation": each}) for each in _ACTIVATIONS)
     yield from (sketch._replace(attrs={"activation": "relu6"}) for sketch in unary.sketches())
+    yield Sketch(((3, 261),), {"activation": "swish", "mixed_precision": False})
 
 
 def _variations(random: Random) -> Iterator[Sketch]:
@@ -65,7 +67,7 @@ OPERATORS = [
         "activation",
         activation,
         bound=_bound,
-        attributes={"activation": parse_activation},
+        attributes={"activation": parse_activation, "mixed_precision": parse_flag},
         invalid=(
             Invalid("Did you mean 'gelu'", ((3,),), {"activation": "GELU"}),
             Invalid("upper limit a first", ((3,),), {"activation": ("lu_bounded_relu", 0, 6)}),

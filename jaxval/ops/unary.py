@@ -79,6 +79,7 @@ def activation(
     x: Any,
     *,
     activation: Activation,
+    mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
 ) -> jax.Array:
@@ -86,4 +87,4 @@ def activation(
     function = functools.partial(activate, activation=activation)
     if isinstance(x, QArray):
         return map_codes(function, x, out_qinfo, arithmetic)
-    return in_float32(function)(x)
+    return in_float32(function)(x) if mixed_precision else function(x)

@@ -86,6 +86,7 @@ def activation(
     x: Tensor,
     *,
     activation: Activation,
+    mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
 ) -> Tensor:
