@@ -10,6 +10,12 @@ from jax import lax
 
 from jaxval.core.activations import Activation, resolve_activation
 
+
+def _erfc(x: jax.Array) -> jax.Array:
+    # JAX 0.12 lowers erfc after `with_64_bits` has ended. In float64, 1 - erf is ample for codes.
+    return 1 - lax.erf(x) if x.dtype == np.float64 else lax.erfc(x)
+
+
 _FUNCTIONS: dict[str, Callable[[jax.Array, float, float], jax.Array]] = {
     "identity": lambda x, a, b: x,
     "linear": lambda x, a, b: a * x + b,
@@ -26,7 +32,7 @@ _FUNCTIONS: dict[str, Callable[[jax.Array, float, float], jax.Array]] = {
     "sqrt": lambda x, a, b: lax.sqrt(x),
     "hard_swish": lambda x, a, b: x * (jnp.clip(x + 3, 0, 6) / 6),
     "swish": lambda x, a, b: x * lax.logistic(a * x),
-    "gelu": lambda x, a, b: x * (0.5 * lax.erfc(x * -math.sqrt(0.5))),
+    "gelu": lambda x, a, b: x * (0.5 * _erfc(x * -math.sqrt(0.5))),
 }
 
 
