@@ -1,30 +1,37 @@
 """A failing case with its literal inputs, and its file: an .npz that holds no pickle."""
 
+import contextlib
 import json
 import zipfile
 import zlib
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.model import Model
+from jaxval.core import npy
 from jaxval.core.call import Call, storage_of
 from jaxval.core.encoding import attribute_from_json, attributes_from_json, check_format, to_json
-from jaxval.core.errors import UsageError
+from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.quantized import QArray, dtype_of, values_of
 from jaxval.core.result import Result
 
 FORMAT = 1
-_UNREADABLE = (
-    OSError,
-    EOFError,
+LARGEST_FILE = 2**32
+_LARGEST_HEADER = 2**24
+# We store files uncompressed. One that somebody has zipped again may grow, but only so far.
+_LARGEST_GROWTH = 2**26
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
     LookupError,
+    RuntimeError,
+    SyntaxError,
     TypeError,
     ValueError,
-    zipfile.BadZipFile,
-    zlib.error,
 )
 
 
@@ -39,10 +46,13 @@ class SavedCase:
     kernel: str | None
     """For people to read. None is the operator's own implementation."""
     arrays: str
+    reproducer: str = field(default="", repr=False, compare=False)
+    """The text of a script that shows the failure. The file holds no code, so not this either."""
 
     def save(self, path: Path) -> None:
         tensors = {f"input{i}": tensor for i, tensor in enumerate(self.call.inputs)}
         tensors |= {f"output{i}": tensor for i, tensor in enumerate(self.outputs)}
+        tensors = {name: t for name, t in tensors.items() if not values_of(t).dtype.hasobject}
         header = {
             "format": FORMAT,
             "result": self.result.to_json(),
@@ -58,22 +68,65 @@ class SavedCase:
 
     @classmethod
     def load(cls, path: Path) -> "SavedCase":
-        try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-                header = json.loads(stored["header"].tobytes())
-                check_format(header["format"], FORMAT, path)
-                tensors = {n: restored(stored[n], about) for n, about in header["tensors"].items()}
+        with reading(f"{path} as a saved case"), _opened(path) as archive:
+            header = json.loads(_member(archive, "header", _LARGEST_HEADER).tobytes())
+            check_format(header["format"], FORMAT, "it")
+            tensors = {n: restored(_member(archive, n), t) for n, t in header["tensors"].items()}
             inputs, outputs = (
                 tuple(tensor for name, tensor in tensors.items() if name.startswith(prefix))
                 for prefix in ("input", "output")
             )
             call = Call(inputs, attributes_from_json(header["attrs"]))
             result, model = Result.from_json(header["result"]), Model(**header["model"])
+            texts = [result.id, result.op, result.dtype, result.status, result.detail, result.cause]
+            texts += [*result.notes, header["kernel"] or "", header["arrays"]]
+            require(all(isinstance(text, str) for text in texts), "a name in it is not text")
             return cls(result, call, outputs, model, header["kernel"], header["arrays"])
-        except UsageError:
-            raise
-        except _UNREADABLE as error:
-            raise UsageError(f"cannot read {path} as a saved case: {error!r}") from None
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turns whatever a damaged file makes its reader raise into a UsageError."""
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        raise UsageError(f"cannot read {what}: {error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UsageError(f"cannot read {what}: it is truncated or damaged ({error})") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {what}: its JSON is truncated or bad ({error})") from None
+    except KeyError as error:
+        raise UsageError(f"cannot read {what}: an entry is missing: {error.args[0]}") from None
+    except _MALFORMED as error:
+        raise UsageError(f"cannot read {what}: an entry is malformed ({error})") from None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    require(path.is_file(), "there is no such file")
+    size = path.stat().st_size
+    require(size <= LARGEST_FILE, f"it is oversized: {size:,} bytes, of {LARGEST_FILE:,} at most")
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        unpacked = sum(member.file_size for member in members)
+        require(
+            unpacked <= size + _LARGEST_GROWTH,
+            f"it is oversized: its {size:,} bytes would unpack to {unpacked:,}",
+        )
+        # zipfile unpacks the other methods with no regard for the size that is declared.
+        methods = {member.compress_type for member in members}
+        require(methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}, "its compression is unknown")
+        yield archive
+
+
+def _member(archive: zipfile.ZipFile, name: str, limit: int = LARGEST_FILE) -> np.ndarray:
+    member = archive.getinfo(f"{name}.npy")
+    require(member.file_size <= limit, f"its {name} is oversized: {member.file_size:,} bytes")
+    try:
+        with archive.open(member) as file:
+            return npy.read_values(file, npy.read_header(file, member.file_size))
+    except Violation as violation:
+        raise UsageError(f"its {name} {violation.detail}") from None
 
 
 def describe_tensor(tensor: Any) -> dict[str, Any]:
@@ -84,10 +137,16 @@ def describe_tensor(tensor: Any) -> dict[str, Any]:
 def portable(tensor: Any) -> np.ndarray:
     """The values, with the float types that .npy has no name for as unsigned bit patterns."""
     values = np.asarray(values_of(tensor))
-    return values if values.dtype.isbuiltin == 1 else values.view(f"u{values.itemsize}")
+    return values if values.dtype.isbuiltin != 2 else values.view(f"u{values.itemsize}")
 
 
 def restored(values: np.ndarray, about: dict[str, Any]) -> Any:
     """The tensor that `portable` and `describe_tensor` were given."""
-    values = values.view(storage_of(about["dtype"]))
+    storage = storage_of(about["dtype"])
+    require(
+        list(values.shape) == about["shape"]
+        and values.dtype == portable(np.empty(0, storage)).dtype,
+        f"an array is {values.dtype} {values.shape}, not {about['dtype']} {about['shape']}",
+    )
+    values = values.view(storage)
     return QArray(values, attribute_from_json(about["qinfo"])) if "qinfo" in about else values

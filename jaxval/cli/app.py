@@ -2,7 +2,7 @@
 
 import typer
 
-from jaxval.cli import listing, probe, replay, run, stored, sweep
+from jaxval.cli import listing, outside, probe, replay, run, stored, sweep
 
 app = typer.Typer(
     help="Is this tensor kernel right, on this device?\n\n"
@@ -21,3 +21,5 @@ app.command("diff")(stored.diff)
 app.command("merge")(stored.merge)
 app.command("probe")(probe.probe)
 app.command("sweep")(sweep.sweep)
+app.command("export")(outside.export)
+app.command("judge")(outside.judge)

@@ -129,6 +129,8 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
         group.pattern and element("p", group.pattern),
         element("pre", "\n".join(filter(None, told))),
         failure.replay and element("pre", failure.replay, class_="command", title="replay"),
+        failure.reproducer
+        and element("pre", failure.reproducer, class_="command", title="reproducer"),
         others
         and element(
             "details",

@@ -32,7 +32,7 @@ class Overview:
         self.header, self.summary = header, summary
         self._shrink, self._unshrunk = shrink, unshrunk or shrink
         self._shrunk: dict[str, SavedCase | None] = {}
-        self._replays: dict[str, str] = {}
+        self._replays: dict[str, tuple[str, str]] = {}
 
     @property
     def groups(self) -> list[Group]:
@@ -54,14 +54,14 @@ class Overview:
                 folder = folder or Path(tempfile.mkdtemp(prefix="jaxval-"))
                 with writing(failure_path(folder, group.leader)):
                     path = save_failure(folder, saved)
-                self._replays[group.leader.id] = text.replay_command(saved, path)
+                self._replays[group.leader.id] = text.commands(saved, path)
 
     def find_failures(self, folder: Path) -> None:
         """Points the replay commands at the cases that are in `folder` already."""
         for group in self.groups:
             if saved := self._unshrunk(group.leader):
                 path = failure_path(folder, group.leader)
-                self._replays[group.leader.id] = text.replay_command(saved, path)
+                self._replays[group.leader.id] = text.commands(saved, path)
 
     def write_reports(self, folder: Path, results: Iterable[Result]) -> None:
         """Adds the saved failures, the JUnit file and the page to the folder of a run."""
@@ -92,4 +92,4 @@ class Overview:
     def _failures(self) -> Iterator[text.Failure]:
         for index, group in enumerate(self.groups):
             saved = self.shrunk(group.leader) if index < text.GROUPS_SHOWN else None
-            yield text.Failure(group, saved, self._replays.get(group.leader.id, ""))
+            yield text.Failure(group, saved, *self._replays.get(group.leader.id, ()))

@@ -49,7 +49,7 @@ def _verdict(sweep: Sweep) -> str:
     if sweep.detail or not sweep.failures:
         return f"{sweep.status.upper()}: stopped after {sweep.tried:,} inputs"
     least = "at least " * bool(sweep.tally.uncounted)
-    return f"FAILED: wrong at {least}{sweep.wrong:,} of {sweep.tried:,} inputs"
+    return f"FAILED: {least}{sweep.wrong:,} of {sweep.tried:,} outputs are wrong"
 
 
 def _points(points: list[Point]) -> Iterator[str]:

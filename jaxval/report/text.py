@@ -12,6 +12,7 @@ from jaxval.cases.saved import SavedCase
 from jaxval.core.encoding import compact
 from jaxval.core.result import ERROR, FAIL, KNOWN, PASS, STATUSES
 from jaxval.report.summary import Group, Summary, Tally, dtype_order
+from jaxval.runner.journal import reproducer_path
 
 GROUPS_SHOWN = 8
 """So many groups of failures are shrunk and shown whole. The others get a line each."""
@@ -19,7 +20,9 @@ WIDTH = 80
 _LONGEST_LISTING = 16
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # Commands get pasted, and a traceback has its own layout, so they stay whole.
-_UNBROKEN = re.compile(r'^ *(?:(?:replay|report): .*|File ".*(?:\n {6}.*)*)', re.MULTILINE)
+_UNBROKEN = re.compile(
+    r'^ *(?:(?:replay|reproducer|report): .*|File ".*(?:\n {6}.*)*)', re.MULTILINE
+)
 
 
 def printable(text: str) -> str:
@@ -119,6 +122,8 @@ class Failure(NamedTuple):
     group: Group
     saved: SavedCase | None = None
     replay: str = ""
+    reproducer: str = ""
+    """The command that shows it without jaxval."""
 
     @property
     def shrunk_text(self) -> str:
@@ -136,6 +141,7 @@ def group_text(failure: Failure, brief: bool = False) -> str:
     else:
         lines = [group.pattern, leader.id, leader.message, failure.shrunk_text]
     lines.append(failure.replay and f"replay: {failure.replay}")
+    lines.append(failure.reproducer and f"reproducer: {failure.reproducer}")
     body = textwrap.indent("\n".join(filter(None, lines)), "  ")
     return printable(f"{group.title}\n{body}".rstrip())
 
@@ -145,6 +151,12 @@ def replay_command(saved: SavedCase, path: Path) -> str:
     if saved.kernel and "<" not in saved.kernel and not saved.kernel.startswith("__main__:"):
         words += ["--kernel", saved.kernel]
     return shlex.join(words)
+
+
+def commands(saved: SavedCase, path: Path) -> tuple[str, str]:
+    """The replay and the reproducer of the case that is stored at `path`."""
+    script = reproducer_path(path)
+    return replay_command(saved, path), shlex.join(["python", str(script)]) * script.is_file()
 
 
 def fitted(text: str, width: int) -> str:

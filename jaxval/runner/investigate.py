@@ -12,15 +12,31 @@ from jaxval.core.call import Call
 from jaxval.core.case import DYNAMIC, IN_PLACE
 from jaxval.core.quantized import QArray, values_of, with_values
 from jaxval.core.result import Result
+from jaxval.reproducer.choice import tested_script, untested_script
 from jaxval.runner.examine import as_tuple
 from jaxval.runner.judge import pending
 from jaxval.runner.session import Session, Trial
 from jaxval.runner.settings import Settings
-from jaxval.targets.interface import kernel_name
+from jaxval.targets.device import Device
+from jaxval.targets.direct import Target
+from jaxval.targets.interface import Interface, kernel_name
 
 
-def unshrunk(settings: Settings, failure: Result, arrays: str) -> SavedCase:
-    """The case as it was generated. The kernel is not called."""
+def unshrunk(
+    settings: Settings, failure: Result, interface: Interface, environment: dict[str, Any]
+) -> SavedCase:
+    """The case as it was generated. The kernel is neither imported nor called."""
+    saved, operator = (
+        _generated(settings, failure, interface.arrays),
+        settings.operators()[failure.op],
+    )
+    kernel: Any = operator.kernel() if settings.kernel is None else settings.kernel
+    device = Device(**environment["device"], library=interface.arrays)
+    target = Target(operator, kernel, interface, device)
+    return replace(saved, reproducer=untested_script(target, saved))
+
+
+def _generated(settings: Settings, failure: Result, arrays: str) -> SavedCase:
     assert failure.case
     call = make_call(settings.operators()[failure.op], failure.case)
     kernel = None if settings.kernel is None else kernel_name(settings.kernel)
@@ -29,7 +45,7 @@ def unshrunk(settings: Settings, failure: Result, arrays: str) -> SavedCase:
 
 def shrunk(session: Session, failure: Result) -> SavedCase:
     """The smallest call found that fails for the same reason, and by the same cause."""
-    saved = unshrunk(session.settings, failure, session.device.library)
+    saved = _generated(session.settings, failure, session.device.library)
     assert failure.case
 
     def fails(call: Call) -> bool:
@@ -49,7 +65,7 @@ def shrunk(session: Session, failure: Result) -> SavedCase:
     with session.caching():
         if fails(saved.call):
             shrink(session.operators[failure.op], saved.call, fails, session.settings.pins, reshape)
-    return saved
+        return replace(saved, reproducer=tested_script(session.target(failure.op), saved))
 
 
 def attempt(session: Session, original: Result, call: Call) -> tuple[Result, Any]:

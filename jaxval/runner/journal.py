@@ -147,6 +147,11 @@ def failure_path(folder: Path, failure: Result) -> Path:
     return folder / "failures" / f"{file_stem(failure)}.npz"
 
 
+def reproducer_path(case: Path) -> Path:
+    """Where the script for the saved `case` goes."""
+    return case.parent.with_name("reproducers") / f"{case.stem}.py"
+
+
 def saved_failure(folders: Iterable[Path], failure: Result) -> SavedCase | None:
     """The case that one of these runs has saved for `failure`."""
     paths = (failure_path(folder, failure) for folder in folders)
@@ -157,4 +162,7 @@ def save_failure(folder: Path, saved: SavedCase) -> Path:
     path = failure_path(folder, saved.result)
     path.parent.mkdir(parents=True, exist_ok=True)
     saved.save(path)
+    if saved.reproducer:
+        reproducer_path(path).parent.mkdir(exist_ok=True)
+        reproducer_path(path).write_text(saved.reproducer, "utf-8")
     return path

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -28,6 +28,8 @@ _BYTES_TO_GENERATE = 32
 class Plan:
     groups: tuple[tuple[Series, ...], ...]
     seed: int
+    interfaces: Mapping[str, Interface] = field(default_factory=dict, compare=False)
+    """By operator, what the kernel takes."""
 
     @property
     def size(self) -> int:
@@ -46,14 +48,14 @@ class Plan:
         if len(groups) < count:
             groups = tuple((series,) for group in groups for series in group)
         require(len(groups) >= count, f"{len(groups)} programs are too few for {count} shards")
-        return Plan(groups[index - 1 :: count], self.seed)
+        return replace(self, groups=groups[index - 1 :: count])
 
     def only(self, is_wanted: Callable[[Program], bool]) -> "Plan":
         """The wanted programs, in batches that are full again."""
         wanted = [series for group in self.groups for series in group if is_wanted(series.program)]
         if len(wanted) == sum(map(len, self.groups)):
             return self
-        return Plan(_scheduled(wanted), self.seed)
+        return replace(self, groups=_scheduled(wanted))
 
 
 def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
@@ -70,7 +72,7 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
             _require_room(operator, max(listed, key=lambda series: series.program.elements))
         everything += listed
     require(everything, f"the {settings.suite} suite has no case for this selection")
-    plan = Plan(_scheduled(everything), settings.seed)
+    plan = Plan(_scheduled(everything), settings.seed, interfaces)
     return plan.shard(*settings.shard) if settings.shard else plan
 
 

@@ -56,7 +56,8 @@ class Run:
         raise NotImplementedError
 
     def unshrunk(self, failure: Result) -> SavedCase:
-        return investigate.unshrunk(self.settings, failure, self.environment["arrays"])
+        interface = self.plan.interfaces[failure.op]
+        return investigate.unshrunk(self.settings, failure, interface, self.environment)
 
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         raise NotImplementedError

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxval.bounds.model import Model
 from jaxval.core.call import Call
-from jaxval.runner.run import usable_cores
+from jaxval.runner.machine import usable_cores
 from jaxval.sweeps import feed
 from jaxval.sweeps.clearance import cleared
 from jaxval.sweeps.domain import Domain, on_values

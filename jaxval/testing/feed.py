@@ -150,7 +150,7 @@ class Feed:
         self._shrunk.add(group.key)
         saved = self.open().shrunk(group.leader)
         path = save_failure(Path(tempfile.mkdtemp(prefix="jaxval-")), saved)
-        return text.group_text(text.Failure(group, saved, text.replay_command(saved, path)))
+        return text.group_text(text.Failure(group, saved, *text.commands(saved, path)))
 
     def close_by(self, register: Callable[[Callable[[], None]], Any]) -> None:
         """Has the test framework stop the workers, even if it stops early itself."""

@@ -1,0 +1,131 @@
+"""Writes the cases of a suite as .npy files with a manifest."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxval
+from jaxval.cases.generate import make_call
+from jaxval.cases.saved import describe_tensor
+from jaxval.catalog import Operator
+from jaxval.core.call import Call, OutputSpec
+from jaxval.core.case import DYNAMIC, IN_PLACE, JIT, RUNTIME, Case
+from jaxval.core.encoding import to_json
+from jaxval.core.errors import choose, require
+from jaxval.outside import manifest
+from jaxval.runner.journal import require_unused
+from jaxval.runner.plan import make_plan
+from jaxval.runner.settings import Settings
+from jaxval.targets.interface import Interface
+
+
+def export_cases(
+    folder: Path,
+    settings: Settings,
+    attributes: Collection[str] | None = None,
+    most_inputs: int | None = None,
+) -> int:
+    """Returns the number of cases. They vary only the `attributes` named, or all common ones."""
+    require_unused(folder)
+    plan = make_plan(settings, _interfaces(settings, attributes, most_inputs))
+    operators = settings.operators()
+    for name in (manifest.INPUTS, manifest.OUTPUTS):
+        (folder / name).mkdir(parents=True)
+    header = {
+        "format": manifest.FORMAT,
+        "jaxval": jaxval.__version__,
+        "suite": settings.suite,
+        "seed": settings.seed,
+        "count": plan.size,
+    }
+    # The manifest takes its name last, so an export that is cut short cannot be judged.
+    unfinished = folder / f"{manifest.MANIFEST}.part"
+    with (
+        unfinished.open("x", encoding="utf-8") as entries,
+        (folder / manifest.CASE_LIST).open("x", encoding="utf-8", newline="\n") as lines,
+    ):
+        entries.write(json.dumps(header).removesuffix("}") + ', "cases": [')
+        for number, case in enumerate(plan.cases()):
+            entry = _write_case(folder, f"{number:05}", operators[case.program.op], case)
+            entries.write("," * bool(number) + "\n" + json.dumps(entry))
+            lines.write(f"format={manifest.FORMAT} {manifest.case_line(entry)}\n")
+        entries.write("\n]}\n")
+    unfinished.rename(folder / manifest.MANIFEST)
+    return plan.size
+
+
+def _interfaces(
+    settings: Settings, attributes: Collection[str] | None, most_inputs: int | None
+) -> dict[str, Interface]:
+    """A kernel that is simply called and compiles nothing, like one written in NumPy."""
+    operators = settings.operators()
+    known = dict.fromkeys(name for op in operators.values() for name in op.attribute_names)
+    supported = {
+        choose("attribute", n, known) for n in (known if attributes is None else attributes)
+    }
+    for mode in (JIT, IN_PLACE, DYNAMIC, RUNTIME):
+        require(mode not in settings.opt_in, f"{mode} is not for kernels outside Python")
+    limit: dict[str, Any] = {} if most_inputs is None else {"most_inputs": most_inputs}
+    for op in operators.values() if most_inputs is not None else ():
+        needed = sum(not op.is_optional(i) for i in range(len(op.input_parameters)))
+        require(limit["most_inputs"] >= needed, f"{op.name} has at least {needed} inputs")
+    interfaces = {}
+    for name, op in operators.items():
+        rare = op.extras if attributes is None else ()
+        varied = frozenset(supported.intersection(op.attribute_names).difference(rare))
+        interfaces[name] = Interface(varied, "numpy", **limit)
+    return interfaces
+
+
+def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> dict[str, Any]:
+    made = make_call(operator, case)
+    call = operator.bind(made.inputs, made.attrs)
+    specs = operator.output_specs(call)
+    inputs = [
+        _write_input(folder, stem, name, tensor)
+        for name, tensor in zip(_input_names(operator, call), call.inputs)
+    ]
+    # A kernel that has never heard of a rare attribute need not hear of its default.
+    unused = [name for name in operator.extras if call.attrs[name] == operator.defaults[name]]
+    attrs = {name: value for name, value in call.attrs.items() if name not in unused}
+    suffixes = [str(i) * (len(specs) > 1) for i in range(len(specs))]
+    return {
+        "id": case.id,
+        "op": operator.name,
+        "dtype": case.program.dtype,
+        "attrs": to_json(attrs),
+        "inputs": inputs,
+        "outputs": [_describe_output(stem, f"out{s}", spec) for s, spec in zip(suffixes, specs)],
+        "checksum": manifest.checksum(call),
+        "case": case.to_json(),
+    }
+
+
+def _input_names(operator: Operator, call: Call) -> list[str]:
+    """The operator's own names, numbered where one stands for several inputs."""
+    names = [operator.input_name(i) for i in range(len(call.inputs))]
+    last = operator.input_parameters[-1]
+    several = last.name if last.kind == last.VAR_POSITIONAL else None
+    return [f"{n}{i - names.index(n)}" if n == several else n for i, n in enumerate(names)]
+
+
+def _write_input(folder: Path, stem: str, name: str, tensor: Any) -> dict[str, Any]:
+    file, values = f"{manifest.INPUTS}/{stem}_{name}.npy", manifest.little_endian(tensor)
+    np.save(folder / file, values, allow_pickle=False)
+    offset = (folder / file).stat().st_size - values.nbytes
+    return {"name": name, "file": file, "offset": offset, **describe_tensor(tensor)}
+
+
+def _describe_output(stem: str, name: str, spec: OutputSpec) -> dict[str, Any]:
+    path = f"{manifest.OUTPUTS}/{stem}_{name}"
+    return {
+        "name": name,
+        "file": f"{path}.npy",
+        "raw": f"{path}.bin",
+        "dtype": spec.dtype,
+        "shape": list(spec.shape),
+        **({"qinfo": to_json(spec.qinfo)} if spec.qinfo else {}),
+    }

@@ -1,0 +1,1 @@
+"""Writes a failing case as a script that needs no jaxval."""
