@@ -66,7 +66,8 @@ def enclose_bilinear(
     enclosure = around(interpolate(finite, grid), radius)
     if not is_finite.all():
         enclosure = _with_non_finite(enclosure, x.value, grid, shift)
-    overflows = np.maximum(high - low, peak) + radius >= format.max
+    # Cells may be subtracted before they are weighted, and four of equal weight added up.
+    overflows = 4 * (peak + radius) >= format.max
     return (
         enclosure.also(np.inf, np.inf, overflows)
         .also(-np.inf, -np.inf, overflows)

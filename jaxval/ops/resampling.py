@@ -3,8 +3,8 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxval.core.attributes import Sizes, spatial_axes
 from jaxval.core.quantized import QArray, QuantInfo, values_of
@@ -84,8 +84,8 @@ def _take(x: jax.Array, cells: np.ndarray, axis: int) -> jax.Array:
 
 
 def _blend(x: jax.Array, cell: np.ndarray, fraction: np.ndarray, axis: int) -> jax.Array:
-    # An output on a cell takes two halves of it, since a zero weight would turn infinity into NaN.
-    weight = np.where(fraction > 0, fraction, 0.5)
-    weight = np.expand_dims(weight, [other for other in range(x.ndim) if other != axis])
+    weight = np.expand_dims(fraction, [other for other in range(x.ndim) if other != axis])
     before, after = _take(x, cell, axis), _take(x, cell + (fraction > 0), axis)
-    return lax.add(before * (1 - weight).astype(x.dtype), after * weight.astype(x.dtype))
+    blended = before * (1 - weight).astype(x.dtype) + after * weight.astype(x.dtype)
+    # A weight of zero would turn an infinity into NaN.
+    return blended if fraction.all() else jnp.where(weight > 0, blended, before)
