@@ -104,8 +104,8 @@ def comparisons():
             yield name, dtype, ours, images, in_float32(plain), images
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(comparisons=comparisons, description=__doc__):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("only", nargs="*", default=[""], help="parts of 'operator dtype'")
     chosen = parser.parse_args().only
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")

@@ -50,11 +50,13 @@ def assert_passes(op, dtype, kernel, **pins):
 
 
 @np.errstate(all="ignore")
-def is_caught(op, dtype, kernel):
+def is_caught(op, dtype, kernel, opt_in=(), **pins):
     """Whether `check` would fail `kernel`. It stops at the first wrong output."""
     operator = lookup(op)
     interface = inspect_kernel(kernel, operator, "numpy")
-    for series in list_series(operator, interface, Scope("quick", (dtype,))):
+    for series in list_series(
+        operator, interface, Scope("quick", (dtype,), pins, frozenset(opt_in))
+    ):
         for case in series.cases(0):
             call = make_call(operator, case)
             output = interface.invoke(kernel, operator, call)
