@@ -48,6 +48,18 @@ def summed(
     return (widen(total) - widen(terms) * widen(x.qinfo.zero_point)) * widen(x.qinfo.scale)
 
 
+def keeping_nan(
+    extreme: jax.Array, x: jax.Array, any_of: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """A maximum or minimum of `x`, with the NaN that JAX 0.10 loses in large tensors on the CPU."""
+    if x.dtype != np.float32:
+        return extreme
+    return lax.platform_dependent(
+        cpu=lambda: lax.select(any_of(lax.ne(x, x)), lax.full_like(extreme, np.nan), extreme),
+        default=lambda: extreme,
+    )
+
+
 def sum_in_order(
     term: Callable[[jax.Array], jax.Array],
     count: Any,

@@ -9,7 +9,7 @@ from jax import lax
 from jaxval.core.attributes import Padding, Sizes
 from jaxval.core.dtypes import code_range
 from jaxval.core.quantized import QArray, QuantInfo, values_of
-from jaxval.ops.accumulate import code_accumulator, float_accumulator, sum_in_order
+from jaxval.ops.accumulate import code_accumulator, float_accumulator, keeping_nan, sum_in_order
 from jaxval.ops.jitted import jitted
 from jaxval.ops.windows import Windows
 from jaxval.quant.affine import centered, float32_codes, float32_values, nearest_codes, real_values
@@ -110,7 +110,8 @@ def _float_pool(
     x: jax.Array, windows: Windows, kind: str, exclude_padding: bool, mixed_precision: bool
 ) -> jax.Array:
     if kind == "max":
-        return windows.reduce(x, -np.inf, lax.max)
+        largest = windows.reduce(x, -np.inf, lax.max)
+        return keeping_nan(largest, x, lambda nan: windows.reduce(nan, False, lax.bitwise_or))
     terms = lax.convert_element_type(x, float_accumulator(x.dtype, mixed_precision))
     total = windows.sum(lax.mul(terms, terms) if kind == "l2" else terms, terms.dtype)
     count = windows.count(exclude_padding, np.float32)

@@ -13,6 +13,7 @@ from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.ops.accumulate import (
     code_accumulator,
     float_accumulator,
+    keeping_nan,
     stored_like,
     sum_in_order,
     summed,
@@ -119,7 +120,7 @@ def _extreme(
 ) -> jax.Array:
     axes = tuple(axis % x.ndim for axis in axes)
     if not isinstance(x, QArray):
-        found = reduce(x, axes)
+        found = keeping_nan(reduce(x, axes), x, lambda nan: lax.reduce_or(nan, axes))
     elif 0 in x.shape:
         found = stored_like(x, reduce(working_values(x), axes), out_qinfo)
     else:

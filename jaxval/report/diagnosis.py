@@ -153,6 +153,8 @@ class Evidence:
             return enclosure.also(0.0, 0.0, (enclosure.low < tiny) & (enclosure.high > -tiny))
 
         flushed = self._with_floats(lambda x: np.where(np.abs(x) < tiny, 0 * x, x))
+        if any(((y != 0) & (np.abs(y) < tiny)).any() for y in self.outputs):
+            return self._fits(flushed)
         return self._fits(rounding=or_zero) or self._fits(flushed, rounding=or_zero)
 
     def _narrows_operands(self, format: FloatFormat) -> bool:

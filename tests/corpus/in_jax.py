@@ -60,7 +60,8 @@ def average(x, accumulator, window, stride, padding):
     return (total.astype(np.float32) / np.float32(pool.divisor())).astype(x.dtype)
 
 
-@pool2d.right("float32", kind="max")
+# Not float32, in which JAX 0.10 on the CPU loses NaN: see docs/deviations.md.
+@pool2d.right("float16", kind="max")
 @jitted
 def max_pool(x, *, window, stride=(1, 1), padding=NO_PADDING_2D):
     return reduce_windows(x, -np.inf, "max", window, stride, padding)
