@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.grid import Grid, grid_of, nearest_above, nearest_below
+from jaxval.bounds.grid import FloatGrid, Grid, grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
 from jaxval.bounds.verdict import assess
 from jaxval.catalog import Operator
@@ -25,7 +25,7 @@ class Point(NamedTuple):
     error: float
     """In ULP of the expected value. Infinite where a NaN or an infinity does not match."""
     status: str
-    """`pass`, `fail`, or `flushed` if it passes only because subnormals may be flushed."""
+    """`pass`, `fail`, or `flushed` for a pass that has read or written a subnormal as zero."""
     quantization: tuple[QuantInfo, ...] = ()
     """Of the input and the output."""
 
@@ -83,11 +83,15 @@ def measure(operator: Operator, call: Call, output: np.ndarray, model: Model) ->
     )
     error = np.abs(actual - expected) / grid.spacing(expected)
     error = np.where(np.isfinite(error), error, np.where(is_nearest, 0.0, np.inf))
+    is_flushed = is_strictly_wrong
+    if isinstance(grid, FloatGrid) and model.flushes(grid.format):
+        is_lost = (actual == 0) & (np.abs(expected) < grid.format.tiny) & ~is_nearest
+        is_flushed = is_flushed | is_lost
     qinfos = (getattr(call.inputs[0], "qinfo", None), specs[0].qinfo)
     return Measured(
         *(call, grid, enclosure, actual, expected, error),
         is_nearest=is_nearest & ~is_wrong,
         is_wrong=is_wrong,
-        is_flushed=is_strictly_wrong & ~is_wrong,
+        is_flushed=is_flushed & ~is_wrong,
         quantization=tuple(filter(None, qinfos)),
     )
