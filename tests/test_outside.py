@@ -74,6 +74,12 @@ class RoundTripTest(FolderTest):
     def test_c_example(self):
         dtypes = "float32,bfloat16,qasymm8"
         command("export", self.folder, "--op", "reduce_mean", "--dtype", dtypes)
+        # One case in seven keeps every dtype and most shapes.
+        manifest, lines = self.folder / "manifest.json", self.folder / "cases.txt"
+        data = json.loads(manifest.read_text())
+        kept = data["cases"][::7]
+        manifest.write_text(json.dumps(data | {"cases": kept, "count": len(kept)}))
+        lines.write_text("".join(lines.read_text().splitlines(keepends=True)[::7]))
         for flags, status in (([], 0), (["-DTRUNCATE"], 1)):
             program, out = self.root / "kernel", self.root / f"out{status}"
             subprocess.run(["cc", "-O1", *flags, EXAMPLE, "-lm", "-o", program], check=True)

@@ -57,18 +57,19 @@ class ScreenedTest(parameterized.TestCase):
         self.assert_wrong_only_at(result, outside)
         self.assertLess(result.tally.judged, result.tried / 8)
 
-    @parameterized.named_parameters(
-        ("sign_of_zero", "round", -0.3, 0.0),
-        ("half_a_ulp_below_a_power_of_two", "round", 4.2, stepped(4.0, -1)),
-        ("nan_for_a_number", "neg", 1e20, np.nan),
-        ("number_for_a_nan", "sqrt", -5.0, 0.0),
-        ("largest_for_an_overflow", "exp", 200.0, np.finfo(np.float32).max),
-        ("subnormal_for_zero", "round", 0.01, 1e-45),
+    @parameterized.parameters(
+        # A sign of zero, half a ULP below a power of two, a subnormal for zero, a NaN for a number.
+        ("round", {-0.3: 0.0, 4.2: stepped(4.0, -1), 0.01: 1e-45, 1e20: np.nan}),
+        # The largest float for an overflow, a number for a NaN.
+        ("expm1", {200.0: np.finfo(np.float32).max, np.nan: 0.0}),
     )
-    def test_one_wrong_input_is_found(self, op, near, value):
-        x = tried_near(near)
-        kernel = wrong_once(getattr(ops, op), x, value)
-        self.assert_wrong_only_at(jaxval.sweep(op, kernel, dtype="float32", stride=STRIDE), x)
+    def test_each_lone_wrong_input_is_found(self, op, faults):
+        kernel = getattr(ops, op)
+        for near, value in faults.items():
+            kernel = wrong_once(kernel, tried_near(near), value)
+        result = jaxval.sweep(op, kernel, dtype="float32", stride=STRIDE)
+        wanted = [f"0x{tried_near(near).view(np.uint32):08x}" for near in faults]
+        self.assertCountEqual([point.bits for point in result.failures], wanted)
 
     def test_the_screen_changes_no_figure(self):
         screened, plain = (

@@ -25,6 +25,7 @@ Function = Callable[[jax.Array], jax.Array]
 NEAREST = 0.5
 """No correctly rounded output scores more, and every other output does."""
 _NOT_NEAREST = NEAREST + 2.0**-20
+_LARGEST_SCORE = 2.0**1000
 _OVERFLOW = (2 - FLOAT32.unit) * 2.0**127
 # A score's lowest bits are given up to say where it lies, so that one max finds both.
 _COLUMN_BITS = 16
@@ -86,15 +87,17 @@ def make_screen(
         else:
             score, is_flushed = jnp.abs(widen(outputs) - expected), jnp.zeros(outputs.shape, bool)
         tag = jnp.where(is_flushed, _IS_FLUSHED, jnp.where(score <= NEAREST, _IS_NEAREST, 0))
-        keys = _bits(score) & ~_TAG | tag | column
-        top = keys.max(1)
-        counts = ((keys & _IS_NEAREST) >> _COLUMN_BITS | (keys & _IS_FLUSHED) << 15).sum(1)
+        # As normal, finite floats the keys have a vector max on CPUs that lack one for int64.
+        keys = _bits(jnp.where(score < _LARGEST_SCORE, score, _LARGEST_SCORE) + 1) & ~_TAG
+        keys = lax.bitcast_convert_type(keys | tag | column, np.float64)
+        top, tags = _bits(keys.max(1)), _bits(keys).astype(np.int32)
+        counts = ((tags & _IS_NEAREST) >> _COLUMN_BITS | (tags & _IS_FLUSHED) >> 1).sum(1, np.int32)
         worst = (top & (block - 1)).astype(np.uint32)
         columns = jnp.stack([worst, 0 * worst, 0 * worst + (block - 1), random], 1)
         return Blocks(
-            lax.bitcast_convert_type(top & ~_TAG, np.float64),
-            counts & 0xFFFFFFFF,
-            counts >> 32,
+            lax.bitcast_convert_type(top & ~_TAG, np.float64) - 1,
+            counts & 0xFFFF,
+            counts >> 16,
             columns,
             jnp.take_along_axis(outputs, columns, 1, mode="promise_in_bounds"),
             expected_at(start + row[:, :1] * block + columns),
