@@ -115,7 +115,7 @@ def _templates(settings: Settings, target: Target, qinfo: QuantInfo | None) -> l
     (scope,) = settings.scopes(operator)
     attrs = operator.defaults | scope.fixed(operator, target.interface)
     for name in operator.attribute_names:
-        require(name in attrs, f"{refusal}, or it needs a pin for {name}")
+        require(name in attrs, f"{operator.name} has no default for {name}: pin it, as {name}=...")
     require(qinfo is None or dtype in QUANTIZED, f"qinfo is for quantized dtypes, not {dtype}")
     x: Any = np.zeros(_SHORTEST_VECTOR, storage_of(dtype))
     if dtype in QUANTIZED:
