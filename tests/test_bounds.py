@@ -152,7 +152,7 @@ class RoundingTest(parameterized.TestCase):
         self.assertIn("subnormals='any'", refused.cause)
 
     def test_float16_subnormals_must_be_kept(self):
-        result = jaxval.compare("abs", np.float16([0, 1]), np.float16([1e-6, 1]))
+        result = jaxval.compare("abs", np.float16([0, 0, 1]), np.float16([1e-6, -3e-5, 1]))
         self.assertEqual(
             (result.status, result.cause), ("fail", "float16 subnormals are flushed to zero")
         )

@@ -1,12 +1,8 @@
 """A part of the corpus. `benchmarks/faults.py` scores all of it, over many seeds."""
 
 import importlib.util
-import sys
-from pathlib import Path
 
 from absl.testing import absltest, parameterized
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks.faults import jaxval_accepts
 from tests.corpus import FAULTY, RIGHT

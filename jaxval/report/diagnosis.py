@@ -69,7 +69,7 @@ class Evidence:
         dtype = self.operator.output_dtype(self.call.dtype, self.call.attrs)
         if self.model.subnormals == "keep":
             yield FLUSHED, lambda: self._fits(model=replace(self.model, subnormals="any"))
-        if dtype == "float16":
+        if dtype == "float16" and self.wrong > 1:  # one zero may have any cause
             yield "float16 subnormals are flushed to zero", self._flushes_halves
         if dtype in QUANTIZED:
             yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)

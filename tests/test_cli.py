@@ -1,0 +1,136 @@
+"""`jaxval run`, `list` and `replay`, as processes."""
+
+import json
+import os
+import subprocess
+import sys
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+
+from jaxval import catalog
+from jaxval.targets.cache import prune_cache
+from tests import runs, support
+
+KERNEL = """
+import numpy as np
+open("imported", "w").close()
+
+def right(x):
+    return np.negative(x)
+
+def wrong(x):
+    return np.negative(x.astype(np.float32)).astype(np.int32)
+"""
+JITTED = "import jax\nkernel = jax.jit(lambda x: {})\n"
+NEG = ("run", "--op", "neg", "--dtype", "int32")
+
+
+class RunTest(support.TestCase):
+    def test_the_table_the_files_and_the_exit_status(self):
+        out = self.folder() / "out"
+        done = support.cli(*NEG, "--device", "cpu", "--seed", 3, "--out", out)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertRegex(done.stdout, r"(?s)\(cpu\).*neg +int32 +\d+")
+        header = json.loads((out / "run.json").read_text())
+        self.assertContainsSubset({"format", "device", "versions", "flags", "seed"}, header)
+        results = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+        self.assertLen(results, header["cases"])
+        self.assertEqual({(r["op"], r["dtype"]) for r in results}, {("neg", "int32")})
+
+    def test_a_failure_is_saved_and_replayed(self):
+        folder = self.folder()
+        (folder / "mine.py").write_text(KERNEL)
+        done = support.cli(*NEG, "--kernel", "mine:wrong", "--out", "out", cwd=folder)
+        self.assertEqual(done.returncode, 1, done.stderr)
+        (saved,) = (folder / "out" / "failures").iterdir()
+        (folder / "imported").unlink()
+        self.assertEqual(support.cli("replay", saved, cwd=folder).returncode, 1)
+        self.assertFalse((folder / "imported").exists())
+        for kernel, status in (("mine:wrong", 1), ("mine.py:right", 0)):
+            done = support.cli("replay", saved, "--kernel", kernel, cwd=folder)
+            self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+
+    def test_a_missing_gpu_is_never_replaced_by_the_cpu(self):
+        done = support.cli(*NEG, "--device", "gpu", CUDA_VISIBLE_DEVICES="")
+        self.assertEqual((done.returncode, done.stdout), (2, ""))
+        self.assertIn("no gpu device", done.stderr)
+
+    @parameterized.parameters(
+        (("--op", "conv3"), "Did you mean 'conv3d'"),
+        (("--dtype", "bflaot16"), "Did you mean 'bfloat16'"),
+        (("--op", "pool2d", "--layout", "NWHC"), "Did you mean 'NHWC'"),
+        (("--kernel", "a:b"), "exactly one operator"),
+        (("--op", "pool2d", "--pin", "kind"), "NAME=VALUE"),
+        (("--suite", "acl", "--dtype", "bfloat16"), "no case"),
+    )
+    def test_bad_usage_exits_2(self, arguments, message):
+        status, output = runs.in_process("run", *arguments)
+        self.assertEqual(status, 2)
+        self.assertIn(message, output)
+
+    @parameterized.parameters("list", "--help")
+    def test_list_and_help_load_no_jax(self, word):
+        done = support.python("-X", "importtime", "-m", "jaxval", word)
+        self.assertEqual(done.returncode, 0)
+        self.assertNotRegex(done.stderr, r"\| +jax\n")
+        for name in ("run", "replay") if word == "--help" else catalog.operators():
+            self.assertIn(name, done.stdout)
+
+
+class CacheTest(support.TestCase):
+    def setUp(self):
+        self.home = self.folder()
+        self.cache = self.home / "cache"
+
+    def run_kernel(self, body, *arguments, **environment):
+        (self.home / "mine.py").write_text(JITTED.format(body))
+        command = (*NEG, "--suite", "acl", "--workers", 1, "--kernel", "mine:kernel", *arguments)
+        environment |= {"JAXVAL_CACHE_DIR": str(self.cache), "PYTHONDONTWRITEBYTECODE": "1"}
+        return support.cli(*command, cwd=self.home, **environment).returncode
+
+    def entries(self):
+        return set(self.cache.glob("*/*/*-cache"))
+
+    def test_entries_are_reused_but_never_after_an_edit_or_other_flags(self):
+        self.assertEqual(self.run_kernel("-x"), 0)
+        first = self.entries()
+        self.assertNotEmpty(first)
+        self.assertEqual((self.run_kernel("-x"), self.entries()), (0, first))
+        self.assertEqual(self.run_kernel("-x", XLA_FLAGS="--xla_cpu_enable_fast_math=true"), 0)
+        self.assertLen(self.entries(), 2 * len(first))
+        self.assertEqual(self.run_kernel("~x"), 1)
+
+    def test_damaged_entries_cost_only_a_compile(self):
+        self.run_kernel("-x")
+        for entry in self.entries():
+            entry.write_bytes(entry.read_bytes()[:50])
+        self.assertEqual(self.run_kernel("-x"), 0)
+
+    def test_no_cache_writes_nothing(self):
+        self.assertEqual((self.run_kernel("-x", "--no-cache"), self.entries()), (0, set()))
+
+    def test_two_runs_at_once_under_a_limit_of_nothing(self):
+        self.enter_context(
+            mock.patch.dict("os.environ", JAXVAL_CACHE_DIR=str(self.cache), JAXVAL_CACHE_MB="0")
+        )
+        command = [sys.executable, "-m", "jaxval", *NEG, "--workers", "1"]
+        both = [
+            subprocess.Popen(command, cwd=support.ROOT, stdout=subprocess.DEVNULL) for _ in "ab"
+        ]
+        self.assertEqual([process.wait() for process in both], [0, 0])
+        self.assertEmpty(self.entries())
+
+    def test_pruning_keeps_the_newest_entries(self):
+        folder = self.cache / "compiled" / "machine"
+        folder.mkdir(parents=True)
+        for age in range(3):
+            (folder / f"{age}-cache").write_bytes(bytes(400_000))
+            os.utime(folder / f"{age}-cache", (100 - age, 100 - age))
+        with mock.patch.dict("os.environ", JAXVAL_CACHE_DIR=str(self.cache), JAXVAL_CACHE_MB="1"):
+            prune_cache()
+        self.assertEqual({entry.name for entry in self.entries()}, {"0-cache", "1-cache"})
+
+
+if __name__ == "__main__":
+    absltest.main()
