@@ -17,6 +17,9 @@ from jaxval.quant.wide import round32, widen
 
 __all__ = ["max_pool_with_indices", "pool2d", "pool3d"]
 
+# Unrolled taps fuse into one pass over the input, but each adds to the compile time.
+_MOST_UNROLLED_TAPS = 9
+
 
 @jitted
 def pool2d(
@@ -72,21 +75,27 @@ def max_pool_with_indices(
     layout: str = "NHWC",
 ) -> tuple[jax.Array, jax.Array]:
     """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
-    values = values_of(x)
-    row, column = (lax.broadcasted_iota(np.int32, x.shape, layout.index(axis)) for axis in "HW")
-    places = row * lax.convert_element_type(x.shape[layout.index("W")], np.int32) + column
-    lowest = code_range(values.dtype)[0] if isinstance(x, QArray) else -np.inf
-    # Padding has the last place, so it loses every tie.
-    nothing = np.array(lowest, values.dtype), np.int32(code_range(np.int32)[1])
     windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
-    return windows.reduce_together((values, places), nothing, _first_largest)
+    values = values_of(x)
+    lowest = code_range(values.dtype)[0] if isinstance(x, QArray) else -np.inf
+    largest = windows.reduce(values, lowest, lax.max)
+    return largest, _first_places(values, largest, windows, layout)
 
 
-def _first_largest(one: tuple[Any, Any], other: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
-    (a, a_place), (b, b_place) = one, other
-    a_stands, b_stands = (a >= b) | (a != a), (b >= a) | (b != b)
-    wins = a_stands & (~b_stands | (a_place < b_place))
-    return lax.select(wins, a, b), lax.select(wins, a_place, b_place)
+def _first_places(x: jax.Array, largest: jax.Array, windows: Windows, layout: str) -> jax.Array:
+    row, column = (lax.broadcasted_iota(np.int32, x.shape, layout.index(axis)) for axis in "HW")
+    width = lax.convert_element_type(x.shape[layout.index("W")], np.int32)
+    # Counted from one, since padding reads as zero.
+    value_at, number_at = windows.taps(x), windows.taps(row * width + column + 1)
+
+    def visit(tap: jax.Array, found: jax.Array) -> jax.Array:
+        value = value_at(tap)
+        is_first = (found == 0) & ((value == largest) | (value != value))
+        return lax.select(is_first, number_at(tap), found)
+
+    nothing = lax.full(largest.shape, 0, np.int32)
+    is_small = windows.cells <= _MOST_UNROLLED_TAPS
+    return lax.fori_loop(0, windows.cells, visit, nothing, unroll=is_small) - 1
 
 
 def _pool(

@@ -71,20 +71,16 @@ class Windows:
         start = np.array(identity, x.dtype)
         if self._global:
             return lax.reshape(lax.reduce(x, start, combine, self._spatial), self.output_shape)
-        return self.reduce_together(x, start, combine)
-
-    def reduce_together(self, operands: Any, identities: Any, combine: Callable[..., Any]) -> Any:
-        """Reduces one array, or a tuple of them as one. The window must not be global."""
         reduced = lax.reduce_window(
-            operands,
-            identities,
+            x,
+            start,
             combine,
             [axis.window for axis in self._axes],
             [axis.stride for axis in self._axes],
             [(axis.before, axis.after + axis.overhang) for axis in self._axes],
             window_dilation=[axis.dilation for axis in self._axes],
         )
-        return jax.tree.map(lambda y: lax.slice(y, (0,) * y.ndim, self.output_shape), reduced)
+        return lax.slice(reduced, (0,) * x.ndim, self.output_shape)
 
     def sum(self, x: jax.Array, dtype: Any) -> jax.Array:
         return self.reduce(lax.convert_element_type(x, dtype), 0, lax.add)
