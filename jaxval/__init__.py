@@ -13,29 +13,38 @@ if TYPE_CHECKING:
     from jaxval.core.errors import UsageError
     from jaxval.core.quantized import QArray, QuantInfo
     from jaxval.core.result import Result
+    from jaxval.functions.auditing import audit
+    from jaxval.functions.check import check_function
+    from jaxval.functions.inputs import Input
     from jaxval.probes import probe
     from jaxval.report.report import Report
     from jaxval.sweeps.api import sweep
 
 __all__ = [
+    "Input",
     "QArray",
     "QuantInfo",
     "Report",
     "Result",
     "UsageError",
+    "audit",
     "check",
+    "check_function",
     "compare",
     "probe",
     "sweep",
 ]
 
 _HOMES = {
+    "Input": "functions.inputs",
     "QArray": "core.quantized",
     "QuantInfo": "core.quantized",
     "Report": "report.report",
     "Result": "core.result",
     "UsageError": "core.errors",
+    "audit": "functions.auditing",
     "check": "api",
+    "check_function": "functions.check",
     "compare": "api",
     "probe": "probes",
     "sweep": "sweeps.api",

@@ -25,6 +25,8 @@ from jaxval.core.dtypes import FLOAT32, FloatFormat
 _DIVISION_UNITS = 4
 # A truncating adder with two guard bits can lose this many times a small term.
 _GUARD = 4
+# The difference from the mean so far, and its division by the count.
+_RUNNING_STEPS = 8
 _SAMPLE = 64
 
 
@@ -49,6 +51,11 @@ def relative_budget(name: str) -> float:
     return 2 * budget(name) * FLOAT32.unit
 
 
+def division_error(format: FloatFormat) -> float:
+    """What a quotient may be off by before it is rounded, as a share of it."""
+    return _DIVISION_UNITS * FLOAT32.unit + format.unit
+
+
 def negative(a: Ball) -> Ball:
     return Ball(-a.value, a.radius)
 
@@ -71,7 +78,7 @@ def multiply(a: Ball, b: Ball) -> Ball:
 def divide(a: Ball, b: Ball, format: FloatFormat = FLOAT32) -> Ball:
     """By a division, or by a product with a reciprocal that is rounded to `format`."""
     value = a.value / b.value
-    own = _DIVISION_UNITS * FLOAT32.unit + format.unit
+    own = division_error(format)
     nearest = np.maximum(np.abs(b.value) - radius_of(b), 0.0)
     radius = np.abs(value) * (radius_of(b) / nearest * (1 + own) + own)
     if a.radius is not None:
@@ -135,27 +142,27 @@ rsqrt = functools.partial(monotonic, lambda x: 1 / np.sqrt(x), "rsqrt")
 def total(
     a: Ball, axes: tuple[int, ...], accumulator: FloatFormat, model: Model, scaled: bool = False
 ) -> Ball:
-    """The sum over `axes`, in any order. See `contraction` for `scaled`."""
+    """The sum over `axes`, in any order. One that goes on to be `scaled` may be a running mean."""
     add_up = functools.partial(np.sum, axis=axes, keepdims=True)
     value, (size, radius) = add_up(a.value), _finite_parts(a)
     magnitude, inherited = add_up(size), 0.0 if radius is None else add_up(radius)
-    quantum = 0.0 if scaled or radius is not None else _quantum([size], accumulator)
-    length = math.prod(a.value.shape[axis] for axis in axes)
+    quantum = _quantum([size], accumulator) if radius is None else 0.0
+    reach = size if radius is None else np.add(size, radius, out=size)
+    least = _running_mean_error(reach, axes, magnitude + inherited, accumulator) if scaled else 0.0
     # Adding a term costs at most the term itself, so small ones count as less than a step.
     step = (2 * accumulator.unit / _GUARD) * (magnitude + inherited) + FLOAT32.smallest
-    reach = size if radius is None else np.add(size, radius, out=size)
     count = add_up(np.minimum(reach, step, out=reach)) / step
-    if scaled:
-        count = np.maximum(count, length / 2) + 1
     terms = Terms(magnitude, count, quantum, inherited)
     result = _summed(value, terms, accumulator, model, add_up, [a])
+    if scaled:
+        result = Ball(value, np.maximum(radius_of(result), least + inherited))
     return Ball(*(None if part is None else np.squeeze(part, axes) for part in result))
 
 
 def contraction(
     combine: Combine,
     operands: list[Ball],
-    most: int,
+    most: Array,
     accumulator: FloatFormat,
     model: Model,
     scaled: FloatFormat | None = None,
@@ -198,6 +205,15 @@ def mended(value: Array, radius: Array, *operands: Ball, signs_matter: bool = Fa
                 doubtful = doubtful | ((each.radius >= np.abs(each.value)) & (each.radius > 0))
     fallback = np.where(settled & ~doubtful, 0.0, np.inf)
     return Ball(value, np.where(radius < np.inf, radius, fallback))
+
+
+def _running_mean_error(
+    sizes: Array, axes: tuple[int, ...], magnitude: Array, format: FloatFormat
+) -> Array:
+    """Step k rounds a mean that stands for at most min(k * largest, magnitude), zeros or not."""
+    length = math.prod(sizes.shape[axis] for axis in axes)
+    largest = np.max(sizes, axes, keepdims=True, initial=FLOAT32.smallest)
+    return format.unit * magnitude * (length - magnitude / (2 * largest) + _RUNNING_STEPS)
 
 
 def _both(first: Array, second: Array) -> Array:

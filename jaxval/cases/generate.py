@@ -17,7 +17,9 @@ from jaxval.core.quantized import QArray, QuantInfo
 if TYPE_CHECKING:
     from jaxval.catalog.record import Operator
 
-ORDINARY_FILLS = ("normal", "positive", "span", "uniform", "centered")
+GIVEN = "given"
+"""The fill of a case whose inputs are the user's own."""
+ORDINARY_FILLS = (GIVEN, "normal", "positive", "span", "uniform", "centered")
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ import numpy as np
 
 from jaxval.bounds.model import Model
 from jaxval.core import npy
-from jaxval.core.call import Call, storage_of
+from jaxval.core.call import Attachment, Call, storage_of
 from jaxval.core.encoding import attribute_from_json, attributes_from_json, check_format, to_json
 from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.quantized import QArray, dtype_of, values_of
 from jaxval.core.result import Result
 
 FORMAT = 1
+_ATTACHED = "attached_"
 LARGEST_FILE = 2**32
 _LARGEST_HEADER = 2**24
 # We store files uncompressed. One that somebody has zipped again may grow, but only so far.
@@ -48,6 +49,7 @@ class SavedCase:
     arrays: str
     reproducer: str = field(default="", repr=False, compare=False)
     """The text of a script that shows the failure. The file holds no code, so not this either."""
+    attachment: Attachment | None = field(default=None, repr=False, compare=False)
 
     def save(self, path: Path) -> None:
         tensors = {f"input{i}": tensor for i, tensor in enumerate(self.call.inputs)}
@@ -63,6 +65,10 @@ class SavedCase:
             "arrays": self.arrays,
         }
         stored: dict[str, Any] = {name: portable(tensor) for name, tensor in tensors.items()}
+        if self.attachment:
+            about, arrays = self.attachment
+            header["attachment"] = {"header": about, "arrays": list(arrays)}
+            stored |= {_ATTACHED + name: array for name, array in arrays.items()}
         with path.open("wb") as file:
             np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **stored)
 
@@ -81,7 +87,11 @@ class SavedCase:
             texts = [result.id, result.op, result.dtype, result.status, result.detail, result.cause]
             texts += [*result.notes, header["kernel"] or "", header["arrays"]]
             require(all(isinstance(text, str) for text in texts), "a name in it is not text")
-            return cls(result, call, outputs, model, header["kernel"], header["arrays"])
+            if attachment := header.get("attachment"):
+                arrays = {name: _member(archive, _ATTACHED + name) for name in attachment["arrays"]}
+                attachment = Attachment(attachment["header"], arrays)
+            kernel, library = header["kernel"], header["arrays"]
+            return cls(result, call, outputs, model, kernel, library, attachment=attachment)
 
 
 @contextlib.contextmanager

@@ -135,6 +135,8 @@ def _series(
     program = scope.program(operator, interface, dtype, draft.shapes, draft.attrs)
     if draft.sketch.needs == "per_channel":
         program = replace(program, per_channel=True)
+    if draft.sketch.exhaustive:
+        return Series(program, tuple(map(Fill, draft.sketch.fills)))
     names = list(operator.fills(dtype, draft.attrs))
     # A sketch that pins have stripped of its purpose keeps its choice of fills all the same.
     names = [name for name in names if name in draft.sketch.fills] or names

@@ -15,7 +15,7 @@ from jaxval.bounds.model import Model
 from jaxval.cases.generate import Request, filled_alike
 from jaxval.catalog.blocks import Block
 from jaxval.core.attributes import Choice, Parser, optional, parse_qinfo
-from jaxval.core.call import Call, OutputSpec, Shape
+from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import UsageError, require, unknown
 from jaxval.core.quantized import QArray, QuantInfo, dtype_of
@@ -36,6 +36,8 @@ class Sketch(NamedTuple):
     """What a user's kernel must opt in to, to be given this: `empty` or `per_channel`."""
     fills: tuple[str, ...] = ()
     """The only fills worth running, if not all are."""
+    exhaustive: bool = False
+    """Whether it gets every one of its `fills`, however large it is."""
 
 
 class Invalid(NamedTuple):
@@ -107,6 +109,7 @@ class Operator:
     """The attributes that `<name>_runtime` takes as int32 tensors."""
     split: Callable[[Call, int], Iterator[Block]] = lambda call, pieces: iter(())
     """Cuts a call into up to so many that each give a part of the output."""
+    attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

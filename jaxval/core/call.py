@@ -43,6 +43,13 @@ class Call:
         return Call(self.inputs, self.attrs | changes)
 
 
+class Attachment(NamedTuple):
+    """What a saved case needs in order to be judged, if its operator is in no catalogue."""
+
+    header: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
 class OutputSpec(NamedTuple):
     shape: Shape
     dtype: str

@@ -180,15 +180,13 @@ class Evidence:
         # A transform is inexact even on signs, which narrow operands or accumulators are not.
         on_signs = self._on_signs()
         is_inexact = on_signs is None or not on_signs._fits()
-        is_small = all(
-            each._relative_error() < 2**10 * FLOAT32.unit for each in (on_signs or self,)
-        )
+        is_small = all(each.relative_error() < 2**10 * FLOAT32.unit for each in (on_signs or self,))
         return is_inexact and is_small
 
     def _is_noise(self, format: FloatFormat) -> bool:
         """Whether the errors come from rounding to `format`, which never touches a sum of signs."""
         on_signs = self._on_signs()
-        return on_signs._fits() if on_signs else self._relative_error() < 16 * format.unit
+        return on_signs._fits() if on_signs else self.relative_error() < 16 * format.unit
 
     def _on_signs(self) -> "Evidence | None":
         """What the kernel makes of inputs that are all ±1, if it can be run."""
@@ -197,7 +195,7 @@ class Evidence:
         outputs = self.rerun(call) if self.rerun else None
         return replace(self, call=call, outputs=outputs) if outputs else None
 
-    def _relative_error(self) -> float:
+    def relative_error(self) -> float:
         specs = self.operator.output_specs(self.call)
         value = enclosures(self.operator, self.call, specs, self.model)[0].value
         return float(

@@ -52,7 +52,7 @@ def by_name(target: Target, saved: SavedCase) -> KernelSource:
     name = saved.kernel or kernel_name(target.operator.kernel())
     if saved.kernel is None and target.operator.implementation is None:
         name = f"jaxval.ops:{target.operator.name}"
-    if "<" in name or name.startswith("__main__:"):
+    if "<" in name or name.startswith("__main__:") or hasattr(target.kernel, "convention"):
         raise NotEmbeddable("it cannot be imported")
     source = KernelSource(
         "The kernel is imported by name: run this where its module is found.", target.device.library

@@ -28,13 +28,14 @@ class Finding:
     output: int = 0
     """Which of the outputs `worst` and `wrong` belong to."""
     wrong: np.ndarray | None = None
-    zero_passes: bool = True
     saturated: bool = True
+    telling: set[int] = field(default_factory=set)
+    """The outputs in which zeros would not pass."""
 
     def add(
         self, part: Assessment, output: int, shape: tuple[int, ...], at: Positions | None
     ) -> None:
-        self.zero_passes &= part.zero_passes
+        self.telling |= set() if part.zero_passes else {output}
         self.saturated &= part.saturated
         if self.wrong is not None and (part.wrong is None or output != self.output):
             return

@@ -33,6 +33,7 @@ def unshrunk(
     kernel: Any = operator.kernel() if settings.kernel is None else settings.kernel
     device = Device(**environment["device"], library=interface.arrays)
     target = Target(operator, kernel, interface, device)
+    saved = replace(saved, attachment=operator.attachment(saved.call, saved.model))
     return replace(saved, reproducer=untested_script(target, saved))
 
 
@@ -62,9 +63,11 @@ def shrunk(session: Session, failure: Result) -> SavedCase:
 
     # Exports and donated buffers hold for their own shapes only.
     reshape = failure.case.program.mode not in (DYNAMIC, IN_PLACE)
+    operator = session.operators[failure.op]
     with session.caching():
         if fails(saved.call):
-            shrink(session.operators[failure.op], saved.call, fails, session.settings.pins, reshape)
+            shrink(operator, saved.call, fails, session.settings.pins, reshape)
+        saved = replace(saved, attachment=operator.attachment(saved.call, saved.model))
         return replace(saved, reproducer=tested_script(session.target(failure.op), saved))
 
 

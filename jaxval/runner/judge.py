@@ -70,13 +70,16 @@ def judge(blank: Result, operator: Operator, call: Call, output: Any, model: Mod
         picture = picture_of(finding.wrong, call.attrs.get("layout"))
         mismatch = Mismatch(count, finding.wrong.size, *finding.worst[1:], where, picture)
         return replace(blank, status=FAIL, reason=WRONG_VALUES, mismatch=mismatch, **fields)
-    if finding.saturated or finding.zero_passes:
+    if finding.saturated or not finding.telling:
         why = (
             "every output is saturated"
             if finding.saturated
             else "an all-zero output would pass too"
         )
         return replace(blank, status=INCONCLUSIVE, detail=why, **fields)
+    idle = [i for i, array in enumerate(outputs) if i not in finding.telling and array.any()]
+    if blank.ordinary:
+        fields["notes"] += tuple(f"an all-zero output {i} would pass too" for i in idle)
     return replace(blank, status=PASS, **fields)
 
 

@@ -24,7 +24,13 @@ def replay_case(
     device: str | None = None,
 ) -> Result:
     """A file names its kernel for people to read. Only the caller's `kernel` is ever imported."""
-    original, operator = saved.result, catalog.lookup(saved.result.op)
+    original = saved.result
+    if saved.attachment:
+        from jaxval.functions.stored import revived
+
+        operator, kernel = revived(saved, kernel)
+    else:
+        operator = catalog.lookup(original.op)
     call = operator.bind(saved.call.inputs, saved.call.attrs)
     if kernel is None and (saved.kernel or original.case is None):
         require(

@@ -1,0 +1,205 @@
+"""`audit`: runs a function a primitive at a time, and judges each on what it really received."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxval.bounds.model import OPERAND_FORMATS, Model
+from jaxval.catalog import Operator
+from jaxval.core.call import Call, OutputSpec
+from jaxval.core.encoding import compact
+from jaxval.core.errors import require
+from jaxval.core.result import ERROR, FAIL, Result
+from jaxval.functions.calling import Convention
+from jaxval.functions.stored import flat_record
+from jaxval.interpret.analysis import summed_terms
+from jaxval.interpret.control import scan_parts, while_parts
+from jaxval.interpret.evaluate import enclose, unsupported
+from jaxval.interpret.program import Program, Step
+from jaxval.interpret.tracing import trace
+from jaxval.interpret.values import Context
+from jaxval.report.diagnosis import Evidence
+from jaxval.runner.judge import judge
+from jaxval.targets.device import find_device
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_THINNED_TERMS = 8
+_THINNED = (
+    "the sums are too long to show this on the real inputs: "
+    "it shows once most of the second operand is zeroed"
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A primitive that was out of bounds, as it first was."""
+
+    primitive: str
+    source: str
+    result: Result
+
+    def __str__(self) -> str:
+        return f"{self.source}\n{self.result}"
+
+
+@dataclass
+class Audit:
+    output: Any = None
+    """What the function returned."""
+    failures: list[Finding] = field(default_factory=list)
+    judged: Counter[str] = field(default_factory=Counter)
+    """How many times each primitive was judged."""
+    skipped: list[str] = field(default_factory=list)
+    """What ran without being judged, for lack of an error model."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures and bool(self.judged)
+
+    def assert_ok(self) -> None:
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        verdict = "ok" if self.ok else "FAILED" if self.failures else "NOT OK"
+        return f"{verdict}: {len(self.failures)} out of bounds, {self.judged.total()} judged"
+
+    def __str__(self) -> str:
+        skipped = [f"not judged: {what}" for what in self.skipped]
+        return "\n\n".join([*map(str, self.failures), "\n".join([*skipped, repr(self)])])
+
+
+def audit(
+    function: Callable[..., Any],
+    *args: Any,
+    subnormals: str = "any",
+    operands: str | None = None,
+    algorithm: str | None = None,
+    device: str | None = None,
+) -> Audit:
+    """Lists the primitives of `function(*args)` whose results on the device are out of bounds.
+
+    No error is carried from one primitive to the next, so the depth of a model does not matter.
+    Each is compiled alone, so a fault that takes fusion to appear is for `check_function`.
+    """
+    require(callable(function), f"function must be callable, got {type(function).__name__}")
+    auditor = _Auditor(Model(subnormals, operands, algorithm))
+    handle = find_device(device, "jax").handle
+
+    def is_array(leaf: Any) -> bool:
+        require(not isinstance(leaf, jax.ShapeDtypeStruct), "audit needs arrays, not their shapes")
+        return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+    convention = Convention.of(args, is_array, False)
+    arrays = [jax.device_put(leaf, handle) for leaf in jax.tree.leaves(args) if is_array(leaf)]
+    program, returned = trace(lambda *xs: function(*convention.arguments(xs)), *arrays)
+    with jax.default_device(handle):
+        outputs = auditor.run(program, arrays)
+    auditor.audit.output = jax.tree.unflatten(jax.tree.structure(returned), outputs)
+    return auditor.audit
+
+
+class _Auditor:
+    def __init__(self, model: Model) -> None:
+        self.audit, self._model = Audit(), model
+        self._failed: set[Step] = set()
+        self._probed: set[Step] = set()
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+        return program.run(inputs, jax.device_put, self._apply)
+
+    def _apply(self, step: Step, operands: list[Any]) -> list[Any]:
+        if step.name == "cond":
+            index = int(np.clip(operands[0], 0, len(step.bodies) - 1))
+            return self.run(step.bodies[index], operands[1:])
+        if step.name == "scan" and step.params["length"]:
+            return self._scan(step, operands)
+        if step.name == "while" and not step.bodies[0].outputs[0].shape:
+            test_constants, constants, carry = while_parts(step, operands)
+            while self.run(step.bodies[0], [*test_constants, *carry])[0]:
+                carry = self.run(step.bodies[1], [*constants, *carry])
+            return carry
+        if step.name == "scan":
+            empties = (
+                jnp.zeros(y.shape, y.dtype) for y in step.outputs[step.params["num_carry"] :]
+            )
+            return [*scan_parts(step, operands)[1], *empties]
+        outputs = run_on_device(step, operands)
+        lacking = filter(None, map(unsupported, Program(steps=[step]).all_steps()))
+        if why := next(lacking, None):
+            note = f"{why}, from {step.source}"
+            self.audit.skipped += [note] * (note not in self.audit.skipped)
+        elif step not in self._failed:
+            self._judge(step, operands, outputs)
+        return outputs
+
+    def _scan(self, step: Step, operands: list[Any]) -> list[Any]:
+        constants, carry, scanned = scan_parts(step, operands)
+        order, rows = -1 if step.params["reverse"] else 1, []
+        for i in range(step.params["length"])[::order]:
+            results = self.run(step.bodies[0], [*constants, *carry, *(x[i] for x in scanned)])
+            carry = results[: len(carry)]
+            rows.append(results[len(carry) :])
+        return [*carry, *map(jnp.stack, zip(*rows[::order]))]
+
+    def _judge(self, step: Step, operands: list[Any], outputs: list[Any]) -> None:
+        self.audit.judged[step.name] += 1
+        evidence, result = self._verdict(step, operands, outputs)
+        if result.mismatch and operands:
+            result = replace(result, cause=evidence.cause())
+        elif step.name in _PRODUCTS and step.is_float and step not in self._probed:
+            self._probed.add(step)
+            result = self._probe(step, operands) or result
+        if result.status == FAIL:
+            self._failed.add(step)
+            self.audit.failures.append(Finding(step.name, step.source, result))
+
+    def _verdict(
+        self, step: Step, inputs: list[Any], outputs: list[Any]
+    ) -> tuple[Evidence, Result]:
+        # The runner takes a call's dtype from its inputs, so a step with none gets one.
+        call = Call(tuple(map(np.asarray, inputs)) or (np.zeros((), step.dtype),), {})
+        operator, arrays = _record(step, call), tuple(map(np.asarray, outputs))
+        name = f"{step.name}/{call.dtype}/{compact(call.shapes)}"
+        blank = Result(name, step.name, call.dtype, ERROR, ordinary=True)
+        result = judge(blank, operator, call, arrays if len(arrays) > 1 else arrays[0], self._model)
+        wrong = result.mismatch.wrong if result.mismatch else 0
+        return Evidence(operator, call, arrays, self._model, wrong), result
+
+    def _probe(self, step: Step, operands: list[Any]) -> Result | None:
+        """A worst-case bound on a long sum hides narrowed operands, and a short one does not."""
+        x, w = operands
+        kept = np.random.default_rng(0).random(w.shape) * summed_terms(step) < _THINNED_TERMS
+        if kept.all():
+            return None
+        thinned = [x, jax.device_put(np.where(kept, w, np.zeros((), w.dtype)), w.sharding)]
+        evidence, result = self._verdict(step, thinned, run_on_device(step, thinned))
+        # A transform breaks the bound of a short sum too, but by far less.
+        if not result.mismatch or evidence.relative_error() < OPERAND_FORMATS["tf32"].unit / 16:
+            return None
+        return replace(result, cause=evidence.cause(), notes=(*result.notes, _THINNED))
+
+
+def run_on_device(step: Step, operands: list[Any]) -> list[Any]:
+    result = step.primitive.bind(*operands, **step.params)
+    return list(result) if step.primitive.multiple_results else [result]
+
+
+def _record(step: Step, call: Call) -> Operator:
+    program = Program(step.inputs, {}, [step], step.outputs)
+    specs = tuple(OutputSpec(slot.shape, slot.dtype.name) for slot in step.outputs)
+
+    def bound(call: Call, model: Model) -> Any:
+        return enclose(program, call.inputs[: len(step.inputs)], Context(model, half_sums=False))
+
+    record = flat_record(step.name, [x.dtype for x in call.inputs], lambda call: specs, bound)
+    return replace(record, terms=lambda shapes, attrs: summed_terms(step))

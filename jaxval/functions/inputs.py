@@ -1,0 +1,115 @@
+"""What a user says about each input: its shape, its dtype and the values that it may take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.call import Shape
+from jaxval.core.dtypes import code_range, float_format, is_float
+from jaxval.core.errors import UsageError, require
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input that jaxval fills.
+
+    Args:
+        shape: sizes, or names for the sizes that jaxval is to vary.
+        dtype: a bool input is a mask, with something kept in each row.
+        positive: every value is above zero.
+        within: the lowest and the highest value. Either may be None.
+        below: for indices: every value is from zero to below this size, or this named size.
+    """
+
+    shape: Sequence[int | str]
+    dtype: Any = "float32"
+    positive: bool = False
+    within: tuple[float | None, float | None] | None = None
+    below: int | str | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.shape, tuple | list), f"shape must be a tuple, got {self.shape!r}")
+        object.__setattr__(self, "shape", tuple(map(_dimension, self.shape)))
+        object.__setattr__(self, "dtype", _dtype(self.dtype))
+        is_confined = self.positive or self.within is not None or self.below is not None
+        require(not (is_confined and self.dtype == bool), "a mask cannot be confined any further")
+        if self.below is not None:
+            require(self.dtype.kind in "iu", f"below is for integer inputs, not {self.dtype}")
+            object.__setattr__(self, "below", _dimension(self.below))
+        if self.within is not None:
+            is_pair = isinstance(self.within, tuple | list) and len(self.within) == 2
+            require(is_pair, f"within must be (lowest, highest), got {self.within!r}")
+        if is_confined:
+            low, high = self.limits(dict.fromkeys(self.names, 2**31))
+            require(low <= high, f"no {self.dtype} value fits {self}")
+
+    @property
+    def names(self) -> list[str]:
+        return [size for size in (*self.shape, self.below) if isinstance(size, str)]
+
+    def shape_at(self, sizes: Sizes) -> Shape:
+        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+
+    def limits(self, sizes: Sizes) -> tuple[float, float]:
+        """The ends of what is allowed, as values of the dtype. An open end is infinite."""
+        low, high = self.within or (None, None)
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        if is_float(self.dtype):
+            low = max(low, float_format(self.dtype).tiny) if self.positive else low
+            return _inward(low, math.inf, self.dtype), _inward(high, -math.inf, self.dtype)
+        if self.below is not None:
+            count = sizes[self.below] if isinstance(self.below, str) else self.below
+            low, high = max(low, 0), min(high, count - 1)
+        low = max(low, 1) if self.positive else low
+        least, most = (0, 1) if self.dtype == bool else code_range(self.dtype)
+        return (
+            low if low == -math.inf else max(math.ceil(low), least),
+            high if high == math.inf else min(math.floor(high), most),
+        )
+
+
+def named_sizes(inputs: Sequence[Input], shapes: Sequence[Shape]) -> dict[str, int]:
+    """The size that `shapes` give each name, if they are shapes of these inputs."""
+    sizes: dict[str, int] = {}
+    for described, shape in zip(inputs, shapes):
+        for wanted, size in zip(described.shape, shape):
+            expected = sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted
+            require(size == expected, f"shape {shape} does not fit {described.shape}")
+    return sizes
+
+
+def _dimension(size: Any) -> int | str:
+    """A symbolic dimension of `jax.export` counts as its name."""
+    if isinstance(size, Integral) and int(size) >= 0:
+        return int(size)
+    require(str(size).isidentifier(), f"a dimension must be a size or a name, got {size!r}")
+    return str(size)
+
+
+def _dtype(dtype: Any) -> np.dtype[Any]:
+    is_torch = str(dtype).startswith("torch.")
+    try:
+        found = np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)
+    except TypeError:
+        raise UsageError(f"{dtype!r} is not a dtype") from None
+    require(is_float(found) or found.kind in "biu", f"inputs of dtype {found} are not supported")
+    return found
+
+
+def _inward(end: float, toward: float, dtype: np.dtype[Any]) -> float:
+    if math.isinf(end):
+        return end
+    largest = float_format(dtype).max
+    stored = np.asarray(np.clip(end, -largest, largest), dtype)
+    is_outside = (float(stored) - end) * math.copysign(1, toward) < 0
+    return float(
+        np.nextafter(stored, np.asarray(math.copysign(largest, toward), dtype))
+        if is_outside
+        else stored
+    )

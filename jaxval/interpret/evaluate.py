@@ -1,0 +1,105 @@
+"""Runs a program on exact inputs, and gives what a right kernel may return."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds import balls
+from jaxval.bounds.enclosure import Enclosure, finite_only
+from jaxval.bounds.operands import Ball, flushable
+from jaxval.core.dtypes import is_float
+from jaxval.core.errors import UsageError
+from jaxval.interpret import control
+from jaxval.interpret.program import Program, Step, format_of
+from jaxval.interpret.rules import RULES
+from jaxval.interpret.rules.casts import literal
+from jaxval.interpret.rules.elementary import FUNCTIONS
+from jaxval.interpret.values import Context, Value, ends, has_no_infinity, is_unknown
+
+
+def require_supported(program: Program) -> None:
+    for step in program.all_steps():
+        if why := unsupported(step):
+            raise UsageError(f"jaxval has no error model for {why}, from {step.source}")
+
+
+def unsupported(step: Step) -> str:
+    """What stands in the way of evaluating `step`, if anything."""
+    if step.name not in RULES and step.name not in control.RULES:
+        return f"the primitive {step.name!r}"
+    for slot in (*step.inputs, *step.outputs):
+        if not isinstance(slot.dtype, np.dtype) or slot.dtype.kind in "cO":
+            return f"the primitive {step.name!r} on {slot.dtype}"
+    if step.params.get("update_consts") or (step.name == "scatter" and _applies_function(step)):
+        return f"the primitive {step.name!r} with a function to apply"
+    return ""
+
+
+@np.errstate(all="ignore")
+def enclose(program: Program, inputs: Sequence[Any], context: Context) -> tuple[Enclosure, ...]:
+    results = evaluate(program, [given(x, context) for x in inputs], context)
+    if any(step.name in FUNCTIONS for step in program.all_steps()):
+        results = list(map(_within_a_budget, results))
+    return tuple(enclosure(x, slot.dtype, context) for x, slot in zip(results, program.outputs))
+
+
+def evaluate(program: Program, inputs: Sequence[Value], context: Context) -> list[Value]:
+    def constant(array: np.ndarray) -> Value:
+        return given(array, context) if array.shape else literal(array)
+
+    return program.run(inputs, constant, functools.partial(apply, context))
+
+
+def apply(context: Context, step: Step, operands: list[Value]) -> list[Value]:
+    if step.name in control.RULES:
+        run = functools.partial(evaluate, context=context)
+        results: Any = control.RULES[step.name](step, run, *operands)
+    else:
+        results = RULES[step.name](step, context, *operands)
+    results = [results] if isinstance(results, Value) else results
+    return [x.map(np.asarray).spread(slot.shape) for x, slot in zip(results, step.outputs)]
+
+
+def given(tensor: Any, context: Context) -> Value:
+    """An input. It is exact, unless it holds subnormals that a kernel may read as zero."""
+    array = np.asarray(tensor)
+    if not is_float(array.dtype):
+        return Value(array)
+    value = array.astype(np.float64)
+    flushed = flushable(value, context.model)
+    return Value(value, None if flushed is None else np.where(flushed, np.abs(value), 0.0))
+
+
+def enclosure(x: Value, dtype: np.dtype[Any], context: Context) -> Enclosure:
+    """What an output of `dtype` may hold before its last rounding."""
+    format = format_of(dtype) if is_float(dtype) else None
+    if x.pending != format or (format and dtype.itemsize == 8):
+        x = context.settled(x)
+    value = np.asarray(x.value, np.float64)
+    if x.limits is None:
+        result = balls.enclosure(Ball(value, x.radius))
+    else:
+        lost = is_unknown(x)
+        result = Enclosure(value, *x.limits).also(-np.inf, np.inf, lost).also_nan(lost)
+    if format and has_no_infinity(format):
+        # Such a format has NaN for an overflow, where some hardware saturates instead.
+        low, high = ends(x)
+        for sign, beyond in ((-1, low < -format.max), (1, high > format.max)):
+            result = result.also_nan(beyond).also(sign * format.max, sign * format.max, beyond)
+    return result
+
+
+def _within_a_budget(x: Value) -> Value:
+    """Another formula may end in an elementary function, as softplus does in log1p(exp(x))."""
+    if x.is_exact or x.limits or x.value.dtype != np.float64:
+        return x
+    least = finite_only(balls.relative_budget("log") * np.abs(x.value), x.value)
+    return x._replace(radius=np.maximum(x.radius, least * (x.radius > 0)))
+
+
+def _applies_function(step: Step) -> bool:
+    """`x.at[i].apply(f)` is a scatter whose update is not simply the new value."""
+    update = step.params.get("update_jaxpr")
+    return bool(update and update.eqns)
