@@ -10,6 +10,7 @@ from jax import lax
 
 from benchmarks.timing import side_by_side
 from jaxval import QArray, QuantInfo, ops
+from jaxval.core.quantized import values_of
 
 OUT = QuantInfo(0.07, 100)
 IS_GPU = jax.default_backend() != "cpu"
@@ -48,7 +49,6 @@ def plain_conv(x, w):
 
 
 def plain_space_to_batch(x):
-    x = x.values if isinstance(x, QArray) else x
     n, h, w, c = x.shape
     return (
         x.reshape(n, h // 2, 2, w // 2, 2, c)
@@ -74,6 +74,27 @@ ON_IMAGES = [
     ("reduce_mean", {"axes": (3,)}, lambda x: x.mean(3)),
     *((name, {}, getattr(lax, name)) for name in ("exp", "log", "rsqrt", "neg", "abs", "sin")),
     ("round", {}, jnp.round),
+    ("reduce_sum", {"axes": (1, 2)}, lambda x: x.sum((1, 2))),
+    ("reduce_prod", {"axes": (3,)}, lambda x: x.prod(3)),
+    ("reduce_max", {"axes": (1, 2)}, lambda x: x.max((1, 2))),
+    ("cumsum", {"axis": 3}, lambda x: x.cumsum(3)),
+    ("softmax", {}, jax.nn.softmax),
+    ("log_softmax", {}, jax.nn.log_softmax),
+    ("layer_norm", {}, functools.partial(jax.nn.standardize, algorithm="stable")),
+    ("rms_norm", {}, lambda x: x * lax.rsqrt((x * x).mean(3, keepdims=True) + 1e-5)),
+    ("instance_norm", {}, functools.partial(jax.nn.standardize, axis=(1, 2), algorithm="stable")),
+]
+# These work on codes as they are.
+ON_ELEMENTS = [
+    ("space_to_batch", {"block": (2, 2)}, plain_space_to_batch),
+    ("argmax", {"axis": 3}, lambda x: x.argmax(3)),
+    ("transpose", {"permutation": (0, 3, 1, 2)}, lambda x: x.transpose(0, 3, 1, 2)),
+    ("pad", {"padding": ((1, 1),) * 4}, lambda x: jnp.pad(x, 1)),
+    (
+        "strided_slice",
+        {"begin": (0, None), "end": (None, 3), "stride": (1, -2)},
+        lambda x: x[:, :3:-2],
+    ),
 ]
 
 
@@ -96,8 +117,9 @@ def comparisons():
             halves,
         )
         images = [tensor(IMAGES, dtype)]
-        moved = functools.partial(ops.space_to_batch, block=(2, 2))
-        yield "space_to_batch", dtype, moved, images, plain_space_to_batch, images
+        for op, attrs, plain in ON_ELEMENTS:
+            ours = functools.partial(getattr(ops, op), **attrs)
+            yield op, dtype, ours, images, plain, [values_of(images[0])]
         for op, attrs, plain in ON_IMAGES:
             ours = functools.partial(getattr(ops, op), **attrs, **quantization)
             name = f"{op} {attrs.get('kind') or attrs.get('axes', '')}".strip()

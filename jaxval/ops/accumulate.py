@@ -45,6 +45,8 @@ def summed(
     if not isinstance(x, QArray):
         return add_up(working_values(x, mixed_precision))
     total = add_up(lax.convert_element_type(x.values, code_accumulator(most)))
+    # Fused into the reduction, the float64 steps would run on one thread of each warp.
+    total = lax.optimization_barrier(total)
     return (widen(total) - widen(terms) * widen(x.qinfo.zero_point)) * widen(x.qinfo.scale)
 
 

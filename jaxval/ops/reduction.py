@@ -124,7 +124,8 @@ def _extreme(
     elif 0 in x.shape:
         found = stored_like(x, reduce(working_values(x), axes), out_qinfo)
     else:
-        found = stored_like(x, working_values(QArray(reduce(x.values, axes), x.qinfo)), out_qinfo)
+        codes = lax.optimization_barrier(reduce(x.values, axes))
+        found = stored_like(x, working_values(QArray(codes, x.qinfo)), out_qinfo)
     return _shaped(found, x, axes, keepdims)
 
 
