@@ -223,6 +223,11 @@ class MovementTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, "out of range"):
                 module.scatter(x, indices, x[:1])
 
+    def test_diagnosis_keeps_indices_in_range(self):
+        x, indices = np.ones((2, 5), np.float32), np.full((2, 1), 4, np.int32)
+        result = jaxval.compare("scatter", x, x, indices, -x[:, :1], axis=1)
+        self.assertEqual(result.status, "fail")
+
     @parameterized.parameters((5, "pass"), (7, "pass"), (1, "fail"), (12, "fail"))
     def test_any_of_several_updates_may_stay(self, kept, status):
         inputs = np.float32([1, 2]), np.int32([0, 0]), np.float32([5, 7])
