@@ -260,6 +260,11 @@ class NormalizationTest(parameterized.TestCase):
         self.assertEqual(jaxval.compare("attention", y, q, k, v, mask).status, "pass")
         self.assertEqual(jaxval.compare("attention", y * 1.001, q, k, v, mask).status, "fail")
 
+    def test_one_pass_variance_is_named(self):
+        report = jaxval.check("layer_norm", layer_norm(one_pass), dtypes="float32", arrays="numpy")
+        (cause,) = {failure.cause for failure in report.failures} - {""}
+        self.assertIn("E[x²]", cause)
+
     def test_query_that_sees_nothing_gives_zero(self):
         x, mask = np.ones((1, 1, 2, 3), np.float32), np.array([[False], [True]])
         for module in (ops, reference):

@@ -29,6 +29,7 @@ _HALF_ACCUMULATOR = (
     "a half accumulator: sums are kept or rounded in the input's precision, "
     "as mixed_precision=False allows"
 )
+_CANCELLATION = "cancellation when the mean is large, as in a variance taken as E[x²] - E[x]²"
 # One element that is off by one is as likely to look truncated as not.
 _EVIDENCE_OF_TRUNCATION = 6
 
@@ -55,6 +56,7 @@ class Evidence:
         call = call or self.call
         try:
             self.operator.check(call.shapes, call.attrs)
+            self.operator.check_values(call)
         except UsageError:
             return False
         specs = self.operator.output_specs(call)
@@ -77,6 +79,8 @@ class Evidence:
             truncations = _CODE_TRUNCATIONS if dtype in QUANTIZED else (_truncated,)
             cause = "truncation: the result is rounded down or toward zero, not to nearest"
             yield cause, lambda: any(self._fits(rounding=each) for each in truncations)
+        if "epsilon" in self.call.attrs and dtype in FORMATS:
+            yield _CANCELLATION, self._needs_an_offset
         for name, format in self._narrower_operands():
             yield _OPERANDS[name], functools.partial(self._narrows_operands, format)
 
@@ -172,6 +176,13 @@ class Evidence:
             and self._fits(model=replace(self.model, operands=name))
             and self._is_noise(format)
         )
+
+    def _needs_an_offset(self) -> bool:
+        """Whether the errors go once the signs of the first input alternate along every axis."""
+        signs = (-1.0) ** sum(np.indices(self.call.shapes[0], sparse=True))
+        call = self._with_floats(lambda x: np.abs(x) * signs, count=1)
+        outputs = self.rerun(call) if self.rerun else None
+        return bool(outputs and replace(self, call=call, outputs=outputs)._fits())
 
     def _is_transform(self, name: str) -> bool:
         declared = replace(self.model, algorithm=name)
