@@ -72,6 +72,16 @@ class CompilerTrapsTest(parameterized.TestCase):
         w, bias = np.ones((3, 1, 3, 4, 4), np.float16), np.ones(4, np.float16)
         self.assert_right("conv3d", x, w, bias, padding=((1, 1),) * 3)
 
+    def test_a_short_int8_product_is_not_doubled(self):
+        a = QArray(np.arange(27, dtype=np.int8).reshape(3, 9), QuantInfo(1.0))
+        self.assert_right("matmul", a, a, transpose_b=True, out_qinfo=QuantInfo(50.0))
+
+    def test_a_depthwise_int8_convolution_reads_its_own_channel(self):
+        rng = np.random.default_rng(0)
+        shapes = (1, 6, 6, 16), (3, 3, 1, 16)
+        x, w = (QArray(rng.integers(-128, 128, shape, np.int8), QuantInfo(1.0)) for shape in shapes)
+        self.assert_right("conv2d", x, w, groups=16, out_qinfo=QuantInfo(400.0))
+
     def test_a_long_bfloat16_window_does_not_stall(self):
         self.assert_right(
             "pool2d", np.ones((1, 64, 64, 1), jnp.bfloat16), kind="avg", window=(63, 63)

@@ -16,6 +16,9 @@ from jaxval.ops.products import finish, full_precision, signed_codes
 
 __all__ = ["fully_connected", "matmul"]
 
+# On an H100, XLA doubles the result of an int8 product whose sums are much shorter.
+_FEWEST_INT8_TERMS = 32
+
 
 @jitted
 def matmul(
@@ -77,5 +80,14 @@ def _code_sums(a: QArray, b: QArray) -> jax.Array:
     columns = jnp.sum(
         b_codes.astype(np.int32) - b_zero, -min(b.ndim, 2), np.int32, keepdims=are_matrices
     )
+    if not isinstance(a.shape[-1], int) or a.shape[-1] < _FEWEST_INT8_TERMS:
+        padded = _lengthened(a_codes, -1), _lengthened(b_codes, -min(b.ndim, 2))
+        a_codes, b_codes = lax.optimization_barrier(padded)
     products = jnp.matmul(a_codes, b_codes, preferred_element_type=np.int32)
     return products - b_zero * rows - a_zero * columns
+
+
+def _lengthened(codes: jax.Array, axis: int) -> jax.Array:
+    widths = [(0, 0, 0)] * codes.ndim
+    widths[axis] = 0, _FEWEST_INT8_TERMS, 0
+    return lax.pad(codes, np.int8(0), widths)

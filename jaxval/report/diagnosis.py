@@ -30,8 +30,8 @@ _HALF_ACCUMULATOR = (
     "as mixed_precision=False allows"
 )
 _CANCELLATION = "cancellation when the mean is large, as in a variance taken as E[x²] - E[x]²"
-# One element that is off by one is as likely to look truncated as not.
-_EVIDENCE_OF_TRUNCATION = 6
+# A few elements that are off by one may look truncated by chance.
+_EVIDENCE_OF_TRUNCATION = 16
 
 
 @dataclass(frozen=True)
