@@ -129,6 +129,7 @@ class SavedRunTest(support.TestCase):
             ((header[:50], self.lines), "run.json is damaged"),
             ((json.dumps(self.header | {"format": 2}), self.lines), "format version 2"),
             ((header, self.lines[:40] + "\n" + self.lines), "line 1 is damaged"),
+            ((header, self.lines.replace("\n", "\r")), "line 1 is damaged"),
             ((header, odd + "\n"), "line 1 is damaged: unknown status"),
             ((header, self.lines * 2), "two results for"),
             ((header, "x" * 2**24), "over 16 MiB"),

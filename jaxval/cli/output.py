@@ -20,7 +20,9 @@ from jaxval.runner.stored import StoredRun
 
 def say(paragraph: str, end: str = "\n\n") -> None:
     width = max(shutil.get_terminal_size((text.WIDTH, 24)).columns, text.WIDTH)
-    print(text.fitted(text.printable(paragraph), width), end=end, flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    shown = text.printable(paragraph).encode(encoding, "backslashreplace").decode(encoding)
+    print(text.fitted(shown, width), end=end, flush=True)
 
 
 def record(header: dict[str, Any], results: Iterable[Result], out: Path | None) -> Summary:

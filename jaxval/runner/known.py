@@ -69,7 +69,7 @@ def _read(path: Path) -> str:
 
 
 def _entry(pattern: str, reason: str, place: str) -> KnownFailure:
-    pattern, reason = pattern.removesuffix(":"), reason.lstrip("#: \t").strip()
+    pattern, reason = pattern.removesuffix(":"), " ".join(reason.lstrip("#: \t").split())
     require(
         _PATTERN.fullmatch(pattern) and pattern.isprintable(),
         f"{place}: {pattern[:80]!r} can match no case id. Write a bare pattern, a space, a reason",

@@ -62,11 +62,16 @@ class StoredRun:
                     text = line.decode("utf-8-sig")
                     result = _checked(Result.from_json(json.loads(text))) if text.strip() else None
                 except _MALFORMED as error:
-                    if not line.endswith(b"\n") and line.startswith((b"{", b"\0")):
+                    if _is_torn(line):
                         return
                     raise UsageError(f"{path}, line {number} is damaged: {_told(error)}") from None
                 if result:
                     yield result, file.tell()
+
+
+def _is_torn(line: bytes) -> bool:
+    """A kill leaves the start of a record, and a power cut may leave zeros."""
+    return line.startswith((b"{", b"\0")) and b"\n" not in line and b"\r" not in line
 
 
 def distinct(results: Iterable[Result], source: object) -> Iterator[Result]:
