@@ -12,6 +12,8 @@ from jaxval.report import text
 from jaxval.report.summary import Summary, Tally, dtype_order
 
 _GROUPS_SHOWN = 300
+_SMALL_GRID = 60
+"""A grid of more cells goes after the failures, which it would push off the screen."""
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _PICTURE_WIDTH, _CELL_HEIGHT = 256, 12
 
@@ -54,6 +56,12 @@ def fragment(
         for dtype in failure.group.dtypes
     }
     hidden = len(summary.groups) - len(shown)
+    grid = [element("h2", "Cases"), *_grid(summary, anchors)]
+    told = [
+        shown and element("h2", "Failures"),
+        *(_group(failure, index, links) for index, failure in enumerate(shown)),
+        hidden and element("p", f"results.jsonl has {text.counted(hidden, 'more group')}."),
+    ]
     return element(
         "div",
         element("style", Markup(files(__package__).joinpath("page.css").read_text("utf-8"))),
@@ -61,10 +69,7 @@ def fragment(
         element("p", subtitle, class_="faint"),
         element("p", summary.verdict, class_="verdict ok" if summary.ok else "verdict"),
         *(element("p", note) for note in text.notes(summary)),
-        *_grid(summary, anchors),
-        shown and element("h2", "Failures"),
-        *(_group(failure, index, links) for index, failure in enumerate(shown)),
-        hidden and element("p", f"results.jsonl has {text.counted(hidden, 'more group')}."),
+        *(grid + told if len(summary.layout_cells) <= _SMALL_GRID else told + grid),
         _environment(header),
         class_="jaxval",
     )
@@ -74,7 +79,7 @@ def _grid(summary: Summary, anchors: dict[tuple[str, str], str]) -> Iterator[Mar
     dtypes = sorted({dtype for _, dtype in summary.cells}, key=dtype_order)
     lines = sorted({(op, layout) for op, layout, _ in summary.layout_cells})
     has_layouts = any(layout for _, layout in lines)
-    head = ["operator", *["layout"] * has_layouts, *dtypes]
+    head = ["operator", *["layout"] * has_layouts, *(d.replace("_", "_\u200b") for d in dtypes)]
     rows = [
         element(
             "tr",
@@ -134,7 +139,7 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
         others
         and element(
             "details",
-            element("summary", f"{len(others)} of the {group.count - 1} others", class_="faint"),
+            element("summary", "Some of the other cases", class_="faint"),
             element("pre", "\n".join(others)),
         ),
     )

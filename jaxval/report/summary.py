@@ -11,7 +11,7 @@ from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES,
 from jaxval.runner.known import KnownFailure
 
 _EXAMPLES = 10
-_DTYPES = (*FLOATS, *QUANTIZED)
+_DTYPES = (*FLOATS, *QUANTIZED, "int32")
 
 
 def dtype_order(dtype: str) -> tuple[int, str]:
@@ -92,12 +92,13 @@ def _plainness(result: Result) -> tuple[bool, int, str]:
     return not result.ordinary, result.case.program.elements if result.case else 0, result.id
 
 
-def _clarity(result: Result) -> tuple[bool, bool, int, str]:
+def _clarity(result: Result) -> tuple[bool, bool, int, int, str]:
     assert result.mismatch and result.mismatch.picture
     picture = result.mismatch.picture
     strips = [strip for _, _, strip in picture.axes]
+    side = min(len(picture.rows), len(picture.rows[0])) if picture.rows else 0
     has_gaps = any("0" in line for line in (*picture.rows, *strips))
-    return result.ordinary, has_gaps, sum(map(len, picture.rows or strips)), result.id
+    return result.ordinary, has_gaps, side, sum(map(len, strips)), result.id
 
 
 class Summary:
