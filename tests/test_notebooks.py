@@ -2,10 +2,10 @@
 
 import contextlib
 import importlib.util
-from importlib import metadata
 import json
 import os
 import subprocess
+from importlib import metadata
 from unittest import mock
 
 from absl.testing import absltest, parameterized
