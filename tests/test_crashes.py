@@ -80,7 +80,7 @@ class CrashTest(support.TestCase):
                 "abs", lambda x: inner(x), dtypes="float32", isolate=True, workers=1
             )
         self.assert_only_victims_differ(runs.by_id(report.results), {name: DEATHS["segfault"]})
-        self.assertIn("SIGSEGV", str(report))
+        self.assertRegex(str(report), r"(?s)troubled_kernels.py.* in string_at\n.*SIGSEGV")
 
     def test_a_script_needs_no_main_guard_to_isolate(self):
         script = self.folder() / "script.py"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxval
 from jaxval.report.diff import Diff
-from jaxval.runner.known import KnownFailure, load_known
+from jaxval.runner.known import KnownFailure, KnownIndex, load_known
 from jaxval.runner.merge import merged_header
 from jaxval.runner.stored import StoredRun
 from tests import runs, support
@@ -84,7 +84,8 @@ class KnownFileTest(support.TestCase):
         ("[e]xp", False),
     )
     def test_a_pattern_covers_whole_parts_from_the_start(self, pattern, expected):
-        self.assertEqual(KnownFailure(pattern, "").matches("exp/float16/2x3/normal"), expected)
+        index = KnownIndex([KnownFailure(pattern, "")])
+        self.assertLen(index.matching("exp/float16/2x3/normal"), expected)
 
     @fuzz
     @hypothesis.given(st.binary() | st.text("ab*?[]!/\\ #:\n\0-").map(str.encode))
@@ -92,7 +93,7 @@ class KnownFileTest(support.TestCase):
         with contextlib.suppress(jaxval.UsageError):
             for entry in self.load(content):
                 self.assertNotEmpty(entry.reason)
-                self.assertTrue(entry.matches(entry.pattern.rstrip("/")))
+                self.assertEqual(KnownIndex([entry]).matching(entry.pattern), [entry])
 
 
 class SavedRunTest(support.TestCase):

@@ -8,7 +8,7 @@ from typing import Any
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.encoding import compact
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED, Result
-from jaxval.runner.known import KnownFailure
+from jaxval.runner.known import KnownFailure, KnownIndex
 
 _EXAMPLES = 10
 _DTYPES = (*FLOATS, *QUANTIZED, "int32")
@@ -109,6 +109,7 @@ class Summary:
         self._is_shard = bool(settings.get("shard"))
         self.known = {KnownFailure(*entry): Tally() for entry in settings.get("known", ())}
         """The results that each entry matches."""
+        self._known_index = KnownIndex(self.known)
         self.total = Tally()
         self.cells: dict[tuple[str, str], Tally] = {}
         """By operator and dtype."""
@@ -128,9 +129,8 @@ class Summary:
 
     def add(self, result: Result) -> None:
         self.total.add(result)
-        for entry, tally in self.known.items():
-            if entry.matches(result.id):
-                tally.add(result)
+        for entry in self._known_index.matching(result.id):
+            self.known[entry].add(result)
         self.cells.setdefault((result.op, result.dtype), Tally()).add(result)
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self._passed_ordinary |= result.status == PASS and result.ordinary

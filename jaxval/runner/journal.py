@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from typing import IO, Any, Self
 from jaxval.cases.saved import SavedCase
 from jaxval.core.errors import UsageError, require
 from jaxval.core.result import Result
+from jaxval.runner.locks import lock
 from jaxval.runner.stored import FORMAT, HEADER, RESULTS, StoredRun, differences
 
 
@@ -79,7 +79,7 @@ class Journal:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("a+b", buffering=0)
         try:
-            self._lock()
+            require(lock(self._file, wait=False), f"another run is writing to {folder}")
             if resume:
                 self._mend(header)
             self.amend(header)
@@ -110,14 +110,6 @@ class Journal:
             while data:
                 data = data[self._file.write(data) :]
 
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another run is writing to {self._folder}") from None
-        except OSError:
-            pass  # some network file systems have no locks
-
     def _mend(self, header: dict[str, Any]) -> None:
         """Checks that it is the same run, and cuts off a line that a kill has torn."""
         stored = StoredRun(self._folder)
@@ -125,7 +117,8 @@ class Journal:
         self._workers = stored.header.get("workers", {})
         end = stored.intact_bytes()
         self._file.truncate(end)
-        if end and os.pread(self._file.fileno(), 1, end - 1) != b"\n":
+        self._file.seek(max(end - 1, 0))
+        if self._file.read() not in (b"", b"\n"):
             self._append(b"\n")
 
 

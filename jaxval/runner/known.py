@@ -1,7 +1,7 @@
 """Known failures: a text file with a pattern and a reason on each line."""
 
 import fnmatch
-import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -25,15 +25,36 @@ class KnownFailure(NamedTuple):
     pattern: str
     reason: str
 
-    def matches(self, case_id: str) -> bool:
-        """Whether the pattern covers the whole id, or its leading parts."""
-        return bool(_compiled(self.pattern).match(case_id + "/"))
 
+class KnownIndex:
+    """Finds the entries that cover a whole id, or its leading parts.
 
-@functools.cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    glob = pattern.replace("[", "[[]").rstrip("/") + "/*"
-    return re.compile(fnmatch.translate(glob), re.IGNORECASE)
+    A generated file may list thousands of ids, so only patterns with wildcards are tried in turn.
+    """
+
+    def __init__(self, entries: Iterable[KnownFailure]) -> None:
+        self._literal: dict[str, list[KnownFailure]] = {}
+        self._wild: list[tuple[re.Pattern[str], KnownFailure]] = []
+        for entry in entries:
+            start = entry.pattern.lower().rstrip("/") + "/"
+            if "*" in start or "?" in start:
+                glob = start.replace("[", "[[]") + "*"
+                self._wild.append((re.compile(fnmatch.translate(glob)), entry))
+            else:
+                self._literal.setdefault(start, []).append(entry)
+
+    def matching(self, case_id: str) -> list[KnownFailure]:
+        parts = [part + "/" for part in case_id.lower().split("/")]
+        starts = list(itertools.accumulate(parts))
+        found = [entry for start in reversed(starts) for entry in self._literal.get(start, ())]
+        return found + [entry for pattern, entry in self._wild if pattern.match(starts[-1])]
+
+    def excused(self, result: Result) -> Result:
+        """`result`, with the status `known` if it is a listed failure."""
+        entries = self.matching(result.id) if result.failed else []
+        if not entries:
+            return result
+        return replace(result, status=KNOWN, notes=(*result.notes, f"known: {entries[0].reason}"))
 
 
 def load_known(source: KnownSource) -> tuple[KnownFailure, ...]:
@@ -76,11 +97,3 @@ def _entry(pattern: str, reason: str, place: str) -> KnownFailure:
     )
     require(reason, f"{place}: {pattern[:80]} needs a reason after it")
     return KnownFailure(pattern, reason)
-
-
-def excused(result: Result, known: Iterable[KnownFailure]) -> Result:
-    """`result`, with the status `known` if it is a listed failure."""
-    entry = next((e for e in known if e.matches(result.id)), None) if result.failed else None
-    if entry is None:
-        return result
-    return replace(result, status=KNOWN, notes=(*result.notes, f"known: {entry.reason}"))

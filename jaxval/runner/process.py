@@ -1,7 +1,10 @@
 """One worker process, as its parent sees it."""
 
 import contextlib
+import itertools
 import multiprocessing
+import os
+import re
 import signal
 import sys
 import threading
@@ -15,6 +18,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+import jaxval
 from jaxval.core.errors import UsageError
 from jaxval.runner import worker
 from jaxval.runner.machine import worker_memory_limit
@@ -23,6 +27,8 @@ from jaxval.runner.settings import Settings
 POLL_SECONDS = 0.2
 CRASH, TIMEOUT, OUT_OF_MEMORY = DEATHS = ("crash", "timeout", "out of memory")
 _START_SECONDS = 300
+_FRAMES_TOLD = 12
+_PACKAGE = os.path.dirname(jaxval.__file__) + os.sep
 _spawning = threading.Lock()
 
 
@@ -43,10 +49,11 @@ class Worker:
         self._stopped: Crash | None = None
         context = multiprocessing.get_context("spawn")
         self.heartbeat = context.RawValue(worker.Heartbeat)
-        with _spawning, _free_to_spawn():
+        self._last_words, theirs = context.Pipe(duplex=False)
+        with _spawning, _free_to_spawn(), theirs:
             known = set(multiprocessing.active_children())
             self._executor = ProcessPoolExecutor(
-                1, context, worker.start, (environment, self.heartbeat)
+                1, context, worker.start, (environment, self.heartbeat, theirs)
             )
             self.opened = self.submit(worker.open_session, pickled)
             (self._process,) = set(multiprocessing.active_children()) - known
@@ -80,7 +87,8 @@ class Worker:
             # Its cause holds the traceback from the other process.
             raise Crash(type(error).__name__, str(error.__cause__ or error).strip('\n"'))
         self._executor.shutdown()
-        raise self._stopped or Crash(CRASH, _cause_of_death(self._process.exitcode or 0))
+        cause = _cause_of_death(self._process.exitcode or 0)
+        raise self._stopped or Crash(CRASH, "\n".join([*self._last_frames(), cause]))
 
     def description(self) -> Any:
         try:
@@ -94,10 +102,18 @@ class Worker:
     def close(self) -> None:
         self.kill()
         self._executor.shutdown(cancel_futures=True)
+        self._last_words.close()
 
     def _stop(self, why: Crash) -> None:
         self._stopped = self._stopped or why
         self.kill()
+
+    def _last_frames(self) -> list[str]:
+        """Where the kernel was when a fatal signal came, outermost first, from faulthandler."""
+        dump = os.read(self._last_words.fileno(), 2**16) if self._last_words.poll() else b""
+        frames = re.findall(r'^  File ".*', dump.decode(errors="replace"), re.MULTILINE)
+        inner = itertools.takewhile(lambda frame: _PACKAGE not in frame, frames[:_FRAMES_TOLD])
+        return [frame.strip() for frame in inner][::-1]
 
     def _memory(self) -> int:
         try:

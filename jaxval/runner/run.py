@@ -7,7 +7,7 @@ from typing import Any, Self
 from jaxval.cases.saved import SavedCase
 from jaxval.core.result import Result
 from jaxval.runner import investigate
-from jaxval.runner.known import excused
+from jaxval.runner.known import KnownIndex
 from jaxval.runner.machine import default_workers, gpus_to_share, usable_cores
 from jaxval.runner.plan import Batch, Plan, make_plan
 from jaxval.runner.pool import Pool
@@ -45,8 +45,8 @@ class Run:
 
     def results(self, batches: Iterable[Batch] | None = None) -> Iterator[Result]:
         """The results of the whole plan, or of some `batches`, in no set order."""
-        for result in self._results(self.plan.batches() if batches is None else batches):
-            yield excused(result, self.settings.known)
+        found = self._results(self.plan.batches() if batches is None else batches)
+        return map(KnownIndex(self.settings.known).excused, found)
 
     def close(self) -> None:
         if self.settings.cache and self.environment["arrays"] == "jax":

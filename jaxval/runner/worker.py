@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Callable
 from multiprocessing import parent_process
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +38,12 @@ _session: "Session"
 _held = contextlib.ExitStack()
 
 
-def start(environment: dict[str, str], heartbeat: Heartbeat) -> None:
+def start(environment: dict[str, str], heartbeat: Heartbeat, last_words: Connection) -> None:
     global _heartbeat
     _heartbeat = heartbeat
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.disable()
+    faulthandler.enable(_held.enter_context(last_words).fileno(), all_threads=False)
     _die_with_parent()
     # If memory runs out, the system should take a worker and spare the run.
     with contextlib.suppress(OSError):

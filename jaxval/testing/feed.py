@@ -1,6 +1,5 @@
 """Hands results to tests one program at a time, while the programs still run in batches."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -19,6 +18,7 @@ from jaxval.core.result import KNOWN, PASS, Result
 from jaxval.report import text
 from jaxval.report.summary import Group, Summary
 from jaxval.runner.journal import save_failure
+from jaxval.runner.locks import lock
 from jaxval.runner.plan import Plan, make_plan
 from jaxval.runner.run import IsolatedRun, LocalRun, Run
 from jaxval.runner.session import kernel_interfaces
@@ -69,12 +69,12 @@ class Sharing(NamedTuple):
         ids = [self.name, *(case.id for case in batch.cases())]
         self.folder.mkdir(exist_ok=True)
         path = self.folder / hashlib.sha256("\n".join(ids).encode()).hexdigest()
-        with path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with path.with_suffix(".lock").open("w") as file:
+            lock(file, wait=True)
             if not path.exists():
-                draft = path.with_suffix(".draft")
+                draft = path.with_suffix(f".{os.getpid()}")
                 draft.write_text(json.dumps([result.to_json() for result in compute()]))
-                draft.rename(path)
+                draft.replace(path)
         return [Result.from_json(each) for each in json.loads(path.read_text())]
 
 
@@ -130,10 +130,15 @@ class Feed:
 
     def take(self, test: ProgramTest) -> list[Result]:
         """The results of one program. Asked again, it runs the program again."""
-        if not self._await(test):
-            self._ready.pop(test.id, None)
-            self._start(test)
-            self._await(test)
+        try:
+            if not self._await(test):
+                self._start(test)
+                self._await(test)
+        except BaseException:
+            # A test's time limit, say. The next test must not queue behind a hung worker.
+            self.selected.pop(test.id, None)
+            self.close()
+            raise
         self.selected.pop(test.id, None)
         results = self._ready.pop(test.id)
         for result in results:
