@@ -127,7 +127,8 @@ class ShardTest(support.TestCase):
         status, output = runs.in_process("merge", *shards, "--out", folder / "all")
         self.assertEqual(status, 1)
         self.assertEqual(runs.journal(folder / "all"), runs.by_id(runs.untroubled().results))
-        self.assertLen(os.listdir(folder / "all" / "failures"), len(runs.untroubled().groups))
+        for kept in ("failures", "reproducers"):
+            self.assertLen(os.listdir(folder / "all" / kept), len(runs.untroubled().groups))
         self.assertIn(f"jaxval replay {folder / 'all'}", output)
 
     @parameterized.parameters("0/2", "3/2", "1/0", "2", "a/b")

@@ -7,6 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -147,8 +148,12 @@ def reproducer_path(case: Path) -> Path:
 
 def saved_failure(folders: Iterable[Path], failure: Result) -> SavedCase | None:
     """The case that one of these runs has saved for `failure`."""
-    paths = (failure_path(folder, failure) for folder in folders)
-    return next((SavedCase.load(path) for path in paths if path.is_file()), None)
+    for path in (failure_path(folder, failure) for folder in folders):
+        if path.is_file():
+            script = reproducer_path(path)
+            text = script.read_text("utf-8", "replace") if script.is_file() else ""
+            return replace(SavedCase.load(path), reproducer=text)
+    return None
 
 
 def save_failure(folder: Path, saved: SavedCase) -> Path:
