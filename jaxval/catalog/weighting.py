@@ -111,7 +111,7 @@ def _sketches() -> Iterator[Sketch]:
     yield _sketch((1, 2, 1, 32, 32, 64, 64), causal=True)
     yield _sketch((1, 1, 1, 259, 259, 8, 8), causal=True)
     yield _sketch((1, 1, 2, 5, 263, 16, 16), "11QK")
-    yield _sketch((1, 1, 1, 2, 4099, 16, 16))
+    yield _sketch((1, 1, 1, 2, 8195, 16, 16))
     yield _sketch((1, 1, 1, 3, 5, 261, 261), scale=0.125)
     yield _sketch((1, 2, 1, 4, 6, 4, 4), mixed_precision=False)
     yield _sketch((0, 2, 1, 3, 3, 4, 4))
