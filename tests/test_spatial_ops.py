@@ -240,6 +240,13 @@ class DefinitionTest(parameterized.TestCase):
         back = module.conv_transpose2d(y, w, output_padding=(1, 2), **attrs)
         self.assertEqual(np.sum(np.asarray(back, F64) * x), np.sum(y.astype(F64) ** 2))
 
+    def test_padding_past_the_kernel_crops_a_grouped_result(self, module):
+        rng = np.random.default_rng(0)
+        x, w = (rng.integers(-9, 9, shape).astype(F32) for shape in ((3, 16, 5, 2), (16, 4, 1, 2)))
+        attrs = {"groups": 4, "layout": "NCHW"}
+        cropped = module.conv_transpose2d(x, w, padding=((2, 2), (2, 0)), **attrs)
+        assert_array_equal(cropped, reference.conv_transpose2d(x, w, **attrs)[..., 2:-2, 2:])
+
     def test_indices_count_within_a_plane(self, module):
         x = QArray(np.uint8([[0, 0, 7], [0, 0, 7]] * 2).reshape(1, 2, 2, 3), QuantInfo(0.5, 3))
         y, at = module.max_pool_with_indices(

@@ -85,8 +85,13 @@ def conv_transpose2d(
         ((count - 1) * step - before, (count - 1) * step - after + extra)
         for count, step, (before, after), extra in zip(taps, dilation, padding, output_padding)
     )
-    correlation = Correlation(layout, (1,) * len(taps), margins, dilation, groups, stride)
-    return _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
+    # JAX 0.10 gets some negative paddings wrong on the CPU, so the result is cropped instead.
+    added = tuple((max(before, 0), max(after, 0)) for before, after in margins)
+    correlation = Correlation(layout, (1,) * len(taps), added, dilation, groups, stride)
+    y = _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
+    for axis, (before, after) in zip(spatial_axes(layout), margins):
+        y = lax.slice_in_dim(y, max(-before, 0), y.shape[axis] + min(after, 0), axis=axis)
+    return y
 
 
 def _convolve(
