@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import queue
 import threading
@@ -49,6 +50,8 @@ class ClusterRun(Run):
     def __init__(self, settings: Settings, address: str) -> None:
         super().__init__(settings)
         self._address = address
+        # It logs tracebacks for a lost connection, which is told here in a line.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         try:
             self._client = distributed.Client(address, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError) as error:

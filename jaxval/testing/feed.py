@@ -39,7 +39,7 @@ class ProgramTest:
         return self.id
 
     def select(self) -> None:
-        """Says that this test is going to run, after those selected before."""
+        """Says that this test is going to run."""
         self.feed.select(self.id)
 
     def run(self) -> None:
@@ -88,8 +88,8 @@ class Feed:
         self.settings, self._isolate = settings, isolate
         self._plan = make_plan(settings, kernel_interfaces(settings))
         self.tests = [ProgramTest(self, series) for group in self._plan.groups for series in group]
-        self.selected: dict[str, None] = {}
-        """The programs whose tests have yet to run, in their order."""
+        self.selected: set[str] = set()
+        """The programs whose tests have yet to run."""
         self.heading = ""
         """The kernel, device and versions, once it has been opened."""
         self._batches: Plan | None = None
@@ -105,7 +105,8 @@ class Feed:
 
     def select(self, program: str) -> None:
         if program not in self.selected:
-            self.selected[program], self._batches = None, None
+            self.selected.add(program)
+            self._batches = None
 
     def run_beside_others(self, sharing: Sharing | None) -> None:
         """For an xdist worker, which is not told ahead which of the selected tests are its own."""
@@ -136,10 +137,10 @@ class Feed:
                 self._await(test)
         except BaseException:
             # A test's time limit, say. The next test must not queue behind a hung worker.
-            self.selected.pop(test.id, None)
+            self.selected.discard(test.id)
             self.close()
             raise
-        self.selected.pop(test.id, None)
+        self.selected.discard(test.id)
         results = self._ready.pop(test.id)
         for result in results:
             self._summary.add(result)
@@ -187,12 +188,9 @@ class Feed:
         self._ready[result.case.program.id].append(result)
 
     def _due(self) -> Plan:
-        """The batches of the selected programs, in the order that their tests run."""
+        """The batches of the selected programs. xdist workers must agree on them, so they stay."""
         if self._batches is None:
-            order = {name: i for i, name in enumerate(self.selected)}
-            plan = self._plan.only(lambda program: program.id in order)
-            groups = sorted(plan.groups, key=lambda group: min(order[s.program.id] for s in group))
-            self._batches = replace(plan, groups=tuple(groups))
+            self._batches = self._plan.only(lambda program: program.id in self.selected)
         return self._batches
 
     def _start(self, test: ProgramTest) -> None:
