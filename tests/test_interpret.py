@@ -231,7 +231,7 @@ class PrimitivesTest(parameterized.TestCase):
             *("layout_constraint", "empty", "empty2", "fma", "fmuladd", "exp2m1", "log2p1"),
             *("log2", "one_minus_square", "tile", "stack", "unstack", "lt_to", "le_to", "eq_to"),
         }
-        self.assertEmpty({*RULES, *control.RULES} - tried - optional)
+        self.assertEmpty({*RULES, *control.RULES} - tried - optional - {"chain"})
 
     @parameterized.parameters(
         (jnp.linalg.cholesky, "'cholesky'"),
@@ -301,10 +301,10 @@ class RangeTest(parameterized.TestCase):
     def test_blocks_give_what_the_whole_does(self):
         x = np.random.default_rng(0).standard_normal((3, 300, 200)).astype(np.float32)
 
-        def spec(x):
-            return jax.nn.softmax(x * 0.3) @ x[..., :200, :]
+        def spec(x, y):
+            return jax.nn.softmax(jnp.tanh(x) * y * 0.3) @ x[..., :200, :]
 
-        (whole,), (part,) = bounds(spec, x), bounds(spec, x[2, :200])
+        (whole,), (part,) = bounds(spec, x, x[:1]), bounds(spec, x[2, :200], x[0, :200])
         np.testing.assert_allclose(whole.high[2, :200], part.high, atol=1e-13)
 
     def test_an_intermediate_cast_allows_rounding_without_demanding_it(self):

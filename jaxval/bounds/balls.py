@@ -39,9 +39,13 @@ def enclosure(ball: Ball) -> Enclosure:
 
 def rounded(ball: Ball, format: FloatFormat, model: Model) -> Ball:
     """`ball` once it, or a rescaled copy, is rounded to `format`. Overflow is not covered."""
-    radius = np.abs(ball.value) * format.unit
-    if ball.radius is not None:
-        radius += ball.radius * (1 + format.unit)
+    radius = np.abs(ball.value)
+    if ball.radius is None:
+        radius *= format.unit
+    else:
+        radius += ball.radius
+        radius *= format.unit
+        radius += ball.radius
     radius += model.underflow(format)
     return mended(ball.value, radius, ball)
 
@@ -70,6 +74,8 @@ def subtract(a: Ball, b: Ball) -> Ball:
 
 def multiply(a: Ball, b: Ball) -> Ball:
     value = a.value * b.value
+    if a is b and a.radius is not None:
+        return mended(value, a.radius * (2 * np.abs(a.value) + a.radius), a)
     from_a = None if a.radius is None else a.radius * _both(np.abs(b.value), b.radius)
     radius = _both(from_a, None if b.radius is None else np.abs(a.value) * b.radius)
     return Ball(value) if radius is None else mended(value, radius, a, b, signs_matter=True)

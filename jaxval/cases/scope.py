@@ -9,7 +9,7 @@ from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, JIT, RUNTIME, Program
 from jaxval.core.errors import require
 from jaxval.targets.interface import Interface
 
-SUITES = ("quick", "full", "acl", "acl-nightly")
+SUITES = ("quick", "full", "fusion", "acl", "acl-nightly")
 OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel", "any_zero_point")
 
 

@@ -6,7 +6,16 @@ from importlib import import_module
 from jaxval.catalog.record import Invalid, Operator, Sketch
 from jaxval.core.errors import require, unknown
 
-__all__ = ["Invalid", "Operator", "Sketch", "is_builtin", "lookup", "operators", "register"]
+__all__ = [
+    "Invalid",
+    "Operator",
+    "Sketch",
+    "chains",
+    "is_builtin",
+    "lookup",
+    "operators",
+    "register",
+]
 
 _FAMILIES = (
     "pooling",
@@ -39,15 +48,24 @@ def operators() -> dict[str, Operator]:
 
 
 def is_builtin(operator: Operator) -> bool:
-    return _builtin().get(operator.name) is operator
+    return _own(operator.name) is operator
+
+
+def chains() -> dict[str, Operator]:
+    """The operators of the `fusion` suite, such as `conv2d+add+activation`."""
+    return import_module("jaxval.catalog.fusion").chains()
+
+
+def _own(name: str) -> Operator | None:
+    return (chains() if "+" in name else _builtin()).get(name)
 
 
 def lookup(name: str | Operator) -> Operator:
     if isinstance(name, Operator):
         return name
-    found = (_builtin().get(name) or _registered.get(name)) if isinstance(name, str) else None
+    found = (_own(name) or _registered.get(name)) if isinstance(name, str) else None
     if found is None:
-        raise unknown("operator", name, operators())
+        raise unknown("operator", name, chains() if "+" in str(name) else operators())
     return found
 
 

@@ -14,6 +14,7 @@ from jaxval.core.dtypes import FloatFormat, code_range, float_format, is_float
 from jaxval.functions.inputs import Input
 
 _TEETH = 16
+_BY_CHANCE, _LUCKY_ROWS = ("plateau", "peaked"), 8
 _SMALL_INTEGERS = 9
 
 
@@ -94,7 +95,13 @@ def distinct(names: Sequence[str], main: Sequence[int], free: Sequence[int]) -> 
 
 
 def later_phases(main: Sequence[int], shapes: Sequence[Shape]) -> Iterator[str]:
-    """A comb moves along, until every position of its axis has been a tooth."""
+    """A comb moves along, until every position of its axis has been a tooth.
+
+    Plans that work by chance, row by row, are drawn again if there are few rows.
+    """
+    if main:
+        rows = max(math.prod(shapes[main[0]][:-1]), 1)
+        yield from (f"{name}.{i}" for i in range(1, _LUCKY_ROWS // rows) for name in _BY_CHANCE)
     for place, position in enumerate(main, 1):
         shape = shapes[position]
         length = max(shape, default=1)

@@ -31,8 +31,8 @@ from jaxval.runner.plan import require_memory
 
 HEADROOM = 2.0**20
 # In elements computed: what all of a program's plans may cost, and the later phases of its combs.
-_WORK = {"quick": (1e9, 3e7), "full": (2e10, 1e9)}
-_FEWEST_PLANS, _MOST_PHASES = 10, 64
+_WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
+_FEWEST_PLANS, _MOST_PHASES = 12, 64
 _PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
 _BYTES_PER_ELEMENT = 64

@@ -1,16 +1,47 @@
 """Applies a rule a block at a time, so that its many temporaries stay in cache."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxval.core.call import Shape
-from jaxval.interpret.values import Value, ends
+from jaxval.interpret.values import Ends, Value, ends
 
-BLOCK = 2**15
+BLOCK = 2**16
 Index = tuple[Any, ...]
+
+# glibc hands freed memory back to the system, block after block, until it has seen a larger
+# allocation come and go. The page faults would cost more than the arithmetic.
+np.empty(32 * BLOCK)
+
+
+class Assembly:
+    """A tensor that is put together from its blocks."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape, self._whole = shape, Value(None)
+        self._intervals: list[tuple[Index, Ends]] = []
+
+    def put(self, at: Index, piece: Value) -> None:
+        value, radius, pending, _ = self._whole
+        value = np.empty(self._shape, piece.value.dtype) if value is None else value
+        value[at] = piece.value
+        if piece.radius is not None:
+            radius = np.zeros(self._shape) if radius is None else radius
+            radius[at] = piece.radius
+        if piece.limits is not None:
+            self._intervals.append((at, piece.limits))
+        self._whole = Value(value, radius, pending or piece.pending)
+
+    def whole(self) -> Value:
+        if not self._intervals:
+            return self._whole
+        low, high = ends(self._whole)
+        for at, limits in self._intervals:
+            low[at], high[at] = limits
+        return self._whole._replace(limits=(low, high))
 
 
 def blockwise(
@@ -21,33 +52,16 @@ def blockwise(
     Each element of the result is made from `weight` elements of an operand.
     """
     size = max(BLOCK // max(weight, 1), 1)
-    if math.prod(shape) <= 2 * size:
+    if math.prod(shape) <= size:
         return rule(*operands)
-    pieces = ((at, rule(*(_part(x, at) for x in operands))) for at in _indices(shape, size))
-    return assembled(shape, pieces)
+    assembly = Assembly(shape)
+    for at in indices(shape, size):
+        assembly.put(at, rule(*(part(x, at) for x in operands)))
+    return assembly.whole()
 
 
-def assembled(shape: Shape, pieces: Iterable[tuple[Index, Value]]) -> Value:
-    value = radius = pending = None
-    intervals = []
-    for at, piece in pieces:
-        value = np.empty(shape, piece.value.dtype) if value is None else value
-        value[at], pending = piece.value, pending or piece.pending
-        if piece.radius is not None:
-            radius = np.zeros(shape) if radius is None else radius
-            radius[at] = piece.radius
-        if piece.limits is not None:
-            intervals.append((at, piece.limits))
-    whole = Value(value, radius, pending)
-    if not intervals:
-        return whole
-    low, high = ends(whole)
-    for at, limits in intervals:
-        low[at], high[at] = limits
-    return whole._replace(limits=(low, high))
-
-
-def _indices(shape: Shape, size: int) -> Iterator[Index]:
+def indices(shape: Shape, size: int = BLOCK) -> Iterator[Index]:
+    """Slices of the leading axes, for blocks of at most `size` elements."""
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= size)
     step = size // math.prod(shape[axis + 1 :])
     for outer in np.ndindex(*shape[:axis]):
@@ -55,9 +69,9 @@ def _indices(shape: Shape, size: int) -> Iterator[Index]:
             yield (*(slice(i, i + 1) for i in outer), slice(start, start + step))
 
 
-def _part(x: Value, at: Index) -> Value:
+def part(x: Value, at: Index) -> Value:
     shape = np.shape(x.value)
     if not shape:
         return x
-    index = tuple(part if size > 1 else slice(None) for part, size in zip(at, shape))
+    index = tuple(each if size > 1 else slice(None) for each, size in zip(at, shape))
     return x.map(lambda array: array[index])

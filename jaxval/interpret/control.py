@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxval.core.dtypes import is_float
+from jaxval.interpret.chains import run_chain
 from jaxval.interpret.program import Program, Slot, Step
 from jaxval.interpret.rules.windows import window_view
 from jaxval.interpret.values import Value, combined, ends, hull, unknown
@@ -131,6 +132,7 @@ def _joined(chosen: list[Value], others: list[list[Value]]) -> list[Value]:
 
 
 RULES: dict[str, Callable[..., list[Value]]] = {
+    "chain": run_chain,
     "scan": _scan,
     "while": _while,
     "cond": _cond,

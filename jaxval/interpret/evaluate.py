@@ -12,6 +12,8 @@ from jaxval.bounds.operands import Ball, flushable
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError
 from jaxval.interpret import control
+from jaxval.interpret.blocks import blockwise
+from jaxval.interpret.chains import chained
 from jaxval.interpret.program import Program, Step, format_of
 from jaxval.interpret.rules import RULES
 from jaxval.interpret.rules.casts import literal
@@ -39,7 +41,7 @@ def unsupported(step: Step) -> str:
 
 @np.errstate(all="ignore")
 def enclose(program: Program, inputs: Sequence[Any], context: Context) -> tuple[Enclosure, ...]:
-    results = evaluate(program, [given(x, context) for x in inputs], context)
+    results = evaluate(chained(program), [given(x, context) for x in inputs], context)
     if any(step.name in FUNCTIONS for step in program.all_steps()):
         results = list(map(_within_a_budget, results))
     return tuple(enclosure(x, slot.dtype, context) for x, slot in zip(results, program.outputs))
@@ -67,9 +69,13 @@ def given(tensor: Any, context: Context) -> Value:
     array = np.asarray(tensor)
     if not is_float(array.dtype):
         return Value(array)
-    value = array.astype(np.float64)
-    flushed = flushable(value, context.model)
-    return Value(value, None if flushed is None else np.where(flushed, np.abs(value), 0.0))
+
+    def on_block(part: Value) -> Value:
+        value = part.value.astype(np.float64)
+        flushed = flushable(value, context.model)
+        return Value(value, None if flushed is None else np.where(flushed, np.abs(value), 0.0))
+
+    return blockwise(on_block, [Value(array)], array.shape)
 
 
 def enclosure(x: Value, dtype: np.dtype[Any], context: Context) -> Enclosure:
@@ -95,8 +101,12 @@ def _within_a_budget(x: Value) -> Value:
     """Another formula may end in an elementary function, as softplus does in log1p(exp(x))."""
     if x.is_exact or x.limits or x.value.dtype != np.float64:
         return x
-    least = finite_only(balls.relative_budget("log") * np.abs(x.value), x.value)
-    return x._replace(radius=np.maximum(x.radius, least * (x.radius > 0)))
+
+    def on_block(part: Value) -> Value:
+        least = finite_only(balls.relative_budget("log") * np.abs(part.value), part.value)
+        return part._replace(radius=np.maximum(part.radius, least * (part.radius > 0)))
+
+    return blockwise(on_block, [x], x.value.shape)
 
 
 def _applies_function(step: Step) -> bool:

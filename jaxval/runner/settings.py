@@ -66,7 +66,7 @@ class Settings:
         else:
             require(len(self.ops) == 1, "a kernel needs exactly one operator to be checked as")
         # Our own operators travel to workers by name, and the others as whole records.
-        operators = dict.fromkeys(map(catalog.lookup, self.ops or catalog.operators()))
+        operators = dict.fromkeys(self._selected())
         ops = tuple(op.name if catalog.is_builtin(op) else op for op in operators)
         object.__setattr__(self, "ops", ops)
         object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(dtype_name, self.dtypes))))
@@ -84,9 +84,10 @@ class Settings:
         if pins.get("arithmetic") or pins.get("out_qinfo"):
             dtypes = [d for d in dtypes if operator.gives_codes(d, operator.defaults | pins)]
             require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
+        suite = "quick" if self.suite == "fusion" else self.suite
         layouts = [{"layout": name} for name in self.layouts if name in operator.layouts]
         return [
-            Scope(self.suite, tuple(dtypes), pins | layout, frozenset(self.opt_in), self.size)
+            Scope(suite, tuple(dtypes), pins | layout, frozenset(self.opt_in), self.size)
             for layout in (layouts if self.layouts else [{}])
             if dtypes
         ]
@@ -99,6 +100,18 @@ class Settings:
             "model": asdict(self.model),
         }
         return to_json(vars(self) | described)
+
+    def _selected(self) -> list[Operator]:
+        """In the `fusion` suite, an operator stands for the chains that it is part of."""
+        if self.suite != "fusion":
+            return list(map(catalog.lookup, self.ops or catalog.operators()))
+        names = {catalog.lookup(op).name for op in self.ops}
+        chains = catalog.chains()
+        is_chain = self.kernel is None or names <= {*chains}
+        require(is_chain, f"a kernel in the fusion suite stands for one of {', '.join(chains)}")
+        chosen = [op for n, op in chains.items() if not names or names & {n, *n.split("+")}]
+        require(chosen, f"no chain of the fusion suite holds {' or '.join(sorted(names))}")
+        return chosen
 
     def _check_selection(self) -> None:
         operators = list(self.operators().values())

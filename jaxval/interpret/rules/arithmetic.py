@@ -25,6 +25,7 @@ from jaxval.interpret.values import (
 
 # A sum of squares stays clear of zero in a ball, unless more of its terms than this are wide.
 _WIDE_SHARE = 0.01
+_MASKED, _UNDERFLOWING = -(2.0**60), 800.0
 
 
 def _add(step: Step, context: Context, a: Value, b: Value) -> Value:
@@ -49,10 +50,26 @@ def _rearranged(step: Step, a: Value, b: Value) -> Any:
     return shares[0] * np.abs(a.value) + shares[1] * np.abs(b.value)
 
 
-def _shifted(step: Step, context: Context, x: Value, shift: Value) -> Value:
+def _softmax_shift(step: Step, context: Context, *operands: Value) -> Value:
     """Softmax is the same for any shift, so an error in that only moves what is rounded."""
-    radius = None if shift.is_exact else 4 * step.format.unit * shift.radius
-    return _add(step, context, x, Value(-shift.value, radius))
+
+    def on_block(x: Value, shift: Value) -> Value:
+        shift = context.settled(shift)
+        radius = None if shift.is_exact else 4 * step.format.unit * shift.radius
+        x = context.settled(_without_masks(x, shift.value))
+        return _add(step, context, x, Value(-shift.value, radius))
+
+    return blockwise(on_block, operands, step.shape)._replace(pending=step.format)
+
+
+def _without_masks(x: Value, shift: Any) -> Value:
+    """A masked score has weight zero, as has an ordinary low one, which takes no special care."""
+    if x.limits or not np.min(x.value, initial=0) < _MASKED:
+        return x
+    low = 2 * np.minimum(shift, 0.0) - _UNDERFLOWING
+    is_masked = x.value + radius_of(x.ball) < np.minimum(low, _MASKED)
+    radius = None if x.is_exact else np.where(is_masked, 0.0, x.radius)
+    return Value(np.where(is_masked, low, x.value), radius, x.pending)
 
 
 def negated(x: Value) -> Value:
@@ -78,8 +95,9 @@ def _magnitude_ends(x: Value) -> tuple[Any, Any]:
 
 
 def square(x: Value) -> Value:
-    if x.is_exact or not (x.limits or np.mean(is_wide(x)) > _WIDE_SHARE):
-        return multiply(x, x)
+    if x.is_exact or not (x.limits or np.count_nonzero(is_wide(x)) > _WIDE_SHARE * x.value.size):
+        ball = x.ball
+        return Value(*balls.multiply(ball, ball))
     low, high = _magnitude_ends(x)
     return between(x.value * x.value, low * low, high * high, x)
 
@@ -205,7 +223,7 @@ RULES: dict[str, Rule] = {
     "add": _both(elementwise(_add), np.add),
     "add_any": _both(elementwise(_add), np.add),
     "sub": _both(elementwise(lambda s, c, a, b: _add(s, c, a, negated(b))), np.subtract),
-    "softmax_shift": elementwise(_shifted),
+    "softmax_shift": _softmax_shift,
     "mul": _both(elementwise(_mul), np.multiply),
     "div": by_kind(elementwise(_div), integer_rule(_quotient, lambda a, b: np.trunc(a / b))),
     "rem": by_kind(

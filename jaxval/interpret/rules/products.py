@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxval.bounds.operands import Ball, narrowed, radius_of
 from jaxval.bounds.sums import Combine
 from jaxval.bounds.transforms import transform_error
 from jaxval.interpret.analysis import summed_terms
-from jaxval.interpret.blocks import BLOCK, Index, assembled
+from jaxval.interpret.blocks import BLOCK, Assembly, Index
 from jaxval.interpret.program import Step
 from jaxval.interpret.rules.common import Rule, accumulator, settled_whole
 from jaxval.interpret.rules.windows import window_view
@@ -61,12 +62,11 @@ def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
     right = right.map(lambda array: array.swapaxes(1, 2))
     (batch, rows, depth), columns = left.value.shape, right.value.shape[2]
 
-    def block(at: Index) -> tuple[Index, Value]:
-        operands = left.map(lambda array: array[at]), right.map(lambda array: array[at[0]])
-        return at, _products(step, context, np.matmul, *operands)
-
-    result = assembled((batch, rows, columns), map(block, _blocks(batch, rows, depth, columns)))
-    return result.map(lambda array: array.reshape(step.shape))
+    result = Assembly((batch, rows, columns))
+    for at in _blocks(batch, rows, depth, columns):
+        operands = left.map(operator.itemgetter(at)), right.map(operator.itemgetter(at[0]))
+        result.put(at, _products(step, context, np.matmul, *operands))
+    return result.whole().map(lambda array: array.reshape(step.shape))
 
 
 def _matrices(x: Value, batched: Any, contracted: Any) -> Value:
@@ -79,7 +79,7 @@ def _matrices(x: Value, batched: Any, contracted: Any) -> Value:
 
 def _blocks(batch: int, rows: int, depth: int, columns: int) -> Iterator[Index]:
     """Enough rows that preparing the right operand for each block costs little."""
-    height = max(2 * BLOCK // max(depth, columns, 1), min(depth, columns), 1)
+    height = max(BLOCK // max(depth, columns, 1), min(depth, columns), 1)
     count = max(height // max(rows, 1), 1)
     for first in range(0, max(batch, 1), count):
         for row in range(0, max(rows, 1), height):

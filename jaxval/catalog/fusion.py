@@ -1,0 +1,218 @@
+"""Chains of operators that are compiled as one program, and judged as a whole.
+
+A chain is a sum of products, then steps that never fall as their first input rises, or
+activations. So the bounds of the operators, at the two ends of what may reach them, bound it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from jaxval import catalog
+from jaxval.bounds.activations import enclose_activation
+from jaxval.bounds.codes import in_codes
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.grid import grid_of, nearest_above, nearest_below
+from jaxval.bounds.model import Model
+from jaxval.cases.generate import Request, tensor
+from jaxval.catalog.record import QUANTIZATION, Attrs, Operator, Shapes, Sketch
+from jaxval.core.activations import DEFAULT_PARAMETERS
+from jaxval.core.attributes import Choice, spatial_axes
+from jaxval.core.call import Call, Shape, storage_of
+from jaxval.core.dtypes import FLOAT32, FLOATS, QUANTIZED
+from jaxval.core.errors import require
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference.quantization import real_values
+
+_CHAINS = (
+    "conv2d+add+activation+pool2d",
+    "conv2d+add+activation",
+    "conv2d+pool2d+activation",
+    "conv3d+add+activation+pool3d",
+    "fully_connected+add+activation",
+)
+_PROGRAMS = 20
+# These are finite, and stay so along a chain.
+_FLOAT_FILLS = ("normal", "integers", "sparse", "positive", "sparse_weights")
+_CODE_FILLS = ("uniform", "centered", "ties", "narrow", "saturating")
+_ACTIVATIONS = ("relu", "relu6", *(name for name in DEFAULT_PARAMETERS if name != "sqrt"))
+_NOT_PASSED_ON = ("activation", "mixed_precision", *QUANTIZATION)
+
+
+@dataclass(frozen=True)
+class Chain:
+    stages: tuple[Operator, ...]
+
+    @property
+    def head(self) -> Operator:
+        return self.stages[0]
+
+    @property
+    def pool(self) -> Operator | None:
+        return next((stage for stage in self.stages if "window" in stage.attribute_names), None)
+
+    @property
+    def adds(self) -> bool:
+        return any(stage.name == "add" for stage in self.stages)
+
+    def calls(self, others: tuple[Any, ...], attrs: Attrs) -> Iterator[tuple[Operator, Call]]:
+        """Each stage, with its attributes and the inputs after its first."""
+        for stage in self.stages:
+            if stage is self.head:
+                names = set(stage.attribute_names).difference(_NOT_PASSED_ON)
+                inputs, own = others[:1], {name: attrs[name] for name in names}
+            elif stage is self.pool:
+                inputs, own = (), {name: attrs[name] for name in ("kind", "window", "layout")}
+                own["stride"] = attrs["window"]
+            elif stage.name == "add":
+                inputs, own = others[1:], {}
+            else:
+                inputs, own = (), {"activation": attrs["activation"]}
+            if stage is self.stages[-1]:
+                own["out_qinfo"] = attrs.get("out_qinfo")
+            yield stage, Call(inputs, stage.defaults | own)
+
+    def composed(self, function_of: Callable[[Operator], Any]) -> Callable[..., Any]:
+        def chain(x: Any, *others: Any, **attrs: Any) -> Any:
+            for stage, call in self.calls(others, self.defaults | attrs):
+                x = function_of(stage)(x, *call.inputs, **call.attrs)
+            return x
+
+        kinds, names = inspect.Parameter, ["x", "w", *["addend"] * self.adds]
+        parameters = [kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in names]
+        parameters += [kinds(n, kinds.KEYWORD_ONLY, default=v) for n, v in self.defaults.items()]
+        vars(chain)["__signature__"] = inspect.Signature(parameters)
+        return chain
+
+    @property
+    def defaults(self) -> Attrs:
+        attrs = {n: v for n, v in self.head.defaults.items() if n not in _NOT_PASSED_ON}
+        if self.pool:
+            attrs |= {"kind": "max", "window": (2,) * len(attrs["stride"])}
+        return attrs | {"activation": "relu", "out_qinfo": None}
+
+    def shapes(self, shapes: Shapes, attrs: Attrs) -> Iterator[Shape]:
+        """What each stage gives, if it accepts what it gets."""
+        shape = shapes[0]
+        for stage, call in self.calls(shapes[1:], attrs):
+            stage.check((shape, *call.inputs), call.attrs)
+            shape = tuple(stage.output_shape(shape, *call.inputs, **call.attrs))
+            yield shape
+
+    def check(self, shapes: Shapes, attrs: Attrs) -> None:
+        sums, following, *_ = self.shapes(shapes, attrs)
+        require(not self.adds or sums == following, f"addend does not broadcast to {sums}")
+
+    def bound(self, call: Call, model: Model) -> Enclosure:
+        low = exact = high = call.inputs[0]
+        for stage, rest in self.calls(call.inputs[1:], call.attrs):
+            result = _image(stage, rest, low, high, model)
+            exact = stage.reference(exact, *rest.inputs, **rest.attrs)
+            if stage is not self.stages[-1]:
+                low, high = _stored(result, call, model)
+        return replace(result, value=_real(exact))
+
+    def sketches(self) -> Iterator[Sketch]:
+        random = Random("+".join(stage.name for stage in self.stages))
+        plain = [sketch for sketch in self.head.sketches() if not (sketch.needs or sketch.fills)]
+        for sketch in random.sample(plain, min(len(plain), _PROGRAMS)):
+            attrs = {n: v for n, v in sketch.attrs.items() if n not in _NOT_PASSED_ON}
+            attrs["activation"] = random.choice(_ACTIVATIONS)
+            if self.pool:
+                attrs["kind"] = random.choice(("max", "avg"))
+                attrs["window"] = tuple(random.choice((2, 3)) for _ in self.defaults["window"])
+            yield Sketch((sketch.sizes, random.random() < 0.3), attrs)
+
+    def arrange(self, sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+        """The addend is a bias, or if `sizes` says so a residual."""
+        head_sizes, is_residual = sizes
+        shapes, arranged = self.head.arrange(
+            head_sizes, self._head_attrs(attrs), fixed - {"x", "w"}
+        )
+        attrs = attrs | {n: v for n, v in arranged.items() if n not in _NOT_PASSED_ON}
+        sums = self.head.output_shape(*shapes[:2], **arranged)
+        if self.pool and "window" not in fixed:
+            cells = (sums[axis] for axis in spatial_axes(attrs["layout"]))
+            attrs["window"] = tuple(map(min, attrs["window"], cells))
+        channels = attrs["layout"].index("C") if "layout" in attrs else len(sums) - 1
+        bias = (sums[channels], *[1] * (len(sums) - 1 - channels))
+        return (*shapes[:2], *[tuple(sums) if is_residual else bias] * self.adds), attrs
+
+    def inputs(self, request: Request) -> tuple[Any, ...]:
+        head = replace(request, shapes=request.shapes[:2], attrs=self._head_attrs(request.attrs))
+        x, w = self.head.inputs(head)
+        if not self.adds:
+            return x, w
+        draw = replace(request.draw, shape=request.shapes[2])
+        if not isinstance(x, QArray):
+            return x, w, tensor("integers" if request.fill == "integers" else "normal", draw)
+        addend = tensor("centered", draw)
+        return x, w, QArray(addend.values, QuantInfo(x.qinfo.scale / 3, addend.qinfo.zero_point))
+
+    def record(self) -> Operator:
+        parsers = {n: p for stage in self.stages[::-1] for n, p in stage.attributes.items()}
+        return Operator(
+            name="+".join(stage.name for stage in self.stages),
+            reference=self.composed(lambda stage: stage.reference),
+            implementation=self.composed(Operator.kernel),
+            bound=self.bound,
+            output_shape=lambda *shapes, **attrs: list(self.shapes(shapes, attrs))[-1],
+            dtypes=(*FLOATS, *QUANTIZED),
+            attributes=parsers | {"kind": Choice("max", "avg")},
+            check=self.check,
+            sketches=self.sketches,
+            arrange=self.arrange,
+            fills=lambda dtype, attrs: _CODE_FILLS if dtype in QUANTIZED else _FLOAT_FILLS,
+            inputs=self.inputs,
+            terms=lambda shapes, attrs: self.head.terms(shapes[:2], self._head_attrs(attrs)),
+        )
+
+    def _head_attrs(self, attrs: Attrs) -> Attrs:
+        return next(self.calls((), attrs))[1].attrs
+
+
+def _image(stage: Operator, rest: Call, low: Any, high: Any, model: Model) -> Enclosure:
+    """What `stage` may give, if its first input lies anywhere from `low` to `high`."""
+    if stage.name == "activation":
+        middle = (_real(low) + _real(high)) / 2
+        ends = Enclosure(middle, _real(low), _real(high))
+        # Codes are dequantized in float32.
+        ends = ends.widened(lambda x: FLOAT32.unit * np.abs(x) * isinstance(low, QArray))
+        return enclose_activation(ends, rest.attrs["activation"], FLOAT32, model)
+    bottom: Any = stage.bound(rest.with_inputs(low, *rest.inputs), model)
+    if low is high:
+        return bottom
+    top: Any = stage.bound(rest.with_inputs(high, *rest.inputs), model)
+    return Enclosure(bottom.value, bottom.low, top.high)
+
+
+def _real(x: Any) -> Any:
+    return real_values(x) if isinstance(x, QArray) else np.asarray(x, np.float64)
+
+
+def _stored(result: Enclosure, call: Call, model: Model) -> tuple[Any, Any]:
+    """The least and the most that a stage may hand on. A fused float need not be rounded."""
+    storage = storage_of(call.dtype)
+    grid = grid_of(storage)
+    if isinstance(call.lead, QArray):
+        qinfo = call.lead.qinfo
+        codes = in_codes(result, qinfo)
+        low, high = nearest_below(codes.low, grid), nearest_above(codes.high, grid)
+        return QArray(low.astype(storage), qinfo), QArray(high.astype(storage), qinfo)
+    flushes = model.flushes(FLOAT32) * FLOAT32.tiny
+
+    def outward(end: Any, sign: int) -> Any:
+        end = np.where((np.abs(end) < flushes) & (sign * end < 0), 0.0, end)
+        return (sign * np.ceil(sign * end / grid.spacing(end)) * grid.spacing(end)).astype(storage)
+
+    return outward(result.low, -1), outward(result.high, 1)
+
+
+@functools.cache
+def chains() -> dict[str, Operator]:
+    return {name: Chain(tuple(map(catalog.lookup, name.split("+")))).record() for name in _CHAINS}
