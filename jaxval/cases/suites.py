@@ -1,6 +1,5 @@
 """The `quick` and `full` suites. Their cases do not depend on the seed; only the inputs do."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -87,10 +86,19 @@ def _named(operator: Operator, draft: _Draft) -> _Draft | None:
     names = operator.arithmetics
     for offset in range(len(names)):
         attrs = draft.attrs | {"arithmetic": names[(draft.place + offset) % len(names)]}
-        with contextlib.suppress(UsageError):
-            operator.check(draft.shapes, attrs)
-            return draft._replace(attrs=attrs)
+        # Some arithmetics keep the input's quantization.
+        for each in (attrs, attrs | {"out_qinfo": None}):
+            if _admits(operator, draft.shapes, each):
+                return draft._replace(attrs=each)
     return None
+
+
+def _admits(operator: Operator, shapes: Shapes, attrs: Attrs) -> bool:
+    try:
+        operator.check(shapes, attrs)
+    except UsageError:
+        return False
+    return True
 
 
 def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Draft]:
@@ -120,7 +128,8 @@ def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Dra
             continue
         keeps_default = "out_qinfo" in operator.defaults and len(drafts) % 7 == 6
         if "out_qinfo" in operator.attribute_names and not ("out_qinfo" in fixed or keeps_default):
-            attrs = attrs | {"out_qinfo": FITTED}
+            fitted = attrs | {"out_qinfo": FITTED}
+            attrs = fitted if _admits(operator, shapes, fitted) else attrs
         output = operator.output_shape(*shapes, **attrs)
         terms = operator.terms(shapes, attrs)
         drafts.append(_Draft(len(drafts), sketch, shapes, attrs, is_variation, terms, output))

@@ -15,6 +15,7 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.selection import enclose_moved
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import blocks, broadcasting, common
+from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import parse_flag
 from jaxval.core.call import Call
@@ -67,6 +68,12 @@ def _arithmetic(name: str, of_reals: Bound, **changes: Any) -> Operator:
 
 def _of_inputs(enclose: Callable[..., Enclosure], *leading: Any) -> Bound:
     return lambda call, model: enclose(*leading, *call.inputs, model)
+
+
+def _split_sum(call: Call, pieces: int) -> Iterator[blocks.Block]:
+    """ONNX Runtime orders its operands by their shapes, which a cut would change."""
+    is_whole = call.attrs["arithmetic"] == "onnxruntime"
+    return iter(()) if is_whole else blocks.elementwise(call, pieces)
 
 
 def _extreme(name: str) -> Operator:
@@ -184,9 +191,14 @@ def _select_inputs(request: Request) -> tuple[Any, ...]:
 
 
 OPERATORS = [
-    _arithmetic("add", _of_inputs(pairs.enclose_addition, "add")),
+    _arithmetic(
+        "add",
+        _of_inputs(pairs.enclose_addition, "add"),
+        arithmetics=RUNTIME_ARITHMETICS,
+        split=_split_sum,
+    ),
     _arithmetic("sub", _of_inputs(pairs.enclose_addition, "sub")),
-    _arithmetic("mul", _of_inputs(pairs.enclose_product)),
+    _arithmetic("mul", _of_inputs(pairs.enclose_product), arithmetics=RUNTIME_ARITHMETICS),
     _arithmetic("div", _of_inputs(pairs.enclose_quotient), inputs=_division_inputs),
     _extreme("minimum"),
     _extreme("maximum"),

@@ -15,6 +15,7 @@ from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
 from jaxval.catalog import blocks, common, convolution_sketches, products
+from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import (
@@ -81,6 +82,7 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     common.require_rank("x", x, layout)
     common.require_rank("w", w, _weight_layout(attrs))
     _check_channels(x, w, attrs)
+    check_activation(attrs)
     require(0 not in w, f"w has no taps or no channels: its shape is {w}")
     products.require_bias(shapes, _output_channels(shapes, attrs))
     (_check_cropping if _is_transposed(attrs) else _check_window)(x, w, attrs)
@@ -281,7 +283,7 @@ def _record(
             **({"groups": optional(parse_int(minimum=1))} if rank == 2 else {}),
             **({"output_padding": parse_ints(rank, minimum=0)} if transposed else {}),
         },
-        arithmetics=() if transposed else ACL_ARITHMETICS,
+        arithmetics=() if transposed else ACL_ARITHMETICS + RUNTIME_ARITHMETICS * (rank == 2),
         check=_check,
         channel_axis=_filter_axis,
         invalid=tuple(_invalid(rank, transposed)),

@@ -16,6 +16,7 @@ from jaxval.bounds.products import enclose_code_products, enclose_products, prod
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
 from jaxval.catalog import blocks, common, products
+from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import parse_flag
@@ -72,6 +73,7 @@ def _check_layer(shapes: Shapes, attrs: Attrs) -> None:
     common.require_rank("w", w, "OI")
     require(x[-1:] == w[1:], f"w (OI) has {w[1]} input channels, but x has shape {x}")
     products.require_bias(shapes, w[0])
+    check_activation(attrs)
 
 
 def _bound(call: Call, model: Model) -> Enclosure:
@@ -230,7 +232,7 @@ OPERATORS = [
         reference=linear.fully_connected,
         input_dtypes=products.bias_dtype,
         attributes={"activation": parse_activation, "mixed_precision": parse_flag},
-        arithmetics=ACL_ARITHMETICS,
+        arithmetics=ACL_ARITHMETICS + RUNTIME_ARITHMETICS,
         check=_check_layer,
         invalid=(
             Invalid("input channels", ((2, 3), (3, 4))),

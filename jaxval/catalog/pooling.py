@@ -16,7 +16,7 @@ from jaxval.bounds.operands import flushable
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import blocks, common, pooling_sketches
+from jaxval.catalog import arithmetics, blocks, common, pooling_sketches
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes
 from jaxval.core.attributes import (
     Choice,
@@ -47,6 +47,7 @@ def _extents(attrs: Attrs) -> Shape:
 def _check(shapes: Shapes, attrs: Attrs) -> None:
     (shape,), window, padding = shapes, attrs["window"], attrs["padding"]
     common.require_rank("x", shape, attrs["layout"])
+    arithmetics.check_pooling(attrs)
     sizes = [shape[axis] for axis in spatial_axes(attrs["layout"])]
     require(0 not in sizes, f"x has no cells to pool: its shape is {shape}")
     if window is None:
@@ -156,7 +157,8 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
 
 def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
     (shape,), attrs = call.shapes, call.attrs
-    if shape[0] == 1 and attrs["window"]:
+    # ONNX Runtime rounds in another way if one window covers the image, as it may a part.
+    if shape[0] == 1 and attrs["window"] and attrs["arithmetic"] != "onnxruntime":
         output = pooling.output_shape(shape, **attrs)
         parts = list(blocks.across_windows(call, pieces, output, _extents(attrs), attrs["stride"]))
         if parts:
@@ -231,7 +233,8 @@ OPERATORS = [
         pooling.pool2d,
         2,
         sketches=pooling_sketches.planes,
-        arithmetics=ACL_ARITHMETICS,
+        arithmetics=ACL_ARITHMETICS + arithmetics.RUNTIME_ARITHMETICS,
+        check_values=arithmetics.check_pooled_quantization,
         extras=("dilation",),
     ),
     _record(pooling.pool3d, 3, sketches=pooling_sketches.volumes),

@@ -14,6 +14,7 @@ from jaxval.bounds.selection import enclose_extreme
 from jaxval.cases import extreme_fills, factor_fills
 from jaxval.catalog import axes as whole
 from jaxval.catalog import common
+from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import parse_flag, parse_ints
 from jaxval.core.call import Call, Shape
@@ -178,7 +179,7 @@ OPERATORS = [
         reduction.reduce_mean,
         bound=_mean_bound,
         dtypes=(*FLOATS, *QUANTIZED),
-        arithmetics=ACL_ARITHMETICS,
+        arithmetics=ACL_ARITHMETICS + RUNTIME_ARITHMETICS,
         check=_check_mean,
         invalid=(*whole.INVALID_AXES, Invalid("axes", ((2, 3),), {"axes": ()})),
         sketches=_mean_sketches,

@@ -56,3 +56,14 @@ def resolve_activation(activation: Activation) -> tuple[str, float, float]:
     if name == "relu6":
         return "bounded_relu", 6.0, 0.0
     return activation if isinstance(activation, tuple) else (name, *DEFAULT_PARAMETERS[name])
+
+
+def clamp_limits(activation: Activation) -> tuple[float, float]:
+    """The lower and the upper limit of an activation that does nothing but clamp."""
+    name, a, b = resolve_activation(activation)
+    return {
+        "identity": (-math.inf, math.inf),
+        "relu": (0.0, math.inf),
+        "bounded_relu": (0.0, a),
+        "lu_bounded_relu": (b, a),
+    }[name]

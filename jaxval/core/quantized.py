@@ -37,6 +37,10 @@ class QuantInfo:
     def per_channel(self) -> bool:
         return np.ndim(self.scale) == 1
 
+    @property
+    def is_traced(self) -> bool:
+        return _is_traced(self.scale) or _is_traced(self.zero_point)
+
     def _key(self) -> tuple[Any, ...]:
         return tuple(np.ravel(self.scale).tolist()), int(self.zero_point)
 

@@ -11,6 +11,7 @@ from jaxval.core.dtypes import is_float
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.ops.elementwise import Function, in_float32, published
 from jaxval.ops.jitted import jitted
+from jaxval.quant import litert, onnxruntime
 from jaxval.quant.affine import nearest_codes, real_values
 
 __all__ = [
@@ -34,6 +35,10 @@ __all__ = [
 
 # Any base but 0, 1 and -1 overflows int32 at this exponent.
 _OVERFLOWING_EXPONENT = 32
+_NAMED = {
+    "litert": {"add": litert.add, "mul": litert.mul},
+    "onnxruntime": {"add": onnxruntime.add, "mul": onnxruntime.mul},
+}
 
 
 def _operands(*tensors: Any) -> list[jax.Array]:
@@ -50,6 +55,8 @@ def _binary(name: str, doc: str, function: Function) -> Callable[..., Any]:
     def operator(
         x: Any, y: Any, *, out_qinfo: QuantInfo | None = None, arithmetic: str | None = None
     ) -> jax.Array:
+        if arithmetic is not None:
+            return _NAMED[arithmetic][name](x, y, out_qinfo or x.qinfo)
         return _like(x, function(*_operands(x, y)), out_qinfo)
 
     return published(operator, name, doc)

@@ -51,7 +51,7 @@ def fully_connected(
 ) -> jax.Array:
     """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
     total = _sums(x, _transposed(w), mixed_precision)
-    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic)
+    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_layer=True)
 
 
 def _transposed(x: Any) -> Any:

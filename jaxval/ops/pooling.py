@@ -12,6 +12,7 @@ from jaxval.core.quantized import QArray, QuantInfo, values_of
 from jaxval.ops.accumulate import code_accumulator, float_accumulator, keeping_nan, sum_in_order
 from jaxval.ops.jitted import jitted
 from jaxval.ops.windows import Windows
+from jaxval.quant import litert, onnxruntime
 from jaxval.quant.affine import centered, float32_codes, float32_values, nearest_codes, real_values
 from jaxval.quant.wide import round32, widen
 
@@ -111,6 +112,11 @@ def _pool(
         return _float_pool(x, windows, kind, exclude_padding, mixed_precision)
     if kind == "max":
         return _quantized_max(x, windows, out_qinfo, arithmetic)
+    if arithmetic == "litert":
+        count = windows.count(exclude_padding, np.float64)
+        return litert.average(_centered_sum(x, windows), count, x)
+    if arithmetic == "onnxruntime":
+        return _onnxruntime_average(x, windows, exclude_padding, out_qinfo or x.qinfo)
     average = _exact_average if arithmetic is None else _acl_average
     return average(x, windows, kind, exclude_padding, out_qinfo or x.qinfo)
 
@@ -139,6 +145,11 @@ def _quantized_max(
     return nearest_codes(real_values(largest), out_qinfo, storage) if out_qinfo else largest.values
 
 
+def _centered_sum(x: QArray, windows: Windows) -> jax.Array:
+    total = widen(windows.sum(x.values, code_accumulator(windows.cells)))
+    return total - windows.count(True, np.float64) * widen(x.qinfo.zero_point)
+
+
 def _exact_average(
     x: QArray, windows: Windows, kind: str, exclude_padding: bool, out_qinfo: QuantInfo
 ) -> jax.Array:
@@ -146,8 +157,7 @@ def _exact_average(
     if kind == "l2":
         steps = lax.sqrt(windows.sum(lax.square(centered(x)), np.float64) / count)
     else:
-        total = widen(windows.sum(x.values, code_accumulator(windows.cells)))
-        steps = (total - windows.count(True, np.float64) * widen(x.qinfo.zero_point)) / count
+        steps = _centered_sum(x, windows) / count
     return nearest_codes(steps * widen(x.qinfo.scale), out_qinfo, x.values.dtype)
 
 
@@ -160,3 +170,14 @@ def _acl_average(
     mean = round32(lax.div(total, windows.count(exclude_padding, np.float64)))
     result = round32(lax.sqrt(mean)) if kind == "l2" else mean
     return float32_codes(result, out_qinfo, x.values.dtype)
+
+
+def _onnxruntime_average(
+    x: QArray, windows: Windows, exclude_padding: bool, out_qinfo: QuantInfo
+) -> jax.Array:
+    if windows.is_whole_image:
+        return onnxruntime.mean(_centered_sum(x, windows), windows.cells, x, out_qinfo)
+    taps = windows.taps(float32_values(x))
+    total = sum_in_order(taps, windows.cells, windows.output_shape, round32)
+    count = windows.count(True, np.float64) if exclude_padding else widen(windows.cells)
+    return onnxruntime.pooled(round32(lax.div(total, count)), out_qinfo, x.values.dtype)

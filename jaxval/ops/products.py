@@ -10,6 +10,7 @@ from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import QArray, QuantInfo, dtype_of
 from jaxval.ops.activations import activate, with_float32_parameters
 from jaxval.ops.tables import map_codes
+from jaxval.quant import litert
 from jaxval.quant.affine import nearest_codes, scale_along
 from jaxval.quant.fixed_point import requantize
 from jaxval.quant.wide import round32, widen
@@ -35,6 +36,7 @@ def finish(
     activation: Activation,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
+    is_layer: bool = False,
 ) -> jax.Array:
     """activation(total + bias), as the dtype of x. On codes, `total` is the exact int32 sum."""
     x, w, bias = inputs
@@ -42,8 +44,15 @@ def finish(
         total = _add_bias(lax.convert_element_type(total, np.float32), bias, channel_axis)
         return lax.convert_element_type(activate(total, activation), x.dtype)
     total = _add_bias(total, bias, channel_axis)
-    scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
     out_qinfo = out_qinfo or x.qinfo
+    if arithmetic == "litert":
+        multiplier = litert.multiplier(x.qinfo.scale, w.qinfo.scale, out_qinfo)
+        if w.qinfo.per_channel:
+            multiplier = _over_channels(multiplier, total, channel_axis)
+        rescaled = litert.connected if is_layer else litert.convolved
+        codes = rescaled(total, multiplier, out_qinfo, x.values.dtype)
+        return litert.activated(codes, activation, out_qinfo)
+    scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
     if arithmetic is None:
         return nearest_codes(activate(widen(total) * scale, activation), out_qinfo, x.values.dtype)
     multiplier = round32(round32(scale) / widen(out_qinfo.scale))
@@ -58,4 +67,8 @@ def _add_bias(total: jax.Array, bias: jax.Array | None, channel_axis: int) -> ja
     if bias is None:
         return total
     bias = lax.convert_element_type(bias, total.dtype)
-    return lax.add(total, lax.broadcast_in_dim(bias, total.shape, (channel_axis % total.ndim,)))
+    return lax.add(total, _over_channels(bias, total, channel_axis))
+
+
+def _over_channels(vector: jax.Array, total: jax.Array, channel_axis: int) -> jax.Array:
+    return lax.broadcast_in_dim(vector, total.shape, (channel_axis % total.ndim,))

@@ -20,6 +20,7 @@ from jaxval.ops.accumulate import (
     working_values,
 )
 from jaxval.ops.jitted import jitted
+from jaxval.quant import litert, onnxruntime
 from jaxval.quant.affine import float32_codes, float32_values, nearest_codes
 from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen
@@ -44,11 +45,11 @@ def reduce_mean(
         total = _sum(x, axes, float_accumulator(x.dtype, mixed_precision))
         quotient = lax.div(_as_float32(total), _as_float32(count))
         mean = lax.convert_element_type(quotient, x.dtype)
-    elif arithmetic is None:
+    elif arithmetic in _MEANS_OF_SUMS:
         # Fused into the reduction, the float64 steps would run on one thread of each warp.
         total = widen(lax.optimization_barrier(_sum(x.values, axes, code_accumulator(count))))
-        steps = (total - widen(count) * widen(x.qinfo.zero_point)) / widen(count)
-        mean = nearest_codes(steps * widen(x.qinfo.scale), out_qinfo or x.qinfo, x.values.dtype)
+        total -= widen(count) * widen(x.qinfo.zero_point)
+        mean = _MEANS_OF_SUMS[arithmetic](total, count, x, out_qinfo or x.qinfo)
     else:
         mean = _acl_mean(
             x, axes, out_qinfo, "to_zero" if arithmetic == "acl-opencl" else "half_away"
@@ -140,6 +141,13 @@ def _sum(x: jax.Array, axes: Sizes, dtype: Any) -> jax.Array:
 
 def _as_float32(x: Any) -> jax.Array:
     return lax.convert_element_type(x, np.float32)
+
+
+def _nearest_mean(total: jax.Array, count: Any, x: QArray, out: QuantInfo) -> jax.Array:
+    return nearest_codes(total / widen(count) * widen(x.qinfo.scale), out, x.values.dtype)
+
+
+_MEANS_OF_SUMS = {None: _nearest_mean, "litert": litert.mean, "onnxruntime": onnxruntime.mean}
 
 
 def _acl_mean(x: QArray, axes: Sizes, out_qinfo: QuantInfo | None, rounding: str) -> jax.Array:

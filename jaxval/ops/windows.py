@@ -85,6 +85,11 @@ class Windows:
     def sum(self, x: jax.Array, dtype: Any) -> jax.Array:
         return self.reduce(lax.convert_element_type(x, dtype), 0, lax.add)
 
+    @property
+    def is_whole_image(self) -> bool:
+        spatial = (self._axes[axis] for axis in self._spatial)
+        return all(a.window == a.size and not (a.before or a.after) for a in spatial)
+
     def count(self, exclude_padding: bool, dtype: Any) -> jax.Array:
         """How many cells of each window lie in the input, or in the input and its padding."""
         total = None

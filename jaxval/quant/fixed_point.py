@@ -1,4 +1,4 @@
-"""Requantization of int32 accumulators with a fixed-point multiplier."""
+"""Requantization of int32 accumulators as the named arithmetics do it, most in fixed point."""
 
 from typing import Any
 
@@ -10,13 +10,21 @@ from jax import lax
 from jaxval.core.dtypes import QUANTIZED, STORAGE
 from jaxval.core.errors import choose, require
 from jaxval.quant.affine import saturate
-from jaxval.quant.wide import widen, with_64_bits
+from jaxval.quant.rounding import round_to_integer
+from jaxval.quant.wide import round32, widen, with_64_bits
 
 
 def split_multiplier(multiplier: Any) -> tuple[jax.Array, jax.Array]:
     """A positive float32 as int32 (q, e), with multiplier = q * 2^(e - 31) and 2^30 <= q < 2^31."""
     bits = lax.bitcast_convert_type(jnp.asarray(multiplier, np.float32), np.int32)
     return ((bits & 0x7FFFFF) | 0x800000) << 7, (bits >> 23) - 126
+
+
+def split_wide_multiplier(multiplier: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same for a float64, as int64, inside `with_64_bits`. Its mantissa is rounded half up."""
+    # A carry out of the mantissa lands in the exponent, as it should.
+    bits = (lax.bitcast_convert_type(multiplier, np.int64) + 2**21) >> 22
+    return (bits & (2**30 - 1)) | 2**30, (bits >> 30) - 1022
 
 
 def requantize(
@@ -29,7 +37,8 @@ def requantize(
 ) -> jax.Array:
     """The codes of `accumulator * multiplier + zero_point`, bit for bit as `arithmetic` has them.
 
-    `multiplier` is rounded to float32 and broadcasts against the int32 `accumulator`.
+    `multiplier` broadcasts against the int32 `accumulator`. It is rounded to float32, except by
+    `litert`, which here is the scheme of LiteRT's convolutions.
     """
     accumulator = jnp.asarray(accumulator)
     require(accumulator.dtype == np.int32, f"accumulator must be int32, got {accumulator.dtype}")
@@ -39,8 +48,9 @@ def requantize(
             f"multiplier must be positive and finite, got {multiplier!r}",
         )
     storage = STORAGE[choose("dtype", dtype, QUANTIZED)]
-    scheme = choose("arithmetic", arithmetic, _SCHEMES)
-    return _requantize(accumulator, multiplier, zero_point, storage, scheme)
+    scheme = choose("arithmetic", arithmetic, [*_SCHEMES, "onnxruntime"])
+    with jax.enable_x64(True):
+        return _requantize(accumulator, jnp.asarray(multiplier), zero_point, storage, scheme)
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -48,12 +58,29 @@ def requantize(
 def _requantize(
     accumulator: jax.Array, multiplier: Any, zero_point: Any, storage: Any, arithmetic: str
 ) -> jax.Array:
-    mantissa, exponent = (part.astype(np.int64) for part in split_multiplier(multiplier))
+    if arithmetic == "onnxruntime":
+        return saturate(float32_product(accumulator, widen(multiplier)), zero_point, storage)
+    if arithmetic == "litert":
+        mantissa, exponent = split_wide_multiplier(widen(multiplier))
+    else:
+        mantissa, exponent = (part.astype(np.int64) for part in split_multiplier(multiplier))
+    steps = fixed_point_steps(accumulator, mantissa, exponent, arithmetic)
+    return saturate(widen(steps), zero_point, storage)
+
+
+def float32_product(integers: jax.Array, multiplier: jax.Array) -> jax.Array:
+    """The product of the two as float32, to the nearest whole number, ties to even."""
+    return round_to_integer(round32(round32(widen(integers)) * round32(multiplier)), "half_even")
+
+
+def fixed_point_steps(
+    integers: jax.Array, mantissa: jax.Array, exponent: jax.Array, arithmetic: str
+) -> jax.Array:
+    """integers * mantissa * 2^(exponent - 31), as int64."""
     # Past these limits the code saturates, or is the zero point, whatever the exact shift.
     left, right = jnp.clip(exponent, 0, 31), jnp.clip(-exponent, 0, 40)
-    shifted = jnp.clip(accumulator.astype(np.int64) << left, -(2**31), 2**31 - 1)
-    steps = _SCHEMES[arithmetic](shifted * mantissa, right, (1 << right) >> 1)
-    return saturate(widen(steps), zero_point, storage)
+    shifted = jnp.clip(integers.astype(np.int64) << left, -(2**31), 2**31 - 1)
+    return _SCHEMES[arithmetic](shifted * mantissa, right, (1 << right) >> 1)
 
 
 def _truncate_then_round(product: jax.Array, right: jax.Array, half: jax.Array) -> jax.Array:
@@ -69,4 +96,5 @@ _SCHEMES = {
     "acl": _truncate_then_round,
     "acl-opencl": _truncate_then_round,
     "acl-2023": _round_twice,
+    "litert": _round_twice,
 }

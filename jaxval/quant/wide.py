@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -36,3 +37,8 @@ def widen(x: Any) -> jax.Array:
 def round32(x: jax.Array) -> jax.Array:
     """A float64 array rounded to float32's 24 bits, ties to even, and still float64."""
     return lax.reduce_precision(x, exponent_bits=11, mantissa_bits=23)
+
+
+def divide64(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The IEEE float64 quotient, for the few places where all of its 53 bits count."""
+    return lax.optimization_barrier(lax.div(*lax.optimization_barrier(jnp.broadcast_arrays(a, b))))

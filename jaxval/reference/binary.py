@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxval.core.dtypes import code_range
 from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference import litert, onnxruntime
 from jaxval.reference.arrays import Tensor, quietly, widened
-from jaxval.reference.quantization import quantize, real_values
+from jaxval.reference.quantization import from_steps, quantize, real_values
 
 Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -39,6 +40,10 @@ COMPARISONS: dict[str, Function] = {
 }
 FRACTIONAL = ("div", "pow")
 """On integers, these give the real result truncated toward zero. The others wrap."""
+_NAMED = {
+    "litert": {"add": litert.add, "mul": litert.mul},
+    "onnxruntime": {"add": onnxruntime.add, "mul": onnxruntime.mul},
+}
 
 
 def numbers(x: Tensor) -> np.ndarray:
@@ -71,7 +76,10 @@ def _operator(name: str, summary: str) -> Callable[..., Tensor]:
     def operator(
         x: Tensor, y: Tensor, *, out_qinfo: QuantInfo | None = None, arithmetic: str | None = None
     ) -> Tensor:
-        return _apply(name, x, y, out_qinfo)
+        if arithmetic is None:
+            return _apply(name, x, y, out_qinfo)
+        out_qinfo = out_qinfo or x.qinfo
+        return from_steps(_NAMED[arithmetic][name](x, y, out_qinfo), out_qinfo, x.values.dtype)
 
     return _named(operator, name, summary)
 

@@ -36,7 +36,7 @@ def fully_connected(
 ) -> Tensor:
     """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
     total = multiply(factor(x), factor(w), transpose_a=False, transpose_b=True)
-    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic)
+    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_layer=True)
 
 
 @quietly

@@ -8,9 +8,9 @@ import numpy as np
 from jaxval.core.attributes import Padding, Sizes, spatial_axes
 from jaxval.core.dtypes import code_range
 from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
-from jaxval.reference import acl
+from jaxval.reference import acl, litert, onnxruntime
 from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import centered, quantize
+from jaxval.reference.quantization import centered, from_steps, quantize
 from jaxval.reference.windows import Slide, slid_shape, window_view
 
 
@@ -108,6 +108,12 @@ def _pool_tensor(
     if arithmetic in acl.ARITHMETICS:
         pooled = _acl_pool(acl.dequantize(x), kind, slides, exclude_padding)
         return acl.quantize(pooled, out_qinfo, storage)
+    if arithmetic == "litert" and kind == "avg":
+        total, count = _sum(centered(x), slides), _divisor(slides, exclude_padding)
+        return from_steps(litert.average(total, count, x.qinfo.zero_point), out_qinfo, storage)
+    if arithmetic == "onnxruntime" and kind == "avg":
+        steps = _onnxruntime_average(x, slides, exclude_padding, out_qinfo)
+        return from_steps(steps, out_qinfo, storage)
     pooled = _pool(centered(x), x.qinfo.scale, kind, slides, exclude_padding)
     return quantize(pooled, out_qinfo, storage)
 
@@ -161,11 +167,26 @@ def _pool(
 def _acl_pool(x: np.ndarray, kind: str, slides: list[Slide], exclude_padding: bool) -> np.ndarray:
     if kind == "max":
         return _max(x, slides)
-    windows = window_view(x if kind == "avg" else x * x, slides)
-    taps_first = windows.transpose(*range(x.ndim, windows.ndim), *range(x.ndim))
-    total = acl.ordered_sum(taps_first, len(slides))
+    total = _ordered_sum(x if kind == "avg" else x * x, slides)
     mean = total / _divisor(slides, exclude_padding).astype(np.float32)
     return mean if kind == "avg" else np.sqrt(mean)
+
+
+def _onnxruntime_average(
+    x: QArray, slides: list[Slide], exclude_padding: bool, out: QuantInfo
+) -> np.ndarray:
+    """A window over the whole image is a mean. A counted window counts its overhang too."""
+    cells = math.prod(slide.taps for slide in slides)
+    if all(slide.taps == slide.size and not any(slide.padding) for slide in slides):
+        return onnxruntime.mean(_sum(centered(x), slides), cells, x.qinfo.scale, out.scale)
+    count = np.asarray(_divisor(slides, True) if exclude_padding else cells, np.float32)
+    return onnxruntime.quantize(_ordered_sum(acl.dequantize(x), slides) / count, out)
+
+
+def _ordered_sum(x: np.ndarray, slides: list[Slide]) -> np.ndarray:
+    windows = window_view(x, slides)
+    taps_first = windows.transpose(*range(x.ndim, windows.ndim), *range(x.ndim))
+    return acl.ordered_sum(taps_first, len(slides))
 
 
 def _divisor(slides: list[Slide], exclude_padding: bool) -> np.ndarray:

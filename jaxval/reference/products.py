@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference import acl
+from jaxval.reference import acl, litert, onnxruntime
 from jaxval.reference.activations import activate
 from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import centered, offset_codes, quantize
+from jaxval.reference.quantization import centered, from_steps, quantize
 
 
 def factor(tensor: Tensor) -> np.ndarray:
@@ -34,6 +34,7 @@ def finish(
     activation: Activation,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
+    is_layer: bool = False,
 ) -> Tensor:
     """activation(total + bias). A quantized bias is in units of both scales' product."""
     x, w, bias = inputs
@@ -45,7 +46,14 @@ def finish(
     weight_scale = over_channels(w.qinfo.scale, total, channel_axis)
     if arithmetic in acl.ARITHMETICS:
         steps = acl.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale, arithmetic)
-        return _acl_activate(QArray(offset_codes(steps, out_qinfo, storage), out_qinfo), activation)
+        return _acl_activate(from_steps(steps, out_qinfo, storage), activation)
+    if arithmetic == "litert":
+        rescale = litert.rescale_once if is_layer else litert.rescale
+        steps = rescale(total, x.qinfo.scale * weight_scale / out_qinfo.scale)
+        return from_steps(litert.activate(steps, activation, out_qinfo.scale), out_qinfo, storage)
+    if arithmetic == "onnxruntime":
+        steps = onnxruntime.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale)
+        return from_steps(steps, out_qinfo, storage)
     real = total * (x.qinfo.scale * weight_scale)
     return quantize(activate(real, activation), out_qinfo, storage)
 

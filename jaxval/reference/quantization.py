@@ -49,6 +49,10 @@ def offset_codes(steps: Any, qinfo: QuantInfo, storage_dtype: Any) -> np.ndarray
     return np.asarray(np.minimum(np.maximum(codes, lowest), highest), storage_dtype)
 
 
+def from_steps(steps: Any, qinfo: QuantInfo, storage_dtype: Any) -> QArray:
+    return QArray(offset_codes(steps, qinfo, storage_dtype), qinfo)
+
+
 @quietly
 def to_codes(real: np.ndarray, qinfo: QuantInfo, storage_dtype: Any) -> np.ndarray:
     """The nearest codes, with ties away from zero. Infinity saturates; NaN counts as zero."""

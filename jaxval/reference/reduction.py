@@ -8,11 +8,11 @@ import numpy as np
 from jaxval.core.attributes import Sizes
 from jaxval.core.dtypes import code_range
 from jaxval.core.quantized import QArray, QuantInfo, with_values
-from jaxval.reference import acl
+from jaxval.reference import acl, litert, onnxruntime
 from jaxval.reference.arrays import Tensor, quietly, rows, widened
 from jaxval.reference.quantization import (
     centered,
-    offset_codes,
+    from_steps,
     quantize,
     real,
     round_half_away,
@@ -53,6 +53,10 @@ def reduce_mean(
             x = _acl_mean(x, axis, out_qinfo, arithmetic)
         return with_values(x, x.values.reshape(shape))
     total = centered(x).sum(axes, keepdims=keepdims)
+    if arithmetic is not None:
+        mean = {"litert": litert.mean, "onnxruntime": onnxruntime.mean}[arithmetic]
+        steps = mean(total, count, x.qinfo.scale, out_qinfo.scale)
+        return from_steps(steps, out_qinfo, x.values.dtype)
     return quantize(total * x.qinfo.scale / count, out_qinfo, x.values.dtype)
 
 
@@ -142,4 +146,4 @@ def _acl_mean(x: QArray, axis: int, out_qinfo: QuantInfo, arithmetic: str) -> QA
         return acl.quantize(np.expand_dims(total, axis) / count, out_qinfo, storage)
     mean = x.values.sum(axis, np.int64, keepdims=True).astype(np.float32) / count
     codes = np.trunc(mean) if arithmetic == "acl-opencl" else round_half_away(mean)
-    return QArray(offset_codes(codes - out_qinfo.zero_point, out_qinfo, storage), out_qinfo)
+    return from_steps(codes - out_qinfo.zero_point, out_qinfo, storage)

@@ -1,0 +1,45 @@
+"""What LiteRT and ONNX Runtime lack, so that their arithmetics do not define it."""
+
+from jaxval.catalog.record import Attrs
+from jaxval.core.activations import resolve_activation
+from jaxval.core.call import Call
+from jaxval.core.case import FITTED
+from jaxval.core.errors import require
+
+RUNTIME_ARITHMETICS = ("litert", "onnxruntime")
+_IDENTITY = resolve_activation(None)
+_FUSED = {
+    "litert": (_IDENTITY, *map(resolve_activation, ("relu", "relu6", "lu_bounded_relu"))),
+    "onnxruntime": (_IDENTITY,),
+}
+
+
+def check_activation(attrs: Attrs) -> None:
+    name, activation = attrs["arithmetic"], attrs["activation"]
+    require(
+        name not in _FUSED or resolve_activation(activation) in _FUSED[name],
+        f"arithmetic {name} has no fused activation {activation!r}",
+    )
+
+
+def check_pooling(attrs: Attrs) -> None:
+    name = attrs.get("arithmetic")
+    if name in RUNTIME_ARITHMETICS:
+        require(attrs["kind"] != "l2", f"arithmetic {name} has no pooling of kind 'l2'")
+        require(set(attrs["dilation"]) == {1}, f"arithmetic {name} has no pooling with dilation")
+        _require_same_quantization(attrs, attrs["out_qinfo"] != FITTED)
+
+
+def check_pooled_quantization(call: Call) -> None:
+    if call.attrs.get("arithmetic") in RUNTIME_ARITHMETICS:
+        given, out = call.lead.qinfo, call.attrs["out_qinfo"]
+        if out and not (given.is_traced or out.is_traced):
+            _require_same_quantization(call.attrs, out == given)
+
+
+def _require_same_quantization(attrs: Attrs, is_same: bool) -> None:
+    name, kind = attrs["arithmetic"], attrs["kind"]
+    require(
+        is_same or (name, kind) == ("onnxruntime", "avg"),
+        f"arithmetic {name} has no {kind} pooling whose out_qinfo differs from the input's",
+    )

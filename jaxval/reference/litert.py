@@ -1,0 +1,68 @@
+"""The arithmetic of LiteRT's reference kernels on quantized tensors, bit for bit.
+
+Results are whole steps from the output's zero point, not yet clamped.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.activations import Activation, clamp_limits
+from jaxval.core.dtypes import code_range
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference.arrays import quietly
+from jaxval.reference.quantization import centered, round_half_away
+
+# The bits of fraction that an addition keeps.
+_HEADROOM = 20
+
+
+def rescale(integers: np.ndarray, multiplier: Any) -> np.ndarray:
+    """A 31-bit fixed-point multiplication, rounded before the right shift and again after it."""
+    return _multiplied(integers, *_fixed_point(multiplier))
+
+
+@quietly
+def rescale_once(integers: np.ndarray, multiplier: Any) -> np.ndarray:
+    """The fully connected kernels multiply in float64."""
+    return round_half_away(integers * multiplier)
+
+
+@quietly
+def activate(steps: np.ndarray, activation: Activation, out_scale: float) -> np.ndarray:
+    limits = np.array(clamp_limits(activation), np.float32) / np.float32(out_scale)
+    return np.clip(steps, *round_half_away(limits))
+
+
+def add(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
+    common = 2 * max(x.qinfo.scale, y.qinfo.scale)
+    a, b = (rescale(centered(each) * 2**_HEADROOM, each.qinfo.scale / common) for each in (x, y))
+    return rescale(a + b, common / (2**_HEADROOM * out.scale))
+
+
+def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
+    return rescale(centered(x) * centered(y), x.qinfo.scale * y.qinfo.scale / out.scale)
+
+
+def mean(total: np.ndarray, count: int, scale: float, out_scale: float) -> np.ndarray:
+    """The division is folded into the fixed-point multiplier, which it truncates."""
+    mantissa, exponent = map(int, _fixed_point(scale / out_scale))
+    shift = max(min(count.bit_length() - 1, 31 + exponent), 0)
+    return _multiplied(total, mantissa * 2**shift // count, exponent - shift)
+
+
+def average(total: np.ndarray, count: np.ndarray, zero_point: int) -> np.ndarray:
+    """Pooling divides the raw codes, so its ties go away from code 0."""
+    return round_half_away((total + count * zero_point) / count) - zero_point
+
+
+def _fixed_point(multiplier: Any) -> tuple[np.ndarray, np.ndarray]:
+    fraction, exponent = np.frexp(multiplier)
+    fraction, carry = np.frexp(round_half_away(fraction * 2**31) / 2**31)
+    return (fraction * 2**31).astype(np.int64), exponent + carry
+
+
+def _multiplied(integers: np.ndarray, mantissa: Any, exponent: Any) -> np.ndarray:
+    shifted = np.clip(integers * 2.0 ** np.maximum(exponent, 0), *code_range(np.int32))
+    high = (shifted.astype(np.int64) * mantissa + 2**30) // 2**31
+    return round_half_away(high * 2.0 ** np.minimum(exponent, 0))
