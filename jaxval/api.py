@@ -15,6 +15,7 @@ from jaxval.report.report import Report
 from jaxval.report.text import GROUPS_SHOWN
 from jaxval.runner.judge import checked_arrays, judge
 from jaxval.runner.known import KnownSource
+from jaxval.runner.matching import Matcher
 from jaxval.runner.run import IsolatedRun, LocalRun
 from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings, settings_from_keywords
 from jaxval.targets.direct import fetch
@@ -27,6 +28,7 @@ def check(
     op: str | Operator,
     kernel: Kernel | None = None,
     *,
+    target: str | None = None,
     dtypes: Any = None,
     arrays: str | None = None,
     seed: int = 0,
@@ -47,19 +49,22 @@ def check(
     """Runs `kernel`, or `jaxval.ops.<op>`, on a suite of cases and judges every output.
 
     Args:
+        target: "litert", "litert-optimized", "litert-xnnpack" or "onnxruntime", to check that
+            runtime's kernel. A runtime may abort, so it is always isolated.
         dtypes: by default, all that the operator has.
         arrays: "jax", "numpy" or "torch". By default, the library that the kernel's code uses.
         subnormals: "keep" fails a kernel that flushes float32 or bfloat16 subnormals.
         operands: "tf32" or "bfloat16", if the kernel narrows its operands on purpose.
         algorithm: "winograd" or "fft", if the kernel is such a convolution.
         device: "cpu" or "gpu". By default, the best one present.
-        opt_in: any of "empty", "per_channel", "any_zero_point", "in_place", "jit",
-            "dynamic" and "runtime".
+        opt_in: any of "empty", "per_channel", "always_per_channel", "any_zero_point",
+            "in_place", "jit", "dynamic" and "runtime".
         known: a file of known failures, or a dict of their patterns and reasons.
         isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
         pins: attributes that keep one value in every case.
     """
     keywords = {
+        "target": target,
         "dtypes": dtypes,
         "arrays": arrays,
         "seed": seed,
@@ -75,7 +80,9 @@ def check(
         "timeout": timeout,
         "workers": workers,
     }
-    return run_to_report(settings_from_keywords([op], kernel, keywords | pins), isolate)
+    return run_to_report(
+        settings_from_keywords([op], kernel, keywords | pins), isolate or bool(target)
+    )
 
 
 def run_to_report(settings: Settings, isolate: bool = False) -> Report:
@@ -104,7 +111,7 @@ def compare(
     name = f"{operator.name}/{call.dtype}/{compact(call.shapes)}/given"
     layout = call.attrs.get("layout", "")
     blank = Result(name, operator.name, call.dtype, ERROR, ordinary=True, layout=layout)
-    result = judge(blank, operator, call, output, model)
+    result = Matcher().marked(judge(blank, operator, call, output, model), operator, call, output)
     if result.mismatch is None or call.elements > _LARGEST_DIAGNOSED:
         return result
     outputs = checked_arrays(output, operator.output_specs(call))

@@ -10,7 +10,16 @@ from jaxval.core.errors import require
 from jaxval.targets.interface import Interface
 
 SUITES = ("quick", "full", "fusion", "acl", "acl-nightly")
-OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel", "any_zero_point")
+OPT_INS = (
+    JIT,
+    IN_PLACE,
+    DYNAMIC,
+    RUNTIME,
+    "empty",
+    "per_channel",
+    "always_per_channel",
+    "any_zero_point",
+)
 
 
 @dataclass(frozen=True)

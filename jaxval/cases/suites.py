@@ -142,7 +142,10 @@ def _series(
     operator: Operator, interface: Interface, scope: Scope, dtype: str, draft: _Draft
 ) -> Series:
     program = scope.program(operator, interface, dtype, draft.shapes, draft.attrs)
-    if draft.sketch.needs == "per_channel":
+    # Some kernels take int8 weights only as converters emit them.
+    always = "always_per_channel" in scope.opt_in and dtype == "qasymm8_signed"
+    has_channels = operator.channel_axis and len(draft.shapes[1]) > 1
+    if draft.sketch.needs == "per_channel" or (always and has_channels):
         program = replace(program, per_channel=True)
     if draft.sketch.exhaustive:
         return Series(program, tuple(map(Fill, draft.sketch.fills)))

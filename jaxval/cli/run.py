@@ -18,6 +18,12 @@ def run(
     device: options.Device = None,
     seed: options.Seed = 0,
     kernel: options.Kernel = None,
+    target: Annotated[
+        str | None,
+        Option(
+            help="A runtime's kernels: litert, litert-optimized, litert-xnnpack or onnxruntime."
+        ),
+    ] = None,
     arrays: options.Arrays = None,
     opt_in: options.OptIns = None,
     subnormals: options.Subnormals = "any",
@@ -36,7 +42,7 @@ def run(
     timeout: Annotated[float, Option(help="Seconds that one case may take.")] = 60.0,
     size: Annotated[int, Option(help="Draw the varied programs of full so many times.")] = 1,
 ) -> None:
-    """Run a suite on jaxval's operators or on your kernel, and judge every element."""
+    """Run a suite on jaxval's operators, your kernel or a runtime, and judge every element."""
     started = time.monotonic()
     from jaxval.bounds.model import Model
     from jaxval.cli.running import carry_out
@@ -46,6 +52,7 @@ def run(
     settings = Settings(
         ops=options.names(op),
         kernel=kernel,
+        target=target,
         dtypes=options.names(dtype),
         layouts=options.names(layout),
         pins=options.parse_pins(pin),

@@ -71,6 +71,10 @@ class Result:
     layout: str = ""
     digest: str = ""
     """A checksum of the output's bits."""
+    arithmetics: tuple[str, ...] = ()
+    """The named arithmetics that give these very codes, of those not `refuted`."""
+    refuted: tuple[str, ...] = ()
+    """Those that give other codes, here or in an earlier case of the same batch."""
     case: Case | None = field(default=None, repr=False)
 
     @property
@@ -84,6 +88,7 @@ class Result:
             self.detail,
             str(self.mismatch or ""),
             self.cause and f"likely cause: {self.cause}",
+            f"matches arithmetic {', '.join(self.arithmetics)} exactly" * bool(self.arithmetics),
         ]
         return "\n".join(filter(None, [*lines, *self.notes]))
 
@@ -100,6 +105,7 @@ class Result:
             "mismatch": data["mismatch"] and Mismatch.from_json(data["mismatch"]),
             "case": data["case"] and Case.from_json(data["case"]),
             "notes": tuple(data["notes"]),
+            **{name: tuple(map(str, data.get(name, ()))) for name in ("arithmetics", "refuted")},
             "share": float(data["share"]),
         }
         return cls(**data | parsed)

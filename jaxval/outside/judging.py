@@ -16,6 +16,7 @@ from jaxval.report.diagnosis import Evidence
 from jaxval.reproducer.script import recorded_script
 from jaxval.runner.examine import Arrays
 from jaxval.runner.judge import from_exception, judge, pending
+from jaxval.runner.matching import Matcher
 from jaxval.targets.device import Device, describe_environment
 
 _LARGEST_DIAGNOSED = 2**22
@@ -56,6 +57,7 @@ class Judging:
             return replace(result, status=ERROR) if result.reason == MISSING else result
         output: Any = outputs if len(outputs) > 1 else outputs[0]
         result = judge(blank, operator, call, output, self._model)
+        result = Matcher().marked(result, operator, call, output)
         if result.mismatch is None:
             return result
         evidence = Evidence(operator, call, outputs, self._model, result.mismatch.wrong)

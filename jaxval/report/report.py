@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from jaxval.core.dtypes import QUANTIZED
 from jaxval.core.result import Result
 from jaxval.report.overview import CaseMaker, Overview
 from jaxval.report.summary import Summary
@@ -40,6 +41,12 @@ class Report(Overview):
     @property
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.failed]
+
+    @property
+    def arithmetics(self) -> tuple[str, ...]:
+        """The named arithmetics that give every code of every quantized case that was judged."""
+        quantized = (result for result in self.results if result.dtype in QUANTIZED)
+        return Summary.of(quantized).total.agreement.exact
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes what `jaxval run --out` does."""

@@ -19,11 +19,40 @@ def dtype_order(dtype: str) -> tuple[int, str]:
 
 
 @dataclass
+class Agreement:
+    """How the codes of some results stand to the named arithmetics."""
+
+    judged: int = 0
+    matched: Counter[str] = field(default_factory=Counter)
+    refuted: set[str] = field(default_factory=set)
+
+    def add(self, result: Result) -> None:
+        self.judged += bool(result.digest) or result.status == FAIL
+        self.matched.update(result.arithmetics)
+        self.refuted.update(result.refuted)
+
+    @property
+    def exact(self) -> tuple[str, ...]:
+        """Those that give every code of every judged case."""
+        return tuple(sorted(name for name, count in self.matched.items() if count == self.judged))
+
+    def __str__(self) -> str:
+        partial = sorted(self.matched.keys() - self.refuted - set(self.exact))
+        told = [", ".join(self.exact) + " exactly"] * bool(self.exact) + [
+            f"{name} exactly in the {self.matched[name]} of {self.judged} cases that it defines"
+            for name in partial
+        ]
+        return f"matches arithmetic {'; '.join(told)}" if told else "matches no named arithmetic"
+
+
+@dataclass
 class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     worst_share: float = 0.0
+    agreement: Agreement = field(default_factory=Agreement)
 
     def add(self, result: Result) -> None:
+        self.agreement.add(result)
         self.counts[result.status] += 1
         if result.status != INCONCLUSIVE:
             self.worst_share = max(self.worst_share, result.share)

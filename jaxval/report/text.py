@@ -40,9 +40,11 @@ def heading(header: dict[str, Any]) -> str:
     facts = [f"{name} {settings[name]}" for name in ("suite", "seed") if name in settings]
     if settings.get("shard"):
         facts.append("shard {}/{}".format(*settings["shard"]))
+    # A runtime's package is the last that is recorded.
+    library = [*header["versions"]][-1] if settings.get("target") else library
     if library in header["versions"]:
         facts.append(f"{library} {header['versions'][library]}")
-    kernel = settings.get("kernel") or "jaxval.ops"
+    kernel = settings.get("kernel") or settings.get("target") or "jaxval.ops"
     return f"{kernel} on {device['name']} ({device['platform']})\n{', '.join(facts)}"
 
 
@@ -102,7 +104,17 @@ def share_text(share: float) -> str:
     return f"{share:.2f}" if share < 100 else f"{share:.2g}"
 
 
+def arithmetics(summary: Summary) -> Iterator[str]:
+    dtypes: dict[tuple[str, str], list[str]] = {}
+    for op, dtype in sorted(summary.cells):
+        agreement = summary.cells[op, dtype].agreement
+        if agreement.matched or agreement.refuted:
+            dtypes.setdefault((op, str(agreement)), []).append(dtype)
+    return (f"{op} ({', '.join(names)}) {told}" for (op, told), names in dtypes.items())
+
+
 def notes(summary: Summary) -> Iterator[str]:
+    yield from arithmetics(summary)
     for note, count in summary.notes.most_common(GROUPS_SHOWN):
         yield f"note ({counted(count)}): {note}"
     yield from stale_entries(summary)

@@ -82,6 +82,11 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+def blocks_of(operator: Operator, call: Call, shape: tuple[int, ...]) -> Iterator[tuple[Call, Any]]:
+    """Smaller calls, each with the index of its part in the output of `shape`."""
+    return ((block, _index(at)) for block, at in _blocks(operator, call, shape, None))
+
+
 def _blocks(
     operator: Operator, call: Call, shape: tuple[int, ...], at: Positions | None
 ) -> Iterator[tuple[Call, Positions | None]]:

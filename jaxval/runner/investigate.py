@@ -30,7 +30,8 @@ def unshrunk(
         _generated(settings, failure, interface.arrays),
         settings.operators()[failure.op],
     )
-    kernel: Any = operator.kernel() if settings.kernel is None else settings.kernel
+    kernel: Any = settings.kernel_for(failure.op)
+    kernel = operator.kernel() if kernel is None else kernel
     device = Device(**environment["device"], library=interface.arrays)
     target = Target(operator, kernel, interface, device)
     saved = replace(saved, attachment=operator.attachment(saved.call, saved.model))
@@ -40,7 +41,8 @@ def unshrunk(
 def _generated(settings: Settings, failure: Result, arrays: str) -> SavedCase:
     assert failure.case
     call = make_call(settings.operators()[failure.op], failure.case)
-    kernel = None if settings.kernel is None else kernel_name(settings.kernel)
+    chosen = settings.kernel_for(failure.op)
+    kernel = None if chosen is None else kernel_name(chosen)
     return SavedCase(failure, call, (), settings.model, kernel, arrays)
 
 

@@ -16,12 +16,14 @@ from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.report.diagnosis import Evidence
 from jaxval.runner.examine import Arrays
 from jaxval.runner.judge import checked_arrays, from_exception, judge, pending
+from jaxval.runner.matching import Matcher
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
 from jaxval.targets.direct import Target, call_directly
 from jaxval.targets.interface import Interface, Kernel, inspect_kernel, load_kernel, own_interface
+from jaxval.targets.runtimes import load_runtime
 
 Run = Callable[[Call], Any]
 KERNEL_ERRORS = (Exception, SystemExit)
@@ -39,35 +41,40 @@ class Prepared:
 
 def kernel_interfaces(settings: Settings) -> dict[str, Interface]:
     """What the kernel takes, for each operator. It touches no device."""
-    kernel = _loaded(settings.kernel)
+    operators = settings.operators()
     return {
-        name: own_interface(op) if kernel is None else inspect_kernel(kernel, op, settings.arrays)
-        for name, op in settings.operators().items()
+        name: own_interface(operators[name])
+        if kernel is None
+        else inspect_kernel(kernel, operators[name], settings.arrays)
+        for name, kernel in _kernels(settings).items()
     }
 
 
-def _loaded(kernel: Kernel | str | None) -> Kernel | None:
-    return load_kernel(kernel) if isinstance(kernel, str) else kernel
+def _kernels(settings: Settings) -> dict[str, Kernel | None]:
+    named = {op: settings.kernel_for(op) for op in settings.operators()}
+    return {op: load_kernel(each) if isinstance(each, str) else each for op, each in named.items()}
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.operators = settings.operators()
-        self._kernel = _loaded(settings.kernel)
+        self._kernels = _kernels(settings)
         self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
 
     def environment(self) -> dict[str, Any]:
-        return describe_environment(self.device) | {"arrays": self.device.library}
+        target = self.settings.target
+        packages = load_runtime(target).packages if target else ()
+        return describe_environment(self.device, packages) | {"arrays": self.device.library}
 
     def caching(self) -> contextlib.AbstractContextManager[None]:
         uses_jax = self.device.library == "jax"
         return compile_cache(self.settings.cache) if uses_jax else contextlib.nullcontext()
 
     def target(self, op: str) -> Target:
-        operator = self.operators[op]
-        kernel = operator.kernel() if self._kernel is None else self._kernel
+        operator, kernel = self.operators[op], self._kernels[op]
+        kernel = operator.kernel() if kernel is None else kernel
         return Target(operator, kernel, self.interfaces[op], self.device)
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
@@ -111,25 +118,19 @@ class Session:
     def judged(
         self, batch: Batch, prepared: Prepared, starting: Callable[[Case], None] = lambda case: None
     ) -> Iterator[Result]:
+        matcher = Matcher()
         for program, cases in _by_program(batch).items():
             trial = Trial(self, program)
             for case in cases:
                 starting(case)
                 call = prepared.calls.get(case) or make_call(trial.operator, case)
                 blank = pending(trial.operator, case)
-                if case not in prepared.packed:
-                    yield trial.attempt(blank, call)[0]
-                    continue
-                in_pack = judge(
-                    blank, trial.operator, call, prepared.packed[case], self.settings.model
-                )
-                if not in_pack.failed:
-                    yield in_pack
-                    continue
-                alone = trial.attempt(blank, call)[0]
-                summary = str(in_pack.mismatch or in_pack.detail).replace("\n", "; ")
-                note = f"in a pack: {in_pack.status} ({summary}); alone: {alone.status}"
-                yield replace(alone, notes=(*alone.notes, note))
+                if case in prepared.packed:
+                    result, output = trial.confirmed(blank, call, prepared.packed[case])
+                else:
+                    result, output = trial.attempt(blank, call)
+                is_own = self.interfaces[program.op].own
+                yield result if is_own else matcher.marked(result, trial.operator, call, output)
 
 
 class Trial:
@@ -153,6 +154,16 @@ class Trial:
         if result.mismatch and diagnose:
             result = replace(result, cause=self._cause(call, output, result.mismatch.wrong))
         return result, output
+
+    def confirmed(self, blank: Result, call: Call, packed: Any) -> tuple[Result, Any]:
+        """The same for an output that came from a pack. If that fails, the call is run alone."""
+        in_pack = judge(blank, self.operator, call, packed, self._settings.model)
+        if not in_pack.failed:
+            return in_pack, packed
+        alone, output = self.attempt(blank, call)
+        summary = str(in_pack.mismatch or in_pack.detail).replace("\n", "; ")
+        note = f"in a pack: {in_pack.status} ({summary}); alone: {alone.status}"
+        return replace(alone, notes=(*alone.notes, note)), output
 
     def _run(self, call: Call) -> Any:
         mode = self._program.mode

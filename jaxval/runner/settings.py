@@ -15,6 +15,7 @@ from jaxval.core.errors import choose, require, unknown
 from jaxval.runner.known import KnownFailure, load_known
 from jaxval.targets.interface import Kernel, kernel_name
 from jaxval.targets.libraries import LIBRARIES
+from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -25,6 +26,8 @@ class Settings:
     """None at all is the whole catalogue."""
     kernel: Kernel | str | None = None
     """A function, `module:function`, or None for each operator's own implementation."""
+    target: str | None = None
+    """A runtime whose kernels are checked. It has its own operators and dtypes by default."""
     dtypes: tuple[str, ...] = ()
     layouts: tuple[str, ...] = ()
     pins: Mapping[str, Any] = field(default_factory=dict)
@@ -61,7 +64,9 @@ class Settings:
         if self.shard:
             index, count = self.shard
             require(1 <= index <= count, f"shard {index}/{count} must be from 1/N to N/N")
-        if self.kernel is None:
+        if self.target is not None:
+            self._adopt_target(self.target)
+        elif self.kernel is None:
             require(self.arrays in (None, "jax"), f"arrays={self.arrays!r} needs a kernel")
         else:
             require(len(self.ops) == 1, "a kernel needs exactly one operator to be checked as")
@@ -75,12 +80,18 @@ class Settings:
     def operators(self) -> dict[str, Operator]:
         return {operator.name: operator for operator in map(catalog.lookup, self.ops)}
 
+    def kernel_for(self, op: str) -> Kernel | str | None:
+        return runtime_kernel_name(self.target, op) if self.target else self.kernel
+
     def scopes(self, operator: Operator) -> list[Scope]:
         """What is asked of one operator: a scope for each layout, or none if it is left out."""
         if any(name not in operator.attribute_names for name in self.pins):
             return []
-        pins = operator.parse(self.pins)
-        dtypes = [dtype for dtype in operator.dtypes if dtype in (self.dtypes or operator.dtypes)]
+        pins, usual = operator.parse(self.pins), operator.dtypes
+        if self.target:
+            runtime = load_runtime(self.target)
+            pins, usual = runtime.held(operator.name) | pins, runtime.dtypes(operator.name)
+        dtypes = [dtype for dtype in operator.dtypes if dtype in (self.dtypes or usual)]
         if pins.get("arithmetic") or pins.get("out_qinfo"):
             dtypes = [d for d in dtypes if operator.gives_codes(d, operator.defaults | pins)]
             require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
@@ -112,6 +123,15 @@ class Settings:
         chosen = [op for n, op in chains.items() if not names or names & {n, *n.split("+")}]
         require(chosen, f"no chain of the fusion suite holds {' or '.join(sorted(names))}")
         return chosen
+
+    def _adopt_target(self, target: str) -> None:
+        runtime = load_runtime(target)
+        require(self.kernel is None, f"target {target} brings its own kernels: name no other")
+        require(self.device != "gpu", f"target {target} runs on the cpu only")
+        require(self.arrays in (None, "numpy"), f"target {target} takes numpy arrays only")
+        object.__setattr__(self, "arrays", "numpy")
+        object.__setattr__(self, "ops", self.ops or tuple(runtime.builders))
+        object.__setattr__(self, "opt_in", tuple(dict.fromkeys(self.opt_in + runtime.opt_in)))
 
     def _check_selection(self) -> None:
         operators = list(self.operators().values())
@@ -147,7 +167,7 @@ def settings_from_keywords(
         model=Model(**taken("subnormals", "operands", "algorithm")),
         opt_in=_listed(pins.pop("opt_in", ())),
         known=load_known(pins.pop("known", None)),
-        **taken("suite", "arrays", "device", "cache", "pack", "timeout", "workers"),
+        **taken("target", "suite", "arrays", "device", "cache", "pack", "timeout", "workers"),
         pins=pins,
     )
 

@@ -80,10 +80,10 @@ def _cpu_field(name: str) -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
 
 
-def describe_environment(device: Device) -> dict[str, Any]:
+def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> dict[str, Any]:
     """The device, versions and flags that a run's results depend on."""
     versions = {"jaxval": jaxval.__version__, "python": platform.python_version()}
-    for package in ("numpy", *_PACKAGES[device.library]):
+    for package in ("numpy", *_PACKAGES[device.library], *packages):
         try:
             versions[package] = version(package)
         except PackageNotFoundError:

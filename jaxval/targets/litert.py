@@ -10,9 +10,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from jaxval.core.call import OutputSpec
-from jaxval.core.dtypes import QUANTIZED
 from jaxval.core.quantized import QuantInfo, values_of
-from jaxval.targets.litert_nodes import BUILDERS, Constant, Node
+from jaxval.targets.litert_nodes import BUILDERS, FLOAT_ONLY, Constant, Node
 from jaxval.targets.runtimes import Runtime, supported
 
 _SCHEMA_VERSION = 3
@@ -104,8 +103,8 @@ def _runtime(resolver: Any) -> Runtime:
     return Runtime(
         BUILDERS,
         functools.partial(_execute, resolver),
-        dtypes=("float32", *QUANTIZED),
-        opt_in=("per_channel", "symmetric"),
+        float_only=FLOAT_ONLY,
+        opt_in=("per_channel", "always_per_channel"),
         packages=("ai-edge-litert",),
         channels_first=False,
     )

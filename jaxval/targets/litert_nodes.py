@@ -133,9 +133,8 @@ def _binary(code: str) -> Callable[..., Node]:
     return build
 
 
-def _unary(code: str, takes_codes: bool) -> Callable[..., Node]:
+def _unary(code: str) -> Callable[..., Node]:
     def build(x: Any, *, out_qinfo: QuantInfo | None) -> Node:
-        supported(takes_codes or not out_qinfo, f"{code} on codes of any scale")
         return Node(code, (x,))
 
     return build
@@ -178,6 +177,8 @@ def _padded(x: Any, padding: Widths, value: float) -> Any:
     return with_values(x, np.pad(values_of(x), ((0, 0), *padding, (0, 0)), constant_values=value))
 
 
+# On codes, tanh and logistic have one fixed output quantization, and rsqrt refuses negative inputs.
+FLOAT_ONLY = ("neg", "sin", "cos", "sqrt", "rsqrt", "round", "floor", "ceil", "tanh", "logistic")
 BUILDERS: dict[str, Callable[..., Node]] = {
     "conv2d": conv2d,
     "fully_connected": fully_connected,
@@ -187,20 +188,5 @@ BUILDERS: dict[str, Callable[..., Node]] = {
     "reduce_max": _reduction("REDUCE_MAX", rescales=False),
     "reduce_min": _reduction("REDUCE_MIN", rescales=False),
     **{op: _binary(op.upper()) for op in ("add", "sub", "mul")},
-    **{op: _unary(op.upper(), takes_codes=True) for op in ("exp", "log", "abs")},
-    **{
-        op: _unary(op.upper(), takes_codes=False)
-        for op in (
-            "neg",
-            "sin",
-            "cos",
-            "sqrt",
-            "rsqrt",
-            "round",
-            "floor",
-            "ceil",
-            "tanh",
-            "logistic",
-        )
-    },
+    **{op: _unary(op.upper()) for op in ("exp", "log", "abs", *FLOAT_ONLY)},
 }

@@ -111,13 +111,14 @@ def pool(
 def reduce_mean(x: Any, *, axes: Sizes, keepdims: bool, out_qinfo: QuantInfo | None) -> Node:
     if not out_qinfo:
         return _reduction("ReduceMean")(x, axes=axes, keepdims=keepdims)
-    first, *_, last = sorted(axis % x.ndim for axis in axes * 2)
-    supported(last - first + 1 == len(axes), "a quantized mean over axes that are not neighbours")
-    parts = x.shape[:first], x.shape[first : last + 1], x.shape[last + 1 :]
-    batch, cells, channels = map(math.prod, parts)
-    shape = (batch, cells, 1, channels) if parts[2] else (1, batch, cells, 1)
-    image = QArray(x.values.reshape(shape), x.qinfo)
-    return _global_average(image, out_qinfo, bool(parts[2]))._replace(is_reshaped=True)
+    reduced = sorted(axis % x.ndim for axis in axes)
+    cells = math.prod(x.shape[axis] for axis in reduced)
+    # The channels are last if the axes leave some that are, so that both kernels get their turn.
+    channels = math.prod(x.shape[reduced[-1] + 1 :])
+    together = np.moveaxis(x.values, reduced, range(reduced[-1] + 1 - len(axes), reduced[-1] + 1))
+    shape = (-1, cells, 1, channels) if channels > 1 else (1, -1, cells, 1)
+    image = QArray(together.reshape(shape), x.qinfo)
+    return _global_average(image, out_qinfo, channels > 1)._replace(is_reshaped=True)
 
 
 def _global_average(x: QArray, out_qinfo: QuantInfo, channels_last: bool) -> Node:
@@ -129,9 +130,6 @@ def _global_average(x: QArray, out_qinfo: QuantInfo, channels_last: bool) -> Nod
 
 def _reduction(op_type: str) -> Callable[..., Node]:
     def build(x: Any, *, axes: Sizes, keepdims: bool) -> Node:
-        supported(
-            not isinstance(x, QArray) or op_type[-3:] in ("Max", "Min"), f"{op_type} on codes"
-        )
         attributes = {"keepdims": int(keepdims), "noop_with_empty_axes": 1}
         return Node(op_type, (values_of(x), Constant(np.array(axes, np.int64))), attributes)
 
@@ -142,7 +140,6 @@ def _binary(op_type: str, quantized: str = "") -> Callable[..., Node]:
     def build(x: Any, y: Any, *, out_qinfo: QuantInfo | None) -> Node:
         if not out_qinfo:
             return Node(op_type, (x, y))
-        supported(quantized, f"{op_type} on codes")
         inputs = *_operand(x), *_operand(y), *_quantization(out_qinfo, x)
         return Node(quantized, inputs, domain=MICROSOFT)
 
@@ -153,7 +150,6 @@ def _unary(op_type: str, quantized: str = "") -> Callable[..., Node]:
     def build(x: Any, *, out_qinfo: QuantInfo | None) -> Node:
         if not out_qinfo:
             return Node(op_type, (x,))
-        supported(quantized, f"{op_type} on codes")
         return Node(quantized, (*_operand(x), *_quantization(out_qinfo, x)), domain=MICROSOFT)
 
     return build
@@ -177,6 +173,8 @@ def _weights(w: QArray) -> tuple[Constant, ...]:
     return Constant(w.values), *_quantization(w.qinfo, w)
 
 
+_UNARY = ("exp", "log", "neg", "abs", "sin", "cos", "sqrt", "round", "floor", "ceil", "tanh")
+FLOAT_ONLY = ("reduce_sum", "sub", "div", *_UNARY)
 BUILDERS: dict[str, Callable[..., Node]] = {
     "conv2d": conv2d,
     "conv3d": convolution,
@@ -191,20 +189,5 @@ BUILDERS: dict[str, Callable[..., Node]] = {
     "sub": _binary("Sub"),
     "div": _binary("Div"),
     "logistic": _unary("Sigmoid", "QLinearSigmoid"),
-    **{
-        op: _unary(op.title())
-        for op in (
-            "exp",
-            "log",
-            "neg",
-            "abs",
-            "sin",
-            "cos",
-            "sqrt",
-            "round",
-            "floor",
-            "ceil",
-            "tanh",
-        )
-    },
+    **{op: _unary(op.title()) for op in _UNARY},
 }

@@ -6,8 +6,7 @@ from onnx import ModelProto, helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from jaxval.core.call import OutputSpec
-from jaxval.core.dtypes import QUANTIZED
-from jaxval.targets.onnx_nodes import BUILDERS, MICROSOFT, Constant, Node
+from jaxval.targets.onnx_nodes import BUILDERS, FLOAT_ONLY, MICROSOFT, Constant, Node
 from jaxval.targets.runtimes import Runtime
 
 _OPSETS = {"": 19, MICROSOFT: 1}
@@ -62,7 +61,7 @@ def _execute(node: Node, output: OutputSpec) -> np.ndarray:
 cpu = Runtime(
     BUILDERS,
     _execute,
-    dtypes=("float32", *QUANTIZED),
+    float_only=FLOAT_ONLY,
     opt_in=("per_channel",),
     packages=("onnxruntime",),
     channels_first=True,

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ import numpy as np
 from jaxval import catalog
 from jaxval.core.attributes import weight_layout
 from jaxval.core.call import OutputSpec
-from jaxval.core.dtypes import code_range
+from jaxval.core.dtypes import QUANTIZED, code_range
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import QArray, on_host, values_of, with_values
 
@@ -56,36 +56,44 @@ def runtime_kernel_name(target: str, op: str) -> str:
 
 @dataclass(frozen=True)
 class Runtime:
-    """Has a NumPy kernel for each of its operators, as in `runtime.conv2d(x, w)`."""
+    """Has a NumPy kernel for each operator, as in `runtime.conv2d(x, w)`."""
 
     builders: Mapping[str, Callable[..., Any]]
     """From inputs and attributes to a node. One names only the attributes that it can express."""
     execute: Callable[[Any, OutputSpec], np.ndarray]
-    dtypes: tuple[str, ...]
+    float_only: Collection[str]
+    """The operators that have no 8-bit form."""
     opt_in: tuple[str, ...]
     packages: tuple[str, ...]
     channels_first: bool
     """The layout of the builders that name none. Tensors in the other are transposed for them."""
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        if op not in vars(self).get("builders", ()):
-            raise AttributeError(f"this runtime has no operator {op!r}")
+        if op not in catalog.operators():
+            raise AttributeError(f"there is no operator {op!r}")
 
         def kernel(*inputs: Any, **attrs: Any) -> Any:
             return self._run(op, inputs, attrs)
 
         return kernel
 
+    def dtypes(self, op: str) -> tuple[str, ...]:
+        return ("float32",) if op in self.float_only else ("float32", *QUANTIZED)
+
     def held(self, op: str) -> dict[str, Any]:
         """The attributes that the runtime has only at their defaults."""
+        if op not in self.builders:
+            return {}
         free = (*_named_by(self.builders[op]), "layout", "arithmetic")
         return {n: value for n, value in catalog.lookup(op).defaults.items() if n not in free}
 
     def _run(self, op: str, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        if op not in self.builders:
+            raise NotImplementedError(f"this target has no {op}, only {', '.join(self.builders)}")
         operator, builder = catalog.lookup(op), self.builders[op]
         call = operator.bind(inputs, attrs)
         (spec,), named = operator.output_specs(call), _named_by(builder)
-        supported(call.dtype in self.dtypes, call.dtype)
+        supported(call.dtype in self.dtypes(op), f"{op} on {call.dtype}")
         supported(all(map(all, call.shapes)), "an empty tensor")
         inputs, attrs = tuple(map(on_host, call.inputs)), dict(call.attrs)
         if spec.qinfo and isinstance(call.lead, QArray) and spec.qinfo == call.lead.qinfo:

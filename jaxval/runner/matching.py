@@ -1,0 +1,56 @@
+"""Which named arithmetics give the very codes that a kernel gave."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.catalog import Operator
+from jaxval.core.call import Call
+from jaxval.core.errors import UsageError
+from jaxval.core.quantized import values_of
+from jaxval.core.result import Result
+from jaxval.runner.examine import blocks_of
+
+
+class Matcher:
+    """Drops an arithmetic once it is refuted for a dtype.
+
+    One serves a batch, so that no result depends on how batches are shared out among workers.
+    """
+
+    def __init__(self) -> None:
+        self._refuted: set[tuple[str, str]] = set()
+
+    def marked(self, result: Result, operator: Operator, call: Call, output: Any) -> Result:
+        """`result`, with its `arithmetics` and `refuted`, if its output was one of codes."""
+        if not result.digest or not operator.output_qinfo(call):
+            return result
+        matched, refuted = [], []
+        for name in operator.arithmetics:
+            named = call.with_attrs(arithmetic=name)
+            if not _is_defined(operator, named):
+                continue
+            if (call.dtype, name) not in self._refuted and _gives(operator, named, output):
+                matched.append(name)
+            else:
+                refuted.append(name)
+                self._refuted.add((call.dtype, name))
+        return replace(result, arithmetics=tuple(matched), refuted=tuple(refuted))
+
+
+def _is_defined(operator: Operator, call: Call) -> bool:
+    try:
+        operator.check(call.shapes, call.attrs)
+        operator.check_values(call)
+    except UsageError:
+        return False
+    return True
+
+
+def _gives(operator: Operator, call: Call, output: Any) -> bool:
+    codes = values_of(output)
+    return all(
+        np.array_equal(operator.reference(*block.inputs, **block.attrs).values, codes[index])
+        for block, index in blocks_of(operator, call, codes.shape)
+    )
