@@ -246,6 +246,15 @@ class DiagnosisTest(parameterized.TestCase):
         report = jaxval.check("reduce_mean", kernel, dtypes=dtype)
         self.assertEqual((report.ok, causes(report)), (False, set()))
 
+    @parameterized.parameters("float16", "bfloat16")
+    def test_no_cause_is_offered_for_a_zeroed_channel(self, dtype):
+        def kernel(x):
+            y = np.sin(x.astype(np.float32)).astype(x.dtype)
+            y[..., -1] = 0
+            return y
+
+        self.assertEqual(causes(jaxval.check("sin", kernel, dtypes=dtype)), set())
+
     def test_a_failure_tells_the_count_the_worst_element_and_the_place(self):
         x = np.full((2, 4, 4, 9), 2, np.float32)
         y = x.copy()

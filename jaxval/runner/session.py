@@ -13,7 +13,7 @@ from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.dtypes import QUANTIZED
 from jaxval.core.errors import Violation
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
-from jaxval.report.diagnosis import Evidence
+from jaxval.report.diagnosis import Evidence, agreed_causes
 from jaxval.runner.examine import Arrays
 from jaxval.runner.judge import checked_arrays, from_exception, judge, pending
 from jaxval.runner.matching import Matcher
@@ -116,21 +116,19 @@ class Session:
         return prepared
 
     def judged(
-        self, batch: Batch, prepared: Prepared, starting: Callable[[Case], None] = lambda case: None
+        self, batch: Batch, prepared: Prepared, starting: Callable[[int], None] = lambda index: None
     ) -> Iterator[Result]:
-        matcher = Matcher()
+        """The results in order. `starting` is told the index of each case as it is taken up."""
+        indices = itertools.count()
         for program, cases in _by_program(batch).items():
-            trial = Trial(self, program)
+            trial, held = Trial(self, program), []
             for case in cases:
-                starting(case)
-                call = prepared.calls.get(case) or make_call(trial.operator, case)
-                blank = pending(trial.operator, case)
-                if case in prepared.packed:
-                    result, output = trial.confirmed(blank, call, prepared.packed[case])
-                else:
-                    result, output = trial.attempt(blank, call)
-                is_own = self.interfaces[program.op].own
-                yield result if is_own else matcher.marked(result, trial.operator, call, output)
+                starting(next(indices))
+                held.append(trial.result(case, prepared))
+                if held[-1].status == ERROR:  # the caller may have to stop here
+                    yield from agreed_causes(held)
+                    held = []
+            yield from agreed_causes(held)
 
 
 class Trial:
@@ -143,6 +141,21 @@ class Trial:
         self._compiled: Run | BaseException | None = None
         self._causes: set[str] = set()
         self._searches = 0
+
+    def result(self, case: Case, prepared: Prepared) -> Result:
+        """The verdict on its output in the pack. Without one, or if that fails, it runs alone."""
+        call = prepared.calls.get(case) or make_call(self.operator, case)
+        blank = pending(self.operator, case)
+        if case not in prepared.packed:
+            return self.attempt(blank, call)[0]
+        in_pack = judge(blank, self.operator, call, prepared.packed[case], self._settings.model)
+        if not in_pack.failed:
+            return in_pack
+        alone = self.attempt(blank, call)[0]
+        differs = in_pack.digest != alone.digest or not alone.failed
+        summary = str(in_pack.mismatch or in_pack.detail).replace("\n", "; ")
+        note = f"in a pack: {in_pack.status}{f' ({summary})' * differs}; alone: {alone.status}"
+        return replace(alone, notes=(*alone.notes, note))
 
     def attempt(self, blank: Result, call: Call, diagnose: bool = True) -> tuple[Result, Any]:
         """The result of `call`, and the output if there is one."""

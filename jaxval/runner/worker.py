@@ -72,7 +72,7 @@ def run_batch(batch: "Batch", pack: bool) -> "tuple[list[Result], bool]":
     if packs and len(prepared.packed) < len(batch) and not _session.device.is_healthy():
         return [], False
     results: list[Result] = []
-    for result in _session.judged(batch, prepared, lambda case: _heartbeat.beat(len(results))):
+    for result in _session.judged(batch, prepared, _heartbeat.beat):
         results.append(result)
         if result.status == ERROR and not _session.device.is_healthy():
             return results, False
