@@ -42,7 +42,10 @@ def log_softmax(
 ) -> jax.Array:
     """The logarithm of `softmax`."""
     below = _below_peak(working_values(x, mixed_precision), axis, scale)
-    return stored_like(x, below - lax.log(jnp.sum(lax.exp(below), axis, keepdims=True)), out_qinfo)
+    # The peak's own 1 is kept out of the sum, where it would swamp terms that are all tiny.
+    peaks = (below == 0).astype(below.dtype)
+    others, tied = (jnp.sum(y, axis, keepdims=True) for y in (lax.exp(below) - peaks, peaks))
+    return stored_like(x, below - lax.log1p(others + (tied - 1)), out_qinfo)
 
 
 @jitted
