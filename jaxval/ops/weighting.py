@@ -79,7 +79,7 @@ def attention(
     peak = jnp.max(scores, -1, keepdims=True, initial=-np.inf)
     is_blind = peak == -np.inf
     weights = lax.exp(scores - jnp.where(is_blind, 0, peak))
-    mixed = dot("bhqk,bhkd->bhqd", weights.astype(v.dtype).reshape(*stacked, keys), v)
+    mixed = dot("bhqk,bhkd->bhqd", weights.reshape(*stacked, keys), v)
     total = jnp.where(is_blind, 1, jnp.sum(weights, -1, keepdims=True))
     output = mixed.reshape(batch, heads, queries, v.shape[3]) / total
     return jnp.moveaxis(output.astype(v.dtype), 1, layout.index("H"))
