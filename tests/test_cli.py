@@ -73,7 +73,7 @@ class RunTest(support.TestCase):
     def test_list_and_help_load_no_jax(self, word):
         done = support.python("-X", "importtime", "-m", "jaxval", word)
         self.assertEqual(done.returncode, 0)
-        self.assertNotRegex(done.stderr, r"\| +jax\n")
+        self.assertNotRegex(done.stderr, r"\| +(jax|ml_dtypes)\n")
         for name in ("run", "replay") if word == "--help" else catalog.operators():
             self.assertIn(name, done.stdout)
 

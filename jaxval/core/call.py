@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxval.core.dtypes import STORAGE
+from jaxval.core.dtypes import STORAGE, numpy_dtype
 from jaxval.core.quantized import QuantInfo, dtype_of
 
 Shape = tuple[int, ...]
@@ -62,4 +62,4 @@ class OutputSpec(NamedTuple):
 
 def storage_of(dtype: str) -> np.dtype[Any]:
     """The NumPy dtype behind a jaxval dtype name, or behind any name that NumPy knows."""
-    return STORAGE[dtype] if dtype in STORAGE else np.dtype(dtype)
+    return STORAGE[dtype] if dtype in STORAGE else numpy_dtype(dtype)

@@ -1,9 +1,10 @@
 """dtype names, how each is stored, and the parameters of the float formats."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from jaxval.core.errors import choose
@@ -12,17 +13,33 @@ FLOATS = ("float32", "float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 QUANTIZED = ("qasymm8", "qasymm8_signed")
 
-STORAGE: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-    "float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
-    "int32": np.dtype(np.int32),
-    "bool": np.dtype(np.bool_),
-    "qasymm8": np.dtype(np.uint8),
-    "qasymm8_signed": np.dtype(np.int8),
-}
+_CODES = {"qasymm8": "uint8", "qasymm8_signed": "int8"}
+_NAMES = (*FLOATS, *FLOAT8, "int32", "bool", *QUANTIZED)
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """Loads ml_dtypes only for a name of its own: under NumPy 2.4 that takes half a second."""
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        import_module("ml_dtypes")
+        return np.dtype(dtype)
+
+
+class _Storage(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in _NAMES:
+            raise KeyError(name)
+        return numpy_dtype(_CODES.get(name, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+STORAGE = _Storage()
 
 
 @dataclass(frozen=True)
@@ -57,13 +74,16 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def float_format(dtype: Any) -> FloatFormat:
     """The format of any NumPy or ml_dtypes float dtype."""
-    info = ml_dtypes.finfo(dtype)
+    info = import_module("ml_dtypes").finfo(dtype)
     return FloatFormat(np.dtype(dtype).name, info.nmant + 1, float(info.tiny), float(info.max))
 
 
-FORMATS = {name: float_format(STORAGE[name]) for name in FLOATS}
-FLOAT32 = FORMATS["float32"]
-TF32 = FloatFormat("tf32", 11, FLOAT32.tiny, (2 - 2.0**-10) * 2.0**127)
+def _ieee(name: str, precision: int, top: int) -> FloatFormat:
+    return FloatFormat(name, precision, 2.0 ** (1 - top), (2 - 2.0 ** (1 - precision)) * 2.0**top)
+
+
+FLOAT32, TF32 = _ieee("float32", 24, 127), _ieee("tf32", 11, 127)
+FORMATS = {f.name: f for f in (FLOAT32, _ieee("float16", 11, 15), _ieee("bfloat16", 8, 127))}
 
 
 def dtype_name(dtype: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.core.dtypes import FLOAT32, QUANTIZED, STORAGE
+from jaxval.core.dtypes import FLOAT32, QUANTIZED, STORAGE, numpy_dtype
 from jaxval.core.errors import UsageError, require
 
 _QUANTIZED_NAMES = {STORAGE[name].name: name for name in QUANTIZED}
@@ -102,7 +102,7 @@ def on_host(tensor: Any) -> Any:
         return np.asarray(tensor)
     # NumPy has no bfloat16 or float8 that PyTorch knows of, so the bits travel as integers.
     bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    return bits.cpu().numpy().view(_storage_name(tensor))
+    return bits.cpu().numpy().view(numpy_dtype(_storage_name(tensor)))
 
 
 def dtype_of(tensor: Any) -> str:

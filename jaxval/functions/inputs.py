@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxval.core.call import Shape
-from jaxval.core.dtypes import code_range, float_format, is_float
+from jaxval.core.dtypes import code_range, float_format, is_float, numpy_dtype
 from jaxval.core.errors import UsageError, require
 
 Sizes = Mapping[str, int]
@@ -95,7 +95,7 @@ def _dimension(size: Any) -> int | str:
 def _dtype(dtype: Any) -> np.dtype[Any]:
     is_torch = str(dtype).startswith("torch.")
     try:
-        found = np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)
+        found = numpy_dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)
     except TypeError:
         raise UsageError(f"{dtype!r} is not a dtype") from None
     require(is_float(found) or found.kind in "biu", f"inputs of dtype {found} are not supported")
