@@ -10,11 +10,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from jaxval.api import check, compare
+    from jaxval.catalog import Operator, register
     from jaxval.core.errors import UsageError
     from jaxval.core.quantized import QArray, QuantInfo
     from jaxval.core.result import Result
     from jaxval.functions.auditing import audit
     from jaxval.functions.check import check_function
+    from jaxval.functions.defining import define
     from jaxval.functions.inputs import Input
     from jaxval.probes import probe
     from jaxval.report.report import Report
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Input",
+    "Operator",
     "QArray",
     "QuantInfo",
     "Report",
@@ -31,12 +34,15 @@ __all__ = [
     "check",
     "check_function",
     "compare",
+    "define",
     "probe",
+    "register",
     "sweep",
 ]
 
 _HOMES = {
     "Input": "functions.inputs",
+    "Operator": "catalog",
     "QArray": "core.quantized",
     "QuantInfo": "core.quantized",
     "Report": "report.report",
@@ -46,7 +52,9 @@ _HOMES = {
     "check": "api",
     "check_function": "functions.check",
     "compare": "api",
+    "define": "functions.defining",
     "probe": "probes",
+    "register": "catalog",
     "sweep": "sweeps.api",
 }
 _SUBMODULES = ("catalog", "ops", "quant", "reference", "testing")

@@ -98,6 +98,7 @@ class OnnxTest(parameterized.TestCase):
 
     def test_the_gaps_are_the_listed_ones(self):
         self.assertEqual(onnx_cases.translated()[1], onnx_cases.GAPS)
+        self.assertLen(calls(), onnx_cases.TRANSLATED)
 
     def test_every_operator_that_onnx_has_is_reached(self):
         ours = {name for name, op in catalog.operators().items() if catalog.is_builtin(op)}

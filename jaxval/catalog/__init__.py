@@ -11,6 +11,7 @@ __all__ = [
     "Operator",
     "Sketch",
     "chains",
+    "families",
     "is_builtin",
     "lookup",
     "operators",
@@ -37,10 +38,15 @@ _FAMILIES = (
 _registered: dict[str, Operator] = {}
 
 
+def families() -> dict[str, list[Operator]]:
+    """Those of the user's own come last, as the family `registered`."""
+    found = {name: import_module(f"jaxval.catalog.{name}").OPERATORS for name in _FAMILIES}
+    return found | ({"registered": list(_registered.values())} if _registered else {})
+
+
 @functools.cache
 def _builtin() -> dict[str, Operator]:
-    families = (import_module(f"jaxval.catalog.{family}") for family in _FAMILIES)
-    return {operator.name: operator for family in families for operator in family.OPERATORS}
+    return {operator.name: operator for name in _FAMILIES for operator in families()[name]}
 
 
 def operators() -> dict[str, Operator]:
@@ -71,6 +77,9 @@ def lookup(name: str | Operator) -> Operator:
 
 def register(operator: Operator) -> Operator:
     """Adds an operator of your own, or replaces the one that you registered under its name."""
+    require(isinstance(operator, Operator), f"register takes an Operator, got {operator!r}")
+    # The name goes into case ids, file names and the names of tests.
+    require(operator.name.isidentifier(), f"give the operator a name, not {operator.name!r}")
     require(operator.name not in _builtin(), f"{operator.name} is one of jaxval's own operators")
     _registered[operator.name] = operator
     return operator

@@ -14,7 +14,7 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import Request, filled_alike
 from jaxval.catalog.blocks import Block
-from jaxval.core.attributes import Choice, Parser, optional, parse_qinfo
+from jaxval.core.attributes import Choice, Parser, optional, parse_plain, parse_qinfo
 from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import UsageError, require, unknown
@@ -53,6 +53,19 @@ def _dequantized(call: Call) -> tuple[Any, ...]:
     return tuple(real_values(x) if isinstance(x, QArray) else x for x in call.inputs)
 
 
+def _alike(inputs: int = 1) -> Iterator[Sketch]:
+    for shape in ((2, 3, 5, 7), (4099,), (259, 263), (1,), (3, 261, 5), (2, 8, 16, 32)):
+        yield Sketch((shape,) * inputs)
+
+
+def _usual_fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
+    if dtype in QUANTIZED:
+        return ("uniform", "centered", "ties", "saturating", "same", "narrow")
+    if "float" in dtype:
+        return ("normal", "integers", "positive", "sparse", "offset", "span", "ties", "near_one")
+    return ("uniform", "limits", "small")
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operator:
     # What it computes.
@@ -87,15 +100,15 @@ class Operator:
     invalid: tuple[Invalid, ...] = ()
 
     # How it is tested.
-    sketches: Callable[[], Iterable[Sketch]]
-    """The programs that every kernel gets."""
+    sketches: Callable[[], Iterable[Sketch]] = _alike
+    """The programs that every kernel gets. By default, all of a program's inputs have one shape."""
     variations: Callable[[Random], Iterable[Sketch]] = lambda random: ()
     """More, for kernels that compile nothing. `full` draws them several times."""
     arrange: Callable[[Any, Attrs, frozenset[str]], tuple[Shapes, Attrs]] = (
         lambda sizes, attrs, fixed: (sizes, attrs)
     )
     """Input shapes for a sketch's sizes, mending any attribute that is not `fixed`."""
-    fills: Callable[[str, Attrs], tuple[str, ...]]
+    fills: Callable[[str, Attrs], tuple[str, ...]] = _usual_fills
     """For a dtype, the most telling first: large programs get only a few."""
     inputs: Callable[[Request], tuple[Any, ...]] = field(default_factory=filled_alike)
     terms: Callable[[Shapes, Attrs], int] = lambda shapes, attrs: 1
@@ -110,6 +123,11 @@ class Operator:
     split: Callable[[Call, int], Iterator[Block]] = lambda call, pieces: iter(())
     """Cuts a call into up to so many that each give a part of the output."""
     attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
+
+    def __post_init__(self) -> None:
+        if self.sketches is _alike:
+            inputs = len(self.input_parameters)
+            object.__setattr__(self, "sketches", functools.partial(_alike, inputs))
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -155,7 +173,7 @@ class Operator:
             if name not in self.attribute_names:
                 raise unknown(f"{self.name} attribute", name, self.attribute_names)
         parsers = self.parsers
-        return {n: parsers[n](n, value) if n in parsers else value for n, value in attrs.items()}
+        return {name: parsers.get(name, parse_plain)(name, value) for name, value in attrs.items()}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], wide: bool = False) -> Call:
         """The call that these arguments make, if it is valid. `wide` admits float64."""

@@ -1,32 +1,101 @@
 """`jaxval list`"""
 
+import inspect
 import textwrap
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 from jaxval.cli import options
 
 if TYPE_CHECKING:
     from jaxval.catalog import Operator
 
+_WIDTH, _INDENT = 80, 15
 
-def list_operators(op: options.Ops = None) -> None:
-    """List the operators, with their signatures and dtypes, and the suites."""
+
+def list_operators(
+    op: Annotated[
+        list[str] | None, Option("--op", metavar="OP", help="Describe this operator. Repeatable.")
+    ] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print a table of signatures.")] = False,
+    load: options.Load = None,
+) -> None:
+    """List the operators and the suites, or describe an operator."""
+    from jaxval import catalog
+
+    chosen = [catalog.lookup(name) for name in options.names(op)]
+    if markdown:
+        print("\n".join(table(chosen or catalog.operators().values())))
+    elif chosen:
+        print("\n\n".join("\n".join(_details(operator)) for operator in chosen))
+    else:
+        print("\n".join(_overview()))
+
+
+def table(operators: Iterable["Operator"]) -> Iterator[str]:
+    from jaxval.catalog.record import QUANTIZATION
+
+    yield "| Operator | Computes | dtypes | Arithmetics |"
+    yield "|---|---|---|---|"
+    for operator in operators:
+        hidden = [n for n in (*QUANTIZATION, "mixed_precision") if n in operator.defaults]
+        cells = (
+            f"`{_signature(operator, hidden)}`",
+            _summary(operator),
+            ", ".join(_grouped(operator.dtypes)),
+            ", ".join(operator.arithmetics),
+        )
+        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _overview() -> Iterator[str]:
     from jaxval import catalog
     from jaxval.cases.scope import SUITES
 
-    for operator in map(catalog.lookup, options.names(op) or catalog.operators()):
-        print(textwrap.fill(signature_text(operator), 80, subsequent_indent=" " * 8))
-        facts = {
-            "dtypes": operator.dtypes,
-            "layouts": operator.layouts,
-            "arithmetic": operator.arithmetics,
-        }
-        for label, names in facts.items():
-            if names:
-                print(f"    {label}: {', '.join(names)}")
-    print(f"\nsuites: {', '.join(SUITES)}")
+    for family, operators in catalog.families().items():
+        yield _labelled(family, " ".join(operator.name for operator in operators))
+    yield ""
+    yield _labelled("suites", " ".join(SUITES))
+    yield f"\n{len(catalog.operators())} operators. For one in full: jaxval list --op NAME"
 
 
-def signature_text(operator: "Operator") -> str:
-    parameters = [p.replace(annotation=p.empty) for p in operator.signature.parameters.values()]
-    return f"{operator.name}{type(operator.signature)(parameters)}"
+def _details(operator: "Operator") -> Iterator[str]:
+    from jaxval.core.attributes import Choice
+
+    yield textwrap.fill(_signature(operator), _WIDTH, subsequent_indent=" " * 8)
+    if summary := _summary(operator):
+        yield textwrap.fill(summary, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+    choices = {n: p.names for n, p in operator.attributes.items() if isinstance(p, Choice)}
+    facts = {"dtypes": operator.dtypes, **choices, "arithmetic": operator.arithmetics}
+    yield from (_labelled(f"  {label}", ", ".join(each)) for label, each in facts.items() if each)
+
+
+def _labelled(label: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=f"{label}: ".ljust(_INDENT),
+        subsequent_indent=" " * _INDENT,
+        break_on_hyphens=False,
+    )
+
+
+def _signature(operator: "Operator", hidden: Iterable[str] = ()) -> str:
+    parameters = (p for p in operator.signature.parameters.values() if p.name not in hidden)
+    return (
+        f"{operator.name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
+    )
+
+
+def _summary(operator: "Operator") -> str:
+    return " ".join((inspect.getdoc(operator.reference) or "").split())
+
+
+def _grouped(dtypes: tuple[str, ...]) -> list[str]:
+    from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED
+
+    groups = {"floats": FLOATS, "float8": FLOAT8, "codes": QUANTIZED}
+    whole = {dtype: name for name, each in groups.items() if {*each} <= {*dtypes} for dtype in each}
+    return list(dict.fromkeys(whole.get(dtype, dtype) for dtype in dtypes))

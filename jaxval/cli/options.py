@@ -54,6 +54,25 @@ Known = Annotated[
 ]
 
 
+def _load(modules: list[str] | None) -> None:
+    for module in modules or ():
+        from jaxval import catalog
+        from jaxval.targets.interface import load_module
+
+        load_module(module)
+        require("registered" in catalog.families(), f"{module} does not call jaxval.register")
+
+
+Load = Annotated[
+    list[str] | None,
+    Option(
+        metavar="MODULE",
+        callback=_load,
+        help="Import this module or file first: it registers operators. Repeatable.",
+    ),
+]
+
+
 def names(values: list[str] | None) -> tuple[str, ...]:
     """The values of a repeatable option, which may also be separated by commas."""
     return tuple(name.strip() for value in values or () for name in value.split(","))

@@ -35,6 +35,7 @@ def export(
     opt_in: options.OptIns = None,
     seed: options.Seed = 0,
     size: Annotated[int, Option(help="Draw the varied programs of full so many times.")] = 1,
+    load: options.Load = None,
 ) -> None:
     """Write cases as .npy files with a manifest, for a kernel outside Python."""
     from jaxval.outside.export import export_cases
@@ -68,6 +69,7 @@ def judge(
     operands: options.Operands = None,
     algorithm: options.Algorithm = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")] = None,
+    load: options.Load = None,
 ) -> None:
     """Judge the outputs that your program wrote for exported cases."""
     started = time.monotonic()

@@ -15,6 +15,7 @@ def replay(
     kernel: options.Kernel = None,
     arrays: options.Arrays = None,
     device: options.Device = None,
+    load: options.Load = None,
 ) -> None:
     """Run a saved case again.
 

@@ -41,6 +41,7 @@ def run(
     workers: Annotated[int | None, Option(help="Processes. By default, one a core.")] = None,
     timeout: Annotated[float, Option(help="Seconds that one case may take.")] = 60.0,
     size: Annotated[int, Option(help="Draw the varied programs of full so many times.")] = 1,
+    load: options.Load = None,
 ) -> None:
     """Run a suite on jaxval's operators, your kernel or a runtime, and judge every element."""
     started = time.monotonic()

@@ -34,6 +34,7 @@ def sweep(
     screen: Annotated[
         bool, Option(help="Let the device pick the inputs that NumPy judges.")
     ] = True,
+    load: options.Load = None,
 ) -> None:
     """Try every input of a unary operator, and plot its error."""
     # The screen shares the GPU with a PyTorch kernel.

@@ -106,6 +106,16 @@ def parse_padding(axes: int | None = None) -> Parser:
     return parse
 
 
+def parse_plain(argument: str, value: Any) -> Any:
+    """Anything that a case can store: None, a flag, a number, a string or a sequence of those."""
+    plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(plain, tuple | list):
+        return tuple(parse_plain(argument, item) for item in plain)
+    if not isinstance(plain, int | float | str | None):
+        raise UsageError(f"{argument} must be a number, a string or a list of them, got {value!r}")
+    return plain
+
+
 def parse_qinfo(argument: str, value: Any) -> QuantInfo:
     if not isinstance(value, QuantInfo) or value.per_channel:
         raise UsageError(f"{argument} must be a QuantInfo with a single scale, got {value!r}")
