@@ -40,7 +40,7 @@ _NOT_ABOUT_THE_RESULT = ("mixed_precision", "layout", "arithmetic")
 
 def cases_of(operator):
     """Those that a NumPy kernel gets, which names every attribute."""
-    settings = Settings(ops=(operator.name,), dtypes=("float32",))
+    settings = Settings(ops=(operator.name,), dtypes=("float32",), opt_in=("per_channel",))
     interface = Interface(frozenset(operator.attribute_names), arrays="numpy")
     cases = make_plan(settings, {operator.name: interface}).cases()
     return [case for case in cases if case.program.elements <= _MOST_ELEMENTS]

@@ -419,7 +419,7 @@ class ActivationTest(ReferenceTestCase):
     @parameterized.parameters(*DEFAULT_PARAMETERS)
     def test_only_nan_and_minus_infinity_give_nan(self, name):
         y = activations.activate(np.array([NAN, INF, -INF]), name)
-        undefined = name in ("sqrt", "hard_swish", "swish", "gelu")
+        undefined = name in ("sqrt", "hard_swish", "swish", "gelu", "gelu_tanh")
         assert_array_equal(np.isnan(y), [True, False, undefined])
 
 

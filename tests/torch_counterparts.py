@@ -219,11 +219,11 @@ def _attention(q, k, v, mask=None, *, causal, scale, softcap):
         )
 
 
-def _quantize(x, *, out_qinfo, to):
+def _quantize(x, *, out_qinfo, to, axis):
     low = 0 if to == "qasymm8" else -128
     # A float32 quotient, since that is the definition. PyTorch's own multiplies by a reciprocal.
-    steps = (x.float() / torch.tensor(out_qinfo.scale)).round().nan_to_num(0.0)
-    return (steps + out_qinfo.zero_point).clamp(low, low + 255)
+    steps = (x.float().movedim(axis, -1) / torch.tensor(out_qinfo.scale)).round().nan_to_num(0.0)
+    return (steps + torch.tensor(out_qinfo.zero_point)).clamp(low, low + 255).movedim(-1, axis)
 
 
 def _cast(x, *, to):

@@ -37,6 +37,8 @@ _ERRORS: dict[str, Callable[[Array, Array, float, float], Array]] = {
     "hard_swish": lambda x, y, a, b: 6 * _gated(x, y, 3),
     "swish": lambda x, y, a, b: (_EXP + 2) * _gated(x, y, 20 / abs(a) if a else 0),
     "gelu": lambda x, y, a, b: _ERF / 2 * _gated(x, y, 6),
+    # As tanh or as a logistic. The gate's slope shrinks the argument's six roundings to under 2u.
+    "gelu_tanh": lambda x, y, a, b: (_TANH + 2) * _gated(x, y, 6),
 }
 _TURNING_POINTS: dict[str, Callable[[float], float]] = {
     "abs": lambda a: 0.0,
@@ -46,8 +48,9 @@ _TURNING_POINTS: dict[str, Callable[[float], float]] = {
     "hard_swish": lambda a: -1.5,
     "swish": lambda a: -1.2784645427610738 / (a or 1),
     "gelu": lambda a: -0.7517915246935645,
+    "gelu_tanh": lambda a: -0.7524614220710163,
 }
-_GATED = ("hard_swish", "swish", "gelu")
+_GATED = ("hard_swish", "swish", "gelu", "gelu_tanh")
 
 
 def enclose_activation(

@@ -7,13 +7,13 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure, Span, finite_only
 from jaxval.bounds.grid import Array, binade
 from jaxval.core.dtypes import FLOAT32
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import Affine, QArray, QuantInfo
 
 # Up to three to make the multiplier, one to convert the integer, the product, the zero point.
 REQUANTIZATION_ERROR = 6 * FLOAT32.unit
 
 
-def in_codes(real: Enclosure, qinfo: QuantInfo) -> Enclosure:
+def in_codes(real: Enclosure, qinfo: QuantInfo | Affine) -> Enclosure:
     """`real` in units of codes, not yet rounded or saturated. A NaN may become any code."""
     steps = real.scaled(1 / qinfo.scale).widened(
         lambda end: REQUANTIZATION_ERROR * (np.abs(end) + abs(qinfo.zero_point))

@@ -13,10 +13,10 @@ from jaxval.core.quantized import QArray
 from jaxval.reference.quantization import real_values
 
 
-def enclose_dequantized(x: QArray) -> Enclosure:
+def enclose_dequantized(x: QArray, axis: int = -1) -> Enclosure:
     """scale * (code - zero_point) in float32, or the difference of the two products."""
-    value = real_values(x)
-    offset = abs(x.qinfo.zero_point) * x.qinfo.scale
+    value, (scale, zero_point) = real_values(x, axis), x.qinfo.along(axis, x.ndim)
+    offset = abs(zero_point) * np.float64(scale)
     return around(value, 2 * FLOAT32.unit * (np.abs(value) + offset))
 
 

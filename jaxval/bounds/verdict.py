@@ -39,7 +39,7 @@ def assess(output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Mo
     if enclosure.signed_zero:
         right = right & ~_wrong_zero(actual, enclosure)
     wrong = None if right.all() else ~right
-    zero = grid.limit(np.float64(spec.qinfo.zero_point)) if spec.qinfo else 0.0
+    zero = grid.limit(np.float64(spec.affine.zero_point)) if spec.qinfo else 0.0
     return Assessment(
         wrong,
         _worst(actual, enclosure, grid, wrong),

@@ -68,8 +68,16 @@ def make_call(operator: "Operator", case: Case) -> Call:
         return call
     given = call.lead.qinfo if isinstance(call.lead, QArray) else QuantInfo(1.0)
     draw = replace(draw, dtype=operator.output_dtype(program.dtype, attrs))
-    qinfo = fitted_qinfo(case.fill.name, operator.real_result(call), given, draw)
-    return call.with_attrs(out_qinfo=qinfo)
+    real = operator.real_result(call)
+    if not (program.per_channel and operator.per_axis):
+        return call.with_attrs(out_qinfo=fitted_qinfo(case.fill.name, real, given, draw))
+    channels = np.moveaxis(real, attrs["axis"], 0)
+    fitted = [fitted_qinfo(case.fill.name, np.ravel(each), given, draw) for each in channels]
+    return call.with_attrs(out_qinfo=stacked(fitted))
+
+
+def stacked(qinfos: list[QuantInfo]) -> QuantInfo:
+    return QuantInfo([each.scale for each in qinfos], [each.zero_point for each in qinfos])
 
 
 def _follow_recipe(

@@ -86,7 +86,7 @@ def _zeroed(call: Call, position: int, part: slice) -> Iterator[Call]:
     tensor = call.inputs[position]
     values = np.array(values_of(tensor), order="C")
     zero = (
-        np.clip(tensor.qinfo.zero_point, *code_range(values.dtype))
+        np.clip(np.min(tensor.qinfo.zero_point), *code_range(values.dtype))
         if isinstance(tensor, QArray)
         else 0
     )

@@ -51,7 +51,8 @@ def _generated_series(operator: Operator, interface: Interface, scope: Scope) ->
     drafts = _drafts(operator, interface, scope)
     for dtype in scope.dtypes:
         series = functools.partial(_series, operator, interface, scope, dtype)
-        suited = [d for d in drafts if dtype in QUANTIZED or d.sketch.needs != "per_channel"]
+        has_codes = dtype in QUANTIZED or operator.per_axis
+        suited = [d for d in drafts if has_codes or d.sketch.needs != "per_channel"]
         chosen = suited
         if scope.is_sampled(interface):
             turn, turns = operator.dtypes.index(dtype), len(operator.dtypes)

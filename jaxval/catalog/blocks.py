@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxval.core.attributes import spatial_axes
 from jaxval.core.call import Call, Shape
 from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
@@ -39,7 +41,8 @@ def sliced_channels(tensor: Any, axis: int, part: slice) -> Any:
     piece = sliced(tensor, axis, part)
     if not isinstance(tensor, QArray) or not tensor.qinfo.per_channel:
         return piece
-    return QArray(piece.values, QuantInfo(tensor.qinfo.scale[part], tensor.qinfo.zero_point))
+    scale, zero_point = np.broadcast_arrays(tensor.qinfo.scale, tensor.qinfo.zero_point)
+    return QArray(piece.values, QuantInfo(scale[part], zero_point[part]))
 
 
 def along(call: Call, pieces: int, axes: Mapping[int, int], output_axis: int) -> Iterator[Block]:

@@ -13,17 +13,20 @@ from jaxval.bounds.conversion import enclose_cast, enclose_dequantized, enclose_
 from jaxval.bounds.grid import ulp
 from jaxval.bounds.operands import operand
 from jaxval.cases.draw import Draw
-from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import common, unary
-from jaxval.catalog.record import Invalid, Operator, Sketch
-from jaxval.core.attributes import Choice, optional
-from jaxval.core.call import storage_of
+from jaxval.cases.generate import Request, stacked, tensor
+from jaxval.catalog import blocks, common, unary
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import Choice, optional, parse_int
+from jaxval.core.call import Call, storage_of
 from jaxval.core.dtypes import FLOATS, FORMATS, QUANTIZED
-from jaxval.core.quantized import QuantInfo
+from jaxval.core.errors import require
+from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference import conversion
+from jaxval.reference.quantization import real_values
 
 _PLAIN = (*FLOATS, "int32", "bool")
 _QINFO = {"out_qinfo": QuantInfo(0.5, 3)}
+_CHANNELS = (((6, 6, 6), 0), ((2, 5, 7, 3), 1), ((3, 261), -1), ((9, 9, 9), -2))
 # `fitted_qinfo` gives a meaning to the names that are no fills of floats.
 _QUANTIZE_FILLS = {
     "normal": "normal",
@@ -57,9 +60,67 @@ def _record(name: str, targets: tuple[str, ...], **changes: Any) -> Operator:
         "sketches": functools.partial(_sketches, targets),
         "variations": functools.partial(_variations, targets),
         "fills": common.by_dtype((), unary.CODE_FILLS),
-        "real_reference": lambda x, to: x.astype(np.float64),
+        "real_reference": lambda x, **attrs: x.astype(np.float64),
     }
     return unary.record(name, getattr(conversion, name), **fields | changes)
+
+
+def _per_axis_record(name: str, targets: tuple[str, ...], **changes: Any) -> Operator:
+    def sketches() -> Iterator[Sketch]:
+        yield from _sketches(targets)
+        for (shape, axis), to in zip(_CHANNELS, itertools.cycle(targets)):
+            yield Sketch((shape,), {"to": to, "axis": axis}, needs="per_channel")
+
+    def split(call: Call, pieces: int) -> Iterator[blocks.Block]:
+        return iter(()) if _qinfo(call).per_channel else blocks.elementwise(call, pieces)
+
+    parsers = {"to": Choice(*targets), "axis": parse_int(), "out_qinfo": _parse_any_qinfo}
+    return _record(
+        name,
+        targets,
+        attributes=parsers,
+        extras=("axis",),
+        per_axis=True,
+        check=_check_axis,
+        check_values=_check_channels,
+        sketches=sketches,
+        split=split,
+        **changes,
+    )
+
+
+def _parse_any_qinfo(argument: str, value: Any) -> QuantInfo:
+    require(isinstance(value, QuantInfo), f"{argument} must be a QuantInfo, got {value!r}")
+    return value
+
+
+def _qinfo(call: Call) -> QuantInfo:
+    return call.attrs.get("out_qinfo") or call.lead.qinfo
+
+
+def _check_axis(shapes: Shapes, attrs: Attrs) -> None:
+    if attrs["axis"] != -1:
+        common.require_axes("axis", [attrs["axis"]], shapes[0])
+
+
+def _check_channels(call: Call) -> None:
+    qinfo, (shape,), axis = _qinfo(call), call.shapes, call.attrs["axis"]
+    if qinfo.per_channel:
+        require(
+            shape and shape[axis] == len(qinfo.scale),
+            f"the scale has {len(qinfo.scale)} entries, not one for each index of axis {axis} "
+            f"of shape {shape}",
+        )
+
+
+def _dequantize_inputs(request: Request) -> tuple[Any]:
+    draw, axis = request.draw, request.attrs["axis"]
+    if not request.per_channel:
+        return (tensor(request.fill, draw),)
+    *others, count = np.moveaxis(np.empty(draw.shape, bool), axis, -1).shape
+    channels = [tensor(request.fill, replace(draw, shape=tuple(others))) for _ in range(count)]
+    values = np.stack([each.values for each in channels], axis)
+    return (QArray(values, stacked([each.qinfo for each in channels])),)
 
 
 def _quantize_inputs(request: Request) -> tuple[Any]:
@@ -101,7 +162,7 @@ def _cast_fills(dtype: str, attrs: dict[str, Any]) -> tuple[str, ...]:
 
 
 OPERATORS = [
-    _record(
+    _per_axis_record(
         "quantize",
         QUANTIZED,
         bound=lambda call, model: operand(call.inputs[0], model).enclosure(),
@@ -110,14 +171,18 @@ OPERATORS = [
             Invalid("out_qinfo", ((3,),)),
             Invalid("unknown to 'int8'", ((3,),), _QINFO | {"to": "int8"}),
             Invalid("x has dtype int32", ((3,),), _QINFO, "int32"),
+            Invalid("scale has 2 entries", ((2, 3),), {"out_qinfo": QuantInfo([1, 2], [0, 5])}),
+            Invalid("axis has 2", ((2, 3),), _QINFO | {"axis": 2}),
         ),
         fills=common.by_dtype(tuple(_QUANTIZE_FILLS)),
         inputs=_quantize_inputs,
     ),
-    _record(
+    _per_axis_record(
         "dequantize",
         FLOATS,
-        bound=lambda call, model: enclose_dequantized(*call.inputs),
+        bound=lambda call, model: enclose_dequantized(call.lead, call.attrs["axis"]),
+        dequantized=lambda call: (real_values(call.lead, call.attrs["axis"]),),
+        inputs=_dequantize_inputs,
         dtypes=QUANTIZED,
         invalid=(
             Invalid("x has dtype float32", ((3,),)),

@@ -97,6 +97,8 @@ class Operator:
     """The same for what shapes do not tell, such as an index out of range. Inputs may be traced."""
     channel_axis: Callable[[Attrs], int] | None = None
     """The axis of the second input along which its scale may vary."""
+    per_axis: bool = False
+    """Whether codes, going in or out, may have scales and zero points along `axis`."""
     invalid: tuple[Invalid, ...] = ()
 
     # How it is tested.
@@ -216,7 +218,8 @@ class Operator:
             return self.outputs(call)
         shape = self.output_shape(*call.shapes, **call.attrs)
         dtype = self.output_dtype(call.dtype, call.attrs)
-        return (OutputSpec(tuple(shape), dtype, self.output_qinfo(call)),)
+        axis = call.attrs["axis"] if self.per_axis else -1
+        return (OutputSpec(tuple(shape), dtype, self.output_qinfo(call), axis),)
 
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""
@@ -259,12 +262,13 @@ class Operator:
             )
             if dtype_of(tensor) not in (expected, seconds.get(position)) and not mixed:
                 raise UsageError(f"{name} must have dtype {expected}, got {dtype_of(tensor)}")
-            if isinstance(tensor, QArray) and tensor.qinfo.per_channel:
+            if isinstance(tensor, QArray) and tensor.qinfo.per_channel and not self.per_axis:
                 self._check_channels(name, tensor, position, call.attrs)
 
     def _check_channels(self, name: str, tensor: QArray, position: int, attrs: Attrs) -> None:
         if position != 1 or self.channel_axis is None:
             raise UsageError(f"{name} must have a single scale, not one for each channel")
+        require(not np.ndim(tensor.qinfo.zero_point), f"{name} must have a single zero point")
         axis, scales = self.channel_axis(attrs), len(tensor.qinfo.scale)
         require(
             tensor.ndim > 1 and -tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == scales,

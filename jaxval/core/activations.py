@@ -8,7 +8,7 @@ from jaxval.core.errors import choose, require
 
 Activation = str | tuple[str, float, float] | None
 
-# ACL's sixteen, with the (a, b) that a bare name stands for.
+# ACL's sixteen and the tanh form of gelu, with the (a, b) that a bare name stands for.
 DEFAULT_PARAMETERS = {
     "identity": (0.0, 0.0),
     "linear": (1.0, 0.0),
@@ -26,6 +26,7 @@ DEFAULT_PARAMETERS = {
     "hard_swish": (0.0, 0.0),
     "swish": (1.0, 0.0),
     "gelu": (0.0, 0.0),
+    "gelu_tanh": (0.0, 0.0),
 }
 
 
@@ -51,7 +52,7 @@ def parse_activation(argument: str, value: Any) -> Activation:
 
 
 def resolve_activation(activation: Activation) -> tuple[str, float, float]:
-    """Any form of activation as (name, a, b), with the name one of ACL's sixteen."""
+    """Any form of activation as (name, a, b), with the name a key of DEFAULT_PARAMETERS."""
     name = activation[0] if isinstance(activation, tuple) else activation or "identity"
     if name == "relu6":
         return "bounded_relu", 6.0, 0.0

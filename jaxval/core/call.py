@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxval.core.dtypes import STORAGE, numpy_dtype
-from jaxval.core.quantized import QuantInfo, dtype_of
+from jaxval.core.quantized import Affine, QuantInfo, dtype_of
 
 Shape = tuple[int, ...]
 
@@ -54,6 +54,12 @@ class OutputSpec(NamedTuple):
     shape: Shape
     dtype: str
     qinfo: QuantInfo | None = None
+    axis: int = -1
+    """Along which a per-channel `qinfo` runs."""
+
+    @property
+    def affine(self) -> Affine:
+        return self.qinfo.along(self.axis, len(self.shape)) if self.qinfo else Affine(1.0, 0)
 
     @property
     def storage(self) -> np.dtype[Any]:

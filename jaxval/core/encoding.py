@@ -12,7 +12,7 @@ from jaxval.core.quantized import QuantInfo
 def to_json(value: Any) -> Any:
     """Tuples become lists, a QuantInfo an object, and NaN or infinity a string."""
     if isinstance(value, QuantInfo):
-        return {"scale": np.asarray(value.scale).tolist(), "zero_point": value.zero_point}
+        return {name: np.asarray(part).tolist() for name, part in vars(value).items()}
     if isinstance(value, dict):
         return {name: to_json(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
@@ -48,7 +48,8 @@ def check_format(found: Any, newest: int, source: object) -> None:
 def compact(value: Any) -> str:
     """A value as it appears in a case id: `2x3`, or `0x1_2x2` for nested tuples."""
     if isinstance(value, QuantInfo):
-        return f"{value.scale:.9g}@{value.zero_point}"
+        pairs = np.broadcast(value.scale, value.zero_point)
+        return "_".join(f"{scale:.9g}@{zero_point}" for scale, zero_point in pairs)
     if isinstance(value, tuple):
         separator = "x" if all(type(item) is int for item in value) else "_"
         return separator.join(map(compact, value)) or "scalar"

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,18 @@ _QUANTIZED_NAMES = {STORAGE[name].name: name for name in QUANTIZED}
 _ZERO_POINT_LIMIT = 2**23
 
 
+class Affine(NamedTuple):
+    scale: Any
+    zero_point: Any
+
+
 @dataclass(frozen=True, eq=False)
 class QuantInfo:
     """real = scale * (code - zero_point).
 
     `scale` is rounded to float32. It reads back as a float, or as a 1-D array if it is given
-    per output channel. Inside a traced function both fields are tracers.
+    per channel. `zero_point` may then be such an array too. Inside a traced function both fields
+    are tracers.
     """
 
     scale: Any
@@ -31,7 +37,8 @@ class QuantInfo:
         if not _is_traced(self.scale):
             object.__setattr__(self, "scale", _checked_scale(self.scale))
         if not _is_traced(self.zero_point):
-            object.__setattr__(self, "zero_point", _checked_zero_point(self.zero_point))
+            zero_point = _checked_zero_point(self.zero_point, np.shape(self.scale))
+            object.__setattr__(self, "zero_point", zero_point)
 
     @property
     def per_channel(self) -> bool:
@@ -41,8 +48,15 @@ class QuantInfo:
     def is_traced(self) -> bool:
         return _is_traced(self.scale) or _is_traced(self.zero_point)
 
+    def along(self, axis: int, ndim: int) -> "Affine":
+        """The scale and the zero point, shaped to broadcast along one of `ndim` axes."""
+        shape = [-1 if i == axis % ndim else 1 for i in range(ndim)]
+        return Affine(
+            *(x.reshape(shape) if np.ndim(x) else x for x in (self.scale, self.zero_point))
+        )
+
     def _key(self) -> tuple[Any, ...]:
-        return tuple(np.ravel(self.scale).tolist()), int(self.zero_point)
+        return tuple(tuple(np.ravel(x).tolist()) for x in (self.scale, self.zero_point))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QuantInfo) and self._key() == other._key()
@@ -131,13 +145,18 @@ def _checked_scale(scale: Any) -> Any:
     return rounded if rounded.ndim else float(rounded)
 
 
-def _checked_zero_point(zero_point: Any) -> int:
+def _checked_zero_point(zero_point: Any, scales: tuple[int, ...]) -> Any:
+    """Zero points that are all the same read back as one integer."""
     array = np.asarray(zero_point)
-    if array.ndim or array.dtype.kind not in "iuf" or not float(array).is_integer():
-        raise UsageError(f"zero_point must be one integer, got {zero_point!r}")
-    if abs(int(array)) > _ZERO_POINT_LIMIT:
+    items = array.ravel().tolist()
+    is_real = array.shape in ((), scales) and array.dtype.kind in "iuf"
+    if not is_real or not all(float(item).is_integer() for item in items):
+        raise UsageError(
+            f"zero_point must be one integer, or one for each scale, got {zero_point!r}"
+        )
+    if max(map(abs, items)) > _ZERO_POINT_LIMIT:
         raise UsageError(f"zero_point must lie within ±{_ZERO_POINT_LIMIT}, got {zero_point!r}")
-    return int(array)
+    return int(items[0]) if min(items) == max(items) else array.astype(np.int32)
 
 
 def _is_traced(value: Any) -> bool:

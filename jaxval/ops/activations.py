@@ -33,6 +33,7 @@ _FUNCTIONS: dict[str, Callable[[jax.Array, float, float], jax.Array]] = {
     "hard_swish": lambda x, a, b: x * (jnp.clip(x + 3, 0, 6) / 6),
     "swish": lambda x, a, b: x * lax.logistic(a * x),
     "gelu": lambda x, a, b: x * (0.5 * _erfc(x * -math.sqrt(0.5))),
+    "gelu_tanh": lambda x, a, b: jax.nn.gelu(x, approximate=True),
 }
 
 

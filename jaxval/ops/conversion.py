@@ -9,24 +9,25 @@ from jax import lax
 from jaxval.core.dtypes import STORAGE
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.ops.jitted import jitted
-from jaxval.quant.affine import float32_codes, nearest_codes, real_values
+from jaxval.quant.affine import float32_codes, nearest_codes, real_values, spread
 from jaxval.quant.wide import widen
 
 __all__ = ["cast", "dequantize", "quantize", "requantize"]
 
 
 @jitted
-def quantize(x: Any, *, out_qinfo: QuantInfo, to: str = "qasymm8") -> jax.Array:
+def quantize(x: Any, *, out_qinfo: QuantInfo, to: str = "qasymm8", axis: int = -1) -> jax.Array:
     """As ONNX's QuantizeLinear: a float32 quotient, ties to even. NaN becomes the zero point."""
-    return float32_codes(widen(x), out_qinfo, STORAGE[to], "half_even")
+    return float32_codes(widen(x), out_qinfo, STORAGE[to], "half_even", axis)
 
 
 @jitted
-def dequantize(x: QArray, *, to: str = "float32") -> jax.Array:
+def dequantize(x: QArray, *, to: str = "float32", axis: int = -1) -> jax.Array:
     """scale * (code - zero_point), computed in float32."""
-    codes, zero_point, scale = (
-        lax.convert_element_type(part, np.float32)
-        for part in (x.values, x.qinfo.zero_point, x.qinfo.scale)
+    codes = lax.convert_element_type(x.values, np.float32)
+    zero_point, scale = (
+        spread(lax.convert_element_type(part, np.float32), x.shape, axis)
+        for part in (x.qinfo.zero_point, x.qinfo.scale)
     )
     return lax.convert_element_type((codes - zero_point) * scale, STORAGE[to])
 

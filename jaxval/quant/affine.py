@@ -51,24 +51,28 @@ def _dequantize(x: QArray, axis: int) -> jax.Array:
 
 def scale_along(qinfo: QuantInfo, shape: tuple[int, ...], axis: int = -1) -> jax.Array:
     """The scale in float64, shaped to broadcast against a tensor of `shape`."""
-    scale = widen(qinfo.scale)
-    if not qinfo.per_channel:
-        return scale
+    return spread(widen(qinfo.scale), shape, axis)
+
+
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Scales or zero points, along `axis` of `shape`. A single one stays as it is."""
+    if not vector.ndim:
+        return vector
     require(-len(shape) <= axis < len(shape), f"axis {axis} is out of range for shape {shape}")
     require(
-        scale.shape[0] == shape[axis],
-        f"scale has {scale.shape[0]} entries, but axis {axis} of shape {shape} has {shape[axis]}",
+        vector.shape[0] == shape[axis],
+        f"scale has {vector.shape[0]} entries, but axis {axis} of shape {shape} has {shape[axis]}",
     )
-    return lax.broadcast_in_dim(scale, shape, (axis % len(shape),))
+    return lax.broadcast_in_dim(vector, shape, (axis % len(shape),))
 
 
-def centered(x: QArray) -> jax.Array:
-    return lax.sub(widen(x.values), widen(x.qinfo.zero_point))
+def centered(x: QArray, axis: int = -1) -> jax.Array:
+    return lax.sub(widen(x.values), spread(widen(x.qinfo.zero_point), x.shape, axis))
 
 
 def real_values(x: QArray, axis: int = -1) -> jax.Array:
     """What the codes stand for, exactly."""
-    return lax.mul(centered(x), scale_along(x.qinfo, x.shape, axis))
+    return lax.mul(centered(x, axis), scale_along(x.qinfo, x.shape, axis))
 
 
 def float32_values(x: QArray, axis: int = -1) -> jax.Array:
@@ -85,7 +89,8 @@ def float32_codes(
     real: jax.Array, qinfo: QuantInfo, storage: Any, rounding: str = "half_away", axis: int = -1
 ) -> jax.Array:
     """The codes that a float32 quantization gives."""
-    return saturate(float32_steps(real, qinfo, rounding, axis), qinfo.zero_point, storage)
+    zero_point = spread(widen(qinfo.zero_point), real.shape, axis)
+    return saturate(float32_steps(real, qinfo, rounding, axis), zero_point, storage)
 
 
 def nearest_codes(real: jax.Array, qinfo: QuantInfo, storage: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxval.core.dtypes import QUANTIZED, STORAGE, code_range
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import QArray, QuantInfo, dtype_of
-from jaxval.quant.affine import dequantize, float32_steps, quantize
+from jaxval.quant.affine import dequantize, float32_steps, quantize, spread
 from jaxval.quant.wide import widen, with_64_bits
 
 
@@ -47,7 +47,8 @@ def _straight_through(
 @jax.jit(static_argnums=(2, 3, 4))
 @with_64_bits
 def _unsaturated(x: jax.Array, qinfo: QuantInfo, dtype: str, rounding: str, axis: int) -> jax.Array:
-    codes = float32_steps(widen(x), qinfo, rounding, axis) + widen(qinfo.zero_point)
+    zero_point = spread(widen(qinfo.zero_point), x.shape, axis)
+    codes = float32_steps(widen(x), qinfo, rounding, axis) + zero_point
     low, high = code_range(STORAGE[dtype])
     return (codes >= low) & (codes <= high)
 

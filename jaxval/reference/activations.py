@@ -37,6 +37,7 @@ _FORMULAS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
     "hard_swish": lambda x, a, b: x * (np.clip(x + 3, 0, 6) / 6),
     "swish": lambda x, a, b: x * _logistic(a * x),
     "gelu": lambda x, a, b: x * normal_cdf(x),
+    "gelu_tanh": lambda x, a, b: x * _logistic(np.sqrt(8 / np.pi) * x * (1 + 0.044715 * x * x)),
 }
 
 

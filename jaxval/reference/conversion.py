@@ -9,15 +9,16 @@ from jaxval.reference.quantization import offset_codes, real_values, to_codes
 
 
 @quietly
-def quantize(x: np.ndarray, *, out_qinfo: QuantInfo, to: str = "qasymm8") -> QArray:
+def quantize(x: np.ndarray, *, out_qinfo: QuantInfo, to: str = "qasymm8", axis: int = -1) -> QArray:
     """As ONNX's QuantizeLinear: a float32 quotient, ties to even. NaN becomes the zero point."""
-    steps = np.rint(np.asarray(x, np.float32) / np.float32(out_qinfo.scale))
-    return QArray(offset_codes(steps.astype(np.float64), out_qinfo, STORAGE[to]), out_qinfo)
+    affine = out_qinfo.along(axis, x.ndim)
+    steps = np.rint(np.asarray(x, np.float32) / np.float32(affine.scale))
+    return QArray(offset_codes(steps.astype(np.float64), affine, STORAGE[to]), out_qinfo)
 
 
-def dequantize(x: QArray, *, to: str = "float32") -> np.ndarray:
-    """What the codes stand for."""
-    return real_values(x)
+def dequantize(x: QArray, *, to: str = "float32", axis: int = -1) -> np.ndarray:
+    """What the codes stand for. Per-channel scales and zero points run along `axis`."""
+    return real_values(x, axis)
 
 
 def requantize(x: QArray, *, out_qinfo: QuantInfo, to: str | None = None) -> QArray:

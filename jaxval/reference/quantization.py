@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import Tensor, along, quietly, widened
+from jaxval.core.quantized import Affine, QArray, QuantInfo
+from jaxval.reference.arrays import Tensor, quietly, widened
 
 
 def centered(qarray: QArray) -> np.ndarray:
@@ -20,7 +20,8 @@ def centered(qarray: QArray) -> np.ndarray:
 
 def real_values(qarray: QArray, axis: int = -1) -> np.ndarray:
     """The exact values, as float64. Per-channel scales run along `axis`."""
-    return np.asarray(centered(qarray) * along(axis, qarray.qinfo.scale, qarray.ndim))
+    scale, zero_point = qarray.qinfo.along(axis, qarray.ndim)
+    return np.asarray(np.subtract(qarray.values, zero_point, dtype=np.float64) * scale)
 
 
 def real(tensor: Tensor) -> np.ndarray:
@@ -42,7 +43,7 @@ def round_half_away(x: np.ndarray) -> np.ndarray:
     return whole + np.copysign(np.abs(x - whole) >= 0.5, x)
 
 
-def offset_codes(steps: Any, qinfo: QuantInfo, storage_dtype: Any) -> np.ndarray:
+def offset_codes(steps: Any, qinfo: QuantInfo | Affine, storage_dtype: Any) -> np.ndarray:
     """The codes a whole number of `steps` from the zero point, clamped. NaN is no steps."""
     lowest, highest = code_range(storage_dtype)
     codes = np.where(np.isnan(steps), 0.0, steps) + qinfo.zero_point

@@ -246,7 +246,7 @@ def _truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
 
 def _code_truncation(whole: Any, about_zero_point: bool) -> Rounding:
     def rounding(codes: Enclosure, spec: OutputSpec) -> Enclosure:
-        origin = spec.qinfo.zero_point if spec.qinfo and about_zero_point else 0
+        origin = spec.affine.zero_point if about_zero_point else 0
         low, high = (whole(codes.value - origin + nudge) + origin for nudge in (-1e-3, 1e-3))
         nan = np.isnan(codes.value)
         return replace(codes, low=np.where(nan, -np.inf, low), high=np.where(nan, np.inf, high))

@@ -17,6 +17,7 @@ from jaxval.catalog import Operator
 from jaxval.core.call import OutputSpec
 from jaxval.core.case import IN_PLACE
 from jaxval.core.dtypes import is_float
+from jaxval.core.encoding import to_json
 from jaxval.core.quantized import QArray
 from jaxval.reproducer import kernels, runtime
 from jaxval.reproducer.kernels import KernelSource
@@ -166,8 +167,11 @@ def _contract(
         yield f"address({output}) != buffer", "the output is not in the first input's buffer"
     for i, spec in enumerate(specs if reason == "wrong qinfo" else ()):
         if spec.qinfo:
-            qinfo, wanted = f"outputs[{i}].qinfo", (spec.qinfo.scale, spec.qinfo.zero_point)
-            differs = f"(float(np.float32({qinfo}.scale)), {qinfo}.zero_point) != {wanted}"
+            qinfo, wanted = f"outputs[{i}].qinfo", tuple(to_json(spec.qinfo).values())
+            differs = (
+                f"(np.float32({qinfo}.scale).tolist(), np.int32({qinfo}.zero_point).tolist()) "
+                f"!= {wanted}"
+            )
             message = f"the output's scale and zero point are not {wanted}"
             yield f"hasattr(outputs[{i}], 'qinfo') and {differs}", message
     first = int(bool(case and case.program.mode == IN_PLACE))

@@ -75,7 +75,7 @@ def enclosures(
         codes = as_tuple(operator.reference(*call.inputs, **call.attrs))
         return [exactly(values_of(each)) for each in codes]
     reals = as_tuple(operator.bound(call, model))
-    return [in_codes(real, spec.qinfo) if spec.qinfo else real for real, spec in zip(reals, specs)]
+    return [in_codes(real, spec.affine) if spec.qinfo else real for real, spec in zip(reals, specs)]
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

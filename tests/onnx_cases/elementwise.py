@@ -44,8 +44,8 @@ def _activation(name, alpha=0.0):
 
 
 def _gelu(node, x):
-    needs(node.take("approximate") == "tanh", "Gelu: tanh")
-    return call("activation", x, activation="gelu")
+    name = "gelu_tanh" if node.take("approximate") == "tanh" else "gelu"
+    return call("activation", x, activation=name)
 
 
 def _clip(node, x, low=None, high=None):
@@ -73,7 +73,6 @@ def _affine(node, codes, scale):
     needs(node.take("block_size"), "QuantizeLinear, DequantizeLinear: blocks")
     node.take("output_dtype")
     axis = node.take("axis", 1)
-    needs(scale.size > 1, "per axis")
     return {"axis": axis} if scale.size > 1 else {}
 
 
