@@ -78,11 +78,11 @@ class AuditTest(absltest.TestCase):
 
     def test_unknown_primitives_run_and_are_listed(self):
         def model(x, steps):
-            return jnp.linalg.cholesky(x)[:steps] + jax.random.normal(jax.random.key(0), (3,))
+            return lax.lgamma(x + 1)[:steps] + jax.random.normal(jax.random.key(0), (3,))
 
         audit = jaxval.audit(model, 4 * np.eye(3, dtype=np.float32), 2)
         audit.assert_ok()
-        self.assertRegex(str(audit), r"not judged: the primitive 'cholesky', from .*test_audit")
+        self.assertRegex(str(audit), r"not judged: the primitive 'lgamma', from .*test_audit")
         self.assertEqual(audit.output.shape, (2, 3))
 
     def test_nothing_judged_is_not_ok(self):

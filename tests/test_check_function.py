@@ -173,6 +173,16 @@ class InputsTest(parameterized.TestCase):
             self.assertTrue(mask.any(-1).all())
         self.assertIn(False, [mask.all() for *_, mask in calls])
 
+    def test_float64(self):
+        def squares(x, dtype=np.float64):
+            return (x * x).astype(dtype).sum(-1).astype(np.float64)
+
+        with jax.enable_x64():
+            for dtype in (np.float64, np.float32):
+                kernel = functools.partial(squares, dtype=dtype)
+                report = jaxval.check_function(kernel, squares, Input((4, 50), "float64"))
+                self.assertEqual(report.ok, dtype == np.float64)
+
     def test_seeds(self):
         first, again, other = (received(floats(9), seed=seed)[0][0] for seed in (1, 1, 2))
         np.testing.assert_array_equal(first, again)

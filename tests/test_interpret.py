@@ -293,6 +293,19 @@ class RangeTest(parameterized.TestCase):
             (enclosure,) = bounds(FUNCTIONS[name], *arrays)
             self.assertFalse(wrong(compiled(*arrays), enclosure).any(), edge)
 
+    @parameterized.parameters(
+        *("int_add", "int_div", "shift_right_arithmetic", "fmod", "arctan2", "float8_round_trip"),
+        *("top_k", "searchsorted", "conv_dilated", "max_gradient", "max_pool_gradient", "cond"),
+    )
+    def test_doubtful_operands_agree_with_xla_on_every_fill(self, name):
+        def spec(x, y, a, b):
+            # Without the barrier, top_k truncates a fused bfloat16 operand from JAX 0.11 on.
+            doubtful = lax.optimization_barrier(jnp.exp(a / 4) - b * b)
+            return FUNCTIONS[name](x, y), FUNCTIONS[name](doubtful, a * b)
+
+        described = [jaxval.Input(SHAPE, t) for t in ("float32", "bfloat16") for _ in "xy"]
+        jaxval.check_function(jax.jit(spec), spec, *described, opt_in="nonfinite").assert_ok()
+
     def test_an_overflow_on_the_way_does_not_spoil_the_result(self):
         (enclosure,) = bounds(lambda x: 1 / (1 + jnp.exp(-x)), np.float32([-100, -1000]))
         self.assertFalse(wrong(np.float32([0, 0]), enclosure).any())

@@ -60,10 +60,6 @@ def division_error(format: FloatFormat) -> float:
     return _DIVISION_UNITS * FLOAT32.unit + format.unit
 
 
-def negative(a: Ball) -> Ball:
-    return Ball(-a.value, a.radius)
-
-
 def add(a: Ball, b: Ball) -> Ball:
     return Ball(a.value + b.value, _both(a.radius, b.radius))
 
@@ -92,10 +88,6 @@ def divide(a: Ball, b: Ball, format: FloatFormat = FLOAT32) -> Ball:
     return mended(value, radius, a, b, signs_matter=True)
 
 
-def reciprocal(a: Ball) -> Ball:
-    return divide(Ball(np.float64(1)), a)
-
-
 def maximum(a: Ball, b: Ball) -> Ball:
     value = np.maximum(a.value, b.value)
     if a.radius is None and b.radius is None:
@@ -103,15 +95,6 @@ def maximum(a: Ball, b: Ball) -> Ball:
     # The top of either ball is the only thing that can lift the result, and its own can lower it.
     radius = np.fmax(radius_of(a) - (value - a.value), radius_of(b) - (value - b.value))
     return mended(value, np.maximum(radius, 0.0), a, b)
-
-
-def largest(a: Ball, reduce: Callable[[Array], Array]) -> Ball:
-    """The maximum that `reduce` takes, over axes or windows."""
-    value = reduce(a.value)
-    if a.radius is None:
-        return Ball(value)
-    radius = finite_only(reduce(a.value + a.radius) - value, value)
-    return Ball(value, _spoiled(radius, reduce, a))
 
 
 def exp(a: Ball, format: FloatFormat = FLOAT32) -> Ball:
@@ -142,7 +125,6 @@ def monotonic(function: Callable[[Array], Array], name: str, a: Ball) -> Ball:
 
 log = functools.partial(monotonic, np.log, "log")
 sqrt = functools.partial(monotonic, np.sqrt, "sqrt")
-rsqrt = functools.partial(monotonic, lambda x: 1 / np.sqrt(x), "rsqrt")
 
 
 def total(
@@ -256,7 +238,8 @@ def _summed(
     radius = summation_error(terms, accumulator, model)
     if not np.max(terms.magnitude, initial=0) + np.max(radius, initial=0) < accumulator.max:
         radius = np.where(terms.magnitude + radius < accumulator.max, radius, np.inf)
-    if len(operands) > 1 and np.any(terms.inherited) and not np.isfinite(value).all():
+    is_inexact = any(ball.radius is not None for ball in operands)
+    if len(operands) > 1 and is_inexact and not np.isfinite(value).all():
         # An infinite term may meet a factor that became zero, or changed its sign.
         radius = np.where(np.isinf(value), np.inf, radius)
     radius = _spoiled(radius, combine, *operands)

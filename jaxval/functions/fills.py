@@ -179,11 +179,11 @@ def _comb(draw: Draw, phase: int) -> np.ndarray:
     return ((position - shift) % pitch == 0) * draw.rng.uniform(11.5, 12.5, draw.shape)
 
 
-def _strewn(draw: Draw, per_line: float) -> np.ndarray:
-    """A mask with about so many elements along the longest axis, and at most half of any."""
+def _strewn(draw: Draw, per_line: float, background: float = 0.0) -> np.ndarray:
+    """About so many normal values along the longest axis, and at most half of any."""
     mask = draw.rng.random(draw.shape) < min(per_line / max(draw.shape), 0.5)
     mask.flat[[0, -1]] = True
-    return mask
+    return np.where(mask, _normal(draw), background)
 
 
 def _plateau(draw: Draw, format: FloatFormat) -> np.ndarray:
@@ -209,9 +209,9 @@ def _of(fill: Callable[[Draw], np.ndarray]) -> Callable[[Draw, FloatFormat], np.
 
 
 _FILLS: dict[str, Callable[[Draw, FloatFormat], np.ndarray]] = FILLS | {
-    "sparse": _of(lambda draw: _strewn(draw, 2) * _normal(draw)),
-    "thin": _of(lambda draw: _strewn(draw, 24) * _normal(draw)),
-    "spiky": _of(lambda draw: _strewn(draw, 2) * _normal(draw) * 48),
+    "sparse": _of(lambda draw: _strewn(draw, 2)),
+    "thin": _of(lambda draw: _strewn(draw, 24)),
+    "spiky": _of(lambda draw: 48 * _strewn(draw, 2)),
     "wide": _of(lambda draw: 128 * _normal(draw)),
     "faint": _of(lambda draw: _normal(draw) / 16),
     "small": _of(lambda draw: _normal(draw) * 2.0**-9),
@@ -221,7 +221,7 @@ _FILLS: dict[str, Callable[[Draw, FloatFormat], np.ndarray]] = FILLS | {
     "rows": _of(lambda draw: _normal(draw) + draw.rng.uniform(-150, 150, (*draw.shape[:-1], 1))),
     "scales": _of(lambda draw: draw.signs() * np.exp2(draw.rng.uniform(-20, 12, draw.shape))),
     "halves": _of(lambda draw: draw.rng.integers(-16, 17, draw.shape) / 2),
-    "islands": _of(lambda draw: np.where(_strewn(draw, 3), _normal(draw), -120.0)),
+    "islands": _of(lambda draw: _strewn(draw, 3, -120.0)),
     "plateau": _plateau,
     "far": _far,
     "ramp": _ramp,

@@ -12,7 +12,7 @@ from jaxval.bounds.operands import Ball, flushable
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError
 from jaxval.interpret import control
-from jaxval.interpret.blocks import blockwise
+from jaxval.interpret.blocks import blockwise, recycling
 from jaxval.interpret.chains import chained
 from jaxval.interpret.program import Program, Step, format_of
 from jaxval.interpret.rules import RULES
@@ -40,6 +40,7 @@ def unsupported(step: Step) -> str:
 
 
 @np.errstate(all="ignore")
+@recycling()
 def enclose(program: Program, inputs: Sequence[Any], context: Context) -> tuple[Enclosure, ...]:
     results = evaluate(chained(program), [given(x, context) for x in inputs], context)
     if any(step.name in FUNCTIONS for step in program.all_steps()):
@@ -104,9 +105,9 @@ def _within_a_budget(x: Value) -> Value:
 
     def on_block(part: Value) -> Value:
         least = finite_only(balls.relative_budget("log") * np.abs(part.value), part.value)
-        return part._replace(radius=np.maximum(part.radius, least * (part.radius > 0)))
+        return Value(np.maximum(part.radius, least * (part.radius > 0)))
 
-    return blockwise(on_block, [x], x.value.shape)
+    return x._replace(radius=blockwise(on_block, [x], x.value.shape).value)
 
 
 def _applies_function(step: Step) -> bool:

@@ -68,7 +68,7 @@ class Context:
         if x.is_exact and format == FLOAT32 and _fits_float32(x.value):
             return Value(x.value)
         ceiling = format.max / (self.headroom if format.max > 2.0**100 else 1)
-        if x.limits is None:
+        if x.limits is None and not has_no_infinity(format):
             ball = balls.rounded(x.ball, format, self.model)
             if np.max(ball.radius, initial=0) < ceiling * format.unit:
                 return Value(*ball)

@@ -153,7 +153,8 @@ def _remainder(step: Step, context: Context, a: Value, b: Value) -> Value:
     low, high = corners(lambda x, y: np.trunc(x / y), [a, b])
     near = radius_of(a.ball) + np.abs(low) * radius_of(b.ball)
     radius = np.where(low == high, near, 2 * (np.abs(b.value) + radius_of(b.ball)))
-    return Value(*balls.mended(value, radius, a.ball, b.ball))
+    radius = np.where(radius_of(b.ball) < np.abs(b.value), radius, np.inf)
+    return Value(*balls.mended(value, radius, a.ball, b.ball, signs_matter=True))
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -225,7 +226,7 @@ RULES: dict[str, Rule] = {
     "sub": _both(elementwise(lambda s, c, a, b: _add(s, c, a, negated(b))), np.subtract),
     "softmax_shift": _softmax_shift,
     "mul": _both(elementwise(_mul), np.multiply),
-    "div": by_kind(elementwise(_div), integer_rule(_quotient, lambda a, b: np.trunc(a / b))),
+    "div": by_kind(elementwise(_div), integer_rule(_quotient, lambda a, b: np.trunc(a / b), True)),
     "rem": by_kind(
         elementwise(_remainder), integer_rule(lambda a, b: np.where(b == 0, a, np.fmod(a, b)))
     ),
@@ -249,7 +250,8 @@ RULES: dict[str, Rule] = {
     "shift_right_logical": integer_rule(functools.partial(_shift_right, kind="u")),
     "shift_right_arithmetic": integer_rule(
         functools.partial(_shift_right, kind="i"),
-        lambda a, b: np.where(b < 0, np.nan, np.floor(a / 2**b)),
+        lambda a, b: np.floor(a / 2 ** np.where(b < 0, 64, np.minimum(b, 64))),
+        True,
     ),
     "population_count": integer_rule(lambda x: np.bitwise_count(_unsigned(x))),
     "clz": integer_rule(_leading_zeros),

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.core.dtypes import FLOAT32, FloatFormat
+from jaxval.bounds.operands import radius_of
+from jaxval.core.dtypes import FLOAT32, FloatFormat, code_range
 from jaxval.interpret.blocks import blockwise
 from jaxval.interpret.program import Step
 from jaxval.interpret.values import Context, Value, between, corners, unknown
@@ -31,8 +32,13 @@ def by_kind(on_floats: Rule, on_integers: Rule) -> Rule:
     return lambda step, *rest: (on_floats if step.is_float else on_integers)(step, *rest)
 
 
-def integer_rule(exact: Callable[..., Any], real: Callable[..., Any] | None = None) -> Rule:
-    """`exact` wraps as XLA does. `real` is the same on floats, if monotonic in each operand."""
+def integer_rule(
+    exact: Callable[..., Any], real: Callable[..., Any] | None = None, by_first_only: bool = False
+) -> Rule:
+    """`exact` wraps as XLA does. `real` is the same on floats, if monotonic in each operand.
+
+    With `by_first_only`, it is monotonic only for as long as the second operand is known.
+    """
 
     def rule(step: Step, context: Context, *operands: Value) -> Value:
         value = np.asarray(exact(*(x.value for x in operands))).astype(step.dtype, copy=False)
@@ -45,7 +51,9 @@ def integer_rule(exact: Callable[..., Any], real: Callable[..., Any] | None = No
             return unknown(value, doubtful)
         reals = [x._replace(value=x.value.astype(np.float64)) for x in operands]
         low, high = (np.where(doubtful, end, value) for end in corners(real, reals))
-        return between(value, low, high)
+        least, most = (0, 1) if step.dtype == bool else code_range(step.dtype)
+        lost = (low < least) | (high > most) | (by_first_only and radius_of(operands[1].ball) > 0)
+        return between(value, np.where(lost, np.nan, low), high)
 
     return elementwise(rule)
 

@@ -23,8 +23,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Rule:
         value, lost = compare(a.value, b.value), is_unknown(a) | is_unknown(b)
         if step.inputs[0] == step.inputs[1]:
             return truth(value, lost)
-        is_order = compare not in (np.equal, np.not_equal)
-        ties_open = context.open_ties and is_order and is_float(step.inputs[0].dtype)
+        ties_open = context.open_ties and is_float(step.inputs[0].dtype)
         if a.is_exact and b.is_exact and not ties_open:
             return Value(value)
         (a_low, a_high), (b_low, b_high) = ends(a), ends(b)

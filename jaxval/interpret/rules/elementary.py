@@ -137,7 +137,9 @@ def _atan2(step: Step, context: Context, y: Value, x: Value) -> Value:
     # The angle jumps across the negative axis.
     jumps = (moved >= distance) | ((x.value < 0) & (radius_of(y.ball) > np.abs(y.value)))
     turned = np.where(moved > 0, np.where(jumps, 2 * np.pi, moved / (distance - moved)), 0.0)
-    radius = turned + balls.relative_budget("atan2") * np.abs(value)
+    radius = np.where(moved < np.inf, turned, np.inf) + balls.relative_budget("atan2") * np.abs(
+        value
+    )
     return Value(*balls.mended(value, radius, x.ball, y.ball))
 
 
@@ -172,9 +174,9 @@ def _erf_slope(x: Array, y: Array) -> Array:
 _POSITIVE, _UNIT = (0.0, np.inf), (-1.0, 1.0)
 _FUNCTIONS = {
     "log": Function(np.log, domain=_POSITIVE),
-    "log2": Function(np.log2, domain=_POSITIVE),
+    "log2": Function(np.log2, roundings=2, domain=_POSITIVE),
     "log1p": Function(np.log1p, domain=(-1.0, np.inf)),
-    "log2p1": Function(lambda x: np.log1p(x) / _LN2, domain=(-1.0, np.inf)),
+    "log2p1": Function(lambda x: np.log1p(x) / _LN2, roundings=2, domain=(-1.0, np.inf)),
     "expm1": Function(np.expm1, exponent=1, roundings=4),
     "exp2m1": Function(lambda x: np.expm1(x * _LN2), exponent=_LN2, roundings=5),
     "sqrt": Function(np.sqrt, domain=_POSITIVE),

@@ -61,7 +61,8 @@ def _any_of(result: Value, x: Value, where: Any) -> Value:
     if not np.any(where):
         return result
     low, high = ends(x)
-    return hull(result, between(np.min(x.value), np.min(low) + 0.0, np.max(high) + 0.0, x), where)
+    limits = np.min(low) + 0.0, np.max(high) + 0.0
+    return hull(result, Value(limits[0], np.inf, limits=limits), where)
 
 
 def _gather(step: Step, context: Context, x: Value, indices: Value) -> Value:

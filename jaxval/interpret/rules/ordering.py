@@ -17,6 +17,11 @@ def contenders(x: Value, axes: Any, sign: int) -> Any:
     return ~(high < np.max(low, axes, keepdims=True, initial=-np.inf))
 
 
+def is_decided(x: Value, context: Context) -> bool:
+    """Whether the derivative of a maximum of `x` has just one place to go."""
+    return x.is_exact and not context.open_ties and not np.isnan(x.value).any()
+
+
 def _arg(sign: int) -> Rule:
     def rule(step: Step, context: Context, x: Value) -> Value:
         (axis,), x = step.params["axes"], settled_whole(x, context)
@@ -36,7 +41,7 @@ def _arg(sign: int) -> Rule:
 def _is_extreme(step: Step, context: Context, x: Value) -> Value:
     axes, sign, x = step.params["axes"], step.params["sign"], settled_whole(x, context)
     value = sign * x.value == np.max(sign * x.value, axes, keepdims=True)
-    if x.is_exact and not context.open_ties:
+    if is_decided(x, context):
         return Value(value)
     possible = contenders(x, axes, sign)
     return truth(value, possible & (possible.sum(axes, keepdims=True) > 1))
@@ -106,7 +111,9 @@ def _top_k(step: Step, context: Context, x: Value) -> list[Value]:
     key = settled_whole(x, context)
     positions = np.arange(x.value.shape[-1], dtype=step.outputs[1].dtype)[::-1]
     order = np.argsort(x.value, -1, kind="stable")
-    is_stable = step.params.get("is_stable", True)
+    # XLA ranks -0 below 0, where others call that a tie.
+    has_negative_zero = np.any((x.value == 0) & np.signbit(x.value))
+    is_stable = step.params.get("is_stable", True) and not has_negative_zero
     indices = _reordered(key, order, [Value(positions).spread(order.shape)], is_stable)
     tops = (each.map(lambda a: a[..., ::-1][..., :k]) for each in (_sorted_values(x), *indices))
     return [_from_last(each, axis) for each in tops]

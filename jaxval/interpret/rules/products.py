@@ -93,8 +93,18 @@ def _convolution(step: Step, context: Context, x: Value, w: Value) -> Value:
     result = _products(step, context, functools.partial(_correlate, step), x, w)
     if context.model.algorithm and step.is_float:
         result = _transformed(step, context, result, x.value, w.value)
-    result = result.spread(result.value.shape)
+    result = _open_over_padding(step, result, x, w).spread(result.value.shape)
     return result.map(lambda array: array.transpose(np.argsort(numbers.out_spec)))
+
+
+def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:
+    """A weight that is not finite may give NaN over the padding, or be skipped there."""
+    is_wild = ~np.isfinite(w.value + radius_of(w.ball)).all(tuple(range(1, w.value.ndim)))
+    if not is_wild.any():
+        return result
+    cells = _correlate(step, np.ones(x.value.shape), np.ones(w.value.shape))
+    lost = (cells < summed_terms(step)) & is_wild[(..., *[None] * (w.value.ndim - 2))]
+    return Value(result.value, np.where(lost, np.inf, radius_of(result.ball)), result.pending)
 
 
 def _correlate(step: Step, x: Any, w: Any) -> Any:

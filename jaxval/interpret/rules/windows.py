@@ -12,7 +12,7 @@ from jaxval.interpret.program import Step
 from jaxval.interpret.rules.common import Rule, settled_whole
 from jaxval.interpret.rules.indexing import scatter_add
 from jaxval.interpret.rules.movement import padded
-from jaxval.interpret.rules.ordering import contenders
+from jaxval.interpret.rules.ordering import contenders, is_decided
 from jaxval.interpret.rules.reductions import extreme_start, monotonic, summed
 from jaxval.interpret.values import Context, Value, combined, unknown
 
@@ -68,7 +68,7 @@ def _selection(step: Step, context: Context, x: Value) -> tuple[Any, Any, Any]:
     shape = step.inputs[1].shape
     positions = taps(np.arange(math.prod(shape)).reshape(shape), -1)
     chosen = np.arange(positions.shape[-1]) == np.argmax(sign * x.value, -1, keepdims=True)
-    possible = chosen if x.is_exact and not context.open_ties else contenders(x, -1, sign)
+    possible = chosen if is_decided(x, context) else contenders(x, -1, sign)
     return positions, chosen, possible & (positions >= 0)
 
 
@@ -76,7 +76,8 @@ def _select_and_scatter_add(step: Step, context: Context, source: Value, x: Valu
     positions, chosen, possible = _selection(step, context, x)
     source = settled_whole(source, context).map(lambda array: array[..., None])
     doubtful = possible.sum(-1, keepdims=True) > 1
-    radius = radius_of(source.ball) + np.abs(source.value) * doubtful
+    reach = np.where(np.isnan(source.value), np.inf, np.abs(source.value))
+    radius = radius_of(source.ball) + np.where(doubtful, reach, 0.0)
     updates = Value(np.where(chosen, source.value, 0.0), radius if np.any(radius) else None)
     updates = updates.spread(possible.shape).map(lambda array: array[possible])
     zeros = Value(np.zeros(x.value.size))
