@@ -95,8 +95,9 @@ def enclose_sum(
     finite = np.isfinite(total)
     signed = np.where(finite, total, 0.0)
     up, down = ((terms.magnitude + s) / 2 + radius >= accumulator.max for s in (signed, -signed))
-    # An infinite term meets an overflow of the other sign, or an operand that became zero.
-    spoiled = ~finite & ~(peak < accumulator.max) | (np.isinf(total) & np.any(terms.inherited))
+    # An infinite term meets an overflow of the other sign, or a factor that became zero.
+    may_vanish = terms.products and np.any(terms.inherited)
+    spoiled = ~finite & ~(peak < accumulator.max) | (np.isinf(total) & may_vanish)
     enclosure = around(total, radius).also(np.inf, np.inf, up & finite)
     return enclosure.also(-np.inf, -np.inf, down & finite).also_nan(up & down | spoiled)
 

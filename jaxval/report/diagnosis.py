@@ -1,6 +1,7 @@
 """Likely causes. One is named only if a kernel with that trait would give this very output."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -32,6 +33,9 @@ _HALF_ACCUMULATOR = (
     "as mixed_precision=False allows"
 )
 _CANCELLATION = "cancellation when the mean is large, as in a variance taken as E[x²] - E[x]²"
+_OF_PRECISION = ("mixed_precision", "arithmetic")
+# A float32 error of so few bounds does not come from a wrong attribute.
+_SUBTLE = 2**10
 # A few elements that are off by one may look truncated by chance.
 _EVIDENCE_OF_TRUNCATION = 16
 
@@ -44,13 +48,19 @@ class Evidence:
     model: Model
     wrong: int
     rerun: Rerun | None = None
+    share: float = math.inf
+    """The worst error over its bound. A finite one rules some suspects out at no cost."""
 
     def cause(self, among: frozenset[str] | None = None) -> str:
         """The first suspect that explains the outputs, if need be only `among` some."""
-        suspects = (*self._precise(), *self._attributes(), *self._loose())
+        is_subtle = self.share < _SUBTLE and self.call.dtype == "float32"
+        suspects = (*self._precise(), *(() if is_subtle else self._attributes()), *self._loose())
         with np.errstate(all="ignore"):
             tried = (pair for pair in suspects if among is None or pair[0] in among)
             return next((cause for cause, explains in tried if explains()), "")
+
+    def _is_within(self, share: float) -> bool:
+        return not share < self.share < math.inf
 
     def _fits(
         self, call: Call | None = None, model: Model | None = None, rounding: Rounding | None = None
@@ -77,7 +87,9 @@ class Evidence:
             yield "float16 subnormals are flushed to zero", self._flushes_halves
         if dtype in QUANTIZED:
             yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)
-        if self.wrong >= _EVIDENCE_OF_TRUNCATION and dtype != "float32":
+        # In a run, the other cases confirm or refute what a small output suggests.
+        is_telling = self.rerun or self.wrong >= _EVIDENCE_OF_TRUNCATION
+        if is_telling and dtype != "float32" and self._is_within(4):
             truncations = _CODE_TRUNCATIONS if dtype in QUANTIZED else (_truncated,)
             cause = "truncation: the result is rounded down or toward zero, not to nearest"
             yield cause, lambda: any(self._fits(rounding=each) for each in truncations)
@@ -102,7 +114,7 @@ class Evidence:
             )
             yield cause, as_if(exclude_padding=not excluded)
         for name, value in call.attrs.items():
-            if name in defaults and value != defaults[name] and name != "mixed_precision":
+            if name in defaults and value != defaults[name] and name not in _OF_PRECISION:
                 yield f"{name} is ignored", as_if(**{name: defaults[name]})
             if (
                 isinstance(value, tuple)
@@ -172,10 +184,12 @@ class Evidence:
         return self._fits(model=declared) and any(self._fits(rounded(each)) for each in roundings)
 
     def _loses_operand_bits(self, name: str, format: FloatFormat) -> bool:
-        is_sum = self.operator.terms(self.call.shapes, self.call.attrs) > 1
+        """Some operands only, or intermediate ones, are narrowed."""
         return (
-            is_sum
+            len(self.call.inputs) > 1
+            and self.operator.terms(self.call.shapes, self.call.attrs) > 1
             and self._fits(model=replace(self.model, operands=name))
+            and self.relative_error() > format.unit / 32
             and self._is_noise(format)
         )
 

@@ -23,8 +23,9 @@ class Report(Overview):
         shrink: CaseMaker,
         unshrunk: CaseMaker | None = None,
     ) -> None:
-        self.results = list(results)
-        super().__init__(header, Summary.of(self.results, header), shrink, unshrunk)
+        results = list(results)
+        super().__init__(header, Summary.of(results, header), shrink, unshrunk)
+        self.results = list(map(self.summary.vetted, results))
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> "Report":

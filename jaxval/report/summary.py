@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxval.core.dtypes import FLOATS, QUANTIZED
@@ -11,6 +11,7 @@ from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES,
 from jaxval.runner.known import KnownFailure, KnownIndex
 
 _EXAMPLES = 10
+_TELLING_SHARE = 1 / 4
 _DTYPES = (*FLOATS, *QUANTIZED, "int32")
 
 
@@ -72,33 +73,39 @@ class Tally:
         return ", ".join(parts) or "no results"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Group:
     """The failures of one operator that have the same reason and likely cause."""
 
     leader: Result
     """The plainest of them."""
-    count: int = 0
-    dtypes: set[str] = field(default_factory=set)
-    shared: set[tuple[str, Any]] | None = None
+    count: int
+    dtypes: set[str]
+    shared: set[tuple[str, Any]]
     """What all of their cases have in common."""
-    examples: list[str] = field(default_factory=list)
+    examples: list[str]
     """The first few ids."""
-    pictured: Result | None = None
+    pictured: Result | None
     """The one whose picture shows most. The plainest is often too small to show anything."""
 
-    def add(self, result: Result) -> None:
-        self.count += 1
-        self.dtypes.add(result.dtype)
-        self.examples = sorted([*self.examples, result.id])[:_EXAMPLES]
-        self.leader = min(self.leader, result, key=_plainness)
-        if result.mismatch and result.mismatch.picture:
-            self.pictured = max(self.pictured or result, result, key=_clarity)
+    @classmethod
+    def of(cls, result: Result) -> "Group":
         traits = set()
         if result.case:
             attrs = result.case.program.attrs
             traits = {("fill", result.case.fill.name), *(a for a in attrs if a[0] != "out_qinfo")}
-        self.shared = traits if self.shared is None else self.shared & traits
+        pictured = result if result.mismatch and result.mismatch.picture else None
+        return cls(result, 1, {result.dtype}, traits, [result.id], pictured)
+
+    def merged(self, other: "Group") -> "Group":
+        return Group(
+            min(self.leader, other.leader, key=_plainness),
+            self.count + other.count,
+            self.dtypes | other.dtypes,
+            self.shared & other.shared,
+            sorted([*self.examples, *other.examples])[:_EXAMPLES],
+            max(filter(None, [self.pictured, other.pictured]), key=_clarity, default=None),
+        )
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -115,6 +122,10 @@ class Group:
         if not self.shared or self.count < 3:
             return ""
         return "all with " + ", ".join(sorted(f"{name}={compact(v)}" for name, v in self.shared))
+
+
+def _gather(groups: dict[tuple[str, ...], Group], key: tuple[str, ...], group: Group) -> None:
+    groups[key] = groups[key].merged(group) if key in groups else group
 
 
 def _plainness(result: Result) -> tuple[bool, int, str]:
@@ -146,7 +157,8 @@ class Summary:
         """By operator, layout and dtype."""
         self.notes: Counter[str] = Counter()
         """Remarks on the results that did not fail."""
-        self._groups: dict[tuple[str, str, str], Group] = {}
+        self._groups: dict[tuple[str, ...], Group] = {}
+        self._wrong: Counter[tuple[str, str]] = Counter()
         self._passed_ordinary = False
 
     @classmethod
@@ -164,17 +176,26 @@ class Summary:
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self._passed_ordinary |= result.status == PASS and result.ordinary
         if result.failed:
-            group = Group(result)
-            self._groups.setdefault(group.key, group).add(result)
+            group = Group.of(result)
+            _gather(self._groups, (*group.key, result.dtype), group)
+            self._wrong[result.op, result.dtype] += result.mismatch is not None
         else:
             self.notes.update(result.notes)
+
+    def vetted(self, result: Result) -> Result:
+        """`result`, less a cause that fits so few of the kernel's wrong outputs as to be chance."""
+        group = self._groups.get((result.op, result.reason, result.cause, result.dtype))
+        is_rare = group and group.count < _TELLING_SHARE * self._wrong[result.op, result.dtype]
+        return replace(result, cause="") if result.cause and is_rare else result
 
     @property
     def groups(self) -> list[Group]:
         """Those with a likely cause first, then the largest."""
-        return sorted(
-            self._groups.values(), key=lambda g: (not g.leader.cause, -g.count, g.leader.id)
-        )
+        merged: dict[tuple[str, ...], Group] = {}
+        for group in self._groups.values():
+            vetted = replace(group, leader=self.vetted(group.leader))
+            _gather(merged, vetted.key, vetted)
+        return sorted(merged.values(), key=lambda g: (not g.leader.cause, -g.count, g.leader.id))
 
     @property
     def stale(self) -> list[KnownFailure]:

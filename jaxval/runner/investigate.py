@@ -15,7 +15,7 @@ from jaxval.core.result import Result
 from jaxval.reproducer.choice import tested_script, untested_script
 from jaxval.runner.examine import as_tuple
 from jaxval.runner.judge import pending
-from jaxval.runner.session import Session, Trial
+from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
 from jaxval.targets.device import Device
 from jaxval.targets.direct import Target
@@ -77,7 +77,7 @@ def attempt(session: Session, original: Result, call: Call) -> tuple[Result, Any
     """Runs `call` in the way that the case of `original` was run."""
     assert original.case
     blank = replace(pending(session.operators[original.op], original.case), ordinary=True)
-    return Trial(session, original.case.program).attempt(blank, call, bool(original.cause))
+    return session.trial(original.case.program).attempt(blank, call, bool(original.cause))
 
 
 def _last_words(result: Result) -> str:

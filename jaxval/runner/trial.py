@@ -1,0 +1,113 @@
+"""Runs one program on its own, and finds the likely cause of what goes wrong."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jaxval.core.call import Call
+from jaxval.core.case import CALL, IN_PLACE, Case, Program
+from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.errors import Violation
+from jaxval.core.result import ERROR, UNSUPPORTED, Result
+from jaxval.report.diagnosis import Evidence
+from jaxval.runner.examine import Arrays
+from jaxval.runner.judge import checked_arrays, from_exception, judge, pending
+from jaxval.runner.matching import Matcher
+from jaxval.runner.settings import Settings
+from jaxval.targets.direct import Target, call_directly
+
+Run = Callable[[Call], Any]
+KERNEL_ERRORS = (Exception, SystemExit)
+# Which of a program's failures, if it is small or large, get a search through every cause. The
+# others try only the causes that were found.
+_SEARCHED, _LARGE = ((1, 4), (1,)), 20_000
+
+
+class Trial:
+    """One program on its own. It is compiled when first needed, and then only once."""
+
+    def __init__(self, settings: Settings, target: Target, program: Program) -> None:
+        self._settings, self._target, self._program = settings, target, program
+        self.operator = self._target.operator
+        self._compiled: Run | BaseException | None = None
+        self._causes: set[str] = set()
+        self._failures = 0
+
+    def result(self, case: Case, call: Call, packed: Any, matcher: Matcher) -> Result:
+        result, output = self._packed_or_alone(pending(self.operator, case), call, packed)
+        if self._target.interface.own:
+            return result
+        return matcher.marked(result, self.operator, call, output)
+
+    def _packed_or_alone(self, blank: Result, call: Call, packed: Any) -> tuple[Result, Any]:
+        """The verdict on the output from a pack. Without one, or if that fails, it runs alone."""
+        if packed is None:
+            return self.attempt(blank, call)
+        in_pack = judge(blank, self.operator, call, packed, self._settings.model)
+        if not in_pack.failed:
+            return in_pack, packed
+        alone, output = self.attempt(blank, call)
+        differs = in_pack.digest != alone.digest or not alone.failed
+        summary = str(in_pack.mismatch or in_pack.detail).replace("\n", "; ")
+        note = f"in a pack: {in_pack.status}{f' ({summary})' * differs}; alone: {alone.status}"
+        return replace(alone, notes=(*alone.notes, note)), output
+
+    def attempt(self, blank: Result, call: Call, diagnose: bool = True) -> tuple[Result, Any]:
+        """The result of `call`, and the output if there is one."""
+        try:
+            output = self._run(call)
+        except KERNEL_ERRORS as error:
+            return self._from_exception(blank, error), None
+        result = judge(blank, self.operator, call, output, self._settings.model)
+        if result.mismatch and diagnose:
+            result = replace(
+                result, cause=self._cause(call, output, result.mismatch.wrong, result.share)
+            )
+        return result, output
+
+    def _run(self, call: Call) -> Any:
+        mode = self._program.mode
+        if mode == CALL or self._target.device.library != "jax":
+            return call_directly(self._target, call, mode == IN_PLACE)
+        if self._compiled is None:
+            from jaxval.targets.compiled import compile_alone
+
+            try:
+                self._compiled = compile_alone(self._target, self._program, call)
+            except KERNEL_ERRORS as error:
+                self._compiled = error
+        if isinstance(self._compiled, BaseException):
+            raise self._compiled
+        return self._compiled(call)
+
+    def _from_exception(self, blank: Result, error: BaseException) -> Result:
+        result = from_exception(blank, error)
+        # Nobody asked for quantized dtypes, and this kernel has never heard of a QArray.
+        is_unasked = blank.dtype in QUANTIZED and not self._settings.dtypes
+        if (
+            result.status == ERROR
+            and is_unasked
+            and "QArray" in str(error)
+            and not self._target.interface.own
+        ):
+            return replace(blank, status=UNSUPPORTED, detail="the kernel does not take a QArray")
+        return result
+
+    def _cause(self, call: Call, output: Any, wrong: int, share: float) -> str:
+        specs = self.operator.output_specs(call)
+
+        def rerun(other: Call) -> Arrays | None:
+            try:
+                return checked_arrays(self._run(other), specs)
+            except (*KERNEL_ERRORS, Violation):
+                return None
+
+        # A kernel may hand back the same buffer on every call.
+        outputs = tuple(array.copy() for array in checked_arrays(output, specs))
+        evidence = Evidence(self.operator, call, outputs, self._settings.model, wrong, rerun, share)
+        cause = evidence.cause(frozenset(self._causes))
+        self._failures += 1
+        if not cause and self._failures in _SEARCHED[call.elements > _LARGE]:
+            cause = evidence.cause()
+        self._causes.add(cause)
+        return cause
