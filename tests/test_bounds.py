@@ -197,7 +197,8 @@ class RequantizationTest(parameterized.TestCase):
     def test_truncation_fails_and_is_named(self):
         results = list(self.results(lambda sums, m: np.floor(sums * np.float64(m))))
         self.assertEqual({result.status for result in results}, {"fail"})
-        self.assertGreater(sum("truncation" in result.cause for result in results), 50)
+        telling = [result for result in results if result.mismatch.wrong >= 16]
+        self.assertEqual({result.cause.partition(":")[0] for result in telling}, {"truncation"})
 
     def test_nan_may_be_any_code_but_infinity_saturates(self):
         x = QArray(np.uint8([0, 10, 200]), QuantInfo(0.5, 10))
