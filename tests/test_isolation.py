@@ -4,6 +4,7 @@ import ast
 
 from absl.testing import absltest, parameterized
 
+from jaxval.core import dtypes
 from tests import support
 
 WITHOUT_JAX = """
@@ -40,6 +41,10 @@ class IsolationTest(parameterized.TestCase):
     def test_the_reference_and_numpy_kernels_run_with_jax_blocked(self):
         done = support.python("-c", WITHOUT_JAX)
         self.assertEqual(done.stdout.split(), ["9", "24.0", "True"], done.stderr)
+
+    def test_the_formats_that_spare_an_import_are_the_real_ones(self):
+        for name, format in dtypes.FORMATS.items():
+            self.assertEqual(format, dtypes.float_format(dtypes.STORAGE[name]))
 
     def test_no_global_jax_setting_changes(self):
         done = support.python("-c", SETTINGS)

@@ -1,6 +1,7 @@
 """An operator registered from outside the package, through each way in."""
 
 import importlib.util
+import re
 import unittest
 from unittest import mock
 
@@ -93,7 +94,9 @@ class OwnOperatorTest(support.TestCase):
         done = cli("run", *selection, "--kernel", "mine:drops_the_tail", "--out", "out")
         self.assertEqual(done.returncode, 1, done.stderr)
         saved = next(p for p in (self.home / "out/failures").iterdir() if p.suffix != ".py")
-        self.assertEqual(cli("replay", saved).returncode, 1)
+        printed = re.search(r"replay: jaxval (.*)", done.stdout)[1].split()
+        self.assertEqual(support.cli(*printed, cwd=self.home).returncode, 1)
+        self.assertIn("with --load", support.cli("replay", saved).stderr)
         self.assertEqual(cli("replay", saved, "--kernel", "mine:right").returncode, 0)
 
     def test_a_module_that_registers_nothing_is_refused(self):

@@ -1,6 +1,7 @@
 """One record for each operator: reference, bound, attributes, cases."""
 
 import functools
+from collections.abc import Iterable
 from importlib import import_module
 
 from jaxval.catalog.record import Invalid, Operator, Sketch
@@ -13,7 +14,10 @@ __all__ = [
     "chains",
     "families",
     "is_builtin",
+    "load",
+    "load_options",
     "lookup",
+    "lookup_stored",
     "operators",
     "register",
 ]
@@ -36,6 +40,7 @@ _FAMILIES = (
     "conversion",
 )
 _registered: dict[str, Operator] = {}
+_sources: dict[str, str] = {}
 
 
 def families() -> dict[str, list[Operator]]:
@@ -83,3 +88,26 @@ def register(operator: Operator) -> Operator:
     require(operator.name not in _builtin(), f"{operator.name} is one of jaxval's own operators")
     _registered[operator.name] = operator
     return operator
+
+
+def load(module: str) -> None:
+    """Imports a module or a file for the operators that it registers."""
+    before = set(_registered)
+    import_module("jaxval.targets.interface").load_module(module)
+    require(_registered, f"{module} does not call jaxval.register")
+    _sources.update((name, module) for name in _registered if name not in before)
+
+
+def load_options(names: Iterable[str]) -> list[str]:
+    """The words by which another command finds these operators."""
+    modules = dict.fromkeys(_sources[name] for name in names if name in _sources)
+    return [word for module in modules for word in ("--load", module)]
+
+
+def lookup_stored(name: str) -> Operator:
+    """As `lookup`, for a name that a file holds, and that is therefore no typo."""
+    require(
+        _own(name) or name in _registered,
+        f"unknown operator {name!r}: name the module that registers it with --load",
+    )
+    return lookup(name)

@@ -57,10 +57,8 @@ Known = Annotated[
 def _load(modules: list[str] | None) -> None:
     for module in modules or ():
         from jaxval import catalog
-        from jaxval.targets.interface import load_module
 
-        load_module(module)
-        require("registered" in catalog.families(), f"{module} does not call jaxval.register")
+        catalog.load(module)
 
 
 Load = Annotated[

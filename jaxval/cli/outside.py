@@ -38,6 +38,7 @@ def export(
     load: options.Load = None,
 ) -> None:
     """Write cases as .npy files with a manifest, for a kernel outside Python."""
+    from jaxval import catalog
     from jaxval.outside.export import export_cases
     from jaxval.runner.settings import Settings
 
@@ -57,7 +58,8 @@ def export(
     supported = [name for name in options.names(attribute) if name != "none"]
     count = export_cases(destination, settings, supported if attribute else None, inputs)
     print(f"wrote {count:,} cases to {destination}. Put the outputs in {destination / 'outputs'},")
-    print(f"then run: {shlex.join(['jaxval', 'judge', str(destination)])}")
+    words = ["jaxval", "judge", str(destination), *catalog.load_options(settings.operators())]
+    print(f"then run: {shlex.join(words)}")
 
 
 def judge(

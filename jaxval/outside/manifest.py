@@ -91,7 +91,7 @@ def _entry(folder: Path, data: dict[str, Any]) -> Entry:
     for tensor in (*data["inputs"], *data["outputs"]):
         inside(folder, tensor["file"])
     outputs = tuple(tensor["file"] for tensor in data["outputs"])
-    operator, attrs = catalog.lookup(case.program.op), attributes_from_json(data["attrs"])
+    operator, attrs = catalog.lookup_stored(case.program.op), attributes_from_json(data["attrs"])
     return Entry(case, operator, attrs, tuple(data["inputs"]), outputs, data["checksum"])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxval import catalog
 from jaxval.cases.saved import SavedCase
 from jaxval.core.encoding import compact
 from jaxval.core.result import ERROR, FAIL, KNOWN, PASS, STATUSES
@@ -159,7 +160,7 @@ def group_text(failure: Failure, brief: bool = False) -> str:
 
 
 def replay_command(saved: SavedCase, path: Path) -> str:
-    words = ["jaxval", "replay", str(path)]
+    words = ["jaxval", "replay", str(path), *catalog.load_options([saved.result.op])]
     if saved.kernel and "<" not in saved.kernel and not saved.kernel.startswith("__main__:"):
         words += ["--kernel", saved.kernel]
     return shlex.join(words)

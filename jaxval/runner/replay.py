@@ -30,7 +30,7 @@ def replay_case(
 
         operator, kernel = revived(saved, kernel)
     else:
-        operator = catalog.lookup(original.op)
+        operator = catalog.lookup_stored(original.op)
     call = operator.bind(saved.call.inputs, saved.call.attrs)
     if kernel is None and (saved.kernel or original.case is None):
         require(
