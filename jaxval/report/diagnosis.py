@@ -28,6 +28,7 @@ _OPERANDS = {
     "tf32": "the operands are rounded to TF32; operands='tf32' declares that",
     "bfloat16": "the operands are rounded to bfloat16; operands='bfloat16' declares that",
 }
+_CLAMPED = "infinities are clamped to the largest finite value"
 _HALF_ACCUMULATOR = (
     "a half accumulator: sums are kept or rounded in the input's precision, "
     "as mixed_precision=False allows"
@@ -85,6 +86,8 @@ class Evidence:
             yield FLUSHED, lambda: self._fits(model=replace(self.model, subnormals="any"))
         if dtype == "float16" and self.wrong > 1:  # one zero may have any cause
             yield "float16 subnormals are flushed to zero", self._flushes_halves
+        if dtype in FORMATS and (np.abs(self.outputs[0]) == FORMATS[dtype].max).any():
+            yield _CLAMPED, lambda: self._fits(rounding=_clamped)
         if dtype in QUANTIZED:
             yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)
         # In a run, the other cases confirm or refute what a small output suggests.
@@ -256,6 +259,14 @@ def _truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
     beyond = np.abs(enclosure.value) > largest
     truncated = replace(enclosure, low=cut(enclosure.low), high=cut(enclosure.high))
     return truncated.also(enclosure.low, enclosure.high, beyond)
+
+
+def _clamped(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
+    largest = FORMATS[spec.dtype].max if spec.dtype in FORMATS else np.inf
+    for low, high, where in enclosure.spans:
+        enclosure = enclosure.also(largest, largest, where & (high > largest))
+        enclosure = enclosure.also(-largest, -largest, where & (low < -largest))
+    return enclosure
 
 
 def _code_truncation(whole: Any, about_zero_point: bool) -> Rounding:
