@@ -42,7 +42,10 @@ def double_rounding_slack(multiplier: Array) -> Array:
     return np.where(upper < 0.5, upper, np.where(lower < 0.5, lower, 0.0))
 
 
-def averaged_codes(mean: Enclosure, x: QArray, divisor: Array) -> Enclosure:
-    """`mean` of the values of `x`, for a kernel that may as well add up the raw codes."""
-    offset = REQUANTIZATION_ERROR * abs(x.qinfo.zero_point) * x.qinfo.scale
+def averaged_codes(mean: Enclosure, x: QArray, divisor: Array, copies: Array = 1) -> Enclosure:
+    """`mean` of the values of `x`, for a kernel that may as well add up the raw codes.
+
+    It then takes off `copies` of the zero point: one from a mean, one for each term from a sum.
+    """
+    offset = REQUANTIZATION_ERROR * copies * abs(x.qinfo.zero_point) * x.qinfo.scale
     return replace(mean.widened(lambda _: offset), multiplier=x.qinfo.scale / divisor)

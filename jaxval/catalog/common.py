@@ -115,15 +115,17 @@ def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape =
     x = call.inputs[0]
     if call.dtype == "int32":
         return exactly(add_up(x))
-    total, all_terms = 0.0, []
+    total, count, all_terms = 0.0, 0.0, []
     for part in reduced_parts(x, whole_axes):
         ball = operand(part, model)
         total = total + add_up(ball.value)
-        all_terms.append(terms_of(add_up, [ball], add_up(np.ones(part.shape))))
+        counted = add_up(np.ones(part.shape))
+        count = count + counted
+        all_terms.append(terms_of(add_up, [ball], counted))
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
     terms = functools.reduce(Terms.merged, all_terms)
     enclosure = enclose_sum(np.asarray(total), terms, format, model)
-    return averaged_codes(enclosure, x, 1) if isinstance(x, QArray) else enclosure
+    return averaged_codes(enclosure, x, 1, count) if isinstance(x, QArray) else enclosure
 
 
 def enclose_average(
