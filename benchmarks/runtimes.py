@@ -86,7 +86,7 @@ def draw(layer: Layer, arithmetic: str, storage: Any, turn: int) -> Call:
         return lowest + int(rng.integers(100, 156))
 
     def tensor(shape: tuple[int, ...], reach: int, qinfo: QuantInfo) -> QArray:
-        codes = lowest + 128 + rng.integers(-reach, reach, shape)
+        codes = lowest + 128 + rng.integers(1 - reach, reach, shape)
         return QArray(codes.astype(storage), qinfo)
 
     inputs: list[Any] = [
@@ -99,7 +99,7 @@ def draw(layer: Layer, arithmetic: str, storage: Any, turn: int) -> Call:
         # Small weights make the multiplier large. Without VNNI, ONNX Runtime is right to 7 bits.
         reach = int(rng.choice([2, 8, 64, 64 if arithmetic == "onnxruntime" else 128]))
         if storage == np.int8:
-            qinfo = QuantInfo(style(2 ** rng.uniform(-8, -7, channels)))
+            qinfo = QuantInfo(style(2 ** rng.uniform(-8, -7, channels if turn % 3 else None)))
         else:
             qinfo = QuantInfo(inputs[1].qinfo.scale, 128 + int(rng.integers(-1, 2)))
         bias = rng.integers(-50 * reach, 50 * reach, channels, np.int32)
