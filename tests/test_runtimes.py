@@ -38,11 +38,12 @@ class TargetTest(support.TestCase):
     @parameterized.parameters(*runtimes.TARGETS)
     def test_a_sample_of_the_suite_shows_only_the_known_deviations(self, target):
         self.runtime(target)
-        report = run_to_report(Settings(target=target, ops=LAYERS, shard=(1, 11)))
+        samples = (Settings(target=target, ops=(op,), shard=(1, 11)) for op in LAYERS)
         # Without VNNI, ONNX Runtime's products of signed weights saturate at 16 bits.
         results = [
             result
-            for result in report.results
+            for settings in samples
+            for result in run_to_report(settings).results
             if target != "onnxruntime" or result.op not in LAYERS[:2] or result.dtype == "float32"
         ]
         self.assertEmpty([r.id for r in results if r.failed and not is_deviation(target, r)])

@@ -71,10 +71,10 @@ class Result:
     layout: str = ""
     digest: str = ""
     """A checksum of the output's bits."""
-    arithmetics: tuple[str, ...] = ()
+    arithmetics: tuple[str, ...] = field(default=(), compare=False)
     """The named arithmetics that give these very codes, of those not `refuted`."""
-    refuted: tuple[str, ...] = ()
-    """Those that give other codes, here or in an earlier case of the same batch."""
+    refuted: tuple[str, ...] = field(default=(), compare=False)
+    """Those that give other codes, here or in an earlier case, after which they are not tried."""
     case: Case | None = field(default=None, repr=False)
 
     @property

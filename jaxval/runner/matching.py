@@ -14,13 +14,14 @@ from jaxval.runner.examine import blocks_of
 
 
 class Matcher:
-    """Drops an arithmetic once it is refuted for a dtype.
+    """Drops an arithmetic once it is refuted for an operator and a dtype.
 
-    One serves a batch, so that no result depends on how batches are shared out among workers.
+    One serves cases whose order is fixed: a whole run in one process, but in a worker one batch,
+    so that no result depends on how the batches are shared out.
     """
 
     def __init__(self) -> None:
-        self._refuted: set[tuple[str, str]] = set()
+        self._refuted: set[tuple[str, str, str]] = set()
 
     def marked(self, result: Result, operator: Operator, call: Call, output: Any) -> Result:
         """`result`, with its `arithmetics` and `refuted`, if its output was one of codes."""
@@ -28,14 +29,14 @@ class Matcher:
             return result
         matched, refuted = [], []
         for name in operator.arithmetics:
-            named = call.with_attrs(arithmetic=name)
+            named, key = call.with_attrs(arithmetic=name), (operator.name, call.dtype, name)
             if not _is_defined(operator, named):
                 continue
-            if (call.dtype, name) not in self._refuted and _gives(operator, named, output):
+            if key not in self._refuted and _gives(operator, named, output):
                 matched.append(name)
             else:
                 refuted.append(name)
-                self._refuted.add((call.dtype, name))
+                self._refuted.add(key)
         return replace(result, arithmetics=tuple(matched), refuted=tuple(refuted))
 
 

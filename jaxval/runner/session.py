@@ -74,13 +74,14 @@ class Session:
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""
+        matcher = Matcher()
         with self.caching(), ThreadPoolExecutor(threads) as pool:
             started = ((batch, self._starting(batch, pool)) for batch in batches)
             queue = list(itertools.islice(started, threads))
             while queue:
                 batch, prepared = queue.pop(0)
                 queue += itertools.islice(started, 1)
-                yield from self.judged(batch, prepared())
+                yield from self.judged(batch, prepared(), matcher=matcher)
 
     def _starting(self, batch: Batch, pool: ThreadPoolExecutor) -> Callable[[], Prepared]:
         return (
@@ -111,10 +112,14 @@ class Session:
         return prepared
 
     def judged(
-        self, batch: Batch, prepared: Prepared, starting: Callable[[int], None] = lambda index: None
+        self,
+        batch: Batch,
+        prepared: Prepared,
+        starting: Callable[[int], None] = lambda index: None,
+        matcher: Matcher | None = None,
     ) -> Iterator[Result]:
         """The results in order. `starting` is told the index of each case as it is taken up."""
-        indices, matcher = itertools.count(), Matcher()
+        indices, matcher = itertools.count(), matcher or Matcher()
         for program, cases in _by_program(batch).items():
             trial, held = self.trial(program), []
             for case in cases:
