@@ -1,5 +1,6 @@
 """The arguments of one call of an operator, and the description of what it returns."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,16 +20,16 @@ class Call:
     inputs: tuple[Any, ...]
     attrs: dict[str, Any]
 
-    @property
+    @functools.cached_property
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(tuple(tensor.shape) for tensor in self.inputs)
 
-    @property
+    @functools.cached_property
     def lead(self) -> Any:
         """The input that gives the call its dtype and quantization: the first that is no mask."""
         return next((x for x in self.inputs if dtype_of(x) != "bool"), self.inputs[0])
 
-    @property
+    @functools.cached_property
     def dtype(self) -> str:
         return dtype_of(self.lead)
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,8 @@ class Evidence:
     rerun: Rerun | None = None
     share: float = math.inf
     """The worst error over its bound. A finite one rules some suspects out at no cost."""
+    probes: dict[str, "Evidence | None"] = field(default_factory=dict)
+    """Shared by the fills of one program, which all get the same answer to a probe."""
 
     def cause(self, among: frozenset[str] | None = None) -> str:
         """The first suspect that explains the outputs, if need be only `among` some."""
@@ -92,7 +94,8 @@ class Evidence:
             yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)
         # In a run, the other cases confirm or refute what a small output suggests.
         is_telling = self.rerun or self.wrong >= _EVIDENCE_OF_TRUNCATION
-        if is_telling and dtype != "float32" and self._is_within(4):
+        is_rounded = dtype != "float32" and not self.call.attrs.get("arithmetic")
+        if is_telling and is_rounded and self._is_within(4):
             truncations = _CODE_TRUNCATIONS if dtype in QUANTIZED else (_truncated,)
             cause = "truncation: the result is rounded down or toward zero, not to nearest"
             yield cause, lambda: any(self._fits(rounding=each) for each in truncations)
@@ -199,31 +202,39 @@ class Evidence:
     def _needs_an_offset(self) -> bool:
         """Whether the errors go once the signs of the first input alternate along every axis."""
         signs = (-1.0) ** sum(np.indices(self.call.shapes[0], sparse=True))
-        call = self._with_floats(lambda x: np.abs(x) * signs, count=1)
-        outputs = self.rerun(call) if self.rerun else None
-        return bool(outputs and replace(self, call=call, outputs=outputs)._fits())
+        alternating = self._on(self._with_floats(lambda x: np.abs(x) * signs, count=1))
+        return bool(alternating and alternating._is_right)
 
     def _is_transform(self, name: str) -> bool:
-        declared = replace(self.model, algorithm=name)
-        if not self._fits(model=declared):
-            return False
         # A transform is inexact even on signs, which narrow operands or accumulators are not.
         on_signs = self._on_signs()
-        is_inexact = on_signs is None or not on_signs._fits()
-        is_small = all(each.relative_error() < 2**10 * FLOAT32.unit for each in (on_signs or self,))
-        return is_inexact and is_small
+        return (
+            not (on_signs and on_signs._is_right)
+            and self._fits(model=replace(self.model, algorithm=name))
+            and (on_signs or self).relative_error() < 2**10 * FLOAT32.unit
+        )
 
     def _is_noise(self, format: FloatFormat) -> bool:
         """Whether the errors come from rounding to `format`, which never touches a sum of signs."""
         on_signs = self._on_signs()
-        return on_signs._fits() if on_signs else self.relative_error() < 16 * format.unit
+        return on_signs._is_right if on_signs else self.relative_error() < 16 * format.unit
 
     def _on_signs(self) -> "Evidence | None":
         """What the kernel makes of inputs that are all ±1, if it can be run."""
-        rng = np.random.default_rng(0)
-        call = self._with_floats(lambda x: rng.choice([-1.0, 1.0], x.shape))
+        if "signs" not in self.probes:
+            rng = np.random.default_rng(0)
+            self.probes["signs"] = self._on(
+                self._with_floats(lambda x: rng.choice([-1.0, 1.0], x.shape))
+            )
+        return self.probes["signs"]
+
+    def _on(self, call: Call) -> "Evidence | None":
         outputs = self.rerun(call) if self.rerun else None
         return replace(self, call=call, outputs=outputs) if outputs else None
+
+    @functools.cached_property
+    def _is_right(self) -> bool:
+        return self._fits()
 
     def relative_error(self) -> float:
         specs = self.operator.output_specs(self.call)

@@ -123,7 +123,7 @@ def _grouped(listed: Iterable[Series]) -> Iterator[tuple[Series, ...]]:
             size = series.program.elements * len(series.fills)
             is_packed = series.program.mode != CALL and rank < 2
             # The three shapes of an export stay together.
-            most = _PROGRAMS_IN_A_BATCH - rank if is_packed else 4
+            most = _PROGRAMS_IN_A_BATCH - rank if is_packed else _PROGRAMS_IN_A_BATCH // 2
             if group and (len(group) >= most or elements + size > _ELEMENTS_IN_A_BATCH):
                 yield tuple(group)
                 group, elements = [], 0

@@ -15,7 +15,7 @@ from jaxval.report.diagnosis import agreed_causes
 from jaxval.runner.matching import Matcher
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
-from jaxval.runner.trial import KERNEL_ERRORS, Trial
+from jaxval.runner.trial import KERNEL_ERRORS, Leads, Trial
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
 from jaxval.targets.direct import Target
@@ -69,8 +69,8 @@ class Session:
         kernel = operator.kernel() if kernel is None else kernel
         return Target(operator, kernel, self.interfaces[op], self.device)
 
-    def trial(self, program: Program) -> Trial:
-        return Trial(self.settings, self.target(program.op), program)
+    def trial(self, program: Program, leads: Leads | None = None) -> Trial:
+        return Trial(self.settings, self.target(program.op), program, leads or Leads())
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""
@@ -119,9 +119,9 @@ class Session:
         matcher: Matcher | None = None,
     ) -> Iterator[Result]:
         """The results in order. `starting` is told the index of each case as it is taken up."""
-        indices, matcher = itertools.count(), matcher or Matcher()
+        indices, matcher, leads = itertools.count(), matcher or Matcher(), Leads()
         for program, cases in _by_program(batch).items():
-            trial, held = self.trial(program), []
+            trial, held = self.trial(program, leads), []
             for case in cases:
                 starting(next(indices))
                 call = prepared.calls.get(case) or make_call(trial.operator, case)

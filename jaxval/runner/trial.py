@@ -1,7 +1,7 @@
 """Runs one program on its own, and finds the likely cause of what goes wrong."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxval.core.call import Call
@@ -18,20 +18,28 @@ from jaxval.targets.direct import Target, call_directly
 
 Run = Callable[[Call], Any]
 KERNEL_ERRORS = (Exception, SystemExit)
-# Which of a program's failures, if it is small or large, get a search through every cause. The
-# others try only the causes that were found.
-_SEARCHED, _LARGE = ((1, 4), (1,)), 20_000
+# Which of a program's failures may get a search through every cause, and how many searches a batch
+# may waste. A large case counts for more.
+_SEARCHED, _WASTED_SEARCHES, _ELEMENTS_A_SEARCH = (1, 4), 4, 30_000
+
+
+@dataclass
+class Leads:
+    """The causes found in a batch, which its later failures try first."""
+
+    causes: set[str] = field(default_factory=set)
+    wasted: int = 0
 
 
 class Trial:
     """One program on its own. It is compiled when first needed, and then only once."""
 
-    def __init__(self, settings: Settings, target: Target, program: Program) -> None:
+    def __init__(self, settings: Settings, target: Target, program: Program, leads: Leads) -> None:
         self._settings, self._target, self._program = settings, target, program
         self.operator = self._target.operator
         self._compiled: Run | BaseException | None = None
-        self._causes: set[str] = set()
-        self._failures = 0
+        self._leads, self._failures = leads, 0
+        self._probes: dict[str, Evidence | None] = {}
 
     def result(self, case: Case, call: Call, packed: Any, matcher: Matcher) -> Result:
         result, output = self._packed_or_alone(pending(self.operator, case), call, packed)
@@ -104,10 +112,12 @@ class Trial:
 
         # A kernel may hand back the same buffer on every call.
         outputs = tuple(array.copy() for array in checked_arrays(output, specs))
-        evidence = Evidence(self.operator, call, outputs, self._settings.model, wrong, rerun, share)
-        cause = evidence.cause(frozenset(self._causes))
+        model, leads = self._settings.model, self._leads
+        evidence = Evidence(self.operator, call, outputs, model, wrong, rerun, share, self._probes)
+        cause = evidence.cause(frozenset(leads.causes))
         self._failures += 1
-        if not cause and self._failures in _SEARCHED[call.elements > _LARGE]:
+        if not cause and self._failures in _SEARCHED and leads.wasted < _WASTED_SEARCHES:
             cause = evidence.cause()
-        self._causes.add(cause)
+            leads.wasted += 0 if cause else 1 + call.elements // _ELEMENTS_A_SEARCH
+        leads.causes.add(cause)
         return cause
