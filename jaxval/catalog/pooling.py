@@ -234,6 +234,7 @@ OPERATORS = [
         2,
         sketches=pooling_sketches.planes,
         arithmetics=ACL_ARITHMETICS + arithmetics.RUNTIME_ARITHMETICS,
+        alike=ACL_ARITHMETICS,
         check_values=arithmetics.check_pooled_quantization,
         extras=("dilation",),
     ),

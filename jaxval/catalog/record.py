@@ -91,6 +91,8 @@ class Operator:
     extras: tuple[str, ...] = ()
     """Attributes that most kernels lack: `**attrs` gets one only if it is not at its default."""
     arithmetics: tuple[str, ...] = ()
+    alike: tuple[str, ...] = ()
+    """Those of its arithmetics that give the same codes, so that one is computed for all."""
     check: Callable[[Shapes, Attrs], None] = lambda shapes, attrs: None
     """Raises a UsageError if shapes and attributes do not go together."""
     check_values: Callable[[Call], None] = lambda call: None

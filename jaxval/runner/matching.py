@@ -1,5 +1,6 @@
 """Which named arithmetics give the very codes that a kernel gave."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -28,11 +29,15 @@ class Matcher:
         if not result.digest or not operator.output_qinfo(call):
             return result
         matched, refuted = [], []
+        gives = functools.cache(
+            lambda name: _gives(operator, call.with_attrs(arithmetic=name), output)
+        )
         for name in operator.arithmetics:
-            named, key = call.with_attrs(arithmetic=name), (operator.name, call.dtype, name)
-            if not _is_defined(operator, named):
+            if not _is_defined(operator, call.with_attrs(arithmetic=name)):
                 continue
-            if key not in self._refuted and _gives(operator, named, output):
+            key = operator.name, call.dtype, name
+            stand_in = operator.alike[0] if name in operator.alike else name
+            if key not in self._refuted and gives(stand_in):
                 matched.append(name)
             else:
                 refuted.append(name)
