@@ -1,8 +1,8 @@
 """Counts the codes in which the `litert` and `onnxruntime` arithmetics miss the real runtimes.
 
-python -m benchmarks.runtimes [--outputs N] [--without-runtimes]
+python -m benchmarks.runtimes [--outputs N] [--against runtime|reference]
 
-Where a runtime is not installed, jaxval.ops is held against jaxval.reference alone.
+By default, on a GPU or where a runtime is missing, jaxval.ops is held against jaxval.reference.
 """
 
 import argparse
@@ -117,6 +117,11 @@ def calls(name: str, arithmetic: str) -> Iterator[tuple[str, Call]]:
         yield layer.op, draw(layer, arithmetic, storage, turn)
 
 
+def uses_runtime(target: str) -> bool:
+    """The runtimes run on the CPU, so on a GPU only our own operators are in question."""
+    return is_installed(target) and jax.default_backend() == "cpu"
+
+
 def count(name: str, arithmetic: str, outputs: int, with_runtime: bool) -> Counter[str]:
     """Unsaturated `outputs`, and by implementation the codes that differ, saturated or not."""
     counts = Counter[str]()
@@ -141,9 +146,12 @@ def count(name: str, arithmetic: str, outputs: int, with_runtime: bool) -> Count
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--outputs", type=int, default=10**6)
-    parser.add_argument("--without-runtimes", action="store_true")
+    parser.add_argument("--against", choices=("runtime", "reference"))
     arguments = parser.parse_args()
-    real = {a: is_installed(a) and not arguments.without_runtimes for a in RUNTIME_ARITHMETICS}
+    real = {
+        name: arguments.against == "runtime" if arguments.against else uses_runtime(name)
+        for name in RUNTIME_ARITHMETICS
+    }
     rows = list(itertools.product(RUNTIME_ARITHMETICS, LAYERS))
     print(f"jaxval.ops on {jax.devices()[0].device_kind}. Codes that differ:\n")
     print("| arithmetic | operator | against | unsaturated outputs | ops | reference | nearest |")

@@ -12,7 +12,7 @@ from jaxval import QArray, QuantInfo, ops, quant, reference
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.core.errors import UsageError
 from jaxval.report.report import Report
-from jaxval.targets.runtimes import is_installed, load_runtime
+from jaxval.targets.runtimes import load_runtime
 from tests import support
 
 
@@ -78,14 +78,14 @@ class CodesTest(parameterized.TestCase):
     @parameterized.named_parameters((name, *case) for name, case in WORKED.items())
     def test_worked_examples(self, op, inputs, attrs, expected):
         for arithmetic, wanted in zip(RUNTIME_ARITHMETICS, expected):
-            runtime = [load_runtime(arithmetic)] if is_installed(arithmetic) else []
+            runtime = [load_runtime(arithmetic)] if benchmark.uses_runtime(arithmetic) else []
             for side in (ops, reference, *runtime):
                 output = getattr(side, op)(*inputs, **attrs, arithmetic=arithmetic)
                 self.assertEqual(np.ravel(output.values).tolist(), wanted, (arithmetic, side))
 
     @parameterized.product(name=list(benchmark.LAYERS), arithmetic=RUNTIME_ARITHMETICS)
     def test_ops_reference_and_runtime_agree(self, name, arithmetic):
-        counts = benchmark.count(name, arithmetic, 200_000, is_installed(arithmetic))
+        counts = benchmark.count(name, arithmetic, 200_000, benchmark.uses_runtime(arithmetic))
         self.assertEqual((counts["ops"], counts["reference"]), (0, 0))
         if (arithmetic, name) != ("litert", "fully_connected"):
             self.assertGreater(counts["nearest"], 0, "the inputs tell no two schemes apart")

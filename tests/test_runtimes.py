@@ -7,6 +7,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxval
+from benchmarks.runtimes import uses_runtime
 from jaxval import QArray, QuantInfo
 from jaxval.api import run_to_report
 from jaxval.cases.generate import make_call
@@ -31,8 +32,8 @@ def is_deviation(target, result):
 
 class TargetTest(support.TestCase):
     def runtime(self, target):
-        if not runtimes.is_installed(target):
-            self.skipTest(f"{target} is not installed")
+        if not uses_runtime(target):
+            self.skipTest(f"{target} is not installed, or this is a run for the GPU")
         return runtimes.load_runtime(target)
 
     @parameterized.parameters(*runtimes.TARGETS)
@@ -67,6 +68,12 @@ class TargetTest(support.TestCase):
         report.assert_ok()
         self.assertEqual(report.arithmetics, ("onnxruntime",))
         self.assertRegex(str(report), r"^onnxruntime on .*\n.*onnxruntime \d")
+
+    def test_a_pinned_arithmetic_selects_the_operators_that_have_it(self):
+        self.runtime("litert")
+        settings = Settings(target="litert", pins={"arithmetic": "litert"})
+        chosen = [name for name, op in settings.operators().items() if settings.scopes(op)]
+        self.assertCountEqual(chosen, LAYERS)
 
     def test_a_failure_replays_with_the_command_that_is_printed(self):
         self.runtime("litert")

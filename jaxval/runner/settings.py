@@ -87,6 +87,11 @@ class Settings:
         """What is asked of one operator: a scope for each layout, or none if it is left out."""
         if any(name not in operator.attribute_names for name in self.pins):
             return []
+        named = self.pins.get("arithmetic")
+        if named not in operator.arithmetics and any(
+            named in other.arithmetics for other in self.operators().values()
+        ):
+            return []
         pins, usual = operator.parse(self.pins), operator.dtypes
         if self.target:
             runtime = load_runtime(self.target)
