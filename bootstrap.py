@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 COMMANDS = {
     "run": ([], ["-m", "jaxval", "run"]),
-    "test": (["test"], ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]),
+    "test": (["test"], ["-m", "pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]),
 }
 
 

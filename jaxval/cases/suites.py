@@ -53,22 +53,23 @@ def _generated_series(operator: Operator, interface: Interface, scope: Scope) ->
         series = functools.partial(_series, operator, interface, scope, dtype)
         has_codes = dtype in QUANTIZED or operator.per_axis
         suited = [d for d in drafts if has_codes or d.sketch.needs != "per_channel"]
-        chosen = suited
-        if scope.is_sampled(interface):
-            turn, turns = operator.dtypes.index(dtype), len(operator.dtypes)
-            chosen = [
-                draft
-                for draft in suited
-                if draft.place % turns == turn
-                or not draft.place
-                or draft.sketch.needs == "per_channel"
-            ]
+        turn, turns = operator.dtypes.index(dtype), len(operator.dtypes)
+        chosen = [
+            d for d in suited if d.place % turns == turn or not _takes_turns(d, interface, scope)
+        ]
         if interface.own and dtype in QUANTIZED and "arithmetic" not in scope.pins:
             chosen = list(_with_arithmetics(operator, chosen, scope.is_sampled(interface)))
         plain = (draft for draft in suited if not (draft.is_variation or draft.sketch.needs))
         yield from mode_series(
             operator, interface, scope, dtype, map(series, chosen), map(series, plain)
         )
+
+
+def _takes_turns(draft: _Draft, interface: Interface, scope: Scope) -> bool:
+    """Whether a program runs in one dtype only, as most of our own do, being so many."""
+    if draft.is_variation:
+        return interface.own
+    return scope.is_sampled(interface) and draft.place > 0 and draft.sketch.needs != "per_channel"
 
 
 def _with_arithmetics(operator: Operator, drafts: list[_Draft], instead: bool) -> Iterator[_Draft]:
