@@ -67,6 +67,16 @@ class CompilerTrapsTest(parameterized.TestCase):
         x = np.float32([1, np.nan, 2, 3]).reshape(1, 1, 1, 4, 1)
         self.assert_right("conv3d", x, np.ones((1, 1, 2, 1, 1), np.float32), dilation=(1, 1, 2))
 
+    def test_a_filter_larger_than_the_input_does_not_spread_nan(self):
+        x, w = np.float16([np.nan, 1]).reshape(1, 1, 1, 2), np.ones((2, 1, 2, 513), np.float16)
+        self.assert_right("conv2d", x, w, stride=(3, 1), padding=((0, 1), (2, 0)))
+
+    def test_a_filter_of_more_taps_than_float32_sums_exactly(self):
+        rng = np.random.default_rng(0)
+        shapes = (1, 133, 134, 1), (130, 130, 1, 2)
+        x, w = (QArray(rng.integers(-128, 128, shape, np.int8), QuantInfo(1.0)) for shape in shapes)
+        self.assert_right("conv2d", x, w, padding=((1, 0), (0, 2)), out_qinfo=QuantInfo(2e4))
+
     def test_a_float16_bias_keeps_minus_infinity(self):
         x = np.float16([-np.inf, 1, 1, 1]).reshape(1, 1, 1, 1, 4)
         w, bias = np.ones((3, 1, 3, 4, 4), np.float16), np.ones(4, np.float16)

@@ -105,7 +105,9 @@ def _convolve(
     x, w, bias = inputs
     if isinstance(x, QArray):
         total = correlation.of_codes(x, w)
-    elif bias is None and activation is None and x.dtype != np.float32:
+    elif (
+        bias is None and activation is None and x.dtype == jnp.bfloat16 and correlation.groups == 1
+    ):
         # cuDNN adds in float32 whatever the output, and is faster if it does the rounding.
         return lax.platform_dependent(
             cuda=lambda: correlation.of_floats(x, w, x.dtype),
@@ -114,7 +116,7 @@ def _convolve(
     else:
         total = correlation.of_floats(x, w, float_accumulator(x.dtype, mixed_precision))
     if values_of(x).dtype == np.float16:
-        # Fused with its bias, cuDNN's float16 convolution turns -inf into 0.
+        # Left to round to float16 itself, cuDNN turns -inf into 0.
         total = lax.optimization_barrier(total)
     return finish(total, inputs, correlation.channel_axis, activation, out_qinfo, arithmetic)
 

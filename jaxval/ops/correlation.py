@@ -36,6 +36,8 @@ class Correlation:
         for i, axis in enumerate(spatial_axes(self._weight_layout)):
             if self.dilation[i] > 1 and w.shape[axis] > 1:
                 return self._in_phases(x, w, accumulator, i, w.shape[axis])
+        if self._outgrows_input(x, w):
+            return self._padded_first(x, w, accumulator)
         return self._convolve(x, w, self.padding, full_precision(x.dtype), accumulator)
 
     def of_codes(self, x: QArray, w: QArray) -> jax.Array:
@@ -71,6 +73,22 @@ class Correlation:
             precision=precision,
             preferred_element_type=accumulator,
         )
+
+    def _outgrows_input(self, x: jax.Array, w: jax.Array) -> bool:
+        axes = zip(spatial_axes(self.layout), spatial_axes(self._weight_layout))
+        return any(isinstance(x.shape[i], int) and w.shape[j] > x.shape[i] for i, j in axes)
+
+    def _padded_first(self, x: jax.Array, w: jax.Array, accumulator: Any) -> jax.Array:
+        """XLA swaps a small input with its filter on the GPU, where its NaN then meets padding."""
+        widths = [(0, 0, 0)] * x.ndim
+        for i, axis in enumerate(spatial_axes(self.layout)):
+            widths[axis] = (
+                *self.padding[i],
+                self.input_dilation[i] - 1 if self.input_dilation else 0,
+            )
+        x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), widths))
+        plain = replace(self, input_dilation=None)
+        return plain._convolve(x, w, "VALID", full_precision(x.dtype), accumulator)
 
     def _in_phases(
         self, x: jax.Array, w: jax.Array, accumulator: Any, i: int, taps: int

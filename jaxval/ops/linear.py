@@ -16,8 +16,8 @@ from jaxval.ops.products import finish, full_precision, signed_codes
 
 __all__ = ["fully_connected", "matmul"]
 
-# On an H100, XLA doubles the result of an int8 product whose sums are much shorter.
-_FEWEST_INT8_TERMS = 32
+# A product of two int8 values is at most 2^14, so this many of them sum exactly in float32.
+_EXACT_TERMS = 2**10
 
 
 @jitted
@@ -62,6 +62,11 @@ def _sums(a: Any, b: Any, mixed_precision: bool) -> jax.Array:
     if isinstance(a, QArray):
         return _code_sums(a, b)
     accumulator = float_accumulator(a.dtype, mixed_precision)
+    is_row, is_column = a.shape[-2:-1] in ((), (1,)), b.ndim == 1 or b.shape[-1] == 1
+    if accumulator != a.dtype and (is_row or is_column):
+        # XLA makes this a plain reduction, and on the GPU rounds each product to the half type.
+        a, b = a.astype(accumulator), b.astype(accumulator)
+        a, b = (lax.optimization_barrier(a), b) if is_row else (a, lax.optimization_barrier(b))
     return jnp.matmul(a, b, precision=full_precision(a.dtype), preferred_element_type=accumulator)
 
 
@@ -80,14 +85,28 @@ def _code_sums(a: QArray, b: QArray) -> jax.Array:
     columns = jnp.sum(
         b_codes.astype(np.int32) - b_zero, -min(b.ndim, 2), np.int32, keepdims=are_matrices
     )
-    if not isinstance(a.shape[-1], int) or a.shape[-1] < _FEWEST_INT8_TERMS:
-        padded = _lengthened(a_codes, -1), _lengthened(b_codes, -min(b.ndim, 2))
-        a_codes, b_codes = lax.optimization_barrier(padded)
-    products = jnp.matmul(a_codes, b_codes, preferred_element_type=np.int32)
+    products = _int8_products(a_codes, b_codes)
     return products - b_zero * rows - a_zero * columns
 
 
-def _lengthened(codes: jax.Array, axis: int) -> jax.Array:
-    widths = [(0, 0, 0)] * codes.ndim
-    widths[axis] = 0, _FEWEST_INT8_TERMS, 0
-    return lax.pad(codes, np.int8(0), widths)
+def _int8_products(a: jax.Array, b: jax.Array) -> jax.Array:
+    """On an H100, XLA's int8 product doubles short or unaligned sums. Those go through float32."""
+    terms = a.shape[-1]
+    is_known = isinstance(terms, int)
+    if is_known and terms >= 256 and terms % 16 == 0:
+        return jnp.matmul(a, b, preferred_element_type=np.int32)
+    if is_known and terms <= _EXACT_TERMS:
+        return jnp.matmul(
+            *lax.optimization_barrier((a.astype(np.float32), b.astype(np.float32)))
+        ).astype(np.int32)
+    pieces = (terms + _EXACT_TERMS - 1) // _EXACT_TERMS
+    rows, columns = a if a.ndim > 1 else a[None], b.swapaxes(-1, -2) if b.ndim > 1 else b[None]
+
+    def in_pieces(x: jax.Array) -> jax.Array:
+        widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, pieces * _EXACT_TERMS - terms, 0)]
+        padded = lax.pad(x, np.int8(0), widths).astype(np.float32)
+        return lax.optimization_barrier(padded.reshape(*x.shape[:-1], pieces, _EXACT_TERMS))
+
+    sums = jnp.einsum("...mpk,...npk->...pmn", in_pieces(rows), in_pieces(columns))
+    total = jnp.sum(sums.astype(np.int32), -3, np.int32)
+    return jnp.squeeze(total, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])

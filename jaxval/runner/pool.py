@@ -140,6 +140,7 @@ class Pool:
         # Workers share the cores and the GPU's memory.
         shared = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "TF_CPP_MIN_LOG_LEVEL": "2",
             "OPENBLAS_NUM_THREADS": "1",
             "OMP_NUM_THREADS": "1",
         }
