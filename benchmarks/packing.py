@@ -22,6 +22,5 @@ if __name__ == "__main__":
         for field in ("status", "digest")
     )
     rescued = sum(any("in a pack" in note for note in result.notes) for result in packed.values())
-    print(
-        f"{len(packed)} cases: {verdicts} verdicts and {bits} outputs differ; {rescued} failed in a pack"
-    )
+    print(f"{len(packed)} cases: {verdicts} verdicts and {bits} outputs differ")
+    print(f"{rescued} cases failed in a pack")

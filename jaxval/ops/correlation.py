@@ -1,5 +1,6 @@
 """The sums of a convolution, over any number of spatial axes: in floats, or exactly in integers."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -61,18 +62,32 @@ class Correlation:
     def _convolve(
         self, x: jax.Array, w: jax.Array, padding: Any, precision: lax.Precision, accumulator: Any
     ) -> jax.Array:
-        return lax.conv_general_dilated(
-            x,
-            w,
-            self.stride,
-            padding,
-            lhs_dilation=self.input_dilation,
-            rhs_dilation=self.dilation,
-            feature_group_count=self.groups,
-            dimension_numbers=(self.layout, self._weight_layout, self.layout),
-            precision=precision,
-            preferred_element_type=accumulator,
-        )
+        def direct(layout: str, x: jax.Array, w: jax.Array) -> jax.Array:
+            ones = (1,) * (len(layout) - len(self.layout))
+            return lax.conv_general_dilated(
+                x,
+                w,
+                (*ones, *self.stride),
+                [(0, 0)] * len(ones) + list(padding),
+                lhs_dilation=self.input_dilation and (*ones, *self.input_dilation),
+                rhs_dilation=(*ones, *self.dilation),
+                feature_group_count=self.groups,
+                dimension_numbers=(layout, weight_layout(layout), layout),
+                precision=precision,
+                preferred_element_type=accumulator,
+            )
+
+        def as_volume(x: jax.Array, w: jax.Array) -> jax.Array:
+            depth = self.layout.index("H")
+            x, w = jnp.expand_dims(x, depth), jnp.expand_dims(w, self._weight_layout.index("H"))
+            return direct(self.layout.replace("H", "DH"), x, w).squeeze(depth)
+
+        as_given = functools.partial(direct, self.layout)
+        is_depthwise = self.groups > 1 and w.shape[self._weight_layout.index("I")] == 1
+        if "D" in self.layout or x.dtype != np.float32 or is_depthwise:
+            return as_given(x, w)
+        # In two dimensions the autotuner may pick cuDNN's FFT or Winograd, which are less exact.
+        return lax.platform_dependent(x, w, cuda=as_volume, default=as_given)
 
     def _outgrows_input(self, x: jax.Array, w: jax.Array) -> bool:
         axes = zip(spatial_axes(self.layout), spatial_axes(self._weight_layout))
@@ -88,7 +103,9 @@ class Correlation:
             )
         x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), widths))
         plain = replace(self, input_dilation=None)
-        return plain._convolve(x, w, "VALID", full_precision(x.dtype), accumulator)
+        return plain._convolve(
+            x, w, [(0, 0)] * len(self.stride), full_precision(x.dtype), accumulator
+        )
 
     def _in_phases(
         self, x: jax.Array, w: jax.Array, accumulator: Any, i: int, taps: int
