@@ -4,6 +4,7 @@ ONNX's expected output, the rounded reference and the operator's output must all
 jaxval's bound. The last two must also pass the case as ONNX judges it.
 """
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import jax
@@ -72,7 +73,10 @@ def rounded_reference(call):
     return tuple(values_of(y).astype(like.dtype) for y, like in zip(results, call.expected))
 
 
-@absltest.skipUnless(find_spec("onnx"), "needs the onnx extra")
+@absltest.skipUnless(
+    find_spec("onnx") and version("onnx").startswith("1.24."),
+    "needs the onnx extra: each release has its own cases and expected outputs",
+)
 class OnnxTest(parameterized.TestCase):
     def assert_pass(self, outputs):
         found = [

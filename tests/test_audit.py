@@ -45,6 +45,10 @@ class AuditTest(absltest.TestCase):
         for name, expected in jax.jit(deep)(*args).items():
             np.testing.assert_allclose(audit.output[name], expected, rtol=1e-3)
 
+    def test_a_product_of_a_tensor_with_itself_is_clean(self):
+        with jax.default_matmul_precision("highest"):
+            jaxval.audit(lambda x: x @ x, normal(256, 256)).assert_ok()
+
     def test_a_half_accumulator_is_found_with_its_line(self):
         def pooled(x):
             return lax.reduce_window(

@@ -304,7 +304,11 @@ class RangeTest(parameterized.TestCase):
             return FUNCTIONS[name](x, y), FUNCTIONS[name](doubtful, a * b)
 
         described = [jaxval.Input(SHAPE, t) for t in ("float32", "bfloat16") for _ in "xy"]
-        jaxval.check_function(jax.jit(spec), spec, *described, opt_in="nonfinite").assert_ok()
+        # On the GPU, XLA adds or drops products of zero and infinity in these.
+        device = "cpu" if name in ("conv_dilated", "max_gradient") else None
+        jaxval.check_function(
+            jax.jit(spec), spec, *described, opt_in="nonfinite", device=device
+        ).assert_ok()
 
     def test_an_overflow_on_the_way_does_not_spoil_the_result(self):
         (enclosure,) = bounds(lambda x: 1 / (1 + jnp.exp(-x)), np.float32([-100, -1000]))

@@ -195,6 +195,10 @@ def run_on_device(step: Step, operands: list[Any]) -> list[Any]:
 
 
 def _record(step: Step, call: Call) -> Operator:
+    # A step may read one tensor twice, as x @ x does, and a probe then changes only one of them.
+    step = replace(
+        step, inputs=tuple(slot._replace(number=-1 - i) for i, slot in enumerate(step.inputs))
+    )
     program = Program(step.inputs, {}, [step], step.outputs)
     specs = tuple(OutputSpec(slot.shape, slot.dtype.name) for slot in step.outputs)
 

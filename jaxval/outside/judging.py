@@ -60,7 +60,9 @@ class Judging:
         result = Matcher().marked(result, operator, call, output)
         if result.mismatch is None:
             return result
-        evidence = Evidence(operator, call, outputs, self._model, result.mismatch.wrong)
+        evidence = Evidence(
+            operator, call, outputs, self._model, result.mismatch.wrong, is_one_of_many=True
+        )
         return replace(
             result,
             detail=f"in {PurePosixPath(entry.outputs[0]).with_suffix('')}",

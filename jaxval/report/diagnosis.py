@@ -53,6 +53,8 @@ class Evidence:
     """The worst error over its bound. A finite one rules some suspects out at no cost."""
     probes: dict[str, "Evidence | None"] = field(default_factory=dict)
     """Shared by the fills of one program, which all get the same answer to a probe."""
+    is_one_of_many: bool = False
+    """In a run, the other cases confirm or refute what a small output suggests."""
 
     def cause(self, among: frozenset[str] | None = None) -> str:
         """The first suspect that explains the outputs, if need be only `among` some."""
@@ -92,8 +94,7 @@ class Evidence:
             yield _CLAMPED, lambda: self._fits(rounding=_clamped)
         if dtype in QUANTIZED:
             yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)
-        # In a run, the other cases confirm or refute what a small output suggests.
-        is_telling = self.rerun or self.wrong >= _EVIDENCE_OF_TRUNCATION
+        is_telling = self.is_one_of_many or self.wrong >= _EVIDENCE_OF_TRUNCATION
         is_rounded = dtype != "float32" and not self.call.attrs.get("arithmetic")
         if is_telling and is_rounded and self._is_within(4):
             truncations = _CODE_TRUNCATIONS if dtype in QUANTIZED else (_truncated,)

@@ -113,7 +113,17 @@ class Trial:
         # A kernel may hand back the same buffer on every call.
         outputs = tuple(array.copy() for array in checked_arrays(output, specs))
         model, leads = self._settings.model, self._leads
-        evidence = Evidence(self.operator, call, outputs, model, wrong, rerun, share, self._probes)
+        evidence = Evidence(
+            self.operator,
+            call,
+            outputs,
+            model,
+            wrong,
+            rerun,
+            share,
+            self._probes,
+            is_one_of_many=True,
+        )
         cause = evidence.cause(frozenset(leads.causes))
         self._failures += 1
         if not cause and self._failures in _SEARCHED and leads.wasted < _WASTED_SEARCHES:
