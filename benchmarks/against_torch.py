@@ -15,8 +15,6 @@ from jaxval.runner.settings import Settings
 from jaxval.targets.device import find_device
 from jaxval.targets.direct import to_device
 
-_SEEDS = 5
-
 
 def torch_conv3d(x, w, bias=None, *, stride, padding, dilation, layout, **unused):
     if layout == "NDHWC":
@@ -38,25 +36,15 @@ def torch_results(cases):
 
 
 def results_a_second():
-    """Both sides run the same cases once to warm up, and are timed on later seeds."""
-    settings = Settings(ops=("conv3d",), dtypes=FLOATS, pins={"activation": None})
+    """Each side runs the float cases of `full` twice, and is timed on the second."""
+    settings = Settings(ops=("conv3d",), dtypes=FLOATS, pins={"activation": None}, suite="full")
+    rates = []
     with IsolatedRun(settings) as run:
-        groups = run.plan.groups
-        batches = [
-            tuple(case for series in group for case in series.cases(seed))
-            for seed in range(1, _SEEDS + 1)
-            for group in groups
-        ]
-        cases = [case for batch in batches for case in batch]
-        rates = []
-        for warm_up, timed in (
-            (lambda: list(run.results(batches)), lambda: list(run.results(batches))),
-            (lambda: torch_results(run.plan.cases()), lambda: torch_results(cases)),
-        ):
-            warm_up()
+        for judge_all in (lambda: list(run.results()), lambda: torch_results(run.plan.cases())):
+            judge_all()
             started = time.perf_counter()
-            timed()
-            rates.append(len(cases) / (time.perf_counter() - started))
+            judge_all()
+            rates.append(run.plan.size / (time.perf_counter() - started))
     ours, theirs = rates
     print(f"results a second: jaxval {ours:.0f}, PyTorch {theirs:.0f}, {ours / theirs:.2f}x")
 

@@ -107,7 +107,10 @@ def score(name, seeds, harnesses):
                 raise
             return False  # the kernel raised, which fails any test
 
-    return {h: [seed for seed in seeds if accepts(h, seed) == bool(entry.kind)] for h in harnesses}
+    wrong = {h: [seed for seed in seeds if accepts(h, seed) == bool(entry.kind)] for h in harnesses}
+    if wrong.get("jaxval"):
+        print(f"jaxval misjudges {name} ({entry.kind or 'right'}) on {wrong['jaxval']}", flush=True)
+    return wrong
 
 
 def time_check(name):
@@ -127,9 +130,6 @@ def print_scores(names, scores, seeds):
         mean = len(faulty) - sum(map(len, faulty)) / len(seeds)
         always, alarms = faulty.count([]), len(right) - right.count([])
         print(f"| {harness} | {always} of {len(faulty)} | {mean:.1f} | {alarms} of {len(right)} |")
-    for name, each in zip(names, scores):
-        if each.get("jaxval"):
-            print(f"jaxval misjudges {name} ({ENTRIES[name].kind or 'right'}) on {each['jaxval']}")
 
 
 def print_times(names):

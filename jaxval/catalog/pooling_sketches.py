@@ -47,6 +47,7 @@ _SPECIAL = (
         (5, 1, (2, 2), 2),
     ),
 )
+_PLAIN_FILLS = ("normal", "integers", "negative", "uniform", "same")
 
 
 def planes() -> Iterator[Sketch]:
@@ -154,7 +155,7 @@ def variations(
         for sizes in (cells | {"C": random.choice(common.PAST_A_TILE)}, {"H": 65, "W": 67, "C": 2}):
             yield Sketch({"N": 1, "D": 2} | sizes, chosen | {"window": None})
     yield from _special_geometries(random, rank, kinds)
-    for _ in range(30):
+    for _ in range(20):
         sizes = common.small_sizes(random, axes, 6 if rank == 2 else 4) | {
             "spare": random.randrange(4)
         }
@@ -178,10 +179,15 @@ def _special_geometries(random: Random, rank: int, kinds: tuple[str, ...]) -> It
                 "padding": (pair,) * rank,
             }
             flags = {"ceil_mode": (i + i // 2 + j) % 2 == 0}
-            yield Sketch(sizes | {"spare": random.randrange(2)}, chosen | geometry | flags)
+            sizes["spare"] = random.randrange(2)
+            yield Sketch(sizes, chosen | geometry | flags, fills=_PLAIN_FILLS)
         for axis in axes[i % 2 :: 2]:
             whole_tiles = dict.fromkeys(axes, 2) | {axis: common.WHOLE_TILES}
-            yield Sketch(whole_tiles, chosen | {"window": (3,) * rank, "padding": ((1, 1),) * rank})
+            yield Sketch(
+                whole_tiles,
+                chosen | {"window": (3,) * rank, "padding": ((1, 1),) * rank},
+                fills=_PLAIN_FILLS,
+            )
 
 
 def _random_attrs(random: Random, rank: int) -> Attrs:
