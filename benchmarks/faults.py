@@ -36,11 +36,9 @@ def _settings(entry, seed, **changes):
 
 def jaxval_accepts(entry, seed):
     """Stops at the first failure, which settles the verdict."""
-    results = LocalRun(_settings(entry, seed)).results()
     passed = False
-    for result in results:
+    for result in LocalRun(_settings(entry, seed)).results():
         if result.failed:
-            results.close()
             return False
         passed |= result.status == "pass" and result.ordinary
     return passed
