@@ -144,7 +144,7 @@ def _as_float32(x: Any) -> jax.Array:
 
 
 def _nearest_mean(total: jax.Array, count: Any, x: QArray, out: QuantInfo) -> jax.Array:
-    return nearest_codes(total / widen(count) * widen(x.qinfo.scale), out, x.values.dtype)
+    return nearest_codes(total * (widen(x.qinfo.scale) / widen(count)), out, x.values.dtype)
 
 
 _MEANS_OF_SUMS = {None: _nearest_mean, "litert": litert.mean, "onnxruntime": onnxruntime.mean}

@@ -21,7 +21,9 @@ def pad(x: Any, *, padding: Padding, mode: str = "constant", value: float = 0.0)
     if mode != "constant":
         return jnp.pad(values_of(x), padding, mode) if padding else values_of(x)
     number = jnp.asarray(value, None if isinstance(x, QArray) else x.dtype)
-    return lax.pad(values_of(x), stored_like(x, number, None), [(*pair, 0) for pair in padding])
+    # Without the barrier, XLA quantizes the value again for each element.
+    fill = lax.optimization_barrier(stored_like(x, number, None))
+    return lax.pad(values_of(x), fill, [(*pair, 0) for pair in padding])
 
 
 @jitted
