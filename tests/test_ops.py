@@ -64,8 +64,10 @@ class CompilerTrapsTest(parameterized.TestCase):
         self.assert_right(op, x, **attrs)
 
     def test_dilation_does_not_spread_nan(self):
-        x = np.float32([1, np.nan, 2, 3]).reshape(1, 1, 1, 4, 1)
-        self.assert_right("conv3d", x, np.ones((1, 1, 2, 1, 1), np.float32), dilation=(1, 1, 2))
+        x, w = np.ones((1, 2, 1, 6, 1), np.float32), np.ones((2, 3, 4, 1, 5), np.float32)
+        x[0, 0, 0, 0] = np.nan
+        geometry = {"stride": (3, 2, 1), "padding": ((1, 0), (2, 1), (1, 3)), "dilation": (2, 1, 3)}
+        self.assert_right("conv3d", x, w, **geometry)
 
     def test_a_filter_larger_than_the_input_does_not_spread_nan(self):
         x, w = np.float16([np.nan, 1]).reshape(1, 1, 1, 2), np.ones((2, 1, 2, 513), np.float16)

@@ -149,7 +149,10 @@ def _ties(draw: Draw, format: FloatFormat) -> np.ndarray:
     """Halves and whole numbers, up to where the format has no fractions left."""
     whole = np.floor(np.exp2(draw.rng.uniform(-2, format.precision + 2, draw.shape)))
     halves = draw.rng.choice([0.5, 0.5, 0.5, 0.0], draw.shape)
-    return _nudged(draw, format, draw.signs() * (whole + halves))
+    values = _nudged(draw, format, draw.signs() * (whole + halves))
+    # A scalar loop over the last few elements may have a tie rule of its own.
+    values.flat[-3:] = -0.5, -1.5, 2.5
+    return values
 
 
 def _near_one(draw: Draw, format: FloatFormat) -> np.ndarray:
