@@ -9,10 +9,11 @@ from jax import lax
 
 from jaxval.core.dtypes import is_float
 from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.ops.accumulate import stored_like
 from jaxval.ops.elementwise import Function, in_float32, published
 from jaxval.ops.jitted import jitted
 from jaxval.quant import litert, onnxruntime
-from jaxval.quant.affine import nearest_codes, real_values
+from jaxval.quant.affine import real_values
 
 __all__ = [
     "add",
@@ -45,19 +46,13 @@ def _operands(*tensors: Any) -> list[jax.Array]:
     return jnp.broadcast_arrays(*(real_values(x) if isinstance(x, QArray) else x for x in tensors))
 
 
-def _like(first: Any, result: jax.Array, out_qinfo: QuantInfo | None) -> jax.Array:
-    if isinstance(first, QArray):
-        return nearest_codes(result, out_qinfo or first.qinfo, first.values.dtype)
-    return result
-
-
 def _binary(name: str, doc: str, function: Function) -> Callable[..., Any]:
     def operator(
         x: Any, y: Any, *, out_qinfo: QuantInfo | None = None, arithmetic: str | None = None
     ) -> jax.Array:
         if arithmetic is not None:
             return _NAMED[arithmetic][name](x, y, out_qinfo or x.qinfo)
-        return _like(x, function(*_operands(x, y)), out_qinfo)
+        return stored_like(x, function(*_operands(x, y)), out_qinfo)
 
     return published(operator, name, doc)
 
@@ -108,7 +103,7 @@ def squared_difference(
         return lax.square(lax.sub(x, y))
 
     chosen = in_float32(function) if mixed_precision else function
-    return _like(x, chosen(*_operands(x, y)), out_qinfo)
+    return stored_like(x, chosen(*_operands(x, y)), out_qinfo)
 
 
 @jitted
@@ -117,7 +112,7 @@ def prelu(
 ) -> jax.Array:
     """slope * x where x < 0, and x elsewhere. `slope` broadcasts to the shape of x."""
     values, slopes = _operands(x, slope)
-    return _like(x, lax.select(values < 0, lax.mul(slopes, values), values), out_qinfo)
+    return stored_like(x, lax.select(values < 0, lax.mul(slopes, values), values), out_qinfo)
 
 
 @jitted
@@ -130,4 +125,4 @@ def select(
     arithmetic: str | None = None,
 ) -> jax.Array:
     """x where the condition holds, and y elsewhere."""
-    return _like(x, lax.select(*_operands(condition, x, y)), out_qinfo)
+    return stored_like(x, lax.select(*_operands(condition, x, y)), out_qinfo)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.grid import FloatGrid, grid_of, ulp
+from jaxval.bounds.grid import ulp
 from jaxval.bounds.model import ALGORITHMS, OPERAND_FORMATS, Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.dtypes import FLOAT32, FORMATS, QUANTIZED, FloatFormat
 from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
+from jaxval.report import misrounding
 from jaxval.runner.examine import Arrays, Rounding, enclosures, examine
 from jaxval.runner.judge import FLUSHED
 
@@ -91,13 +92,18 @@ class Evidence:
         if dtype == "float16" and self.wrong > 1:  # one zero may have any cause
             yield "float16 subnormals are flushed to zero", self._flushes_halves
         if dtype in FORMATS and (np.abs(self.outputs[0]) == FORMATS[dtype].max).any():
-            yield _CLAMPED, lambda: self._fits(rounding=_clamped)
+            yield _CLAMPED, lambda: self._fits(rounding=misrounding.clamped)
         if dtype in QUANTIZED:
-            yield "codes wrap around instead of saturating", lambda: self._fits(rounding=_wrapped)
+            yield (
+                "codes wrap around instead of saturating",
+                lambda: self._fits(rounding=misrounding.wrapped),
+            )
         is_telling = self.is_one_of_many or self.wrong >= _EVIDENCE_OF_TRUNCATION
         is_rounded = dtype != "float32" and not self.call.attrs.get("arithmetic")
         if is_telling and is_rounded and self._is_within(4):
-            truncations = _CODE_TRUNCATIONS if dtype in QUANTIZED else (_truncated,)
+            truncations = (
+                misrounding.CODE_TRUNCATIONS if dtype in QUANTIZED else (misrounding.truncated,)
+            )
             cause = "truncation: the result is rounded down or toward zero, not to nearest"
             yield cause, lambda: any(self._fits(rounding=each) for each in truncations)
         if "epsilon" in self.call.attrs and dtype in FORMATS:
@@ -253,55 +259,3 @@ def agreed_causes(results: list[Result]) -> list[Result]:
     counts = Counter(result.cause for result in results if result.mismatch)
     doubted = {cause for cause, count in counts.items() if cause and count <= counts[""]}
     return [replace(r, cause="") if r.cause in doubted else r for r in results]
-
-
-def _truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
-    grid = grid_of(spec.storage)
-    if not isinstance(grid, FloatGrid):
-        return enclosure
-    largest = grid.format.max
-
-    def cut(x: np.ndarray) -> np.ndarray:
-        return np.where(
-            np.isfinite(x),
-            np.clip(np.trunc(x / grid.spacing(x)) * grid.spacing(x), -largest, largest),
-            x,
-        )
-
-    beyond = np.abs(enclosure.value) > largest
-    truncated = replace(enclosure, low=cut(enclosure.low), high=cut(enclosure.high))
-    return truncated.also(enclosure.low, enclosure.high, beyond)
-
-
-def _clamped(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
-    largest = FORMATS[spec.dtype].max if spec.dtype in FORMATS else np.inf
-    for low, high, where in enclosure.spans:
-        enclosure = enclosure.also(largest, largest, where & (high > largest))
-        enclosure = enclosure.also(-largest, -largest, where & (low < -largest))
-    return enclosure
-
-
-def _code_truncation(whole: Any, about_zero_point: bool) -> Rounding:
-    def rounding(codes: Enclosure, spec: OutputSpec) -> Enclosure:
-        origin = spec.affine.zero_point if about_zero_point else 0
-        low, high = (whole(codes.value - origin + nudge) + origin for nudge in (-1e-3, 1e-3))
-        nan = np.isnan(codes.value)
-        return replace(codes, low=np.where(nan, -np.inf, low), high=np.where(nan, np.inf, high))
-
-    return rounding
-
-
-_CODE_TRUNCATIONS = (
-    _code_truncation(np.floor, False),
-    _code_truncation(np.trunc, True),
-    _code_truncation(np.trunc, False),
-)
-
-
-def _wrapped(codes: Enclosure, spec: OutputSpec) -> Enclosure:
-    lowest = np.iinfo(spec.storage).min
-    wrapped = codes
-    for end in (codes.low, codes.high):
-        turns = 256 * np.floor((end - lowest + 0.5) / 256)
-        wrapped = wrapped.also(codes.low - turns, codes.high - turns, np.isfinite(end))
-    return wrapped

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from jaxval.cases.saved import SavedCase
 from jaxval.core.result import ERROR
 from jaxval.reproducer import kernels
@@ -61,7 +63,7 @@ def _fails_alike(text: str, saved: SavedCase) -> bool:
         path.write_text(text, "utf-8")
         arguments, sys.argv = sys.argv, [str(path)]
         try:
-            with contextlib.redirect_stdout(printed):
+            with contextlib.redirect_stdout(printed), np.errstate(all="ignore"):
                 runpy.run_path(str(path), run_name="__main__")
         except SystemExit as stop:
             count = f"{result.mismatch.wrong} of " if result.mismatch else ""
