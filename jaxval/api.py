@@ -57,7 +57,7 @@ def check(
         operands: "tf32" or "bfloat16", if the kernel narrows its operands on purpose.
         algorithm: "winograd" or "fft", if the kernel is such a convolution.
         device: "cpu" or "gpu". By default, the best one present.
-        opt_in: any of "empty", "per_channel", "always_per_channel", "any_zero_point",
+        opt_in: any of "empty", "per_channel", "always_per_channel",
             "in_place", "jit", "dynamic" and "runtime".
         known: a file of known failures, or a dict of their patterns and reasons.
         isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.

@@ -18,7 +18,6 @@ OPT_INS = (
     "empty",
     "per_channel",
     "always_per_channel",
-    "any_zero_point",
 )
 
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxval.cases.acl import acl_series
 from jaxval.cases.modes import mode_series
 from jaxval.cases.scope import Scope
@@ -154,9 +152,6 @@ def _series(
     names = list(operator.fills(dtype, draft.attrs))
     # A sketch that pins have stripped of its purpose keeps its choice of fills all the same.
     names = [name for name in names if name in draft.sketch.fills] or names
-    if not scope.allows("any_zero_point", interface) and _is_padded(draft.attrs):
-        # A kernel may pad with the zero point, which takes a code that stands for zero.
-        names = [name for name in names if name != "outside"]
     work = program.elements + math.prod(draft.output) * (2 + draft.terms // 32)
     leading = _LEADING_FILLS - scope.is_sampled(interface)
     count = max(_WORK[scope.suite] // work, leading) if work else 1
@@ -165,8 +160,3 @@ def _series(
     rest = names[leading:]
     turn = draft.place * (count - leading) % max(len(rest), 1)
     return Series(program, tuple(map(Fill, (names[:leading] + rest[turn:] + rest[:turn])[:count])))
-
-
-def _is_padded(attrs: Attrs) -> bool:
-    # A transposed convolution pads between the cells too.
-    return bool(np.any(attrs.get("padding", 0))) or "output_padding" in attrs

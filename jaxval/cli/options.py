@@ -40,8 +40,7 @@ OptIns = Annotated[
     Option(
         "--opt-in",
         metavar="NAME",
-        help="empty, per_channel, always_per_channel, any_zero_point, in_place, "
-        "jit, dynamic or runtime.",
+        help="empty, per_channel, always_per_channel, in_place, jit, dynamic or runtime.",
     ),
 ]
 Subnormals = Annotated[str, Option(help="any, or keep to fail a kernel that flushes them.")]
