@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import json
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -22,7 +25,7 @@ def measured_run(*arguments):
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(True))))
-        time.sleep(0.02)
+        time.sleep(0.02 if time.perf_counter() - started < 1 else 0.2)
     if process.returncode:
         sys.exit(f"jaxval {' '.join(arguments)} exited with {process.returncode}")
     return time.perf_counter() - started, peak
@@ -34,11 +37,13 @@ def start_up(selection):
 
 
 def suite_size(selection):
-    for size in (1, 10):
-        seconds, peak = measured_run(
-            "run", "--suite", "full", "--no-cache", "--size", str(size), *selection
-        )
-        print(f"full, size {size}: {seconds:.0f} s, {peak / _MEGABYTE:.0f} MB", flush=True)
+    """`--size` multiplies only the varied programs, so ten times the cases takes about 40."""
+    for size in (1, 40):
+        with tempfile.TemporaryDirectory() as folder:
+            options = "--suite", "full", "--no-cache", "--size", str(size), "--out", folder
+            seconds, peak = measured_run("run", *options, *selection)
+            cases = json.loads(Path(folder, "run.json").read_text())["cases"]
+        print(f"full, {cases} cases: {seconds:.0f} s, {peak / _MEGABYTE:.0f} MB", flush=True)
 
 
 def large_tensors(selection):
