@@ -37,7 +37,7 @@ def start_up(selection):
 
 
 def suite_size(selection):
-    """`--size` multiplies only the varied programs, so ten times the cases takes about 40."""
+    """`--size` multiplies only the varied programs, so ten times the programs takes about 40."""
     for size in (1, 40):
         with tempfile.TemporaryDirectory() as folder:
             options = "--suite", "full", "--no-cache", "--size", str(size), "--out", folder
