@@ -19,7 +19,7 @@ from jaxval.runner.matching import Matcher
 from jaxval.runner.run import IsolatedRun, LocalRun
 from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings, settings_from_keywords
 from jaxval.targets.direct import fetch
-from jaxval.targets.interface import Kernel
+from jaxval.targets.naming import Kernel
 
 _LARGEST_DIAGNOSED = 2**22
 

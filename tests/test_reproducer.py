@@ -19,7 +19,7 @@ from jaxval.runner.judge import pending
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.targets.interface import load_kernel
+from jaxval.targets.naming import load_kernel
 
 WITHOUT_JAXVAL = (
     "import runpy, sys; sys.modules['jaxval'] = None; del sys.argv[0]; "
@@ -183,7 +183,7 @@ class ReproducerTest(parameterized.TestCase):
             session.settings,
             pending(operator, case),
             session.interfaces["pool2d"],
-            session.environment(),
+            session.environment,
         )
         shown = self.run_script(saved.reproducer)
         self.assertEqual(shown.returncode, 0, shown.stderr)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ from jaxval.core import npy
 from jaxval.core.call import Attachment, Call, storage_of
 from jaxval.core.encoding import attribute_from_json, attributes_from_json, check_format, to_json
 from jaxval.core.errors import UsageError, Violation, require
+from jaxval.core.privacy import public
 from jaxval.core.quantized import QArray, dtype_of, values_of
 from jaxval.core.result import Result
 
-FORMAT = 1
+FORMAT = 2
 _ATTACHED = "attached_"
 LARGEST_FILE = 2**32
 _LARGEST_HEADER = 2**24
@@ -50,6 +51,10 @@ class SavedCase:
     reproducer: str = field(default="", repr=False, compare=False)
     """The text of a script that shows the failure. The file holds no code, so not this either."""
     attachment: Attachment | None = field(default=None, repr=False, compare=False)
+    address: str | None = None
+    """What `--kernel` takes to get this very kernel, if anything does."""
+    configuration: Mapping[str, Any] = field(default_factory=dict)
+    """The switches of JAX and PyTorch that were not at their defaults."""
 
     def save(self, path: Path) -> None:
         tensors = {f"input{i}": tensor for i, tensor in enumerate(self.call.inputs)}
@@ -61,7 +66,10 @@ class SavedCase:
             "attrs": to_json(self.call.attrs),
             "tensors": {name: describe_tensor(tensor) for name, tensor in tensors.items()},
             "model": asdict(self.model),
-            "kernel": self.kernel,
+            "kernel": self.kernel and public(self.kernel),
+            # Without its folder, or a keyword's value, it would name something else.
+            "address": self.address if public(self.address or "") == self.address else None,
+            "configuration": dict(self.configuration),
             "arrays": self.arrays,
         }
         stored: dict[str, Any] = {name: portable(tensor) for name, tensor in tensors.items()}
@@ -77,6 +85,7 @@ class SavedCase:
         with reading(f"{path} as a saved case"), _opened(path) as archive:
             header = json.loads(_member(archive, "header", _LARGEST_HEADER).tobytes())
             check_format(header["format"], FORMAT, "it")
+            header = _migrated(header)
             tensors = {n: restored(_member(archive, n), t) for n, t in header["tensors"].items()}
             inputs, outputs = (
                 tuple(tensor for name, tensor in tensors.items() if name.startswith(prefix))
@@ -85,13 +94,32 @@ class SavedCase:
             call = Call(inputs, attributes_from_json(header["attrs"]))
             result, model = Result.from_json(header["result"]), Model(**header["model"])
             texts = [result.id, result.op, result.dtype, result.status, result.detail, result.cause]
-            texts += [*result.notes, header["kernel"] or "", header["arrays"]]
+            texts += [
+                *result.notes,
+                header["kernel"] or "",
+                header["address"] or "",
+                header["arrays"],
+            ]
             require(all(isinstance(text, str) for text in texts), "a name in it is not text")
             if attachment := header.get("attachment"):
                 arrays = {name: _member(archive, _ATTACHED + name) for name in attachment["arrays"]}
                 attachment = Attachment(attachment["header"], arrays)
-            kernel, library = header["kernel"], header["arrays"]
-            return cls(result, call, outputs, model, kernel, library, attachment=attachment)
+            return cls(
+                result,
+                call,
+                outputs,
+                model,
+                header["kernel"],
+                header["arrays"],
+                attachment=attachment,
+                address=header["address"],
+                configuration=dict(header["configuration"]),
+            )
+
+
+def _migrated(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not record whether a kernel's name leads back to it."""
+    return {"address": None, "configuration": {}} | header if header["format"] == 1 else header
 
 
 @contextlib.contextmanager

@@ -57,6 +57,12 @@ class OutputSpec(NamedTuple):
     qinfo: QuantInfo | None = None
     axis: int = -1
     """Along which a per-channel `qinfo` runs."""
+    may_be_int64: bool = False
+    """Whether an int32 output may come as int64, as PyTorch's and NumPy's indices do."""
+    name: str = ""
+    """What a report calls it, if there are several: `the gradient of x`."""
+    axes: tuple[str, ...] = ()
+    """The name of each axis, or an empty one."""
 
     @property
     def affine(self) -> Affine:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, Violation
-from jaxval.targets.interface import Kernel, kernel_name, load_kernel
+from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
 
 class _Array:

@@ -17,8 +17,8 @@ from jaxval.functions.spec import Spec
 from jaxval.report.report import Report
 from jaxval.runner.known import KnownSource
 from jaxval.runner.settings import DEFAULT_TIMEOUT, settings_from_keywords
-from jaxval.targets.interface import Kernel
 from jaxval.targets.libraries import library_used_by
+from jaxval.targets.naming import Kernel
 
 _OPT_INS = ("nonfinite", "overflow", JIT)
 

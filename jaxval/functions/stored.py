@@ -13,7 +13,7 @@ from jaxval.catalog.record import Operator
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.errors import UsageError
 from jaxval.functions.calling import Convention, FlatKernel
-from jaxval.targets.interface import Kernel
+from jaxval.targets.naming import Kernel
 
 
 def flat_record(

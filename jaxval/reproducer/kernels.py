@@ -12,7 +12,7 @@ from jaxval.reproducer import literals
 from jaxval.reproducer.embed import Embedding
 from jaxval.reproducer.syntax import NotEmbeddable
 from jaxval.targets.direct import Target
-from jaxval.targets.interface import kernel_name
+from jaxval.targets.naming import kernel_name
 
 _RESERVED = ("run", "main", "INPUTS", "OUTPUTS", "RECORDED", "EXPORTED", "codes", "kernel")
 _RESERVED_BY_RUNTIME = ("unpacked", "imported", "to_torch", "from_torch", "address", "is_right")

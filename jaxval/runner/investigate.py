@@ -17,19 +17,19 @@ from jaxval.runner.examine import as_tuple
 from jaxval.runner.judge import pending
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
+from jaxval.targets import configuration
 from jaxval.targets.device import Device
 from jaxval.targets.direct import Target
-from jaxval.targets.interface import Interface, kernel_name
+from jaxval.targets.interface import Interface
+from jaxval.targets.naming import kernel_name
 
 
 def unshrunk(
     settings: Settings, failure: Result, interface: Interface, environment: dict[str, Any]
 ) -> SavedCase:
     """The case as it was generated. The kernel is neither imported nor called."""
-    saved, operator = (
-        _generated(settings, failure, interface.arrays),
-        settings.operators()[failure.op],
-    )
+    saved = _generated(settings, failure, environment)
+    operator = settings.operators()[failure.op]
     kernel: Any = settings.kernel_for(failure.op)
     kernel = operator.kernel() if kernel is None else kernel
     device = Device(**environment["device"], library=interface.arrays)
@@ -38,17 +38,25 @@ def unshrunk(
     return replace(saved, reproducer=untested_script(target, saved))
 
 
-def _generated(settings: Settings, failure: Result, arrays: str) -> SavedCase:
+def _generated(settings: Settings, failure: Result, environment: dict[str, Any]) -> SavedCase:
     assert failure.case
     call = make_call(settings.operators()[failure.op], failure.case)
     chosen = settings.kernel_for(failure.op)
-    kernel = None if chosen is None else kernel_name(chosen)
-    return SavedCase(failure, call, (), settings.model, kernel, arrays)
+    return SavedCase(
+        failure,
+        call,
+        (),
+        settings.model,
+        None if chosen is None else kernel_name(chosen),
+        environment["arrays"],
+        address=settings.address or (chosen if isinstance(chosen, str) else None),
+        configuration=configuration.among(environment["flags"]),
+    )
 
 
 def shrunk(session: Session, failure: Result) -> SavedCase:
     """The smallest call found that fails for the same reason, and by the same cause."""
-    saved = _generated(session.settings, failure, session.device.library)
+    saved = _generated(session.settings, failure, session.environment)
     assert failure.case
 
     def fails(call: Call) -> bool:
@@ -66,7 +74,7 @@ def shrunk(session: Session, failure: Result) -> SavedCase:
     # Exports and donated buffers hold for their own shapes only.
     reshape = failure.case.program.mode not in (DYNAMIC, IN_PLACE)
     operator = session.operators[failure.op]
-    with session.caching():
+    with session.surroundings():
         if fails(saved.call):
             shrink(operator, saved.call, fails, session.settings.pins, reshape)
         saved = replace(saved, attachment=operator.attachment(saved.call, saved.model))

@@ -14,7 +14,7 @@ from jaxval.runner.pool import Pool
 from jaxval.runner.process import Crash
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.targets.interface import Kernel
+from jaxval.targets.naming import Kernel
 
 
 def replay_case(

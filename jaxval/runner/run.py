@@ -84,7 +84,7 @@ class LocalRun(Run):
         super().__init__(settings)
         self._session = Session(settings)
         self.plan = plan or make_plan(settings, self._session.interfaces)
-        self.environment = self._session.environment()
+        self.environment = self._session.environment
 
     def shrunk(self, failure: Result) -> SavedCase:
         return investigate.shrunk(self._session, failure)

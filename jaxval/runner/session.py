@@ -16,10 +16,12 @@ from jaxval.runner.matching import Matcher
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
 from jaxval.runner.trial import KERNEL_ERRORS, Leads, Trial
+from jaxval.targets import configuration
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
 from jaxval.targets.direct import Target
-from jaxval.targets.interface import Interface, Kernel, inspect_kernel, load_kernel, own_interface
+from jaxval.targets.interface import Interface, inspect_kernel, own_interface
+from jaxval.targets.naming import Kernel, load_kernel
 from jaxval.targets.runtimes import load_runtime
 
 
@@ -54,15 +56,20 @@ class Session:
         self._kernels = _kernels(settings)
         self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
+        packages = load_runtime(settings.target).packages if settings.target else ()
+        self.environment: dict[str, Any] = describe_environment(self.device, packages) | {
+            "arrays": self.device.library
+        }
 
-    def environment(self) -> dict[str, Any]:
-        target = self.settings.target
-        packages = load_runtime(target).packages if target else ()
-        return describe_environment(self.device, packages) | {"arrays": self.device.library}
-
-    def caching(self) -> contextlib.AbstractContextManager[None]:
-        uses_jax = self.device.library == "jax"
-        return compile_cache(self.settings.cache) if uses_jax else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """What the kernel is called under, even long after the session was opened."""
+        with contextlib.ExitStack() as stack:
+            if self.device.library == "jax":
+                stack.enter_context(compile_cache(self.settings.cache))
+            switches = configuration.among(self.environment["flags"])
+            stack.enter_context(configuration.adopted(switches))
+            yield
 
     def target(self, op: str) -> Target:
         operator, kernel = self.operators[op], self._kernels[op]
@@ -75,7 +82,7 @@ class Session:
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""
         matcher = Matcher()
-        with self.caching(), ThreadPoolExecutor(threads) as pool:
+        with self.surroundings(), ThreadPoolExecutor(threads) as pool:
             started = ((batch, self._starting(batch, pool)) for batch in batches)
             queue = list(itertools.islice(started, threads))
             while queue:

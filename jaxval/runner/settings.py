@@ -12,9 +12,10 @@ from jaxval.catalog import Operator
 from jaxval.core.dtypes import dtype_name
 from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require, unknown
+from jaxval.core.privacy import public
 from jaxval.runner.known import KnownFailure, load_known
-from jaxval.targets.interface import Kernel, kernel_name
 from jaxval.targets.libraries import LIBRARIES
+from jaxval.targets.naming import Kernel, kernel_address, kernel_name
 from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 
 DEFAULT_TIMEOUT = 60.0
@@ -47,6 +48,8 @@ class Settings:
     known: tuple[KnownFailure, ...] = ()
     shard: tuple[int, int] | None = None
     """Which part of the run, counted from 1, and of how many."""
+    address: str | None = None
+    """What `--kernel` takes to get this very kernel. A worker's copy could no longer tell."""
 
     def __post_init__(self) -> None:
         choose("suite", self.suite, SUITES)
@@ -70,6 +73,7 @@ class Settings:
             require(self.arrays in (None, "jax"), f"arrays={self.arrays!r} needs a kernel")
         else:
             require(len(self.ops) == 1, "a kernel needs exactly one operator to be checked as")
+            object.__setattr__(self, "address", self.address or kernel_address(self.kernel))
         # Our own operators travel to workers by name, and the others as whole records.
         operators = dict.fromkeys(self._selected())
         ops = tuple(op.name if catalog.is_builtin(op) else op for op in operators)
@@ -111,11 +115,11 @@ class Settings:
     def to_json(self) -> dict[str, Any]:
         described = {
             "ops": list(self.operators()),
-            "kernel": None if self.kernel is None else kernel_name(self.kernel),
+            "kernel": None if self.kernel is None else public(kernel_name(self.kernel)),
             "pins": dict(self.pins),
             "model": asdict(self.model),
         }
-        return to_json(vars(self) | described)
+        return to_json({n: v for n, v in vars(self).items() if n != "address"} | described)
 
     def _selected(self) -> list[Operator]:
         """In the `fusion` suite, an operator stands for the chains that it is part of."""

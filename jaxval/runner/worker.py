@@ -58,8 +58,8 @@ def open_session(pickled_settings: bytes) -> tuple[Any, dict[str, Any]]:
     from jaxval.runner.session import Session
 
     _session = Session(cloudpickle.loads(pickled_settings))
-    _held.enter_context(_session.caching())
-    return _session.interfaces, _session.environment() | _source_digest(_session.settings.kernel)
+    _held.enter_context(_session.surroundings())
+    return _session.interfaces, _session.environment | _source_digest(_session.settings.kernel)
 
 
 def run_batch(batch: "Batch", pack: bool) -> "tuple[list[Result], bool]":
@@ -86,7 +86,7 @@ def with_session(function: Callable[..., Any], *args: Any) -> tuple[Any, bool]:
 
 def _source_digest(kernel: Any) -> dict[str, str]:
     """A checksum of the file that a named kernel comes from, to tell that it has been edited."""
-    from jaxval.targets.interface import load_module
+    from jaxval.targets.naming import load_module
 
     if not isinstance(kernel, str):
         return {}

@@ -23,7 +23,7 @@ from jaxval.sweeps.feed import KernelFailed
 from jaxval.sweeps.passes import Pass
 from jaxval.sweeps.result import Sweep
 from jaxval.targets.direct import Target
-from jaxval.targets.interface import Kernel, kernel_name
+from jaxval.targets.naming import Kernel, kernel_name
 
 Progress = Callable[[int, int], None]
 _SHORTEST_VECTOR = 256

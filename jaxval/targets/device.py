@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -12,9 +13,11 @@ import numpy as np
 
 import jaxval
 from jaxval.core.errors import UsageError
+from jaxval.targets import configuration
 
 _PACKAGES = {"jax": ("jax", "jaxlib"), "numpy": (), "torch": ("torch", "triton")}
 _FLAGS = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+_PLAIN_VALUE = re.compile(r"[\w,+-]*|-?[\d.e+-]+")
 
 
 @dataclass(frozen=True)
@@ -88,13 +91,20 @@ def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> dict
             versions[package] = version(package)
         except PackageNotFoundError:
             continue
-    flags = {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name in _FLAGS or (name.startswith("JAX_") and name != "JAX_PLATFORMS")
-    }
+    flags = {name: _switches_of(os.environ[name]) for name in _FLAGS if name in os.environ}
     return {
         "device": {"platform": device.platform, "name": device.name},
         "versions": versions,
-        "flags": flags,
+        "flags": flags | configuration.current(),
     }
+
+
+def _switches_of(flags: str) -> str:
+    """Numbers and single words stay. Any other value may be a path or an address."""
+    words = (word.partition("=") for word in flags.split(" "))
+    return " ".join(
+        name + equals + (value if _PLAIN_VALUE.fullmatch(value) else "...")
+        if _PLAIN_VALUE.fullmatch(name)
+        else "..."
+        for name, equals, value in words
+    )

@@ -11,7 +11,8 @@ from jaxval.core.call import Call
 from jaxval.core.errors import Violation
 from jaxval.core.quantized import QArray, on_host, values_of, with_values
 from jaxval.targets.device import Device
-from jaxval.targets.interface import Interface, Kernel
+from jaxval.targets.interface import Interface
+from jaxval.targets.naming import Kernel
 
 
 @dataclass(frozen=True)

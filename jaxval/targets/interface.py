@@ -1,22 +1,16 @@
 """What a kernel takes, as read from its signature and its code."""
 
 import inspect
-import os
 import sys
-import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from jaxval.catalog import Operator
 from jaxval.catalog.record import QUANTIZATION
 from jaxval.core.call import Call
-from jaxval.core.errors import UsageError, require, unknown
+from jaxval.core.errors import require, unknown
 from jaxval.targets.libraries import library_used_by
-
-Kernel = Callable[..., Any]
+from jaxval.targets.naming import Kernel
 
 
 @dataclass(frozen=True)
@@ -32,6 +26,8 @@ class Interface:
     """The last inputs, if the kernel takes them by keyword only."""
     unnamed_extras: frozenset[str] = frozenset()
     """The operator's `extras` that the kernel takes through `**attrs` alone."""
+    int64_inputs: frozenset[int] = frozenset()
+    """The positions of the int32 inputs that the kernel is handed as int64."""
 
     def invoke(self, kernel: Kernel, operator: Operator, call: Call, **replaced: Any) -> Any:
         """Calls `kernel` with the attributes that it names, or the `replaced` ones."""
@@ -94,46 +90,3 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
     return Interface(
         attributes, arrays, False, required, len(inputs), tuple(p.name for p in by_keyword), extras
     )
-
-
-def load_kernel(name: str) -> Kernel:
-    """The function that `module:function` or `file.py:function` names."""
-    source, _, attribute = name.rpartition(":")
-    require(source and attribute, f"kernel must be given as MODULE:FUNCTION, got {name!r}")
-    found: Any = load_module(source)
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            public = [n for n in dir(found) if n[0] != "_" and callable(getattr(found, n))]
-            raise unknown(f"function of {source}", part, public)
-        found = getattr(found, part)
-    return found
-
-
-def load_module(source: str) -> Any:
-    """A module by name, the working directory included, or by the path of its file."""
-    folder = os.getcwd()
-    if source.endswith(".py"):
-        require(Path(source).is_file(), f"there is no file {source}")
-        folder, source = str(Path(source).resolve().parent), Path(source).stem
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    try:
-        return import_module(source)
-    except (Exception, SystemExit) as error:
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)[1:]
-            if "importlib" not in f.filename
-        ]
-        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        raise UsageError(
-            f"cannot import {source}: {type(error).__name__}: {error}{place}"
-        ) from error
-
-
-def kernel_name(kernel: Kernel | str) -> str:
-    if isinstance(kernel, str):
-        return kernel
-    named: Any = kernel if hasattr(kernel, "__name__") else getattr(kernel, "func", type(kernel))
-    module = getattr(named, "__module__", None) or type(named).__module__
-    return f"{module}:{getattr(named, '__qualname__', getattr(named, '__name__', '?'))}"

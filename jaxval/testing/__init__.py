@@ -14,7 +14,7 @@ from typing import Any
 from jaxval.catalog import Operator
 from jaxval.core.errors import require
 from jaxval.runner.settings import settings_from_keywords
-from jaxval.targets.interface import Kernel
+from jaxval.targets.naming import Kernel
 from jaxval.testing.feed import Feed, KnownToFail, ProgramTest
 
 __all__ = ["for_absl", "for_pytest", "main"]
