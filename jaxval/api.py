@@ -8,8 +8,9 @@ from jaxval import catalog
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.encoding import compact
+from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import on_host
-from jaxval.core.result import ERROR, Result
+from jaxval.core.result import ERROR, INCONCLUSIVE, Result
 from jaxval.report.diagnosis import Evidence
 from jaxval.report.report import Report
 from jaxval.report.text import GROUPS_SHOWN
@@ -112,6 +113,8 @@ def compare(
     layout = call.attrs.get("layout", "")
     blank = Result(name, operator.name, call.dtype, ERROR, ordinary=True, layout=layout)
     result = Matcher().marked(judge(blank, operator, call, output, model), operator, call, output)
+    if result.ok and (gaps := Grounds().add(replace(result, ordinary=True)).gaps):
+        return replace(result, status=INCONCLUSIVE, detail=gaps[0].what)
     if result.mismatch is None or call.elements > _LARGEST_DIAGNOSED:
         return result
     outputs = checked_arrays(output, operator.output_specs(call))

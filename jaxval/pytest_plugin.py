@@ -74,6 +74,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         feed.close()
     if hasattr(session.config, "workeroutput"):
         session.config.workeroutput["jaxval"] = [feed.heading for feed in feeds if feed.heading]
+        session.config.workeroutput["jaxval"] += _omissions(feeds)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -91,8 +92,14 @@ def pytest_testnodedown(node: Any) -> None:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     """Under xdist only the workers see the device, so it is named at the end."""
-    for line in _lines(config.stash[_WORKER_HEADINGS]):
+    for line in _lines([*config.stash[_WORKER_HEADINGS], *_omissions(config.stash[_FEEDS])]):
         terminalreporter.write_line(line)
+
+
+def _omissions(feeds: Iterable["Feed"]) -> list[str]:
+    return [
+        f"{feed.name} left out: {line}" for feed in feeds if feed.heading for line in feed.left_out
+    ]
 
 
 def _lines(headings: Iterable[str]) -> list[str]:

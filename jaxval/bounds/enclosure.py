@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxval.bounds.grid import Array
+from jaxval.core.result import Grade
 
 
 class Span(NamedTuple):
@@ -29,6 +30,8 @@ class Enclosure:
     """Whether a zero must have the sign of `value`."""
     multiplier: Array = None
     """What a fixed-point kernel would scale its integer result by, to reach real units."""
+    branches: tuple[Grade, ...] = ()
+    """The terms of a spec's sums, each with whether a kernel that dropped it would show."""
 
     @property
     def spans(self) -> tuple[Span, ...]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 GIVEN = "given"
 """The fill of a case whose inputs are the user's own."""
-ORDINARY_FILLS = (GIVEN, "normal", "positive", "span", "uniform", "centered")
+ORDINARY_FILLS = (GIVEN, "normal", "positive", "span", "uniform", "centered", "same")
 
 
 @dataclass(frozen=True)

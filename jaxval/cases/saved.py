@@ -55,6 +55,9 @@ class SavedCase:
     """What `--kernel` takes to get this very kernel, if anything does."""
     configuration: Mapping[str, Any] = field(default_factory=dict)
     """The switches of JAX and PyTorch that were not at their defaults."""
+    input_names: tuple[str, ...] = ()
+    sizes: str = ""
+    """The shapes of `call` by the names of their dimensions, where they have any."""
 
     def save(self, path: Path) -> None:
         tensors = {f"input{i}": tensor for i, tensor in enumerate(self.call.inputs)}
@@ -70,6 +73,8 @@ class SavedCase:
             # Without its folder, or a keyword's value, it would name something else.
             "address": self.address if public(self.address or "") == self.address else None,
             "configuration": dict(self.configuration),
+            "input_names": self.input_names,
+            "sizes": self.sizes,
             "arrays": self.arrays,
         }
         stored: dict[str, Any] = {name: portable(tensor) for name, tensor in tensors.items()}
@@ -114,12 +119,15 @@ class SavedCase:
                 attachment=attachment,
                 address=header["address"],
                 configuration=dict(header["configuration"]),
+                input_names=tuple(map(str, header["input_names"])),
+                sizes=str(header["sizes"]),
             )
 
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """Format 1 did not record whether a kernel's name leads back to it."""
-    return {"address": None, "configuration": {}} | header if header["format"] == 1 else header
+    added: dict[str, Any] = {"address": None, "configuration": {}, "input_names": (), "sizes": ""}
+    return added | header if header["format"] == 1 else header
 
 
 @contextlib.contextmanager

@@ -231,11 +231,16 @@ def _split_scatter(call: Call, pieces: int) -> Iterator[blocks.Block]:
     return iter(())
 
 
+_INDEXED: dict[str, Any] = {
+    "input_dtypes": lambda dtype: {1: "int32"},
+    "other_dtypes": lambda dtype: {1: "int64"},
+    "int64_inputs": lambda library: (1,) * (library == "torch"),
+}
 OPERATORS = [
     moving_operator(
         indexing.gather,
         output_shape=indexing.gather_shape,
-        input_dtypes=lambda dtype: {1: "int32"},
+        **_INDEXED,
         attributes={"axis": parse_int()},
         check=_check_gather,
         check_values=_check_indices,
@@ -254,7 +259,7 @@ OPERATORS = [
         reference=indexing.scatter,
         bound=_scatter_bound,
         dtypes=(*FLOATS, "int32", *QUANTIZED),
-        input_dtypes=lambda dtype: {1: "int32"},
+        **_INDEXED,
         attributes={
             "axis": parse_int(),
             "reduction": Choice(*_REDUCTIONS),

@@ -111,7 +111,8 @@ def _indexed_bound(call: Call, model: Model) -> tuple[Enclosure, Enclosure]:
 def _indexed_outputs(call: Call) -> tuple[OutputSpec, OutputSpec]:
     (x,), shape = call.inputs, pooling.output_shape(*call.shapes, **call.attrs)
     qinfo = x.qinfo if isinstance(x, QArray) else None
-    return OutputSpec(shape, call.dtype, qinfo), OutputSpec(shape, "int32")
+    maxima = OutputSpec(shape, call.dtype, qinfo, name="the maxima")
+    return maxima, OutputSpec(shape, "int32", may_be_int64=True, name="the indices")
 
 
 def _terms(shapes: Shapes, attrs: Attrs) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from random import Random
@@ -13,6 +13,7 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import Request, filled_alike
+from jaxval.cases.meanings import meaning
 from jaxval.catalog.blocks import Block
 from jaxval.core.attributes import Choice, Parser, optional, parse_plain, parse_qinfo
 from jaxval.core.call import Attachment, Call, OutputSpec, Shape
@@ -87,6 +88,10 @@ class Operator:
     """By position, the inputs whose dtype is not the call's."""
     other_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
     """By position, a second dtype that an input may have. No suite gives it to a kernel."""
+    int64_inputs: Callable[[str], Collection[int]] = lambda library: ()
+    """The int32 inputs that a kernel of this library is handed as int64."""
+    gives_indices: bool = False
+    """Whether a kernel may return int64 for its int32 output."""
     attributes: Mapping[str, Parser] = field(default_factory=dict)
     extras: tuple[str, ...] = ()
     """Attributes that most kernels lack: `**attrs` gets one only if it is not at its default."""
@@ -126,6 +131,13 @@ class Operator:
     """The attributes that `<name>_runtime` takes as int32 tensors."""
     split: Callable[[Call, int], Iterator[Block]] = lambda call, pieces: iter(())
     """Cuts a call into up to so many that each give a part of the output."""
+    describe_fill: Callable[[str, Shapes, str], str] = lambda fill, shapes, dtype: meaning(
+        fill, dtype
+    )
+    describe_sizes: Callable[[Shapes], str] = lambda shapes: ""
+    """The size of each dimension that has a name."""
+    input_labels: tuple[str, ...] = ()
+    """What a report calls the inputs, if not by their names in the signature."""
     attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
 
     def __post_init__(self) -> None:
@@ -197,6 +209,8 @@ class Operator:
         return call
 
     def input_name(self, position: int) -> str:
+        if position < len(self.input_labels):
+            return self.input_labels[position]
         return self.input_parameters[min(position, len(self.input_parameters) - 1)].name
 
     def output_qinfo(self, call: Call) -> QuantInfo | None:
@@ -221,7 +235,7 @@ class Operator:
         shape = self.output_shape(*call.shapes, **call.attrs)
         dtype = self.output_dtype(call.dtype, call.attrs)
         axis = call.attrs["axis"] if self.per_axis else -1
-        return (OutputSpec(tuple(shape), dtype, self.output_qinfo(call), axis),)
+        return (OutputSpec(tuple(shape), dtype, self.output_qinfo(call), axis, self.gives_indices),)
 
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""

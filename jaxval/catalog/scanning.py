@@ -69,6 +69,7 @@ def _index_operator(reference: Any, largest: bool) -> Operator:
         bound=functools.partial(_index_bound, reference),
         output_shape=scanning.index_shape,
         output_dtype=lambda dtype, attrs: "int32",
+        gives_indices=True,
         check=_check_index,
         invalid=(*axes.INVALID_AXIS, Invalid("holds nothing", ((2, 0),), {"axis": 1})),
         fills=common.by_dtype(*extreme_fills.FILLS),

@@ -51,13 +51,15 @@ Algorithm = Annotated[str | None, Option(help="winograd or fft, for such a convo
 Known = Annotated[
     Path | None, Option(metavar="FILE", help="Known failures: a pattern and a reason a line.")
 ]
+Grid = Annotated[bool, Option("--grid", help="Also print each operator's worst error by dtype.")]
 
 
-def _load(modules: list[str] | None) -> None:
+def _load(modules: list[str] | None) -> list[str] | None:
     for module in modules or ():
         from jaxval import catalog
 
         catalog.load(module)
+    return modules
 
 
 Load = Annotated[

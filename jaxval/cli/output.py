@@ -4,12 +4,13 @@ import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from typer import Exit
 
+from jaxval.cli.progress import with_progress
 from jaxval.core.result import Result
 from jaxval.report import text
 from jaxval.report.overview import PAGE, Overview
@@ -37,7 +38,9 @@ def record(header: dict[str, Any], results: Iterable[Result], out: Path | None) 
     return summary
 
 
-def conclude(overview: Overview, out: Path | None, started: float | None = None) -> NoReturn:
+def conclude(
+    overview: Overview, out: Path | None, started: float | None = None, grid: bool = False
+) -> NoReturn:
     """Completes the folder `out`, prints the rest of the report and exits with its status."""
     try:
         if out:
@@ -46,22 +49,10 @@ def conclude(overview: Overview, out: Path | None, started: float | None = None)
             overview.save_failures()
     finally:  # a full disk must not cost the verdict
         if not isinstance(sys.exception(), KeyboardInterrupt):
-            for paragraph in overview.paragraphs():
+            for paragraph in overview.paragraphs(grid):
                 say(paragraph)
     if out:
         say(f"report: {out / PAGE}", end="\n")
     took = "" if started is None else f" in {time.monotonic() - started:.1f} s"
     say(overview.summary.verdict + took, end="\n")
-    raise Exit(overview.summary.exit_status)
-
-
-def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
-    if not sys.stderr.isatty():
-        yield from results
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        yield from progress.track(results, total, description="judging")
+    raise Exit(overview.summary.grounds.exit_status)

@@ -72,6 +72,7 @@ def judge(
     algorithm: options.Algorithm = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")] = None,
     load: options.Load = None,
+    grid: options.Grid = False,
 ) -> None:
     """Judge the outputs that your program wrote for exported cases."""
     started = time.monotonic()
@@ -89,4 +90,4 @@ def judge(
         named, rest = judging.unusable[:_FILES_NAMED], len(judging.unusable) - _FILES_NAMED
         more = [f"and {rest:,} more: --out lists them all"] * (rest > 0)
         say("\n  ".join(["unusable outputs:", *named, *more]))
-    conclude(Overview(judging.header, summary, judging.saved), out, started)
+    conclude(Overview(judging.header, summary, judging.saved), out, started, grid)

@@ -42,6 +42,7 @@ def run(
     timeout: Annotated[float, Option(help="Seconds that one case may take.")] = 60.0,
     size: Annotated[int, Option(help="Draw the varied programs of full so many times.")] = 1,
     load: options.Load = None,
+    grid: options.Grid = False,
 ) -> None:
     """Run a suite on jaxval's operators, your kernel or a runtime, and judge every element."""
     started = time.monotonic()
@@ -70,5 +71,6 @@ def run(
         timeout=timeout,
         known=load_known(known),
         shard=options.parse_shard(shard),
+        loaded=tuple(load or ()),
     )
-    carry_out(settings, cluster, out, resume, started)
+    carry_out(settings, cluster, out, resume, started, grid)

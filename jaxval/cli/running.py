@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from typer import Exit
 
-from jaxval.cli.output import conclude, record, say, with_progress
+from jaxval.cli.output import conclude, record, say
+from jaxval.cli.progress import with_progress
 from jaxval.core.errors import require
 from jaxval.core.result import Result
 from jaxval.report import text
@@ -22,7 +23,12 @@ _INTERRUPTED = 130
 
 
 def carry_out(
-    settings: Settings, cluster: str | None, out: Path | None, resume: bool, started: float
+    settings: Settings,
+    cluster: str | None,
+    out: Path | None,
+    resume: bool,
+    started: float,
+    grid: bool,
 ) -> NoReturn:
     require(out or not resume, "--resume needs --out, the folder of the run to finish")
     require(not (cluster and settings.workers), "--workers is for this machine, not for --cluster")
@@ -35,7 +41,7 @@ def carry_out(
             summary = (
                 _journaled(run, out, resume) if out else record(run.header, run.results(), None)
             )
-            conclude(Overview(run.header, summary, run.shrunk, run.unshrunk), out, started)
+            conclude(Overview(run.header, summary, run.shrunk, run.unshrunk), out, started, grid)
     except KeyboardInterrupt:
         is_kept = bool(out and (out / HEADER).exists())
         print("jaxval: interrupted" + ": add --resume to finish" * is_kept, file=sys.stderr)

@@ -6,8 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from jaxval.cli import options
 
-def show(folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a run.")]) -> None:
+
+def show(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a run.")],
+    grid: options.Grid = False,
+) -> None:
     """Print the report of a saved run, even of one that was broken off."""
     from jaxval.cli.output import conclude, record
     from jaxval.report.overview import Overview
@@ -18,12 +23,13 @@ def show(folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a ru
     summary = record(stored.header, distinct(stored.results(), stored.folder), None)
     overview = Overview(stored.header, summary, functools.partial(saved_failure, [stored.folder]))
     overview.find_failures(stored.folder)
-    conclude(overview, None)
+    conclude(overview, None, grid=grid)
 
 
 def merge(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="The --out of every shard.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the whole run.")],
+    grid: options.Grid = False,
 ) -> None:
     """Join the shards of a run into one folder and one report."""
     from jaxval.cli.output import conclude, record
@@ -37,7 +43,7 @@ def merge(
     header = merged_header(shards)
     summary = record(header, merged_results(shards), out)
     saved = functools.partial(saved_failure, [shard.folder for shard in shards])
-    conclude(Overview(header, summary, saved), out)
+    conclude(Overview(header, summary, saved), out, grid=grid)
 
 
 def diff(
@@ -47,7 +53,7 @@ def diff(
 ) -> None:
     """Compare two runs: new failures, fixed ones, and bits that changed within bounds.
 
-    The exit status is 1 if B has a new failure.
+    The exit status is 1 if B has a new failure, or no longer judges a case that passed in A.
     """
     from jaxval.cli.output import say
     from jaxval.report.diff import Diff

@@ -1,22 +1,21 @@
 """`jaxval sweep`"""
 
-import contextlib
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from jaxval.cli import options
+from jaxval.cli.progress import progress
 from jaxval.core.errors import UsageError
 
 if TYPE_CHECKING:
     from jaxval.core.quantized import QuantInfo
+    from jaxval.runner.session import Session
+    from jaxval.sweeps.result import Sweep
 
 _QINFO = "SCALE,ZERO_POINT"
-_SECONDS_BETWEEN_LINES = 5
 
 
 def sweep(
@@ -40,8 +39,9 @@ def sweep(
     # The screen shares the GPU with a PyTorch kernel.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from jaxval.bounds.model import Model
+    from jaxval.runner.session import Session
     from jaxval.runner.settings import Settings
-    from jaxval.sweeps.api import run_sweep
+    from jaxval.sweeps.api import isolated
 
     pins = options.parse_pins(pin) | ({"out_qinfo": _parse_qinfo(out_qinfo)} if out_qinfo else {})
     settings = Settings(
@@ -55,12 +55,22 @@ def sweep(
         device=device,
     )
     started = time.monotonic()
-    with _progress() as progress:
-        result = run_sweep(
-            settings, stride, _parse_qinfo(qinfo) if qinfo else None, screen, progress
-        )
+    options_of_sweep = stride, _parse_qinfo(qinfo) if qinfo else None, screen
+    if kernel or load:
+        result = isolated(settings, _with_progress, *options_of_sweep)
+    else:
+        result = _with_progress(Session(settings), *options_of_sweep)
     print(f"{result} ({time.monotonic() - started:.1f} s)")
     raise Exit(result.exit_status)
+
+
+def _with_progress(
+    session: "Session", stride: int, qinfo: "QuantInfo | None", screen: bool
+) -> "Sweep":
+    from jaxval.sweeps.api import run_sweep
+
+    with progress("swept", "inputs") as report:
+        return run_sweep(session, stride, qinfo, screen, report)
 
 
 def _parse_qinfo(text: str) -> "QuantInfo":
@@ -71,25 +81,3 @@ def _parse_qinfo(text: str) -> "QuantInfo":
     except ValueError:
         raise UsageError(f"a quantization is given as {_QINFO}, got {text!r}") from None
     return QuantInfo(scale, zero_point)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and in a log a line every few seconds."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("sweeping", total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-        return
-    last = time.monotonic()
-
-    def log(done: int, total: int) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            print(f"swept {done / total:.0%} of {total:,} inputs", file=sys.stderr, flush=True)
-
-    yield log

@@ -1,18 +1,22 @@
-"""The error for bad input, and the wording of "did you mean"."""
+"""The errors of users and of kernels, and the wording of "did you mean"."""
 
 import difflib
 from collections.abc import Iterable
+
+KERNEL_ERRORS = (Exception, SystemExit)
+"""What a kernel may raise without ending the run."""
 
 
 class UsageError(ValueError):
     """A bad argument, configuration or file. The message names the cause."""
 
 
-def unknown(argument: str, value: object, valid: Iterable[str]) -> UsageError:
+def unknown(argument: str, value: object, valid: Iterable[str], meant: str = "") -> UsageError:
     """The error for a name outside `valid`, with the nearest one where it looks like a typo."""
     names = {name.lower(): name for name in valid}
     near = difflib.get_close_matches(str(value).lower(), names, n=1, cutoff=0.5)
-    hint = f" Did you mean {names[near[0]]!r}?" if near else ""
+    meant = meant or (names[near[0]] if near else "")
+    hint = f" Did you mean {meant!r}?" if meant else ""
     listing = ", ".join(names.values()) or "none"
     return UsageError(f"unknown {argument} {value!r}.{hint} Valid: {listing}")
 

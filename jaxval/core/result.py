@@ -10,6 +10,19 @@ PASS, FAIL, ERROR = "pass", "fail", "error"
 UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
 STATUSES = (PASS, FAIL, ERROR, UNSUPPORTED, INCONCLUSIVE, KNOWN)
 
+# docs/verdicts.md defines these.
+SHARP, FLAT, CLOSE, WIDE, SHOWN = "sharp", "flat", "close", "wide", "shown"
+THE_OUTPUT = "the output"
+
+
+class Grade(NamedTuple):
+    """How well the bound of one case judges an output, or a branch of a spec."""
+
+    part: str
+    mark: str
+    level: float | None = None
+    """The value of an output of one element, whose spread shows only from case to case."""
+
 
 class Picture(NamedTuple):
     """How dense the wrong elements are, a digit for each bin: 0 is none of it and 9 all."""
@@ -76,6 +89,28 @@ class Result:
     refuted: tuple[str, ...] = field(default=(), compare=False)
     """Those that give other codes, here or in an earlier case, after which they are not tried."""
     case: Case | None = field(default=None, repr=False)
+    grades: tuple[Grade, ...] = field(default=(), repr=False)
+    """Left empty for a pass with one sharp output, as in every pass of format 1."""
+    symptom: str = ""
+    """What sets a failure apart from others with its reason: `in the gradient of x`."""
+    inputs: str = field(default="", repr=False)
+    """For a failure, what the inputs were, in words."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == PASS
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def assert_ok(self) -> None:
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    @property
+    def all_grades(self) -> tuple[Grade, ...]:
+        return self.grades or (Grade(THE_OUTPUT, SHARP),) * self.ok
 
     @property
     def failed(self) -> bool:
@@ -85,6 +120,7 @@ class Result:
     def message(self) -> str:
         """Everything known about the outcome, a fact a line."""
         lines = [
+            self.inputs,
             self.detail,
             str(self.mismatch or ""),
             self.cause and f"likely cause: {self.cause}",
@@ -107,5 +143,6 @@ class Result:
             "notes": tuple(data["notes"]),
             **{name: tuple(map(str, data.get(name, ()))) for name in ("arithmetics", "refuted")},
             "share": float(data["share"]),
+            "grades": tuple(Grade(*each) for each in data.get("grades", ())),
         }
         return cls(**data | parsed)

@@ -1,5 +1,6 @@
 """`audit`: runs a function a primitive at a time, and judges each on what it really received."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,13 +15,15 @@ from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.encoding import compact
 from jaxval.core.errors import require
-from jaxval.core.result import ERROR, FAIL, Result
+from jaxval.core.grounds import Gap, Grounds, listing, told
+from jaxval.core.result import CLOSE, ERROR, FAIL, INCONCLUSIVE, PASS, WIDE, Result
 from jaxval.functions.calling import Convention
 from jaxval.functions.stored import flat_record
 from jaxval.interpret.analysis import summed_terms
 from jaxval.interpret.control import scan_parts, while_parts
 from jaxval.interpret.evaluate import enclose, unsupported
 from jaxval.interpret.program import Program, Step
+from jaxval.interpret.rules import movement
 from jaxval.interpret.tracing import trace
 from jaxval.interpret.values import Context
 from jaxval.report.diagnosis import Evidence
@@ -29,9 +32,14 @@ from jaxval.targets.device import find_device
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _THINNED_TERMS = 8
+_OTHER_INPUTS = "Give it inputs like those that it really gets."
+_SPLIT = (
+    "Audit the parts before and after it, and hold a kernel of your own to a spec with "
+    "check_function. Draw random numbers outside the function, and pass them in."
+)
 _THINNED = (
     "the sums are too long to show this on the real inputs: "
-    "it shows once most of the second operand is zeroed"
+    "it shows once most of the terms are zeroed"
 )
 
 
@@ -57,9 +65,13 @@ class Audit:
     skipped: list[str] = field(default_factory=list)
     """What ran without being judged, for lack of an error model."""
 
+    inconclusive: Counter[str] = field(default_factory=Counter)
+    """How many times each primitive gave only zeros, or nothing finite."""
+    grounds: Grounds = field(default_factory=lambda: Grounds(pooled=True))
+
     @property
     def ok(self) -> bool:
-        return not self.failures and bool(self.judged)
+        return self.grounds.ok
 
     def assert_ok(self) -> None:
         __tracebackhide__ = True
@@ -74,8 +86,12 @@ class Audit:
         return f"{verdict}: {len(self.failures)} out of bounds, {self.judged.total()} judged"
 
     def __str__(self) -> str:
-        skipped = [f"not judged: {what}" for what in self.skipped]
-        return "\n\n".join([*map(str, self.failures), "\n".join([*skipped, repr(self)])])
+        lines = [f"not judged: {what}" for what in self.skipped]
+        lines += [] if self.failures else told(self.grounds.gaps)
+        if self.inconclusive:
+            steps = listing(f"{name} ({count})" for name, count in self.inconclusive.most_common())
+            lines.append(f"left out: steps that gave only zeros or nothing finite: {steps}")
+        return "\n\n".join([*map(str, self.failures), "\n".join([*lines, repr(self)])])
 
 
 def audit(
@@ -104,6 +120,7 @@ def audit(
     program, returned = trace(lambda *xs: function(*convention.arguments(xs)), *arrays)
     with jax.default_device(handle):
         outputs = auditor.run(program, arrays)
+    auditor.conclude(outputs)
     auditor.audit.output = jax.tree.unflatten(jax.tree.structure(returned), outputs)
     return auditor.audit
 
@@ -113,9 +130,21 @@ class _Auditor:
         self.audit, self._model = Audit(), model
         self._failed: set[Step] = set()
         self._probed: set[Step] = set()
+        self._computed = False
+        self._moves: dict[Step, Result] = {}
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         return program.run(inputs, jax.device_put, self._apply)
+
+    def conclude(self, outputs: list[Any]) -> None:
+        """Steps that only move elements give no grounds, unless there are no others."""
+        if not self._computed:
+            self.audit.grounds.add(*self._moves.values())
+        floats = [
+            np.asarray(y) for y in outputs if jnp.issubdtype(y.dtype, jnp.floating) and y.size
+        ]
+        if floats and all(np.isnan(y).all() for y in floats):
+            self.audit.grounds.lack(Gap("the function returns nothing but NaN", _OTHER_INPUTS))
 
     def _apply(self, step: Step, operands: list[Any]) -> list[Any]:
         if step.name == "cond":
@@ -138,6 +167,8 @@ class _Auditor:
         if why := next(lacking, None):
             note = f"{why}, from {step.source}"
             self.audit.skipped += [note] * (note not in self.audit.skipped)
+            if step.name not in movement.RULES:
+                self.audit.grounds.lack(Gap("a step that computes was not judged", _SPLIT))
         elif step not in self._failed:
             self._judge(step, operands, outputs)
         return outputs
@@ -156,12 +187,29 @@ class _Auditor:
         evidence, result = self._verdict(step, operands, outputs)
         if result.mismatch and operands:
             result = replace(result, cause=evidence.cause())
+        elif _is_doubted(result) and _terms(step) > _THINNED_TERMS:
+            result = self._thinned(step, operands, result)
         elif step.name in _PRODUCTS and step.is_float and step not in self._probed:
             self._probed.add(step)
-            result = self._probe(step, operands) or result
+            thinned = self._thinned(step, operands, result)
+            result = thinned if thinned.failed else result
         if result.status == FAIL:
             self._failed.add(step)
             self.audit.failures.append(Finding(step.name, step.source, result))
+        self._count(step, result)
+
+    def _count(self, step: Step, result: Result) -> None:
+        """In the grounds, each step stands for a part that has to be judged."""
+        name = f"{step.name} at {step.source}"
+        grades = tuple(grade._replace(part=name) for grade in result.all_grades)
+        if not (result.failed or _is_doubted(result) or (result.ok and result.ordinary)):
+            self.audit.inconclusive[step.name] += 1
+            result, grades = replace(result, status=INCONCLUSIVE), ()
+        if step.name in movement.RULES and not result.failed:
+            self._moves[step] = replace(result, grades=grades)
+        else:
+            self._computed = True
+            self.audit.grounds.add(replace(result, grades=grades))
 
     def _verdict(
         self, step: Step, inputs: list[Any], outputs: list[Any]
@@ -175,18 +223,35 @@ class _Auditor:
         wrong = result.mismatch.wrong if result.mismatch else 0
         return Evidence(operator, call, arrays, self._model, wrong), result
 
-    def _probe(self, step: Step, operands: list[Any]) -> Result | None:
-        """A worst-case bound on a long sum hides narrowed operands, and a short one does not."""
-        x, w = operands
-        kept = np.random.default_rng(0).random(w.shape) * summed_terms(step) < _THINNED_TERMS
+    def _thinned(self, step: Step, operands: list[Any], original: Result) -> Result:
+        """The result with most terms zeroed: a short sum shows what a long one hides."""
+        position = 1 if step.name in _PRODUCTS else 0
+        x = operands[position]
+        kept = np.random.default_rng(0).random(x.shape) * _terms(step) < _THINNED_TERMS
         if kept.all():
-            return None
-        thinned = [x, jax.device_put(np.where(kept, w, np.zeros((), w.dtype)), w.sharding)]
+            return original
+        thinned = list(operands)
+        thinned[position] = jax.device_put(np.where(kept, x, np.zeros((), x.dtype)), x.sharding)
         evidence, result = self._verdict(step, thinned, run_on_device(step, thinned))
+        if not result.mismatch:
+            return result if result.ok else original
         # A transform breaks the bound of a short sum too, but by far less.
-        if not result.mismatch or evidence.relative_error() < OPERAND_FORMATS["tf32"].unit / 16:
-            return None
+        if position and evidence.relative_error() < OPERAND_FORMATS["tf32"].unit / 16:
+            return replace(original, status=PASS, grades=())
         return replace(result, cause=evidence.cause(), notes=(*result.notes, _THINNED))
+
+
+def _terms(step: Step) -> int:
+    """The most that one output adds up."""
+    if step.name == "cumsum":
+        return step.shape[step.params["axis"]]
+    if step.name == "reduce_window_sum":
+        return math.prod(step.params["window_dimensions"])
+    return summed_terms(step)
+
+
+def _is_doubted(result: Result) -> bool:
+    return any(grade.mark in (CLOSE, WIDE) for grade in result.grades)
 
 
 def run_on_device(step: Step, operands: list[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Between the flat tuples of arrays that the runner deals in, and a user's pytrees."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, Violation
+from jaxval.functions.structure import Place, arranged, placed
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
 
@@ -26,6 +28,8 @@ class Convention:
     leaves: tuple[Any, ...]
     """Plain Python values are passed as they are."""
     gradients: bool = False
+    outputs: tuple[Place, ...] | None = None
+    """Those of the spec, once they are known."""
 
     @classmethod
     def of(cls, args: Any, is_array: Callable[[Any], bool], gradients: bool) -> "Convention":
@@ -46,11 +50,23 @@ class Convention:
         leaves = [next(remaining) if isinstance(x, _Array) else x for x in self.leaves]
         return jax.tree.unflatten(self.tree, leaves)
 
+    def input_names(self, function: Kernel) -> list[str]:
+        """For each array, its parameter of `function` and its place within that."""
+        try:
+            parameters = inspect.signature(function).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        except ValueError:  # a built-in that does not tell
+            names = []
+        arguments = jax.tree.unflatten(self.tree, self.leaves)
+        names += [f"input {i}" for i in range(len(names), len(arguments))]
+        pairs = (pair for name, x in zip(names, arguments) for pair in placed(x, Place((name,))))
+        return [str(place) for place, leaf in pairs if isinstance(leaf, _Array)]
+
     def call(self, function: Kernel, *arrays: Any) -> list[Any]:
         """The leaves of the result, then the gradient of each float input if asked for."""
 
         def flat(*inputs: Any) -> list[Any]:
-            return jax.tree.leaves(function(*self.arguments(inputs)))
+            return arranged(function(*self.arguments(inputs)), self.outputs)
 
         if len(arrays) == self.count:
             return flat(*arrays)
@@ -63,14 +79,16 @@ class Convention:
             arguments = _encoded(jax.tree.unflatten(self.tree, self.leaves))
         except TypeError:
             return None
-        return {"arguments": arguments, "gradients": self.gradients}
+        return {"arguments": arguments, "gradients": self.gradients, "outputs": self.outputs}
 
     @classmethod
     def from_json(cls, data: Any) -> "Convention":
         if data is None:
             raise UsageError("the kernel's arguments are of classes that a saved case cannot hold")
         leaves, tree = jax.tree.flatten(_decoded(data["arguments"]))
-        return cls(tree, tuple(leaves), data["gradients"])
+        places = data.get("outputs")  # format 1 has none, and went by order
+        outputs = places and tuple(Place(tuple(path), flag) for path, flag in places)
+        return cls(tree, tuple(leaves), data["gradients"], outputs)
 
 
 class FlatKernel:
@@ -78,7 +96,7 @@ class FlatKernel:
 
     def __init__(self, kernel: Kernel | str, convention: Convention, outputs: int) -> None:
         self._kernel, self.convention, self._outputs = kernel, convention, outputs
-        self.__module__, _, self.__name__ = kernel_name(kernel).rpartition(":")
+        self.__module__, _, self.__name__ = kernel_name(kernel).partition(":")
 
     @functools.cached_property
     def _function(self) -> Kernel:
@@ -105,9 +123,16 @@ def _jax_vjp(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any
 
 def _torch_vjp(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
     torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        # A tensor that was made under inference_mode can take no part in a backward pass.
+        usable = [x.clone() if x.is_inference() else x for x in (*inputs, *cotangents)]
+        return _torch_pullback(flat, usable[: len(inputs)], usable[len(inputs) :])
+
+
+def _torch_pullback(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
+    torch = sys.modules["torch"]
     floats = [x.requires_grad_() for x in inputs if x.is_floating_point()]
-    with torch.enable_grad():
-        outputs = flat(*inputs)
+    outputs = flat(*inputs)
     primals = [y for y in outputs if y.is_floating_point()]
     _require_like(primals, cotangents)
     linked = [(y, cotangent) for y, cotangent in zip(primals, cotangents) if y.requires_grad]

@@ -1,6 +1,7 @@
 """`check_function`"""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,11 +15,12 @@ from jaxval.core.quantized import QArray, on_host
 from jaxval.functions.calling import Convention, FlatKernel
 from jaxval.functions.inputs import Input
 from jaxval.functions.spec import Spec
+from jaxval.functions.structure import ROOT
 from jaxval.report.report import Report
 from jaxval.runner.known import KnownSource
 from jaxval.runner.settings import DEFAULT_TIMEOUT, settings_from_keywords
 from jaxval.targets.libraries import library_used_by
-from jaxval.targets.naming import Kernel
+from jaxval.targets.naming import Kernel, kernel_address
 
 _OPT_INS = ("nonfinite", "overflow", JIT)
 
@@ -59,13 +61,16 @@ def check_function(
     opted = [
         choose("opt_in", n, _OPT_INS) for n in ([opt_in] if isinstance(opt_in, str) else opt_in)
     ]
-    arrays = arrays or library_used_by(kernel)
+    leaves = _array_leaves(inputs)
+    is_torch = any(str(leaf.dtype).startswith("torch.") for leaf in leaves)
+    arrays = arrays or library_used_by(kernel, "torch" if is_torch else None)
     require(not gradients or arrays != "numpy", "gradients need a JAX or a PyTorch kernel")
-    described, given = _described(inputs)
+    described, given = _described(leaves)
     convention = Convention.of(inputs, _is_array, gradients)
     extras = [name for name in opted if name != JIT] + ["subnormal"] * (subnormals == "keep")
     model = Model(subnormals, operands, algorithm)
-    traced = Spec(spec, convention, described, given, model, suite, extras)
+    narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
+    traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
     keywords = vars(model) | {
         "arrays": arrays,
         "seed": seed,
@@ -77,39 +82,55 @@ def check_function(
         "timeout": timeout,
         "workers": workers,
     }
-    return run_to_report(
-        settings_from_keywords([traced.record()], _adapted(kernel, traced), keywords), isolate
-    )
+    settings = settings_from_keywords([traced.record()], _adapted(kernel, traced), keywords)
+    return run_to_report(replace(settings, address=kernel_address(kernel)), isolate)
 
 
 def _adapted(kernel: Kernel, spec: Spec) -> Kernel:
     """A kernel from arrays to one array needs no adapter, so a reproducer can copy its source."""
-    program = spec.program(spec.sketches[0].sizes)
-    if spec.convention.is_flat:
-        structs = (jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in program.inputs)
-        if _is_array(jax.eval_shape(spec.function, *structs)):
-            return kernel
-    return FlatKernel(kernel, spec.convention, len(program.outputs))
+    convention = spec.kernel_convention
+    if convention.is_flat and convention.outputs == (ROOT,):
+        return kernel
+    return FlatKernel(kernel, convention, len(spec.program(spec.sketches[0].sizes).outputs))
 
 
 def _is_array(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
-def _described(inputs: Any) -> tuple[list[Input], dict[int, np.ndarray]]:
-    """Every array among the inputs, and by position the values of those that have any."""
+def _is_int64(leaf: Any) -> bool:
+    return str(leaf.dtype).removeprefix("torch.") == "int64"
+
+
+def _array_leaves(inputs: Any) -> list[Any]:
     leaves = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, QArray))
     require(
         not any(isinstance(x, QArray) for x in leaves),
         "check_function takes the codes of a QArray, as a plain array",
     )
+    return list(filter(_is_array, leaves))
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """As JAX itself does, unless 64-bit types are switched on."""
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    is_kept = array.dtype.kind not in "iu" or np.array_equal(narrow, array)
+    require(is_kept, f"an input has values past {narrow.dtype}, which need jax_enable_x64")
+    return narrow
+
+
+def _described(leaves: list[Any]) -> tuple[list[Input], dict[int, np.ndarray]]:
+    """Each array as the spec takes it, and by position the values of those that have any."""
     described, given = [], {}
-    for i, leaf in enumerate(filter(_is_array, leaves)):
+    for i, leaf in enumerate(leaves):
         if not isinstance(leaf, Input | jax.ShapeDtypeStruct):
-            array = on_host(leaf)
-            # As JAX itself does, unless 64-bit types are switched on.
-            leaf = given[i] = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+            leaf = given[i] = _narrowed(on_host(leaf))
         each = leaf if isinstance(leaf, Input) else Input(leaf.shape, leaf.dtype)
+        if _is_int64(each):
+            _narrowed(
+                np.array([end for end in each.within or () if end and abs(end) < 2**63], np.int64)
+            )
+            each = replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype))
         is_usable = jax.dtypes.canonicalize_dtype(each.dtype) == each.dtype
         require(is_usable, f"an input has dtype {each.dtype}, which needs jax_enable_x64")
         described.append(each)

@@ -55,6 +55,7 @@ def define(
 
     reference.__doc__, vars(reference)["__signature__"] = spec.__doc__, signature
     others = {i: x.dtype.name for i, x in enumerate(described) if not is_float(x.dtype)}
+    usual = {name: values[0] for name, values in defined.choices.items()} | {_MIXED.name: True}
     return Operator(
         name=name or getattr(spec, "__name__", ""),
         reference=reference,
@@ -71,6 +72,10 @@ def define(
         sketches=defined.sketches,
         inputs=lambda request: defined.at(request.attrs, request.draw.dtype).inputs(request),
         terms=lambda shapes, attrs: defined.at(attrs).terms(shapes, {}),
+        describe_fill=lambda fill, shapes, dtype: defined.at(usual).describe_fill(
+            fill, shapes, dtype
+        ),
+        describe_sizes=lambda shapes: defined.at(usual).describe_sizes(shapes),
     )
 
 
@@ -94,7 +99,8 @@ class _Defined:
             convention = Convention.of(tuple(inputs), lambda leaf: True, gradients=False)
             function = partial(_rounded_once, self.spec, **attrs)
             # Under this model a bound allows for flushed subnormals only when it is asked to.
-            spec = Spec(function, convention, inputs, {}, Model(subnormals="keep"))
+            names = convention.input_names(self.spec)
+            spec = Spec(function, convention, inputs, {}, Model(subnormals="keep"), names=names)
             self._records[key] = spec.record()
         return self._records[key]
 

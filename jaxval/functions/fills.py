@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxval.cases import meanings
 from jaxval.cases.draw import Draw
 from jaxval.cases.float_fills import FILLS
 from jaxval.core.call import Shape
@@ -107,6 +108,11 @@ def later_phases(main: Sequence[int], shapes: Sequence[Shape]) -> Iterator[str]:
         length = max(shape, default=1)
         lines = max(math.prod(shape) // max(length, 1), 1)
         yield from (f"comb{place}.{i}" for i in range(1, math.ceil(_pitch(length) / lines)))
+
+
+def meaning(fill: str) -> str:
+    """Of the fill of one input."""
+    return _MEANINGS.get(fill) or meanings.meaning(fill, "float32")
 
 
 def filled(fill: str, phase: int, draw: Draw, limits: tuple[float, float]) -> np.ndarray:
@@ -225,4 +231,25 @@ _FILLS: dict[str, Callable[[Draw, FloatFormat], np.ndarray]] = FILLS | {
     "plateau": _plateau,
     "far": _far,
     "ramp": _ramp,
+}
+_MEANINGS = {
+    "normal": "standard normal values",
+    "span": "uniform values from -8 to 8",
+    "sparse": "zeros, but for about 2 values in each line",
+    "thin": "zeros, but for about 24 values in each line",
+    "spiky": "zeros, but for about 2 large values in each line",
+    "comb": "zeros, but for evenly spaced values near 12",
+    "wide": "normal values times 128",
+    "faint": "normal values over 16",
+    "small": "normal values times 2^-9",
+    "minute": "normal values times 2^-20",
+    "sunken": "values near -24",
+    "deep": "values near -200",
+    "rows": "rows that each have a mean of up to ±150",
+    "scales": "magnitudes from 2^-20 to 2^12",
+    "halves": "multiples of a half, from -8 to 8",
+    "islands": "-120, but for about 3 normal values in each line",
+    "plateau": "a high level with a few small steps",
+    "far": "normal values on a large mean",
+    "ramp": "values that rise along each line",
 }

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,16 +13,21 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import GIVEN, Request
+from jaxval.cases.meanings import meaning
 from jaxval.catalog.record import Operator, Shapes, Sketch
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
+from jaxval.core.grounds import listing
+from jaxval.core.result import THE_OUTPUT
 from jaxval.functions import fills
 from jaxval.functions.calling import Convention
 from jaxval.functions.inputs import Input, named_sizes
 from jaxval.functions.sizes import assignments
 from jaxval.functions.stored import attachment, flat_record
+from jaxval.functions.structure import Place, placed
 from jaxval.interpret.analysis import analysed, summed_terms
+from jaxval.interpret.branches import Branches
 from jaxval.interpret.evaluate import enclose, require_supported
 from jaxval.interpret.program import Program
 from jaxval.interpret.tracing import trace
@@ -49,6 +54,11 @@ class Spec:
     suite: str = "quick"
     extras: Sequence[str] = ()
     """Keys of `fills.OPTIONAL_PLANS`."""
+    int64_inputs: Collection[int] = ()
+    """Those that the user gave as int64, and that the spec takes as int32."""
+    names: Sequence[str] = ()
+    """Of the inputs, if not as `function` has them."""
+    _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Program] = field(default_factory=dict)
     _last: tuple[Any, Model, tuple[Enclosure, ...]] | None = None
 
@@ -73,7 +83,30 @@ class Spec:
             inputs=self._fill,
             terms=lambda shapes, attrs: self._terms(shapes),
             attachment=self._attachment,
+            int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
+            input_labels=self._input_names,
+            describe_fill=self.describe_fill,
+            describe_sizes=self.describe_sizes,
         )
+
+    @property
+    def kernel_convention(self) -> Convention:
+        """How a kernel is called, and how its outputs are paired with the spec's."""
+        self.program(self.sketches[0].sizes)
+        return replace(self.convention, outputs=self._places)
+
+    def describe_sizes(self, shapes: Shapes) -> str:
+        sizes = named_sizes(self.inputs, shapes)
+        return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+    def describe_fill(self, fill: str, shapes: Shapes, dtype: str) -> str:
+        if fill == GIVEN:
+            return meaning(GIVEN, dtype)
+        alike: dict[str, list[str]] = {}
+        for i, each in fills.assigned(fill, *self._roles(shapes)).items():
+            if i >= len(self.inputs) or is_float(self.inputs[i].dtype):
+                alike.setdefault(fills.meaning(each), []).append(self._input_names[i])
+        return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
 
     def program(self, shapes: Shapes) -> Program:
         """For the inputs, and for the cotangents too if `shapes` has those."""
@@ -87,21 +120,23 @@ class Spec:
         return self._programs[shapes]
 
     def outputs(self, call: Call) -> tuple[OutputSpec, ...]:
-        slots = self.program(call.shapes).outputs
-        return tuple(OutputSpec(slot.shape, slot.dtype.name) for slot in slots)
+        return tuple(
+            OutputSpec(
+                y.shape, y.dtype.name, may_be_int64=y.dtype == np.int32, name=name, axes=axes
+            )
+            for y, name, axes in zip(self.program(call.shapes).outputs, *self._output_labels)
+        )
 
     def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
         # The judge first asks whether subnormals were kept, which the output alone has to tell.
         model = replace(model, subnormals="any") if self.model.subnormals == "any" else model
         if self._last is None or self._last[0] is not call.inputs or self._last[1] != model:
             is_roomy = "overflow" not in self.extras and not self._is_all_given
-            context = Context(model, HEADROOM if is_roomy else 1.0, self.convention.gradients)
+            headroom, branches = HEADROOM if is_roomy else 1.0, Branches()
+            context = Context(model, headroom, self.convention.gradients, watch=branches.watch)
             self._last = None
-            self._last = (
-                call.inputs,
-                model,
-                enclose(self.program(call.shapes), call.inputs, context),
-            )
+            first, *others = enclose(self.program(call.shapes), call.inputs, context)
+            self._last = call.inputs, model, (replace(first, branches=branches.graded()), *others)
         return self._last[2]
 
     @functools.cached_property
@@ -126,9 +161,44 @@ class Spec:
     def _is_all_given(self) -> bool:
         return len(self.given) == len(self.inputs)
 
+    @functools.cached_property
+    def _input_names(self) -> tuple[str, ...]:
+        """Those of the cotangents too."""
+        own = self.names or self.convention.input_names(self.function)
+        outputs = zip(self._own_output_names, self.program(self.sketches[0].sizes).outputs)
+        floats = [name for name, y in outputs if is_float(y.dtype) and self.convention.gradients]
+        return (*own, *(f"the cotangent of {name}" for name in floats))
+
+    @property
+    def _own_output_names(self) -> list[str]:
+        places = self.kernel_convention.outputs or ()
+        return [f"output {place}" if place.path else THE_OUTPUT for place in places]
+
+    @functools.cached_property
+    def _output_labels(self) -> tuple[list[str], list[tuple[str, ...]]]:
+        """The name of each output, and of its axes that have a named size in every case."""
+        floats = (name for name, x in zip(self._input_names, self.inputs) if is_float(x.dtype))
+        names = [*self._own_output_names, *(f"the gradient of {name}" for name in floats)]
+        tried = [sketch.sizes for sketch in self.sketches]
+        sizes = [named_sizes(self.inputs, shapes) for shapes in tried]
+        by_series = {tuple(each[name] for each in sizes): name for name in sizes[0]}
+        outputs = zip(*([y.shape for y in self.program(shapes).outputs] for shapes in tried))
+        return names, [
+            tuple(by_series.get(series, "") for series in zip(*shapes))
+            if len(set(map(len, shapes))) == 1
+            else ()
+            for shapes in outputs
+        ]
+
+    def _noting_places(self, *arguments: Any) -> Any:
+        returned = self.function(*arguments)
+        self._places = tuple(place for place, _ in placed(returned))
+        return returned
+
     def _traced(self, structs: list[Any]) -> Program:
         try:
-            program, _ = trace(functools.partial(self.convention.call, self.function), *structs)
+            flat = functools.partial(self.convention.call, self._noting_places)
+            program, _ = trace(flat, *structs)
         except Exception as error:
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in structs)
             message = f"JAX cannot trace the spec on {shapes}: {type(error).__name__}: {error}"
@@ -188,7 +258,9 @@ class Spec:
         return tuple(tensors[i] for i in range(len(shapes)))
 
     def _attachment(self, call: Call, model: Model) -> Attachment:
-        return attachment(self.convention, self.outputs(call), self.bound(call, model))
+        return attachment(
+            self.kernel_convention, self.outputs(call), self.bound(call, model), self.int64_inputs
+        )
 
 
 def _constant(value: str, *unused: Any) -> str:

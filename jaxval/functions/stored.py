@@ -1,7 +1,8 @@
 """A saved case holds its bound, so that it can be replayed without the spec."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,15 +45,25 @@ def flat_record(
 
 
 def attachment(
-    convention: Convention, specs: Sequence[OutputSpec], enclosures: Sequence[Enclosure]
+    convention: Convention,
+    specs: Sequence[OutputSpec],
+    enclosures: Sequence[Enclosure],
+    int64_inputs: Collection[int],
 ) -> Attachment:
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
         arrays[f"value{i}"] = np.asarray(enclosure.value)
         for j, span in enumerate(enclosure.spans):
             arrays |= {f"{part}{i}_{j}": np.asarray(x) for part, x in span._asdict().items()}
-        outputs.append({"shape": spec.shape, "dtype": spec.dtype, "spans": len(enclosure.spans)})
-    return Attachment({"convention": convention.to_json(), "outputs": outputs}, arrays)
+        about = {"shape": spec.shape, "dtype": spec.dtype, "name": spec.name}
+        outputs.append(about | {"spans": len(enclosure.spans)})
+    header = {"convention": convention.to_json(), "int64_inputs": sorted(int64_inputs)}
+    return Attachment(header | {"outputs": outputs}, arrays)
+
+
+def _output_spec(about: dict[str, Any]) -> OutputSpec:
+    shape, dtype = tuple(about["shape"]), about["dtype"]
+    return OutputSpec(shape, dtype, may_be_int64=dtype == "int32", name=str(about.get("name", "")))
 
 
 def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Kernel | None]:
@@ -66,11 +77,13 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         return Enclosure(arrays[f"value{i}"], main.low, main.high, tuple(others))
 
     try:
-        specs = tuple(OutputSpec(tuple(y["shape"]), y["dtype"]) for y in header["outputs"])
+        specs = tuple(map(_output_spec, header["outputs"]))
+        wide = frozenset(header.get("int64_inputs", ()))
         enclosures = tuple(enclosure(i, y["spans"]) for i, y in enumerate(header["outputs"]))
         convention = Convention.from_json(header["convention"]) if kernel else None
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"the saved case has no valid bound: {error!r}") from None
     dtypes = [x.dtype for x in saved.call.inputs]
     operator = flat_record(saved.result.op, dtypes, lambda call: specs, lambda *_: enclosures)
+    operator = replace(operator, int64_inputs=lambda library: () if library == "jax" else wide)
     return operator, FlatKernel(kernel, convention, len(specs)) if kernel and convention else None

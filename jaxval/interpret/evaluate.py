@@ -62,7 +62,10 @@ def apply(context: Context, step: Step, operands: list[Value]) -> list[Value]:
     else:
         results = RULES[step.name](step, context, *operands)
     results = [results] if isinstance(results, Value) else results
-    return [x.map(np.asarray).spread(slot.shape) for x, slot in zip(results, step.outputs)]
+    results = [x.map(np.asarray).spread(slot.shape) for x, slot in zip(results, step.outputs)]
+    if context.watch and results:
+        context.watch(step, operands, results[0])
+    return results
 
 
 def given(tensor: Any, context: Context) -> Value:

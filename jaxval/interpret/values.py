@@ -59,6 +59,8 @@ class Context:
     """Whether an exact tie may go either way, as a derivative at a kink may."""
     half_sums: bool = True
     """Whether a reduction written in a half type may accumulate in it."""
+    watch: Callable[..., None] | None = None
+    """Is shown each step, its operands and its first result."""
 
     def settled(self, x: Value) -> Value:
         """`x` with its pending rounding paid for."""

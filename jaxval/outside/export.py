@@ -17,6 +17,7 @@ from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require
 from jaxval.outside import manifest
 from jaxval.runner.journal import require_unused
+from jaxval.runner.omissions import left_out
 from jaxval.runner.plan import make_plan
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
@@ -31,6 +32,7 @@ def export_cases(
     """Returns the number of cases. They vary only the `attributes` named, or all common ones."""
     require_unused(folder)
     plan = make_plan(settings, _interfaces(settings, attributes, most_inputs))
+    asked = {name: getattr(settings, name) for name in manifest.NAMED}
     operators = settings.operators()
     for name in (manifest.INPUTS, manifest.OUTPUTS):
         (folder / name).mkdir(parents=True)
@@ -40,6 +42,7 @@ def export_cases(
         "suite": settings.suite,
         "seed": settings.seed,
         "count": plan.size,
+        "asked": asked | {"left_out": left_out(settings, plan.interfaces)},
     }
     # The manifest takes its name last, so an export that is cut short cannot be judged.
     unfinished = folder / f"{manifest.MANIFEST}.part"

@@ -1,5 +1,6 @@
 """Judges the outputs that a program has left for the cases of an exported folder."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
@@ -9,13 +10,15 @@ from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
 from jaxval.core.errors import Violation, require
-from jaxval.core.result import ERROR, Result
+from jaxval.core.privacy import short_path
+from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.outside.manifest import Entry, Manifest
 from jaxval.outside.outputs import MISSING, read_output
 from jaxval.report.diagnosis import Evidence
 from jaxval.reproducer.script import recorded_script
+from jaxval.runner.declining import declined_by_value
 from jaxval.runner.examine import Arrays
-from jaxval.runner.judge import from_exception, judge, pending
+from jaxval.runner.judge import from_exception, judge, pending, reconciled
 from jaxval.runner.matching import Matcher
 from jaxval.targets.device import Device, describe_environment
 
@@ -28,12 +31,14 @@ class Judging:
     def __init__(self, path: Path, model: Model, outputs: Path | None = None) -> None:
         require(outputs is None or outputs.is_dir(), f"there is no folder {outputs}")
         self.manifest, self._model, self._outputs = Manifest.load(path), model, outputs
-        self._kernel = f"<outputs in {outputs or self.manifest.path.parent}>"
+        self._kernel = f"<outputs in {short_path(outputs or self.manifest.path.parent)}>"
         self.unusable: list[str] = []
         """What is wrong with each output file so far that could not be judged."""
 
     def results(self) -> Iterator[Result]:
-        return map(self._result, self.manifest.entries.values())
+        entries = self.manifest.entries.values()
+        for _, alike in itertools.groupby(entries, lambda entry: entry.case.program):
+            yield from self._of_one_program(list(alike))
 
     @property
     def header(self) -> dict[str, Any]:
@@ -44,7 +49,18 @@ class Judging:
             "seed": settings["seed"],
             "cases": len(self.manifest.entries),
             "settings": settings,
+            "left_out": self.manifest.left_out,
         }
+
+    def _of_one_program(self, entries: list[Entry]) -> list[Result]:
+        """The kernel cannot be asked again, so only its other answers can show why it declined."""
+        results = list(map(self._result, entries))
+        kinds = [(entry.attrs, [x.get("qinfo") for x in entry.inputs]) for entry in entries]
+        taken = [kind for kind, result in zip(kinds, results) if result.digest]
+        for i, result in enumerate(results):
+            if result.status == UNSUPPORTED and kinds[i] in taken:
+                results[i] = declined_by_value(replace(result, status=ERROR, reason="declined"))
+        return reconciled(results, entries[0].operator)
 
     def _result(self, entry: Entry) -> Result:
         operator, call = entry.operator, self.manifest.call(entry)
@@ -81,4 +97,6 @@ class Judging:
         call = self.manifest.call(entry)
         outputs = self._read(entry, call) if failure.mismatch else ()
         saved = SavedCase(failure, call, outputs, self._model, self._kernel, "numpy")
+        names = tuple(str(x["name"]) for x in entry.inputs)
+        saved = replace(saved, input_names=names)
         return replace(saved, reproducer=recorded_script(entry.operator, saved))

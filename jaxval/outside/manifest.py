@@ -21,6 +21,8 @@ from jaxval.core.errors import UsageError, Violation, require
 FORMAT = 1
 MANIFEST, CASE_LIST, INPUTS, OUTPUTS = "manifest.json", "cases.txt", "inputs", "outputs"
 LARGEST_MANIFEST = 2**28
+NAMED = ("named_ops", "dtypes", "layouts")
+"""The settings that say what the user asked for by name."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Manifest:
     path: Path
     settings: dict[str, Any]
     entries: dict[str, Entry]
+    left_out: list[str]
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":
@@ -58,7 +61,9 @@ class Manifest:
             )
             settings: dict[str, Any] = {"suite": str(data["suite"]), "seed": int(data["seed"])}
             settings["ops"] = list(dict.fromkeys(e.operator.name for e in entries.values()))
-            return cls(path, settings, entries)
+            asked = {name: list(map(str, each)) for name, each in data.get("asked", {}).items()}
+            settings |= {name: asked.get(name, []) for name in NAMED}
+            return cls(path, settings, entries, asked.get("left_out", []))
 
     def call(self, entry: Entry) -> Call:
         """The case with the inputs in its files, which must be as they were exported."""

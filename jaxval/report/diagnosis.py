@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +15,6 @@ from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.dtypes import FLOAT32, FORMATS, QUANTIZED, FloatFormat
 from jaxval.core.errors import UsageError
-from jaxval.core.result import Result
 from jaxval.report import misrounding
 from jaxval.runner.examine import Arrays, Rounding, enclosures, examine
 from jaxval.runner.judge import FLUSHED
@@ -249,13 +247,3 @@ class Evidence:
         return float(
             np.linalg.norm(self.outputs[0].astype(np.float64) - value) / np.linalg.norm(value)
         )
-
-
-def agreed_causes(results: list[Result]) -> list[Result]:
-    """The results of one program, less any cause that fits too few of its wrong outputs.
-
-    A trait of the kernel shows on every fill that goes wrong, and a coincidence on one.
-    """
-    counts = Counter(result.cause for result in results if result.mismatch)
-    doubted = {cause for cause, count in counts.items() if cause and count <= counts[""]}
-    return [replace(r, cause="") if r.cause in doubted else r for r in results]

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxval.core.errors import require
-from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, Result
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, UNSUPPORTED, Result
 from jaxval.report import text
+from jaxval.report.summary import Summary
 from jaxval.runner.stored import StoredRun, differences, distinct
 
-NEW, FIXED, OTHER, BITS = KINDS = (
+NEW, LOST, FIXED, OTHER, BITS = KINDS = (
     "new failures",
+    "no longer judged",
     "fixed",
     "other changes of status",
     "bits changed within bounds",
@@ -31,24 +33,30 @@ class Diff:
         """By kind, the ids of the cases with a remark on each."""
         self._compared: Counter[tuple[str, str]] = Counter()
         self._changed: Counter[tuple[str, str]] = Counter()
-        self._unmatched: Counter[str] = Counter()
         self._common = self._reseeded = 0
-        before = {
-            result.id: _Before(result.status, result.digest, _seed(result))
-            for result in distinct(old.results(), old.folder)
-        }
-        self._sizes = [len(before), 0]
+        self._summaries = Summary(old.header), Summary(new.header)
+        before = {}
+        for result in distinct(old.results(), old.folder):
+            self._summaries[0].add(result)
+            before[result.id] = _Before(result.status, result.digest, _seed(result))
         for result in distinct(new.results(), new.folder):
-            self._sizes[1] += 1
+            self._summaries[1].add(result)
             if result.id in before:
-                self._compare(before[result.id], result)
-            else:
-                self._unmatched[result.status] += 1
+                self._compare(before.pop(result.id), result)
+            elif result.failed:
+                self.changes[NEW].append((result.id, _remark("missing", result)))
+        self.changes[LOST] += [
+            (name, "pass -> missing") for name, r in before.items() if r.status == PASS
+        ]
         require(self._common, f"{old.folder} and {new.folder} have no case in common")
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.changes[NEW] else 0
+        """1 if B is worse. 2 if it is no worse, but too little of it was judged to tell."""
+        if self.changes[NEW] or self.changes[LOST]:
+            return 1
+        grounds = self._summaries[1].grounds
+        return 0 if grounds.ok or (grounds.failed and grounds.is_complete) else 2
 
     def paragraphs(self, most: int | None) -> Iterator[str]:
         """`most` cases of each kind are listed, or all."""
@@ -67,7 +75,8 @@ class Diff:
             ops = {op for op, _ in self._changed}
             keys = {key for key in self._compared if key[0] in ops}
             yield text.grid(keys, lambda key: f"{self._changed[key]}/{self._compared[key]}")
-        counts = ", ".join(f"{len(self.changes[kind])} {kind}" for kind in (NEW, FIXED, BITS))
+        told = (NEW, *[LOST] * bool(self.changes[LOST]), FIXED, BITS)
+        counts = ", ".join(f"{len(self.changes[kind])} {kind}" for kind in told)
         yield "\n".join([*self._caveats(), f"{text.counted(self._common)} compared: {counts}"])
 
     def _compare(self, old: _Before, new: Result) -> None:
@@ -91,13 +100,14 @@ class Diff:
             yield f"  and {len(changes) - most} more, which --all lists"
 
     def _caveats(self) -> Iterator[str]:
-        for side, run, size in zip("AB", (self._old, self._new), self._sizes):
-            if size < run.header["cases"]:
+        for side, run, summary in zip("AB", (self._old, self._new), self._summaries):
+            size = summary.total.counts.total()
+            if not summary.grounds.is_complete:
                 yield f"{side} is incomplete: it has {size} of {run.header['cases']} results"
+            elif not (summary.grounds.ok or summary.grounds.failed):
+                yield f"{side} is {summary.verdict}"
             if size > self._common:
-                failing = (self._unmatched[FAIL] + self._unmatched[ERROR]) * (side == "B")
-                tail = f", of which {failing} fail" * bool(failing)
-                yield f"only in {side}: {text.counted(size - self._common)}{tail}"
+                yield f"only in {side}: {text.counted(size - self._common)}"
         if self._reseeded:
             yield "the seeds differ, and so do the inputs: bits are not compared"
 
@@ -109,6 +119,8 @@ def _seed(result: Result) -> int | None:
 def _kind(old: str, new: Result) -> str:
     if new.failed and old not in _FAILING:
         return NEW
+    if old == PASS and new.status == UNSUPPORTED:
+        return LOST
     return FIXED if old in _FAILING and new.status in _IN_BOUNDS else OTHER
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from jaxval.core.result import Result
 from jaxval.report import text
-from jaxval.report.summary import Summary, Tally, dtype_order
+from jaxval.report.groups import dtype_order
+from jaxval.report.summary import Summary, Tally
 
 _GROUPS_SHOWN = 300
 _SMALL_GRID = 60
@@ -67,7 +68,7 @@ def fragment(
         element("style", Markup(files(__package__).joinpath("page.css").read_text("utf-8"))),
         element("h1", title),
         element("p", subtitle, class_="faint"),
-        element("p", summary.verdict, class_="verdict ok" if summary.ok else "verdict"),
+        element("p", summary.verdict, class_="verdict ok" if summary.grounds.ok else "verdict"),
         *(element("p", note) for note in text.notes(summary)),
         *(grid + told if len(summary.layout_cells) <= _SMALL_GRID else told + grid),
         _environment(header),
@@ -123,6 +124,7 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
     cause = leader.cause and element("div", f"Likely cause: {leader.cause}", class_="cause")
     told = [
         leader.id,
+        leader.inputs,
         leader.detail,
         str(leader.mismatch or ""),
         *leader.notes,
@@ -133,9 +135,10 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
         "div",
         group.pattern and element("p", group.pattern),
         element("pre", "\n".join(filter(None, told))),
-        failure.replay and element("pre", failure.replay, class_="command", title="replay"),
-        failure.reproducer
-        and element("pre", failure.reproducer, class_="command", title="reproducer"),
+        *(
+            element("pre", words, class_="command", title=label)
+            for label, words in failure.commands
+        ),
         others
         and element(
             "details",
@@ -149,7 +152,7 @@ def _group(failure: text.Failure, index: int, links: bool) -> Markup:
         element(
             "div",
             words,
-            group.pictured and _figure(group.pictured),
+            group.pictured is not None and _figure(group.pictured),
             class_="columns",
             id=f"group-{index}" if links else None,
         ),

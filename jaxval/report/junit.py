@@ -16,7 +16,7 @@ _TAGS = {FAIL: "failure", ERROR: "error"}
 def document(header: dict[str, Any], summary: Summary, results: Iterable[Result]) -> Iterator[str]:
     counts = summary.total.counts
     # A run can be bad with no case to blame. CI must not show that as green.
-    is_blameless = not summary.ok and not summary.failed
+    is_blameless = not (summary.grounds.ok or summary.grounds.failed)
     totals = _attributes(
         name=heading(header).partition("\n")[0],
         tests=counts.total() + is_blameless,

@@ -17,7 +17,8 @@ _NOUNS = {
 _CHANCE = 0.02
 
 
-def describe_location(wrong: np.ndarray, layout: str | None) -> str:
+def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, ...] = ()) -> str:
+    """`names` has one for each axis, if any axis has a name."""
     count = int(np.count_nonzero(wrong))
     if count == wrong.size:
         return "everywhere"
@@ -32,7 +33,7 @@ def describe_location(wrong: np.ndarray, layout: str | None) -> str:
         hit = np.flatnonzero(wrong.any(axis=tuple(i for i in range(wrong.ndim) if i != axis)))
         if is_telling((hit[-1] - hit[0] + 1) / size):
             nouns = _NOUNS.get(axes[axis]) if axes else None
-            places.append(_run(hit[0], hit[-1], size, nouns, axis))
+            places.append(_run(hit[0], hit[-1], size, nouns, names[axis] if names else "", axis))
     border = axes and _border(wrong, spatial_axes(axes))
     if border and is_telling(border[1]):
         return " and ".join([f"all on the border, {border[0]} deep", *(f"in {p}" for p in places)])
@@ -44,9 +45,11 @@ def describe_location(wrong: np.ndarray, layout: str | None) -> str:
     return "scattered"
 
 
-def _run(first: int, last: int, size: int, nouns: tuple[str, str] | None, axis: int) -> str:
+def _run(
+    first: int, last: int, size: int, nouns: tuple[str, str] | None, name: str, axis: int
+) -> str:
     one, many = nouns or ("index", "indices")
-    suffix = "" if nouns else f" of axis {axis}"
+    suffix = "" if nouns else f" of {name or f'axis {axis}'}"
     if first == 0 or last == size - 1:
         amount = one if first == last else f"{last - first + 1} {many}"
         return f"the {'first' if first == 0 else 'last'} {amount}{suffix}"

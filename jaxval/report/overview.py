@@ -1,14 +1,18 @@
 """A finished run without its results: all that the terminal, the page and `failures/` need."""
 
+import functools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxval.cases.saved import SavedCase
+from jaxval.core.call import Call
 from jaxval.core.result import Result
 from jaxval.report import html, junit, text
-from jaxval.report.summary import Group, Summary
+from jaxval.report.groups import Group
+from jaxval.report.summary import Summary
 from jaxval.runner.journal import failure_path, replacing, save_failure, writing
 
 CaseMaker = Callable[[Result], SavedCase | None]
@@ -32,7 +36,7 @@ class Overview:
         self.header, self.summary = header, summary
         self._shrink, self._unshrunk = shrink, unshrunk or shrink
         self._shrunk: dict[str, SavedCase | None] = {}
-        self._replays: dict[str, tuple[str, str]] = {}
+        self._commands: dict[str, Callable[[Path | None], text.Commands]] = {}
 
     @property
     def groups(self) -> list[Group]:
@@ -46,22 +50,20 @@ class Overview:
 
     def save_failures(self, folder: Path | None = None) -> None:
         """Saves a case for each group. Without a `folder`, once, in a new temporary one."""
-        if self._replays and not folder:
+        if self._commands and not folder:
             return
         for index, group in enumerate(self.groups):
             make = self.shrunk if index < text.GROUPS_SHOWN else self._unshrunk
             if saved := make(group.leader):
                 folder = folder or Path(tempfile.mkdtemp(prefix="jaxval-"))
                 with writing(failure_path(folder, group.leader)):
-                    path = save_failure(folder, saved)
-                self._replays[group.leader.id] = text.commands(saved, path)
+                    self._is_at(save_failure(folder, saved), saved)
 
     def find_failures(self, folder: Path) -> None:
         """Points the replay commands at the cases that are in `folder` already."""
         for group in self.groups:
             if saved := self._unshrunk(group.leader):
-                path = failure_path(folder, group.leader)
-                self._replays[group.leader.id] = text.commands(saved, path)
+                self._is_at(failure_path(folder, group.leader), saved)
 
     def write_reports(self, folder: Path, results: Iterable[Result]) -> None:
         """Adds the saved failures, the JUnit file and the page to the folder of a run."""
@@ -69,11 +71,13 @@ class Overview:
         with replacing(folder / JUNIT) as file:
             file.writelines(junit.document(self.header, self.summary, results))
         with replacing(folder / PAGE) as file:
-            file.write(html.page(self.header, self.summary, self._failures()))
+            file.write(html.page(self.header, self.summary, self._failures(folder)))
 
-    def paragraphs(self) -> Iterator[str]:
+    def paragraphs(self, grid: bool = False) -> Iterator[str]:
         """What lies between the heading and the verdict."""
         yield text.printable(text.table(self.summary))
+        if grid:
+            yield text.printable(text.operator_grid(self.summary))
         for index, failure in zip(range(_GROUPS_NAMED), self._failures()):
             yield text.group_text(failure, brief=index >= text.GROUPS_SHOWN)
         if rest := self.groups[_GROUPS_NAMED:]:
@@ -89,7 +93,12 @@ class Overview:
     def _repr_html_(self) -> str:
         return html.fragment(self.header, self.summary, self._failures())
 
-    def _failures(self) -> Iterator[text.Failure]:
+    def _is_at(self, path: Path, saved: SavedCase) -> None:
+        without_arrays = replace(saved, call=Call((), {}), outputs=(), attachment=None)
+        self._commands[saved.result.id] = functools.partial(text.commands, without_arrays, path)
+
+    def _failures(self, within: Path | None = None) -> Iterator[text.Failure]:
         for index, group in enumerate(self.groups):
             saved = self.shrunk(group.leader) if index < text.GROUPS_SHOWN else None
-            yield text.Failure(group, saved, *self._replays.get(group.leader.id, ()))
+            commands = self._commands.get(group.leader.id)
+            yield text.Failure(group, saved, commands(within) if commands else ())

@@ -8,12 +8,13 @@ _BINS, _ROWS = 32, 16
 _CHUNK = 2**20
 
 
-def picture_of(wrong: np.ndarray, layout: str | None) -> Picture:
+def picture_of(wrong: np.ndarray, layout: str | None, axis_names: tuple[str, ...] = ()) -> Picture:
     shape = (1,) * (2 - wrong.ndim) + wrong.shape
     names = tuple(layout) if layout and len(layout) == len(shape) else ()
-    names = names or tuple(f"axis {i}" for i in range(wrong.ndim - len(shape), wrong.ndim))
+    given, numbers = dict(enumerate(axis_names)), range(wrong.ndim - len(shape), wrong.ndim)
+    names = names or tuple(given.get(i) or f"axis {i}" for i in numbers)
     # An image's own axes if it has them, and otherwise the last two that are longer than 1.
-    ranked = sorted(range(len(shape)), key=lambda i: (shape[i] > 1, names[i] in "HW", i))
+    ranked = sorted(range(len(shape)), key=lambda i: (shape[i] > 1, names[i] in ("H", "W"), i))
     down, across = sorted(ranked[-2:])
     bins = [min(size, _ROWS if axis == down else _BINS) for axis, size in enumerate(shape)]
     counts = [np.zeros(n) for n in bins]

@@ -36,8 +36,8 @@ class Report(Overview):
 
     @property
     def ok(self) -> bool:
-        """Nothing failed or errored, and something passed on ordinary inputs."""
-        return self.summary.ok
+        """Nothing failed or errored, and enough was judged for that to mean something."""
+        return self.summary.grounds.ok
 
     @property
     def failures(self) -> list[Result]:

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxval.core.dtypes import FLOATS, QUANTIZED
-from jaxval.core.encoding import compact
+from jaxval.core.grounds import Grounds, Named
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED, Result
+from jaxval.report.groups import Fault, Group, gather, ranked
 from jaxval.runner.known import KnownFailure, KnownIndex
 
-_EXAMPLES = 10
 _TELLING_SHARE = 1 / 4
-_DTYPES = (*FLOATS, *QUANTIZED, "int32")
+_REASONS_KEPT = 64
 
 
-def dtype_order(dtype: str) -> tuple[int, str]:
-    return _DTYPES.index(dtype) if dtype in _DTYPES else len(_DTYPES), dtype
+def named_in(settings: Mapping[str, Any]) -> Named:
+    """What the user asked for by name, from the `settings` of `run.json`."""
+    keys = {"op": "named_ops", "dtype": "dtypes", "layout": "layouts"}
+    return {kind: settings.get(key, ()) for kind, key in keys.items()}
 
 
 @dataclass
@@ -73,80 +74,17 @@ class Tally:
         return ", ".join(parts) or "no results"
 
 
-@dataclass(frozen=True)
-class Group:
-    """The failures of one operator that have the same reason and likely cause."""
-
-    leader: Result
-    """The plainest of them."""
-    count: int
-    dtypes: set[str]
-    shared: set[tuple[str, Any]]
-    """What all of their cases have in common."""
-    examples: list[str]
-    """The first few ids."""
-    pictured: Result | None
-    """The one whose picture shows most. The plainest is often too small to show anything."""
-
-    @classmethod
-    def of(cls, result: Result) -> "Group":
-        traits = set()
-        if result.case:
-            attrs = result.case.program.attrs
-            traits = {("fill", result.case.fill.name), *(a for a in attrs if a[0] != "out_qinfo")}
-        pictured = result if result.mismatch and result.mismatch.picture else None
-        return cls(result, 1, {result.dtype}, traits, [result.id], pictured)
-
-    def merged(self, other: "Group") -> "Group":
-        return Group(
-            min(self.leader, other.leader, key=_plainness),
-            self.count + other.count,
-            self.dtypes | other.dtypes,
-            self.shared & other.shared,
-            sorted([*self.examples, *other.examples])[:_EXAMPLES],
-            max(filter(None, [self.pictured, other.pictured]), key=_clarity, default=None),
-        )
-
-    @property
-    def key(self) -> tuple[str, str, str]:
-        return self.leader.op, self.leader.reason, self.leader.cause
-
-    @property
-    def title(self) -> str:
-        cases = f"{self.count} case{'s' * (self.count > 1)}"
-        dtypes = ", ".join(sorted(self.dtypes, key=dtype_order))
-        return f"{self.leader.op} ({dtypes}): {self.leader.reason} in {cases}"
-
-    @property
-    def pattern(self) -> str:
-        if not self.shared or self.count < 3:
-            return ""
-        return "all with " + ", ".join(sorted(f"{name}={compact(v)}" for name, v in self.shared))
-
-
-def _gather(groups: dict[tuple[str, ...], Group], key: tuple[str, ...], group: Group) -> None:
-    groups[key] = groups[key].merged(group) if key in groups else group
-
-
-def _plainness(result: Result) -> tuple[bool, int, str]:
-    return not result.ordinary, result.case.program.elements if result.case else 0, result.id
-
-
-def _clarity(result: Result) -> tuple[bool, bool, int, int, str]:
-    assert result.mismatch and result.mismatch.picture
-    picture = result.mismatch.picture
-    strips = [strip for _, _, strip in picture.axes]
-    side = min(len(picture.rows), len(picture.rows[0])) if picture.rows else 0
-    has_gaps = any("0" in line for line in (*picture.rows, *strips))
-    return result.ordinary, has_gaps, side, sum(map(len, strips)), result.id
-
-
 class Summary:
     def __init__(self, header: Mapping[str, Any] | None = None) -> None:
         """`header` is what `run.json` holds."""
         settings = header["settings"] if header else {}
         self._due = header.get("cases", 0) if header else 0
-        self._is_shard = bool(settings.get("shard"))
+        self._is_shard = (settings.get("shard") or (1, 1))[1] > 1
+        self.grounds = Grounds(named_in(settings), self._due, pooled=self._is_shard)
+        self.left_out: list[str] = header.get("left_out", []) if header else []
+        """What no case tries."""
+        self.declined: Counter[str] = Counter()
+        """The kernel's reasons, the first few of them."""
         self.known = {KnownFailure(*entry): Tally() for entry in settings.get("known", ())}
         """The results that each entry matches."""
         self._known_index = KnownIndex(self.known)
@@ -157,9 +95,10 @@ class Summary:
         """By operator, layout and dtype."""
         self.notes: Counter[str] = Counter()
         """Remarks on the results that did not fail."""
-        self._groups: dict[tuple[str, ...], Group] = {}
+        self._groups: dict[tuple[Fault, str, str], Group] = {}
+        """By dtype and symptom too, until their causes have been vetted."""
+        self._causes: Counter[tuple[str, str, str]] = Counter()
         self._wrong: Counter[tuple[str, str]] = Counter()
-        self._passed_ordinary = False
 
     @classmethod
     def of(cls, results: Iterable[Result], header: Mapping[str, Any] | None = None) -> "Summary":
@@ -174,28 +113,32 @@ class Summary:
             self.known[entry].add(result)
         self.cells.setdefault((result.op, result.dtype), Tally()).add(result)
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
-        self._passed_ordinary |= result.status == PASS and result.ordinary
+        self.grounds.add(result)
+        if result.status == UNSUPPORTED:
+            reason = result.detail.partition("\n")[0]
+            if reason in self.declined or len(self.declined) < _REASONS_KEPT:
+                self.declined[reason] += 1
         if result.failed:
             group = Group.of(result)
-            _gather(self._groups, (*group.key, result.dtype), group)
+            gather(self._groups, (group.key, result.dtype, result.symptom), group)
+            self._causes[result.op, result.dtype, result.cause] += 1
             self._wrong[result.op, result.dtype] += result.mismatch is not None
         else:
             self.notes.update(result.notes)
 
     def vetted(self, result: Result) -> Result:
         """`result`, less a cause that fits so few of the kernel's wrong outputs as to be chance."""
-        group = self._groups.get((result.op, result.reason, result.cause, result.dtype))
-        is_rare = group and group.count < _TELLING_SHARE * self._wrong[result.op, result.dtype]
+        count = self._causes[result.op, result.dtype, result.cause]
+        is_rare = 0 < count < _TELLING_SHARE * self._wrong[result.op, result.dtype]
         return replace(result, cause="") if result.cause and is_rare else result
 
     @property
     def groups(self) -> list[Group]:
-        """Those with a likely cause first, then the largest."""
-        merged: dict[tuple[str, ...], Group] = {}
+        merged: dict[Fault, Group] = {}
         for group in self._groups.values():
             vetted = replace(group, leader=self.vetted(group.leader))
-            _gather(merged, vetted.key, vetted)
-        return sorted(merged.values(), key=lambda g: (not g.leader.cause, -g.count, g.leader.id))
+            gather(merged, vetted.key, vetted)
+        return ranked(list(merged.values()))
 
     @property
     def stale(self) -> list[KnownFailure]:
@@ -203,27 +146,15 @@ class Summary:
         return [e for e, t in self.known.items() if t.counts[PASS] and not t.counts[KNOWN]]
 
     @property
-    def failed(self) -> bool:
-        return self.total.failed
-
-    @property
-    def is_complete(self) -> bool:
-        return self.total.counts.total() >= self._due
-
-    @property
-    def ok(self) -> bool:
-        # Whether anything passed on ordinary inputs is a question for all the shards together.
-        is_judged = self._passed_ordinary or self._is_shard
-        return self.is_complete and not self.failed and is_judged
-
-    @property
-    def exit_status(self) -> int:
-        return 0 if self.ok else 1 if self.failed else 2
-
-    @property
     def verdict(self) -> str:
-        if not self.is_complete:
+        """The last line of a report."""
+        grounds = self.grounds
+        if not grounds.is_complete and not grounds.failed:
             return f"INCOMPLETE: {self.total.counts.total()} of {self._due} cases ({self.total})"
-        if self.ok or self.failed:
-            return f"{'ok' if self.ok else 'FAILED'}: {self.total}"
-        return f"NOT OK: nothing passed on ordinary inputs ({self.total})"
+        if not grounds.is_complete:
+            return f"FAILED and INCOMPLETE: {self.total}, of {self._due} cases"
+        if grounds.failed:
+            return f"FAILED: {self.total}"
+        if gaps := grounds.gaps:
+            return f"NOT OK: {gaps[0].what} ({self.total})"
+        return f"ok: {self.total}" + " in this shard" * self._is_shard

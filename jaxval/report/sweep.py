@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxval.core.encoding import compact
+from jaxval.core.result import INCONCLUSIVE
 from jaxval.sweeps.measure import Point
 from jaxval.sweeps.result import Sweep
 from jaxval.sweeps.tally import LOWEST_EXPONENT, Tally
@@ -46,6 +47,8 @@ def _figures(sweep: Sweep) -> Iterator[str]:
 def _verdict(sweep: Sweep) -> str:
     if sweep.ok:
         return f"ok: all {sweep.tried:,} inputs are within bounds"
+    if sweep.status == INCONCLUSIVE:
+        return f"NOT OK: {sweep.grounds.gaps[0].what}"
     if sweep.detail or not sweep.failures:
         return f"{sweep.status.upper()}: stopped after {sweep.tried:,} inputs"
     least = "at least " * bool(sweep.tally.uncounted)

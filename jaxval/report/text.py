@@ -4,25 +4,40 @@ import itertools
 import re
 import shlex
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxval import catalog
 from jaxval.cases.saved import SavedCase
 from jaxval.core.encoding import compact
-from jaxval.core.result import ERROR, FAIL, KNOWN, PASS, STATUSES
-from jaxval.report.summary import Group, Summary, Tally, dtype_order
+from jaxval.core.grounds import listing, told
+from jaxval.core.privacy import public
+from jaxval.core.quantized import QArray, values_of
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED
+from jaxval.report.groups import Group, dtype_order
+from jaxval.report.summary import Summary, Tally
 from jaxval.runner.journal import reproducer_path
 
 GROUPS_SHOWN = 8
 """So many groups of failures are shrunk and shown whole. The others get a line each."""
 WIDTH = 80
-_LONGEST_LISTING = 16
+_TINY_CASE = 24
+"""The inputs of a case with no more elements are shown."""
+_REASONS_SHOWN = 3
+_SHORT_DTYPES = {
+    "qasymm8": "qu8",
+    "qasymm8_signed": "qs8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # Commands get pasted, and a traceback has its own layout, so they stay whole.
 _UNBROKEN = re.compile(
-    r'^ *(?:(?:replay|reproducer|report): .*|File ".*(?:\n {6}.*)*)', re.MULTILINE
+    r'^ *(?:(?:replay|reproducer|report|saved case): .*|File ".*(?:\n {6}.*)*)', re.MULTILINE
 )
 
 
@@ -50,17 +65,23 @@ def heading(header: dict[str, Any]) -> str:
 
 
 def table(summary: Summary) -> str:
-    """A line for each operator and dtype or, if that is too many, a line for each operator."""
-    if len(summary.cells) > _LONGEST_LISTING:
-        legend = "The worst error as a share of its bound, or the cases that did not pass:"
-        return f"{legend}\n\n{grid(summary.cells, lambda key: outcome(summary.cells[key]))}"
+    """The cases of each dtype by status."""
+    ops = sorted({op for op, _ in summary.cells})
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for (_, dtype), tally in summary.cells.items():
+        counts[dtype] += tally.counts
     shown = [s for s in STATUSES if summary.total.counts[s] or s in (PASS, FAIL)]
-    rows = [["operator", "dtype", *shown, "worst/bound"]]
-    for op, dtype in sorted(summary.cells, key=lambda key: (key[0], dtype_order(key[1]))):
-        tally = summary.cells[op, dtype]
-        counts = [str(tally.counts[status]) for status in shown]
-        rows.append([op, dtype, *counts, share_text(tally.worst_share)])
+    rows = [["operator" + "s" * (len(ops) > 1), "dtype", *shown]]
+    for dtype in sorted(counts, key=dtype_order):
+        having = [op for op in ops if (op, dtype) in summary.cells]
+        label = having[0] if len(having) == 1 else str(len(having))
+        rows.append([label, dtype, *(str(counts[dtype][status]) for status in shown)])
     return _aligned(rows, 2)
+
+
+def operator_grid(summary: Summary) -> str:
+    legend = "The worst error as a share of its bound, or the cases that did not pass:"
+    return f"{legend}\n\n{grid(summary.cells, lambda key: outcome(summary.cells[key]))}"
 
 
 def outcome(tally: Tally) -> str:
@@ -76,17 +97,11 @@ def outcome(tally: Tally) -> str:
 
 
 def grid(keys: Collection[tuple[str, str]], cell: Callable[[tuple[str, str]], str]) -> str:
-    """Operators down and dtypes across, cut into several tables if one would be too wide."""
+    """Operators down and dtypes across."""
     ops, dtypes = sorted({op for op, _ in keys}), sorted({d for _, d in keys}, key=dtype_order)
-    tables: list[list[list[str]]] = []
-    first = ["", "operator", *ops]
-    for dtype in dtypes:
-        above, _, below = dtype.rpartition("_")
-        column = [above, below, *(cell((op, dtype)) if (op, dtype) in keys else "" for op in ops)]
-        if not tables or sum(max(map(len, c)) + 1 for c in (*tables[-1], column)) > WIDTH + 1:
-            tables.append([first])
-        tables[-1].append(column)
-    return "\n\n".join(_aligned([row for row in zip(*each) if any(row[1:])], 1) for each in tables)
+    short = [_SHORT_DTYPES.get(d) or re.sub(r"loat|nt(?=\d)", "", d) for d in dtypes]
+    rows = [[op, *(cell((op, d)) if (op, d) in keys else "" for d in dtypes)] for op in ops]
+    return _aligned([["operator", *short], *rows], 1)
 
 
 def _aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
@@ -111,10 +126,13 @@ def arithmetics(summary: Summary) -> Iterator[str]:
         agreement = summary.cells[op, dtype].agreement
         if agreement.matched or agreement.refuted:
             dtypes.setdefault((op, str(agreement)), []).append(dtype)
-    return (f"{op} ({', '.join(names)}) {told}" for (op, told), names in dtypes.items())
+    return (f"{op} ({', '.join(names)}) {words}" for (op, words), names in dtypes.items())
 
 
 def notes(summary: Summary) -> Iterator[str]:
+    if summary.grounds.is_complete and not summary.grounds.failed:
+        yield from told(summary.grounds.gaps[:GROUPS_SHOWN])
+    yield from (f"left out: {line}" for line in omissions(summary))
     yield from arithmetics(summary)
     for note, count in summary.notes.most_common(GROUPS_SHOWN):
         yield f"note ({counted(count)}): {note}"
@@ -124,52 +142,98 @@ def notes(summary: Summary) -> Iterator[str]:
         yield f"note: no case of this run matches the known failure {', '.join(unused[:3])}{rest}"
 
 
+def omissions(summary: Summary) -> Iterator[str]:
+    """What a verdict does not cover."""
+    yield from summary.left_out[:GROUPS_SHOWN]
+    if rest := summary.left_out[GROUPS_SHOWN:]:
+        yield f"and {len(rest)} more of that kind, which run.json lists"
+    if count := summary.total.counts[UNSUPPORTED]:
+        taken = {
+            dtype for (_, dtype), tally in summary.cells.items() if tally.status != UNSUPPORTED
+        }
+        dtypes = sorted({dtype for _, dtype in summary.cells} - taken, key=dtype_order)
+        whole = f", all of {listing(dtypes, len(dtypes))} among them" * bool(dtypes)
+        common = summary.declined.most_common(_REASONS_SHOWN)
+        reasons = "".join(f"\n  {n}: {reason[:200] or 'no reason given'}" for reason, n in common)
+        yield f"{counted(count)} that the kernel declined{whole}{reasons}"
+    if count := summary.total.counts[INCONCLUSIVE]:
+        yield f"{counted(count, 'inconclusive case')}, in which a trivial output would pass too"
+
+
 def stale_entries(summary: Summary) -> Iterator[str]:
     for entry in summary.stale:
         yield f"known failure no longer fails: {entry.pattern} ({entry.reason})"
 
 
+Commands = tuple[tuple[str, str], ...]
+"""Each with its label, such as `replay`."""
+
+
 class Failure(NamedTuple):
-    """A group, with its leader shrunk to `saved` and the command that runs that again."""
+    """A group, with its leader shrunk to `saved` and the commands that run that again."""
 
     group: Group
     saved: SavedCase | None = None
-    replay: str = ""
-    reproducer: str = ""
-    """The command that shows it without jaxval."""
+    commands: Commands = ()
 
     @property
     def shrunk_text(self) -> str:
         case, saved = self.group.leader.case, self.saved
-        if not saved or not case or saved.call.shapes == case.program.shapes:
+        if not saved or not case:
             return ""
-        mismatch = textwrap.indent(str(saved.result.mismatch or ""), "  ")
-        return f"shrunk to {compact(saved.call.shapes)}\n{mismatch}".rstrip()
+        lines = list(_tiny_inputs(saved))
+        if saved.call.shapes == case.program.shapes and not lines:
+            return ""
+        lines += [str(saved.result.mismatch)] * bool(saved.result.mismatch)
+        sizes = saved.sizes or compact(saved.call.shapes)
+        body = textwrap.indent("\n".join(lines), "  ")
+        return f"shrunk to {sizes}\n{body}".rstrip()
+
+
+def _tiny_inputs(saved: SavedCase) -> Iterator[str]:
+    if saved.call.elements > _TINY_CASE:
+        return
+    names = itertools.chain(saved.input_names, map("input {}".format, itertools.count()))
+    for name, tensor in zip(names, saved.call.inputs):
+        qinfo = f", scale@zero point {compact(tensor.qinfo)}" if isinstance(tensor, QArray) else ""
+        yield f"{name} = {_nested(values_of(tensor))}{qinfo}"
+    if attrs := {name: value for name, value in saved.call.attrs.items() if value is not None}:
+        yield ", ".join(f"{name}={compact(value)}" for name, value in attrs.items())
+
+
+def _nested(values: Any) -> str:
+    if np.ndim(values):
+        return f"[{', '.join(map(_nested, values))}]"
+    return f"{float(values):.9g}" if "float" in values.dtype.name else str(values)
 
 
 def group_text(failure: Failure, brief: bool = False) -> str:
     group, leader = failure.group, failure.group.leader
     if brief:
-        lines = [leader.cause and f"likely cause: {leader.cause}"]
+        lines = [leader.id, str(leader.mismatch or leader.detail).rpartition("\n")[2]]
+        lines.append(leader.cause and f"likely cause: {leader.cause}")
     else:
         lines = [group.pattern, leader.id, leader.message, failure.shrunk_text]
-    lines.append(failure.replay and f"replay: {failure.replay}")
-    lines.append(failure.reproducer and f"reproducer: {failure.reproducer}")
+    lines += [f"{label}: {words}" for label, words in failure.commands]
     body = textwrap.indent("\n".join(filter(None, lines)), "  ")
     return printable(f"{group.title}\n{body}".rstrip())
 
 
-def replay_command(saved: SavedCase, path: Path) -> str:
-    words = ["jaxval", "replay", str(path), *catalog.load_options([saved.result.op])]
-    if saved.kernel and "<" not in saved.kernel and not saved.kernel.startswith("__main__:"):
-        words += ["--kernel", saved.kernel]
-    return shlex.join(words)
+def commands(saved: SavedCase, path: Path, within: Path | None = None) -> Commands:
+    """For the case that is stored at `path`. A replay is given only if it runs this very kernel.
 
-
-def commands(saved: SavedCase, path: Path) -> tuple[str, str]:
-    """The replay and the reproducer of the case that is stored at `path`."""
-    script = reproducer_path(path)
-    return replay_command(saved, path), shlex.join(["python", str(script)]) * script.is_file()
+    A page that lies `within` a folder gives paths from there, and none of this machine's.
+    """
+    script, is_page = reproducer_path(path), within is not None
+    case, source = (str(each.relative_to(within) if within else each) for each in (path, script))
+    words = ["jaxval", "replay", case, *catalog.load_options([saved.result.op])]
+    words += ["--kernel", saved.address] if saved.address else []
+    replay = shlex.join(words)
+    is_exact = (saved.address or saved.kernel is None) and not (
+        is_page and public(replay) != replay
+    )
+    first = ("replay", replay) if is_exact else ("saved case", case)
+    return (first, ("reproducer", shlex.join(["python", source])))[: 1 + script.is_file()]
 
 
 def fitted(text: str, width: int) -> str:

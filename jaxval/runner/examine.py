@@ -1,6 +1,7 @@
 """Holds a whole output against the reference and its bound, a block at a time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 from jaxval.bounds.codes import in_codes
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model
+from jaxval.bounds.sharpness import Sample, sampled
 from jaxval.bounds.verdict import Assessment, Element, assess
 from jaxval.catalog import Operator
 from jaxval.catalog.blocks import BLOCK_ELEMENTS
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.quantized import values_of
+from jaxval.core.result import Grade
 
 Arrays = tuple[np.ndarray, ...]
 Rounding = Callable[[Enclosure, OutputSpec], Enclosure]
@@ -31,6 +34,9 @@ class Finding:
     saturated: bool = True
     telling: set[int] = field(default_factory=set)
     """The outputs in which zeros would not pass."""
+    samples: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
+    """By output, a few elements of each block, by which its bound is graded."""
+    branches: tuple[Grade, ...] = ()
 
     def add(
         self, part: Assessment, output: int, shape: tuple[int, ...], at: Positions | None
@@ -50,7 +56,12 @@ class Finding:
 
 @np.errstate(all="ignore")
 def examine(
-    operator: Operator, call: Call, outputs: Arrays, model: Model, rounding: Rounding | None = None
+    operator: Operator,
+    call: Call,
+    outputs: Arrays,
+    model: Model,
+    rounding: Rounding | None = None,
+    sample: bool = False,
 ) -> Finding:
     """`outputs` have the right shapes and dtypes. `rounding` stands in for rounding to nearest."""
     specs = operator.output_specs(call)
@@ -63,7 +74,11 @@ def examine(
             zip(enclosures(operator, block, specs, model), specs)
         ):
             enclosure = rounding(enclosure, spec) if rounding else enclosure
-            finding.add(assess(outputs[i][_index(at)], enclosure, spec, model), i, spec.shape, at)
+            output = outputs[i][_index(at)]
+            finding.add(assess(output, enclosure, spec, model), i, spec.shape, at)
+            if sample and finding.wrong is None:
+                finding.samples[i].append(sampled(enclosure, output.shape, spec))
+                finding.branches += enclosure.branches
     return finding
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxval.cases.generate import make_call
 from jaxval.cases.saved import SavedCase
 from jaxval.cases.shrink import shrink
+from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.case import DYNAMIC, IN_PLACE
 from jaxval.core.quantized import QArray, values_of, with_values
@@ -34,8 +35,18 @@ def unshrunk(
     kernel = operator.kernel() if kernel is None else kernel
     device = Device(**environment["device"], library=interface.arrays)
     target = Target(operator, kernel, interface, device)
-    saved = replace(saved, attachment=operator.attachment(saved.call, saved.model))
-    return replace(saved, reproducer=untested_script(target, saved))
+    with configuration.adopted(saved.configuration):
+        saved = _completed(saved, operator)
+        return replace(saved, reproducer=untested_script(target, saved))
+
+
+def _completed(saved: SavedCase, operator: Operator) -> SavedCase:
+    return replace(
+        saved,
+        attachment=operator.attachment(saved.call, saved.model),
+        input_names=tuple(map(operator.input_name, range(len(saved.call.inputs)))),
+        sizes=operator.describe_sizes(saved.call.shapes),
+    )
 
 
 def _generated(settings: Settings, failure: Result, environment: dict[str, Any]) -> SavedCase:
@@ -49,18 +60,26 @@ def _generated(settings: Settings, failure: Result, environment: dict[str, Any])
         settings.model,
         None if chosen is None else kernel_name(chosen),
         environment["arrays"],
-        address=settings.address or (chosen if isinstance(chosen, str) else None),
+        address=chosen if isinstance(chosen, str) else settings.address,
         configuration=configuration.among(environment["flags"]),
     )
 
 
 def shrunk(session: Session, failure: Result) -> SavedCase:
     """The smallest call found that fails for the same reason, and by the same cause."""
+    with session.surroundings():
+        return _shrunk(session, failure)
+
+
+def _shrunk(session: Session, failure: Result) -> SavedCase:
     saved = _generated(session.settings, failure, session.environment)
     assert failure.case
 
     def fails(call: Call) -> bool:
         nonlocal saved
+        # Once the process is unusable every smaller case fails too, and that proves nothing.
+        if session.health.is_lost:
+            return False
         result, output = attempt(session, failure, call)
         if (result.status, result.reason) != (failure.status, failure.reason):
             return False
@@ -74,11 +93,11 @@ def shrunk(session: Session, failure: Result) -> SavedCase:
     # Exports and donated buffers hold for their own shapes only.
     reshape = failure.case.program.mode not in (DYNAMIC, IN_PLACE)
     operator = session.operators[failure.op]
-    with session.surroundings():
-        if fails(saved.call):
-            shrink(operator, saved.call, fails, session.settings.pins, reshape)
-        saved = replace(saved, attachment=operator.attachment(saved.call, saved.model))
-        return replace(saved, reproducer=tested_script(session.target(failure.op), saved))
+    if fails(saved.call):
+        shrink(operator, saved.call, fails, session.settings.pins, reshape)
+    saved = _completed(saved, operator)
+    script = untested_script if session.health.is_lost else tested_script
+    return replace(saved, reproducer=script(session.target(failure.op), saved))
 
 
 def attempt(session: Session, original: Result, call: Call) -> tuple[Result, Any]:

@@ -10,17 +10,36 @@ import numpy as np
 
 import jaxval
 from jaxval.bounds.model import Model
+from jaxval.bounds.sharpness import Sample, marks
 from jaxval.cases.generate import is_ordinary
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.case import Case
-from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.dtypes import QUANTIZED, code_range
 from jaxval.core.errors import Violation
+from jaxval.core.privacy import public
 from jaxval.core.quantized import QArray, values_of
-from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, UNSUPPORTED, Mismatch, Result
+from jaxval.core.result import (
+    CLOSE,
+    ERROR,
+    FAIL,
+    FLAT,
+    INCONCLUSIVE,
+    PASS,
+    SHARP,
+    SHOWN,
+    THE_OUTPUT,
+    UNSUPPORTED,
+    WIDE,
+    Grade,
+    Mismatch,
+    Result,
+)
+from jaxval.report.groups import agreed_causes, with_symptoms
 from jaxval.report.location import describe_location
 from jaxval.report.picture import picture_of
-from jaxval.runner.examine import Arrays, as_tuple, examine
+from jaxval.runner.examine import Arrays, Finding, as_tuple, examine
+from jaxval.targets.naming import is_installed
 
 WRONG_VALUES = "wrong values"
 FLUSHED = "subnormals are flushed to zero, which subnormals='any' accepts"
@@ -45,42 +64,82 @@ def pending(operator: Operator, case: Case) -> Result:
 
 def judge(blank: Result, operator: Operator, call: Call, output: Any, model: Model) -> Result:
     """`blank` with the verdict on `output`, which is on the host."""
+    specs = operator.output_specs(call)
     try:
-        outputs = checked_arrays(output, operator.output_specs(call))
+        outputs = checked_arrays(output, specs)
     except Violation as violation:
         return from_exception(blank, violation)
     digest = 0
     for array in outputs:
         digest = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, digest)
     strict = replace(model, subnormals="keep")
-    finding, notes = examine(operator, call, outputs, strict), blank.notes
+    finding, notes = examine(operator, call, outputs, strict, sample=True), blank.notes
     if finding.wrong is not None and model != strict and call.dtype not in QUANTIZED:
-        finding = examine(operator, call, outputs, model)
+        finding = examine(operator, call, outputs, model, sample=True)
         if finding.wrong is None:
             notes = (*notes, FLUSHED)
-    fields: dict[str, Any] = {
-        "share": finding.worst.share,
-        "digest": f"{digest:08x}",
-        "notes": notes,
-    }
-    if finding.wrong is not None:
-        where = describe_location(finding.wrong, call.attrs.get("layout"))
-        where = f"in output {finding.output}, {where}" if len(outputs) > 1 else where
-        count = int(np.count_nonzero(finding.wrong))
-        picture = picture_of(finding.wrong, call.attrs.get("layout"))
-        mismatch = Mismatch(count, finding.wrong.size, *finding.worst[1:], where, picture)
-        return replace(blank, status=FAIL, reason=WRONG_VALUES, mismatch=mismatch, **fields)
-    if finding.saturated or not finding.telling:
-        why = (
-            "every output is saturated"
-            if finding.saturated
-            else "an all-zero output would pass too"
+    result = replace(blank, share=finding.worst.share, digest=f"{digest:08x}", notes=notes)
+    if finding.wrong is None:
+        return _within_bounds(result, finding, specs)
+    layout, spec = call.attrs.get("layout"), specs[finding.output]
+    which = f"in {_output_names(specs)[finding.output]}" * (len(specs) > 1)
+    where = ", ".join(filter(None, [which, describe_location(finding.wrong, layout, spec.axes)]))
+    count, picture = np.count_nonzero(finding.wrong), picture_of(finding.wrong, layout, spec.axes)
+    mismatch = Mismatch(int(count), finding.wrong.size, *finding.worst[1:], where, picture)
+    return replace(result, status=FAIL, reason=WRONG_VALUES, mismatch=mismatch, symptom=which)
+
+
+@np.errstate(all="ignore")
+def _within_bounds(result: Result, finding: Finding, specs: tuple[OutputSpec, ...]) -> Result:
+    """A pass, unless the bounds are such that nonsense would have passed too."""
+    if finding.saturated:
+        return replace(result, status=INCONCLUSIVE, detail="every output is saturated")
+    samples = [Sample(*map(np.concatenate, zip(*finding.samples[i]))) for i in range(len(specs))]
+    grades, is_finite = [], [np.isfinite(sample.value).any() for sample in samples]
+    for i, (name, mark) in enumerate(zip(_output_names(specs), marks(samples, specs))):
+        values, is_telling = samples[i].value, i in finding.telling
+        if values.size and not (is_finite[i] or is_telling):
+            mark = WIDE  # not even a NaN is required there
+        is_point = mark == FLAT and values.size == 1 and is_finite[i] and is_telling
+        grades.append(Grade(name, mark, float(values[0]) if is_point else None))
+    passes = any(grades[i].mark in (SHARP, FLAT) for i in finding.telling)
+    if passes or any(grade.mark == CLOSE for grade in grades):
+        kept = [SHOWN] * passes + [WIDE] * result.ordinary
+        grades += (branch for branch in finding.branches if branch.mark in kept)
+    if passes:
+        stored = () if grades == [Grade(THE_OUTPUT, SHARP)] else tuple(grades)
+        return replace(
+            result, status=PASS, grades=stored, ordinary=result.ordinary and any(is_finite)
         )
-        return replace(blank, status=INCONCLUSIVE, detail=why, **fields)
-    idle = [i for i, array in enumerate(outputs) if i not in finding.telling and array.any()]
-    if blank.ordinary:
-        fields["notes"] += tuple(f"an all-zero output {i} would pass too" for i in idle)
-    return replace(blank, status=PASS, **fields)
+    doubts = tuple(grade for grade in grades if grade.mark in (CLOSE, WIDE))
+    detail = "the bound is too wide: nonsense" if doubts else "an all-zero output"
+    return replace(result, status=INCONCLUSIVE, detail=f"{detail} would pass too", grades=doubts)
+
+
+def _output_names(specs: tuple[OutputSpec, ...]) -> list[str]:
+    if len(specs) == 1:
+        return [THE_OUTPUT]
+    return [spec.name or f"output {i}" for i, spec in enumerate(specs)]
+
+
+def reconciled(results: list[Result], operator: Operator) -> list[Result]:
+    """The results of one program, with what can be said of its failures once all are in."""
+    if not any(result.failed for result in results):
+        return results
+    agreed = with_symptoms(agreed_causes(results))
+    return [replace(r, inputs=_inputs_in_words(r, operator)) if r.failed else r for r in agreed]
+
+
+def _inputs_in_words(result: Result, operator: Operator) -> str:
+    assert result.case
+    fill, shapes = result.case.fill.name, result.case.program.shapes
+    sizes, meaning = (
+        operator.describe_sizes(shapes),
+        operator.describe_fill(fill, shapes, result.dtype),
+    )
+    return "\n".join(
+        filter(None, [sizes and f"sizes: {sizes}", meaning and f"fill {fill}: {meaning}"])
+    )
 
 
 def checked_arrays(output: Any, specs: tuple[OutputSpec, ...]) -> Arrays:
@@ -97,6 +156,9 @@ def _checked_array(output: Any, spec: OutputSpec) -> np.ndarray:
     array = values_of(output)
     if array.shape != spec.shape:
         raise Violation("wrong shape", f"wrong shape: got {array.shape}, expected {spec.shape}")
+    if spec.may_be_int64 and array.dtype == np.int64:
+        # An index that is too large must stay wrong, and not wrap around to the right one.
+        array = np.asarray(np.clip(array, *code_range(np.int32)), np.int32)
     if array.dtype != spec.storage:
         raise Violation("wrong dtype", f"wrong dtype: got {array.dtype}, expected {spec.storage}")
     if isinstance(output, QArray) and output.qinfo != spec.qinfo:
@@ -106,15 +168,21 @@ def _checked_array(output: Any, spec: OutputSpec) -> np.ndarray:
 
 def from_exception(blank: Result, error: BaseException) -> Result:
     if isinstance(error, Violation):
-        return replace(blank, status=FAIL, reason=error.reason, detail=error.detail)
+        return replace(blank, status=FAIL, reason=error.reason, detail=public(error.detail))
     if isinstance(error, NotImplementedError):
-        return replace(blank, status=UNSUPPORTED, detail=str(error)[:_LONGEST_TRACEBACK])
+        return replace(blank, status=UNSUPPORTED, detail=public(str(error))[:_LONGEST_TRACEBACK])
+    return as_error(blank, error)
+
+
+def as_error(blank: Result, error: BaseException) -> Result:
     trace = traceback.TracebackException.from_exception(error)
     # The frames that led to the kernel say nothing about it.
     while len(trace.stack) > 1 and trace.stack[0].filename.startswith(_PACKAGE):
         del trace.stack[0]
-    text = "".join(trace.format()).rstrip()
+    text = public("".join(trace.format()).rstrip())
     if len(text) > _LONGEST_TRACEBACK:
         half = _LONGEST_TRACEBACK // 2
         text = f"{text[:half]}\n[...]\n{text[-half:]}"
-    return replace(blank, status=ERROR, reason=type(error).__name__, detail=text)
+    own = [f for f in trace.stack if not (is_installed(Path(f.filename)) or _PACKAGE in f.filename)]
+    place = f"at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    return replace(blank, status=ERROR, reason=type(error).__name__, detail=text, symptom=place)

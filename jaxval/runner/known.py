@@ -57,6 +57,26 @@ class KnownIndex:
         return replace(result, status=KNOWN, notes=(*result.notes, f"known: {entries[0].reason}"))
 
 
+def require_no_stray_space(entries: Iterable[KnownFailure], ids: Iterable[str]) -> None:
+    """A space within a pattern makes its rest a part of the reason, and so excuses far more."""
+    joined = {
+        KnownFailure(entry.pattern + word, ""): entry
+        for entry in entries
+        if (word := entry.reason.split()[0]).strip("*/")
+        and (entry.pattern[-1] in "/,=" or re.search(r"[/*=]|[,?].", word))
+    }
+    index = KnownIndex(joined)
+    for found in filter(None, map(index.matching, ids if joined else ())):
+        raise UsageError(f"known failures: {_stray_space(*joined[found[0]])}")
+
+
+def _stray_space(pattern: str, reason: str) -> str:
+    return (
+        f"{pattern[:80]!r} is followed by {reason.split()[0][:80]!r}, which reads as more of the "
+        "pattern. Take out the space, or start the reason with a word"
+    )
+
+
 def load_known(source: KnownSource) -> tuple[KnownFailure, ...]:
     """The entries of a file, or of a mapping from patterns to reasons."""
     if source is None:
@@ -96,4 +116,5 @@ def _entry(pattern: str, reason: str, place: str) -> KnownFailure:
         f"{place}: {pattern[:80]!r} can match no case id. Write a bare pattern, a space, a reason",
     )
     require(reason, f"{place}: {pattern[:80]} needs a reason after it")
+    require(not re.match(r"\**[/,=]", reason), f"{place}: {_stray_space(pattern, reason)}")
     return KnownFailure(pattern, reason)

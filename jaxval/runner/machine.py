@@ -53,6 +53,13 @@ def gpus_to_share() -> list[str]:
     return listing.stdout.split()
 
 
+def has_idle_gpu() -> bool:
+    """Whether there is an NVIDIA GPU that the environment has not ruled out."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    is_declined = is_hidden or os.environ.get("JAX_PLATFORMS") == "cpu"
+    return not is_declined and any(_DEVICES.glob("nvidia[0-9]*"))
+
+
 def _is_gpu(name: str) -> bool:
     return name.strip().isdecimal() or name.strip().startswith(("GPU-", "MIG-"))
 

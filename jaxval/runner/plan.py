@@ -12,6 +12,7 @@ from jaxval.catalog import Operator
 from jaxval.core.call import Shape, storage_of
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Program, Series
 from jaxval.core.errors import UsageError, require
+from jaxval.runner.known import require_no_stray_space
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
 
@@ -73,6 +74,7 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
         everything += listed
     require(everything, f"the {settings.suite} suite has no case for this selection")
     plan = Plan(_scheduled(everything), settings.seed, interfaces)
+    require_no_stray_space(settings.known, (case.id for case in plan.cases()))
     return plan.shard(*settings.shard) if settings.shard else plan
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jaxval.core.result import Result
 from jaxval.runner import worker
-from jaxval.runner.judge import pending
+from jaxval.runner.judge import pending, reconciled
 from jaxval.runner.plan import Batch
 from jaxval.runner.process import POLL_SECONDS, Crash, Worker
 from jaxval.runner.settings import Settings
@@ -123,8 +124,9 @@ class Pool:
             else:
                 index = max(index, 0)
                 case = job.batch[index]
-                blank = pending(self._settings.operators()[case.program.op], case)
-                results = [replace(blank, reason=crash.reason, detail=str(crash))]
+                operator = self._settings.operators()[case.program.op]
+                blamed = replace(pending(operator, case), reason=crash.reason, detail=str(crash))
+                results = reconciled([blamed], operator)
                 # Apart, so that the next crash does not cost the earlier cases again.
                 undone = [job.batch[:index], job.batch[index + 1 :]]
         waiting.extend(Job(rest, is_retry=True) for rest in undone if rest)
@@ -145,6 +147,9 @@ class Pool:
             "OMP_NUM_THREADS": "1",
         }
         environment = {name: value for name, value in shared.items() if name not in os.environ}
+        jax = sys.modules.get("jax")
+        if jax and (platforms := jax.config.jax_platforms):
+            environment["JAX_PLATFORMS"] = platforms
         if self._settings.device == "cpu":
             environment["JAX_PLATFORMS"] = "cpu"
         elif self._gpus:

@@ -20,6 +20,7 @@ import psutil
 
 import jaxval
 from jaxval.core.errors import UsageError
+from jaxval.core.privacy import public
 from jaxval.runner import worker
 from jaxval.runner.machine import worker_memory_limit
 from jaxval.runner.settings import Settings
@@ -36,7 +37,7 @@ class Crash(Exception):
     """A worker died, was killed for taking too much, or raised what no case should."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
+        super().__init__(public(detail))
         self.reason = reason
 
 
@@ -47,6 +48,7 @@ class Worker:
         pickled = pickled_settings(settings)
         self._timeout, self._memory_limit = settings.timeout, worker_memory_limit()
         self._stopped: Crash | None = None
+        self._is_killed = False
         context = multiprocessing.get_context("spawn")
         self.heartbeat = context.RawValue(worker.Heartbeat)
         self._last_words, theirs = context.Pipe(duplex=False)
@@ -55,7 +57,7 @@ class Worker:
             self._executor = ProcessPoolExecutor(
                 1, context, worker.start, (environment, self.heartbeat, theirs)
             )
-            self.opened = self.submit(worker.open_session, pickled)
+            self.opened = self.submit(worker.open_session, settings.switches, pickled)
             (self._process,) = set(multiprocessing.active_children()) - known
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -97,7 +99,20 @@ class Worker:
             raise UsageError(f"a worker could not load the kernel or the device: {crash}") from None
 
     def kill(self) -> None:
+        """With all that the kernel has started, in the worker's process group or out of it."""
+        if self._is_killed:
+            return
+        self._is_killed, descendants = True, []
+        with contextlib.suppress(psutil.Error):
+            if self._process.is_alive():
+                descendants = psutil.Process(self._process.pid).children(recursive=True)
         self._process.kill()
+        with contextlib.suppress(OSError):
+            assert self._process.pid
+            os.killpg(self._process.pid, signal.SIGKILL)
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
     def close(self) -> None:
         self.kill()

@@ -55,6 +55,7 @@ def replay_case(
         model=saved.model,
         arrays=arrays or (saved.arrays if kernel and saved.kernel else None),
         device=device,
+        switches=saved.configuration,
     )
     pool = Pool(settings)
     try:

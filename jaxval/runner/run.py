@@ -7,8 +7,10 @@ from typing import Any, Self
 from jaxval.cases.saved import SavedCase
 from jaxval.core.result import Result
 from jaxval.runner import investigate
+from jaxval.runner.health import ADVICE
 from jaxval.runner.known import KnownIndex
 from jaxval.runner.machine import default_workers, gpus_to_share, usable_cores
+from jaxval.runner.omissions import left_out, unused_gpu
 from jaxval.runner.plan import Batch, Plan, make_plan
 from jaxval.runner.pool import Pool
 from jaxval.runner.process import DEATHS, Crash
@@ -36,10 +38,12 @@ class Run:
     def header(self) -> dict[str, Any]:
         """What `run.json` says of this run."""
         settings = self.settings
+        omitted = unused_gpu(settings, self.environment) + left_out(settings, self.plan.interfaces)
         return self.environment | {
             "seed": settings.seed,
             "cases": self.plan.size,
             "settings": settings.to_json(),
+            "left_out": omitted,
             "workers": dict(self.workers),
         }
 
@@ -92,7 +96,14 @@ class LocalRun(Run):
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         # Threads slow down whatever autotunes on a GPU.
         is_parallel = self._session.device.platform == "cpu" and self.settings.kernel is None
-        return self._session.results(batches, usable_cores() if is_parallel else 1)
+        results = self._session.results(batches, usable_cores() if is_parallel else 1)
+        return map(self._blamed, results)
+
+    def _blamed(self, result: Result) -> Result:
+        if self._session.health.last_case != result.id:
+            return result
+        note = f"this case left the process unable to run the kernel, so the check stops. {ADVICE}"
+        return replace(result, notes=(*result.notes, note))
 
 
 class IsolatedRun(Run):
@@ -143,12 +154,6 @@ class IsolatedRun(Run):
 def shrunk_in(pool: Pool, failure: Result) -> SavedCase | None:
     """None if the failure kills workers, or if shrinking it does."""
     try:
-        return None if failure.reason in DEATHS else pool.with_session(_shrunk_soundly, failure)
+        return None if failure.reason in DEATHS else pool.with_session(investigate.shrunk, failure)
     except Crash:
         return None
-
-
-def _shrunk_soundly(session: Session, failure: Result) -> SavedCase | None:
-    """Once a GPU's context is poisoned every smaller case fails too, and that proves nothing."""
-    saved = investigate.shrunk(session, failure)
-    return saved if session.device.is_healthy() else None

@@ -10,12 +10,14 @@ from typing import Any
 from jaxval.cases.generate import make_call
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, Case, Program
-from jaxval.core.result import ERROR, Result
-from jaxval.report.diagnosis import agreed_causes
+from jaxval.core.errors import KERNEL_ERRORS
+from jaxval.core.result import Result
+from jaxval.runner.health import Health
+from jaxval.runner.judge import reconciled
 from jaxval.runner.matching import Matcher
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
-from jaxval.runner.trial import KERNEL_ERRORS, Leads, Trial
+from jaxval.runner.trial import Leads, Trial
 from jaxval.targets import configuration
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
@@ -23,6 +25,7 @@ from jaxval.targets.direct import Target
 from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
 from jaxval.targets.runtimes import load_runtime
+from jaxval.targets.torch_compile import forget_compiled
 
 
 @dataclass
@@ -56,6 +59,9 @@ class Session:
         self._kernels = _kernels(settings)
         self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
+        self.health = Health(self.device)
+        if self.device.library == "torch":
+            forget_compiled()
         packages = load_runtime(settings.target).packages if settings.target else ()
         self.environment: dict[str, Any] = describe_environment(self.device, packages) | {
             "arrays": self.device.library
@@ -77,23 +83,29 @@ class Session:
         return Target(operator, kernel, self.interfaces[op], self.device)
 
     def trial(self, program: Program, leads: Leads | None = None) -> Trial:
-        return Trial(self.settings, self.target(program.op), program, leads or Leads())
+        return Trial(self.settings, self.target(program.op), program, leads or Leads(), self.health)
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""
         matcher = Matcher()
+        self.health.require()
         with self.surroundings(), ThreadPoolExecutor(threads) as pool:
-            started = ((batch, self._starting(batch, pool)) for batch in batches)
+            # Another thread would not have a switch that this one holds in a `with` block.
+            others = pool if threads > 1 and not configuration.current() else None
+            started = ((batch, self._starting(batch, others)) for batch in batches)
             queue = list(itertools.islice(started, threads))
-            while queue:
+            while queue and not self.health.is_lost:
                 batch, prepared = queue.pop(0)
                 queue += itertools.islice(started, 1)
-                yield from self.judged(batch, prepared(), matcher=matcher)
+                ready = prepared()
+                if self.health.is_lost:  # by a pack, in which no one case can be blamed
+                    self.health.require()
+                yield from self.judged(batch, ready, matcher=matcher)
 
-    def _starting(self, batch: Batch, pool: ThreadPoolExecutor) -> Callable[[], Prepared]:
-        return (
-            pool.submit(self.prepare, batch).result if self.packs(batch) else lambda: Prepared({})
-        )
+    def _starting(self, batch: Batch, pool: ThreadPoolExecutor | None) -> Callable[[], Prepared]:
+        if not self.packs(batch):
+            return lambda: Prepared({})
+        return pool.submit(self.prepare, batch).result if pool else lambda: self.prepare(batch)
 
     def packs(self, batch: Batch) -> bool:
         first = batch[0].program
@@ -108,14 +120,16 @@ class Session:
         target = self.target(batch[0].program.op)
         prepared = Prepared({case: make_call(target.operator, case) for case in batch})
         series = _by_program(batch)
-        # Whatever goes wrong in a pack shows again, and is recorded, when its cases run alone.
-        with contextlib.suppress(*KERNEL_ERRORS):
+        try:
             pack = Pack(
                 target, list(series), [prepared.calls[cases[0]] for cases in series.values()]
             )
             for index in range(max(map(len, series.values()))):
                 chosen = [cases[min(index, len(cases) - 1)] for cases in series.values()]
                 prepared.packed.update(zip(chosen, pack([prepared.calls[case] for case in chosen])))
+        except KERNEL_ERRORS as error:
+            # It shows again, and is recorded, when the cases run alone.
+            self.health.has_raised(error, f"the pack that starts with {batch[0].program.id}")
         return prepared
 
     def judged(
@@ -125,7 +139,10 @@ class Session:
         starting: Callable[[int], None] = lambda index: None,
         matcher: Matcher | None = None,
     ) -> Iterator[Result]:
-        """The results in order. `starting` is told the index of each case as it is taken up."""
+        """The results in order, up to a case that leaves the process unusable.
+
+        `starting` is told the index of each case as it is taken up.
+        """
         indices, matcher, leads = itertools.count(), matcher or Matcher(), Leads()
         for program, cases in _by_program(batch).items():
             trial, held = self.trial(program, leads), []
@@ -133,10 +150,11 @@ class Session:
                 starting(next(indices))
                 call = prepared.calls.get(case) or make_call(trial.operator, case)
                 held.append(trial.result(case, call, prepared.packed.get(case), matcher))
-                if held[-1].status == ERROR:  # the caller may have to stop here
-                    yield from agreed_causes(held)
-                    held = []
-            yield from agreed_causes(held)
+                if self.health.is_lost:
+                    self.health.last_case = case.id
+                    yield from reconciled(held, trial.operator)
+                    return
+            yield from reconciled(held, trial.operator)
 
 
 def _by_program(batch: Batch) -> dict[Program, list[Case]]:

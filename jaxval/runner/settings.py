@@ -14,6 +14,8 @@ from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require, unknown
 from jaxval.core.privacy import public
 from jaxval.runner.known import KnownFailure, load_known
+from jaxval.targets import configuration
+from jaxval.targets.configuration import Configuration
 from jaxval.targets.libraries import LIBRARIES
 from jaxval.targets.naming import Kernel, kernel_address, kernel_name
 from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
@@ -50,6 +52,12 @@ class Settings:
     """Which part of the run, counted from 1, and of how many."""
     address: str | None = None
     """What `--kernel` takes to get this very kernel. A worker's copy could no longer tell."""
+    named_ops: tuple[str, ...] | None = None
+    """Those of `ops` that the user named. It is worked out once, before `ops` is filled in."""
+    loaded: tuple[str, ...] = ()
+    """The modules that `--load` named."""
+    switches: Configuration = field(default_factory=configuration.current)
+    """Those of JAX and PyTorch in the caller, for the workers."""
 
     def __post_init__(self) -> None:
         choose("suite", self.suite, SUITES)
@@ -67,6 +75,7 @@ class Settings:
         if self.shard:
             index, count = self.shard
             require(1 <= index <= count, f"shard {index}/{count} must be from 1/N to N/N")
+        are_named = bool(self.ops)
         if self.target is not None:
             self._adopt_target(self.target)
         elif self.kernel is None:
@@ -78,6 +87,8 @@ class Settings:
         operators = dict.fromkeys(self._selected())
         ops = tuple(op.name if catalog.is_builtin(op) else op for op in operators)
         object.__setattr__(self, "ops", ops)
+        if self.named_ops is None:
+            object.__setattr__(self, "named_ops", tuple(op.name for op in operators if are_named))
         object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(dtype_name, self.dtypes))))
         self._check_selection()
 
@@ -119,7 +130,10 @@ class Settings:
             "pins": dict(self.pins),
             "model": asdict(self.model),
         }
-        return to_json({n: v for n, v in vars(self).items() if n != "address"} | described)
+        recorded = {
+            n: v for n, v in vars(self).items() if n not in ("address", "loaded", "switches")
+        }
+        return to_json(recorded | described)
 
     def _selected(self) -> list[Operator]:
         """In the `fusion` suite, an operator stands for the chains that it is part of."""

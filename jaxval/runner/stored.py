@@ -12,12 +12,12 @@ from jaxval.core.encoding import check_format
 from jaxval.core.errors import UsageError, choose, require
 from jaxval.core.result import STATUSES, Result
 
-FORMAT = 1
+FORMAT = 2
 HEADER, RESULTS = "run.json", "results.jsonl"
 _LARGEST_RECORD = 2**24
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-# These change how fast the results come, and nothing else.
-_FREE_TO_CHANGE = ("workers", "settings.workers", "settings.cache", "format")
+# These change no result.
+_FREE_TO_CHANGE = ("workers", "settings.workers", "settings.cache", "format", "left_out")
 _HEADER_TYPES = {
     "device.platform": str,
     "device.name": str,
@@ -65,7 +65,7 @@ class StoredRun:
                     if _is_torn(line):
                         return
                     raise UsageError(f"{path}, line {number} is damaged: {_told(error)}") from None
-                if result:
+                if result is not None:
                     yield result, file.tell()
 
 
@@ -121,6 +121,10 @@ def _check_header(header: dict[str, Any]) -> None:
     for name, value, hint in (
         ("known", settings.get("known", []), tuple[tuple[str, str], ...]),
         ("shard", settings.get("shard"), tuple[int, int] | None),
+        ("dtypes", settings.get("dtypes", []), tuple[str, ...]),
+        ("layouts", settings.get("layouts", []), tuple[str, ...]),
+        ("named_ops", settings.get("named_ops", []), tuple[str, ...]),
+        ("left_out", header.get("left_out", []), tuple[str, ...]),
         ("arrays", header.get("arrays", ""), str),
         ("workers", header.get("workers", {}), dict),
     ):
@@ -130,8 +134,8 @@ def _check_header(header: dict[str, Any]) -> None:
 
 def _checked(result: Result) -> Result:
     choose("status", result.status, STATUSES)
-    records: list[Any] = [result, result.mismatch]
-    for record in filter(None, records):
+    records: list[Any] = [result, result.mismatch] if result.mismatch else [result]
+    for record in records:
         for field in fields(record):
             if not _fits(getattr(record, field.name), field.type):
                 raise TypeError(f"{field.name} has the wrong type")

@@ -7,17 +7,18 @@ from typing import Any
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.dtypes import QUANTIZED
-from jaxval.core.errors import Violation
-from jaxval.core.result import ERROR, UNSUPPORTED, Result
+from jaxval.core.errors import KERNEL_ERRORS, Violation
+from jaxval.core.result import UNSUPPORTED, Result
 from jaxval.report.diagnosis import Evidence
+from jaxval.runner.declining import declined_by_value, is_blind_to_codes, takes_other_values
 from jaxval.runner.examine import Arrays
-from jaxval.runner.judge import checked_arrays, from_exception, judge, pending
+from jaxval.runner.health import Health
+from jaxval.runner.judge import as_error, checked_arrays, from_exception, judge, pending
 from jaxval.runner.matching import Matcher
 from jaxval.runner.settings import Settings
 from jaxval.targets.direct import Target, call_directly
 
 Run = Callable[[Call], Any]
-KERNEL_ERRORS = (Exception, SystemExit)
 # Which of a program's failures may get a search through every cause, and how many searches a batch
 # may waste. A large case counts for more.
 _SEARCHED, _WASTED_SEARCHES, _ELEMENTS_A_SEARCH = (1, 4), 4, 30_000
@@ -34,14 +35,20 @@ class Leads:
 class Trial:
     """One program on its own. It is compiled when first needed, and then only once."""
 
-    def __init__(self, settings: Settings, target: Target, program: Program, leads: Leads) -> None:
+    def __init__(
+        self, settings: Settings, target: Target, program: Program, leads: Leads, health: Health
+    ) -> None:
         self._settings, self._target, self._program = settings, target, program
         self.operator = self._target.operator
         self._compiled: Run | BaseException | None = None
         self._leads, self._failures = leads, 0
         self._probes: dict[str, Evidence | None] = {}
+        self._health, self._subject = health, f"a case of {program.id}"
+        self._accepted: Call | None = None
+        self._is_blind = False
 
     def result(self, case: Case, call: Call, packed: Any, matcher: Matcher) -> Result:
+        self._subject = f"the case {case.id}"
         result, output = self._packed_or_alone(pending(self.operator, case), call, packed)
         if self._target.interface.own:
             return result
@@ -65,7 +72,8 @@ class Trial:
         try:
             output = self._run(call)
         except KERNEL_ERRORS as error:
-            return self._from_exception(blank, error), None
+            return self._from_exception(blank, call, error), None
+        self._accepted = call
         result = judge(blank, self.operator, call, output, self._settings.model)
         if result.mismatch and diagnose:
             result = replace(
@@ -74,6 +82,17 @@ class Trial:
         return result, output
 
     def _run(self, call: Call) -> Any:
+        try:
+            output = self._call(call)
+        except (NotImplementedError, Violation):
+            raise
+        except KERNEL_ERRORS as error:
+            self._health.has_raised(error, self._subject)
+            raise
+        self._health.has_worked(lambda: self._call(call), call.elements)
+        return output
+
+    def _call(self, call: Call) -> Any:
         mode = self._program.mode
         if mode == CALL or self._target.device.library != "jax":
             return call_directly(self._target, call, mode == IN_PLACE)
@@ -88,18 +107,25 @@ class Trial:
             raise self._compiled
         return self._compiled(call)
 
-    def _from_exception(self, blank: Result, error: BaseException) -> Result:
-        result = from_exception(blank, error)
-        # Nobody asked for quantized dtypes, and this kernel has never heard of a QArray.
-        is_unasked = blank.dtype in QUANTIZED and not self._settings.dtypes
-        if (
-            result.status == ERROR
-            and is_unasked
-            and "QArray" in str(error)
-            and not self._target.interface.own
-        ):
+    def _from_exception(self, blank: Result, call: Call, error: BaseException) -> Result:
+        if isinstance(error, NotImplementedError):
+            if takes_other_values(self._run, call, self._accepted):
+                return declined_by_value(as_error(blank, error))
+        elif self._is_unasked(error) and self._is_blind_to_codes(call):
             return replace(blank, status=UNSUPPORTED, detail="the kernel does not take a QArray")
-        return result
+        return from_exception(blank, error)
+
+    def _is_blind_to_codes(self, call: Call) -> bool:
+        self._is_blind = self._is_blind or is_blind_to_codes(self._target, call)
+        return self._is_blind
+
+    def _is_unasked(self, error: BaseException) -> bool:
+        """Whether a user's kernel raised on codes that it got only by default."""
+        is_default = self._program.dtype in QUANTIZED and not self._settings.dtypes
+        is_users = not (self._target.interface.own or self._settings.target)
+        return (
+            is_default and is_users and not (isinstance(error, Violation) or self._health.is_lost)
+        )
 
     def _cause(self, call: Call, output: Any, wrong: int, share: float) -> str:
         specs = self.operator.output_specs(call)
@@ -107,7 +133,7 @@ class Trial:
         def rerun(other: Call) -> Arrays | None:
             try:
                 return checked_arrays(self._run(other), specs)
-            except (*KERNEL_ERRORS, Violation):
+            except KERNEL_ERRORS:
                 return None
 
         # A kernel may hand back the same buffer on every call.

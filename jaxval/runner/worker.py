@@ -5,10 +5,10 @@ import ctypes
 import faulthandler
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from jaxval.core.result import Result
     from jaxval.runner.plan import Batch
     from jaxval.runner.session import Session
+    from jaxval.runner.settings import Settings
+    from jaxval.targets.configuration import Configuration
 
 NO_CASE = -1
 _PR_SET_PDEATHSIG = 1
@@ -44,57 +46,64 @@ def start(environment: dict[str, str], heartbeat: Heartbeat, last_words: Connect
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable(_held.enter_context(last_words).fileno(), all_threads=False)
+    _lead_a_process_group()
     _die_with_parent()
     # If memory runs out, the system should take a worker and spare the run.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def open_session(pickled_settings: bytes) -> tuple[Any, dict[str, Any]]:
+def open_session(switches: "Configuration", pickled_settings: bytes) -> tuple[Any, dict[str, Any]]:
     """Returns the kernel's interfaces and a description of the environment."""
     global _session
     import cloudpickle
 
     from jaxval.runner.session import Session
+    from jaxval.targets import configuration
 
-    _session = Session(cloudpickle.loads(pickled_settings))
+    # Unpickling imports the kernel's module. It may read the switches, and it may set some that the
+    # caller has changed again since.
+    configuration.adopt(switches)
+    settings = cloudpickle.loads(pickled_settings)
+    configuration.adopt(switches)
+    _session = Session(settings)
     _held.enter_context(_session.surroundings())
-    return _session.interfaces, _session.environment | _source_digest(_session.settings.kernel)
+    return _session.interfaces, _session.environment | _source_digest(settings)
 
 
 def run_batch(batch: "Batch", pack: bool) -> "tuple[list[Result], bool]":
-    """The results, and whether the device is still usable. If not, they stop short."""
-    from jaxval.core.result import ERROR
+    """The results, and whether the process is still usable. If not, they stop short."""
     from jaxval.runner.session import Prepared
 
-    packs = pack and _session.packs(batch)
-    prepared = _session.prepare(batch) if packs else Prepared({})
-    if packs and len(prepared.packed) < len(batch) and not _session.device.is_healthy():
+    prepared = _session.prepare(batch) if pack and _session.packs(batch) else Prepared({})
+    if _session.health.is_lost:
         return [], False
-    results: list[Result] = []
-    for result in _session.judged(batch, prepared, _heartbeat.beat):
-        results.append(result)
-        if result.status == ERROR and not _session.device.is_healthy():
-            return results, False
-    return results, True
+    results = list(_session.judged(batch, prepared, _heartbeat.beat))
+    return results, not _session.health.is_lost
 
 
 def with_session(function: Callable[..., Any], *args: Any) -> tuple[Any, bool]:
-    """What `function` returns, and whether the device is still usable."""
-    return function(_session, *args), _session.device.is_healthy()
+    """What `function` returns, and whether the process is still usable."""
+    return function(_session, *args), not _session.health.is_lost and _session.device.is_healthy()
 
 
-def _source_digest(kernel: Any) -> dict[str, str]:
-    """A checksum of the file that a named kernel comes from, to tell that it has been edited."""
-    from jaxval.targets.naming import load_module
+def _source_digest(settings: "Settings") -> dict[str, str]:
+    """For a kernel or operators that were given by name, as those of a run to resume are."""
+    from jaxval.runner.sources import source_digest
+    from jaxval.targets.naming import split_name
 
-    if not isinstance(kernel, str):
-        return {}
-    try:
-        source = Path(load_module(kernel.rpartition(":")[0]).__file__).read_bytes()
-    except (AttributeError, TypeError, OSError):
-        return {}
-    return {"kernel_source": f"{zlib.crc32(source):08x}"}
+    modules = [split_name(settings.kernel)[0]] if isinstance(settings.kernel, str) else []
+    modules += settings.loaded
+    return {"kernel_source": source_digest(modules)} if modules else {}
+
+
+def _lead_a_process_group() -> None:
+    """So that whatever the kernel starts can be ended with the worker, however that dies."""
+    os.setpgid(0, 0)
+    # Outside the terminal's own group, printing to it may stop a process.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    ending = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+    _held.enter_context(subprocess.Popen(ending, stdin=subprocess.PIPE))
 
 
 def _die_with_parent() -> None:

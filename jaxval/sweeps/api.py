@@ -1,6 +1,8 @@
 """`sweep`."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,17 @@ from jaxval.catalog import Operator
 from jaxval.core.attributes import parse_qinfo
 from jaxval.core.call import Call, storage_of
 from jaxval.core.case import FITTED, Case, Fill
-from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.dtypes import QUANTIZED, code_range, is_float
 from jaxval.core.errors import require
+from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.core.result import ERROR, FAIL, Result
-from jaxval.runner.judge import from_exception
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, Result
+from jaxval.runner.judge import from_exception, judge
+from jaxval.runner.pool import Pool
+from jaxval.runner.process import Crash
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.sweeps.domain import Domain, is_elementwise
+from jaxval.sweeps.domain import Domain, is_elementwise, on_values
 from jaxval.sweeps.feed import KernelFailed
 from jaxval.sweeps.passes import Pass
 from jaxval.sweeps.result import Sweep
@@ -42,6 +47,7 @@ def sweep(
     seed: int = 0,
     screen: bool = True,
     progress: Progress | None = None,
+    isolate: bool = False,
     **pins: Any,
 ) -> Sweep:
     """Runs `kernel`, or `jaxval.ops.<op>`, on every value of `dtype` and judges each output.
@@ -51,6 +57,7 @@ def sweep(
         qinfo: of a quantized input. By default, each that the operator's fills use.
         screen: False has NumPy judge every input of a 32-bit dtype, which is far slower.
         progress: is called with the number of inputs done, and their total.
+        isolate: runs in a worker process, where a crash is an `error`.
         pins: the operator's attributes, where they are not to have their defaults.
     """
     settings = Settings(
@@ -63,40 +70,74 @@ def sweep(
         arrays=arrays,
         device=device,
     )
-    return run_sweep(settings, stride, qinfo, screen, progress)
+    if isolate:
+        require(progress is None, "progress cannot be followed from another process")
+        return isolated(settings, run_sweep, stride, qinfo, screen, None)
+    return run_sweep(Session(settings), stride, qinfo, screen, progress)
+
+
+def isolated(settings: Settings, function: Callable[..., Sweep], stride: int, *args: Any) -> Sweep:
+    """`function` in a worker, so that a kernel that ends its process is an error."""
+    pool = Pool(replace(settings, timeout=math.inf))
+    try:
+        device = pool.description()[1]["device"]
+        return pool.with_session(function, stride, *args)
+    except Crash as crash:
+        result = _blank(settings, device["name"], device["platform"], stride)
+        result.stop(Result(result.op, result.op, result.dtype, ERROR, detail=str(crash)))
+        return result
+    finally:
+        pool.close()
 
 
 def run_sweep(
-    settings: Settings,
-    stride: int,
-    qinfo: QuantInfo | None,
-    screen: bool,
-    progress: Progress | None,
+    session: Session, stride: int, qinfo: QuantInfo | None, screen: bool, progress: Progress | None
 ) -> Sweep:
-    (dtype,), (name,) = settings.dtypes, settings.operators()
-    patterns = Domain(dtype).size
+    settings, device = session.settings, session.device
+    result = _blank(settings, device.name, device.platform, stride)
+    name, dtype, patterns = result.op, result.dtype, Domain(result.dtype).size
     require(
         isinstance(stride, int | np.integer) and 1 <= stride < patterns,
         f"stride must be an integer from 1 to {patterns - 1} for {dtype}, got {stride!r}",
     )
-    domain, target = Domain(dtype, int(stride)), Session(settings).target(name)
+    domain, target = Domain(dtype, int(stride)), session.target(name)
     templates = _templates(settings, target, qinfo)
-    kernel = "jaxval.ops" if settings.kernel is None else kernel_name(settings.kernel)
-    result = Sweep(name, dtype, kernel, f"{target.device.name} ({target.device.platform})", stride)
     result.quantizations = len(templates) * (dtype in QUANTIZED)
+    result.grounds = Grounds(due=len(templates))
     passes = [Pass(target, each, domain, settings.model, settings.seed) for each in templates]
+    blank = Result(name, name, dtype, ERROR, ordinary=True)
+    session.health.require()
     try:
         _try_special_values(passes[0], result)
-        for tally in (tally for each in passes for tally in each.tallies(screen)):
-            result.tally.merge(tally)
-            if progress:
-                progress(result.tried, domain.size * len(passes))
+        for each in passes:
+            for tally in each.tallies(screen):
+                result.tally.merge(tally)
+                if progress:
+                    progress(result.tried, domain.size * len(passes))
+            result.grounds.add(_on_ordinary_inputs(each, blank))
     except KernelFailed as failure:
-        stopped = from_exception(Result(name, name, dtype, ERROR), failure.__cause__ or failure)
-        result.status, result.detail = stopped.status, stopped.detail
-    if result.failures and result.status != ERROR:
+        result.stop(from_exception(blank, failure.__cause__ or failure))
+    if (result.failures or result.grounds.failed) and result.status != ERROR:
         result.status = FAIL
+        result.grounds.add(replace(blank, status=FAIL))
+    elif result.status == PASS and not result.ok:
+        result.status = INCONCLUSIVE
     return result
+
+
+def _blank(settings: Settings, device: str, platform: str, stride: int) -> Sweep:
+    (dtype,), (name,) = settings.dtypes, settings.operators()
+    kernel = "jaxval.ops" if settings.kernel is None else kernel_name(settings.kernel)
+    return Sweep(name, dtype, kernel, f"{device} ({platform})", stride)
+
+
+def _on_ordinary_inputs(each: Pass, blank: Result) -> Result:
+    """Shows whether the bound is narrow enough for the sweep to have meant anything."""
+    storage = each.domain.storage
+    ends = (-8, 8) if is_float(storage) else code_range(storage)
+    values = np.linspace(*ends, _SHORTEST_VECTOR).astype(storage)
+    call = on_values(each.template, values)
+    return judge(blank, each.target.operator, call, each.outputs(values), each.model)
 
 
 def _try_special_values(first: Pass, result: Sweep) -> None:

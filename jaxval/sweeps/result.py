@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from jaxval.core.result import ERROR, FAIL, PASS
+from jaxval.core.grounds import Grounds
+from jaxval.core.result import PASS, Result
 from jaxval.sweeps.measure import Point
 from jaxval.sweeps.tally import Tally
 
@@ -20,14 +21,15 @@ class Sweep:
     status: str = PASS
     detail: str = ""
     """Why the sweep stopped short: a traceback, or a wrong shape."""
+    grounds: Grounds = field(default_factory=Grounds)
 
     @property
     def ok(self) -> bool:
-        return self.status == PASS
+        return self.grounds.ok
 
     @property
     def exit_status(self) -> int:
-        return 0 if self.ok else 1 if self.status in (FAIL, ERROR) else 2
+        return self.grounds.exit_status
 
     @property
     def tried(self) -> int:
@@ -51,6 +53,11 @@ class Sweep:
     @property
     def correctly_rounded(self) -> float:
         return self.tally.nearest / max(self.tried, 1)
+
+    def stop(self, why: Result) -> None:
+        self.status, self.detail = why.status, why.detail
+        if why.failed:
+            self.grounds.add(why)
 
     def assert_ok(self) -> None:
         __tracebackhide__ = True

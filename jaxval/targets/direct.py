@@ -13,6 +13,7 @@ from jaxval.core.quantized import QArray, on_host, values_of, with_values
 from jaxval.targets.device import Device
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import Kernel
+from jaxval.targets.torch_compile import compiling_every_shape
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,22 @@ class Target:
     device: Device
 
     def invoke(self, call: Call, **replaced: Any) -> Any:
-        return self.interface.invoke(self.kernel, self.operator, call, **replaced)
+        with compiling_every_shape():
+            return self.interface.invoke(self.kernel, self.operator, call, **replaced)
 
 
 def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
     """The kernel's output on the host. It gets copies, so `call` stays as it is."""
-    handed = [to_device(tensor, target.device) for tensor in call.inputs]
+    wide = target.interface.int64_inputs
+    inputs = [x.astype(np.int64) if i in wide else x for i, x in enumerate(call.inputs)]
+    handed = [to_device(tensor, target.device) for tensor in inputs]
     with np.errstate(all="ignore"):
         returned = target.invoke(call.with_inputs(*handed))
     output = fetch(returned)
     if in_place and _address(values_of(returned)) != _address(values_of(handed[0])):
         raise Violation("not in place", "the output does not lie in the first input's buffer")
     for position in range(in_place, len(handed)):
-        if _was_changed(values_of(handed[position]), values_of(call.inputs[position])):
+        if _was_changed(values_of(handed[position]), values_of(inputs[position])):
             name = target.operator.input_name(position)
             raise Violation(
                 "changed its input", f"the kernel changed or gave away its input {name}"

@@ -1,16 +1,23 @@
 """What a kernel takes, as read from its signature and its code."""
 
+import difflib
+import functools
 import inspect
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from jaxval.catalog import Operator
 from jaxval.catalog.record import QUANTIZATION
 from jaxval.core.call import Call
-from jaxval.core.errors import require, unknown
+from jaxval.core.errors import UsageError, require, unknown
 from jaxval.targets.libraries import library_used_by
 from jaxval.targets.naming import Kernel
+
+Parameter = inspect.Parameter
+# What other libraries call an attribute, where the spelling does not show it.
+_SYNONYMS = {"dim": "axis", "dims": "axes", "kernelsize": "window", "ksize": "window"}
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,15 @@ class Interface:
     required_inputs: int = 0
     most_inputs: int = sys.maxsize
     keyword_inputs: tuple[str, ...] = ()
-    """The last inputs, if the kernel takes them by keyword only."""
+    """The last inputs, if the kernel cannot take them by position."""
     unnamed_extras: frozenset[str] = frozenset()
     """The operator's `extras` that the kernel takes through `**attrs` alone."""
     int64_inputs: frozenset[int] = frozenset()
     """The positions of the int32 inputs that the kernel is handed as int64."""
+    near_misses: tuple[tuple[str, str], ...] = ()
+    """The kernel's parameters that are never set, each with the attribute that it resembles."""
+    bound: frozenset[str] = frozenset()
+    """The attributes that a `functools.partial` has bound, and that stay so."""
 
     def invoke(self, kernel: Kernel, operator: Operator, call: Call, **replaced: Any) -> Any:
         """Calls `kernel` with the attributes that it names, or the `replaced` ones."""
@@ -51,42 +62,100 @@ def own_interface(operator: Operator) -> Interface:
 def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> Interface:
     require(callable(kernel), f"kernel must be callable, got {type(kernel).__name__}")
     arrays = arrays or library_used_by(kernel)
+    bound = frozenset(_bound_keywords(kernel))
+    shared: dict[str, Any] = {
+        "arrays": arrays,
+        "int64_inputs": frozenset(operator.int64_inputs(arrays)),
+        "bound": bound.intersection(operator.attribute_names),
+    }
     needed = sum(
         p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in operator.input_parameters
     )
     try:
-        parameters = inspect.signature(getattr(kernel, "forward", kernel)).parameters
+        parameters = [p for p in _parameters(kernel) if p.name not in bound]
     except ValueError:  # a built-in that does not tell
-        return Interface(frozenset(), arrays, most_inputs=max(needed, 1))
-    kinds = {p.kind for p in parameters.values()}
-    named = {
-        n for n, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    }
-    takes_all = inspect.Parameter.VAR_KEYWORD in kinds
-    attributes = frozenset(n for n in operator.attribute_names if takes_all or n in named)
-    extras = attributes.intersection(operator.extras) - named
+        return Interface(frozenset(), most_inputs=max(needed, 1), **shared)
+    kinds = {p.kind for p in parameters}
+    named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_all = Parameter.VAR_KEYWORD in kinds
+    attributes = {n for n in operator.attribute_names if takes_all or n in named} - bound
+    singles = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    others = [p for p in singles if p.name not in attributes]
+    unset = [name for name in operator.attribute_names if name not in named | bound]
+    inputs = _array_parameters(others, operator, needed, unset)
+    idle = [p for p in others if p not in inputs]
     input_names = [p.name for p in operator.input_parameters]
-    others = [p for p in parameters.values() if p.name not in attributes]
-    positional = [p for p in others if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    by_keyword = [p for p in others if p.kind == p.KEYWORD_ONLY and p.name in input_names]
-    is_variadic = operator.input_parameters[-1].kind == inspect.Parameter.VAR_POSITIONAL
-    inputs = positional[: None if is_variadic else len(input_names)] + by_keyword
-    for p in others:
-        if (
-            p not in inputs
-            and p.default is p.empty
-            and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ):
-            raise unknown(
-                f"{operator.name} argument", p.name, [*input_names, *operator.attribute_names]
-            )
-    required = sum(p.default is p.empty for p in inputs)
-    if inspect.Parameter.VAR_POSITIONAL in kinds:
-        return Interface(attributes, arrays, required_inputs=required, unnamed_extras=extras)
-    require(
-        len(inputs) >= needed,
-        f"the kernel takes {len(inputs)} arrays, but {operator.name} has {', '.join(input_names)}",
-    )
+    for p in idle:
+        if p.default is p.empty:
+            valid = [*input_names, *operator.attribute_names]
+            raise unknown(f"{operator.name} argument", p.name, valid, _resembled(p.name, unset))
+    # Once a parameter has been passed over, the arrays after it go by keyword.
+    in_order = [p for p in singles if p.kind != p.KEYWORD_ONLY]
+    positional = next((i for i, p in enumerate(in_order) if p not in inputs), len(in_order))
+    takes_any_number = Parameter.VAR_POSITIONAL in kinds and positional == len(in_order)
+    if not takes_any_number and len(inputs) < needed:
+        raise _too_few_arrays(operator, inputs, idle)
     return Interface(
-        attributes, arrays, False, required, len(inputs), tuple(p.name for p in by_keyword), extras
+        frozenset(attributes),
+        required_inputs=sum(p.default is p.empty for p in inputs),
+        most_inputs=sys.maxsize if takes_any_number else len(inputs),
+        keyword_inputs=() if takes_any_number else tuple(p.name for p in inputs[positional:]),
+        unnamed_extras=frozenset(attributes.intersection(operator.extras) - named),
+        near_misses=tuple((p.name, name) for p in idle if (name := _resembled(p.name, unset))),
+        **shared,
+    )
+
+
+def _parameters(kernel: Kernel) -> Iterable[Parameter]:
+    """A PyTorch module takes what its `forward` does."""
+    if isinstance(kernel, functools.partial) and hasattr(kernel.func, "forward"):
+        kernel = functools.partial(kernel.func.forward, *kernel.args, **kernel.keywords)
+    return inspect.signature(getattr(kernel, "forward", kernel)).parameters.values()
+
+
+def _bound_keywords(kernel: Any) -> Iterator[str]:
+    """Those of a partial, even under `jax.jit` or another wrapper."""
+    kernel = inspect.unwrap(kernel, stop=lambda each: isinstance(each, functools.partial))
+    if isinstance(kernel, functools.partial):
+        yield from (*kernel.keywords, *_bound_keywords(kernel.func))
+
+
+def _array_parameters(
+    others: list[Parameter], operator: Operator, needed: int, unset: list[str]
+) -> list[Parameter]:
+    """Of the parameters that are no attributes, those that stand for the operator's inputs."""
+    names = [p.name for p in operator.input_parameters]
+    is_variadic = operator.input_parameters[-1].kind == Parameter.VAR_POSITIONAL
+    inputs: list[Parameter] = []
+    for p in others:
+        is_setting = isinstance(p.default, int | float | complex | str | tuple | list)
+        if p.name in names:
+            is_input = not is_setting
+        else:
+            is_misspelt = len(inputs) >= max(needed, 1) and _resembled(p.name, unset)
+            is_input = p.kind != p.KEYWORD_ONLY and not (is_setting or is_misspelt)
+        if is_input and (is_variadic or len(inputs) < len(names)):
+            inputs.append(p)
+        elif p.kind == p.POSITIONAL_ONLY:
+            break
+    return inputs
+
+
+def _resembled(name: str, attributes: Iterable[str]) -> str:
+    """The attribute that `eps`, `keep_dims` or `dim` is likely to mean, if there is one."""
+    plain = {each.replace("_", ""): each for each in attributes if each not in QUANTIZATION}
+    word = name.lower().replace("_", "").removeprefix("is")
+    word = _SYNONYMS.get(word, word)
+    starting = [each for each in plain if len(word) > 2 and each.startswith(word)]
+    near = difflib.get_close_matches(word, plain, n=1, cutoff=0.75) or starting
+    return plain[near[0]] if near else ""
+
+
+def _too_few_arrays(
+    operator: Operator, inputs: list[Parameter], idle: list[Parameter]
+) -> UsageError:
+    names = ", ".join(p.name for p in operator.input_parameters)
+    hint = f". {idle[0].name} gets none, as its default is {idle[0].default!r}" if idle else ""
+    return UsageError(
+        f"the kernel takes {len(inputs)} arrays, but {operator.name} has {names}{hint}"
     )

@@ -1,5 +1,6 @@
 """Which array library a kernel is written in, as far as its code shows."""
 
+import dis
 import functools
 import sys
 from collections.abc import Iterator
@@ -16,8 +17,11 @@ _OWN_MODULES = {"jaxval.ops": "jax", "jaxval.quant": "jax", "jaxval.reference": 
 _MOST_OBJECTS = 2000
 
 
-def library_used_by(kernel: Any) -> str:
-    """JAX, unless the kernel and what it calls mention PyTorch or NumPy and never JAX."""
+def library_used_by(kernel: Any, given: str | None = None) -> str:
+    """JAX, unless the kernel and what it calls mention PyTorch or NumPy and never JAX.
+
+    A kernel that was `given` arrays of PyTorch gets those, unless its code is JAX's alone.
+    """
     found: set[str] = set()
     pending = [kernel]
     seen: dict[int, Any] = {}  # holds each object, so that no id is reused
@@ -36,6 +40,8 @@ def library_used_by(kernel: Any) -> str:
             "jaxval",
         ):
             pending += _mentioned_by(item)
+    if given == "torch" and ("torch" in found or "jax" not in found):
+        return given
     return next((name for name in ("jax", "torch", "numpy") if name in found), "jax")
 
 
@@ -54,13 +60,18 @@ def _mentioned_by(item: Any) -> Iterator[Any]:
     elif isinstance(item, MethodType):
         yield from (item.__func__, item.__self__)
     elif isinstance(item, FunctionType):
-        names = set(_names_in(item.__code__))
-        values = [item.__globals__[name] for name in names if name in item.__globals__]
+        uses = set(_names_in(item.__code__))
+        names = {name for _, name in uses}
+        # `torch.softmax` is no use of a global that happens to be called `softmax`.
+        loaded = (name for operation, name in uses if operation in ("LOAD_GLOBAL", "LOAD_NAME"))
+        values = [item.__globals__[name] for name in loaded if name in item.__globals__]
         for cell in item.__closure__ or ():
             values += [cell.cell_contents] if cell != type(cell)() else []
-        yield from (*values, *(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values())
+        yield from (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values())
         # A function may import its library itself, or reach a helper through a module.
-        yield from (ModuleType(name) for name in names if name.partition(".")[0] in _PACKAGES)
+        imported = (name for operation, name in uses if operation == "IMPORT_NAME")
+        values += [sys.modules.get(name) or ModuleType(name) for name in imported]
+        yield from values
         for module in (value for value in values if isinstance(value, ModuleType)):
             yield from (getattr(module, name) for name in names if name in _members(module))
     elif isinstance(item, type):
@@ -75,8 +86,9 @@ def _members(module: ModuleType) -> Any:
     return () if module.__name__.partition(".")[0] in _PACKAGES else vars(module)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
+    """Each name that the code uses, after the operation that uses it."""
+    yield from ((i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)

@@ -13,16 +13,23 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from jaxval.core.case import Series
-from jaxval.core.errors import UsageError
+from jaxval.core.errors import UsageError, require
+from jaxval.core.grounds import told
 from jaxval.core.result import KNOWN, PASS, Result
 from jaxval.report import text
-from jaxval.report.summary import Group, Summary
+from jaxval.report.groups import Fault, Group
+from jaxval.report.summary import Summary
+from jaxval.runner.health import ADVICE
 from jaxval.runner.journal import save_failure
 from jaxval.runner.locks import lock
+from jaxval.runner.omissions import left_out
 from jaxval.runner.plan import Plan, make_plan
 from jaxval.runner.run import IsolatedRun, LocalRun, Run
 from jaxval.runner.session import kernel_interfaces
 from jaxval.runner.settings import Settings
+from jaxval.targets import configuration
+from jaxval.targets.naming import kernel_name
+from jaxval.testing.witnesses import Witnesses
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback
 
@@ -47,9 +54,10 @@ class ProgramTest:
         results = self.feed.take(self)
         summary = Summary.of(results)
         try:
-            if summary.failed:
-                told = [self.feed.describe(group) for group in summary.groups]
-                raise AssertionError("\n\n".join([summary.verdict, *told]))
+            if summary.grounds.failed:
+                messages = [self.feed.describe(group) for group in summary.groups]
+                raise AssertionError("\n\n".join([summary.verdict, *messages]))
+            self.feed.require_grounds(self)
         finally:
             if not self.feed.selected:
                 self.feed.close()
@@ -77,6 +85,16 @@ class Sharing(NamedTuple):
                 draft.replace(path)
         return [Result.from_json(each) for each in json.loads(path.read_text())]
 
+    def claim(self, subject: str, claimant: str) -> str:
+        """The first claimant of `subject`, among all the workers."""
+        self.folder.mkdir(exist_ok=True)
+        name = hashlib.sha256(f"{self.name}\n{subject}".encode()).hexdigest()
+        with (self.folder / name).open("a+", encoding="utf-8") as file:
+            lock(file, wait=True)
+            file.write(f"{claimant}\n")
+            file.seek(0)
+            return file.readline().rstrip("\n")
+
 
 class Feed:
     """The tests of one kernel or suite. Nothing starts until the first of them runs."""
@@ -92,6 +110,8 @@ class Feed:
         """The programs whose tests have yet to run."""
         self.heading = ""
         """The kernel, device and versions, once it has been opened."""
+        self.name = kernel_name(settings.kernel or settings.target or "jaxval.ops")
+        self.left_out = left_out(settings, self._plan.interfaces)
         self._batches: Plan | None = None
         self._sharing: Sharing | None = None
         self._is_parallel = False
@@ -100,7 +120,9 @@ class Feed:
         self._stream: Iterator[Result] = iter(())
         self._ready: dict[str, list[Result]] = defaultdict(list)
         self._summary = Summary({"settings": {"known": settings.known}})
-        self._shrunk: set[tuple[str, ...]] = set()
+        self._witnesses = Witnesses(settings, self._plan)
+        self._claims: dict[str, str] = {}
+        self._taken: set[str] = set()
         self._will_close = False
 
     def select(self, program: str) -> None:
@@ -121,6 +143,8 @@ class Feed:
             if Feed._in_use:
                 Feed._in_use._finish()
             settings = replace(self.settings, workers=1) if only_to_ask else self.settings
+            # A fixture may have set a switch since the tests were made.
+            settings = replace(settings, switches=configuration.current())
             try:
                 self._run = (IsolatedRun if self._isolate else LocalRun)(settings, self._due())
             except UsageError as refusal:
@@ -131,32 +155,51 @@ class Feed:
 
     def take(self, test: ProgramTest) -> list[Result]:
         """The results of one program. Asked again, it runs the program again."""
+        if test.id in self._taken:
+            self._start_afresh()
+        self._taken.add(test.id)
         try:
-            if not self._await(test):
-                self._start(test)
-                self._await(test)
-        except BaseException:
-            # A test's time limit, say. The next test must not queue behind a hung worker.
+            self._fetch(test)
+        finally:
             self.selected.discard(test.id)
-            self.close()
-            raise
-        self.selected.discard(test.id)
         results = self._ready.pop(test.id)
         for result in results:
             self._summary.add(result)
+        self._witnesses.add(test.series, results)
         if self._summary.total.counts.total() == self._plan.size:
             for remark in text.stale_entries(self._summary):
                 warnings.warn(remark, stacklevel=1)
         return results
 
+    def require_grounds(self, test: ProgramTest) -> None:
+        """Fails one test if `jaxval.check` would call the kernel not ok for want of grounds.
+
+        No process need see every test, and any may be the last. So whenever the results so far
+        are too few, other programs run until they are enough, or until none is left.
+        """
+        __tracebackhide__ = True
+        gaps = self._witnesses.gaps(
+            test.series,
+            self.selected | self._taken,
+            lambda series: self._fetch(ProgramTest(self, series)),
+        )
+        if gaps and self._claim("grounds", test.id) == test.id:
+            raise AssertionError("\n".join(["NOT OK, taking all the tests together", *told(gaps)]))
+
     def describe(self, group: Group) -> str:
-        """Shrinking takes long, so only the first failure of each kind gets it."""
-        if group.key in self._shrunk or len(self._shrunk) >= text.GROUPS_SHOWN:
-            return text.group_text(text.Failure(group))
-        self._shrunk.add(group.key)
-        saved = self.open().shrunk(group.leader)
+        """The first test that a fault fails tells it in full, and the others refer to that one."""
+        leader = group.leader
+        # A cause that is found in one program may go unfound in the next.
+        plain = Fault.of(replace(leader, cause=""))
+        first = self._claim(repr(plain), leader.id)
+        if leader.cause and self._claim(repr((plain, "cause")), leader.cause) != leader.cause:
+            first = self._claim(repr(group.key), leader.id)
+        if first != leader.id:
+            cause = leader.cause and f" ({leader.cause})"
+            return f"{group.title}{cause}: see the test of {first.rpartition('/')[0]}"
+        saved = self.open().shrunk(leader)
         path = save_failure(Path(tempfile.mkdtemp(prefix="jaxval-")), saved)
-        return text.group_text(text.Failure(group, saved, *text.commands(saved, path)))
+        return text.group_text(text.Failure(group, saved, text.commands(saved, path)))
 
     def close_by(self, register: Callable[[Callable[[], None]], Any]) -> None:
         """Has the test framework stop the workers, even if it stops early itself."""
@@ -169,6 +212,37 @@ class Feed:
         if self._run:
             self._run.close()
             self._run = Feed._in_use = None
+
+    def _start_afresh(self) -> None:
+        """The kernel may have changed since, as in a notebook."""
+        self._finish()
+        for earlier in (self._taken, self._ready, self._claims):
+            earlier.clear()
+        self._witnesses = Witnesses(self.settings, self._plan)
+
+    def _claim(self, subject: str, claimant: str) -> str:
+        """Whoever was the first to claim `subject`."""
+        if subject not in self._claims:
+            self._claims[subject] = (
+                self._sharing.claim(subject, claimant) if self._sharing else claimant
+            )
+        return self._claims[subject]
+
+    def _fetch(self, test: ProgramTest) -> list[Result]:
+        try:
+            if not self._await(test) and not self._ready.get(test.id):
+                self._start(test)
+                self._await(test)
+        except BaseException:
+            # A test's time limit, say. The next test must not queue behind a hung worker.
+            self.close()
+            raise
+        results = self._ready[test.id]
+        # A program stops short only at a case that has left the process unusable.
+        require(
+            results, f"an earlier case has left this process unable to run the kernel. {ADVICE}"
+        )
+        return results
 
     def _finish(self) -> None:
         for result in self._stream:

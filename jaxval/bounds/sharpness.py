@@ -1,0 +1,117 @@
+"""Whether a bound is narrow enough to tell an output from nonsense. No kernel's result counts.
+
+docs/verdicts.md gives the reasons for these figures.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.grid import Array, FloatGrid, grid_of
+from jaxval.core.call import OutputSpec, Shape
+from jaxval.core.result import CLOSE, FLAT, SHARP, WIDE
+
+SHARE_OF_SPREAD = 1 / 4
+SHARE_OF_VALUE = 1 / 32
+_ELEMENTS_REQUIRED = 9 / 10
+_SAMPLE = 1024
+# A bound of a few roundings is as narrow as any can be. For float32 that is 2^8 of them.
+_ROUNDINGS, _LEAST_FLOOR = 8, 2.0**-16
+# Less than this share of a value is the reference's own rounding.
+_NOISE = 2.0**-40
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_FRACTIONS = np.arange(_SAMPLE) * _GOLDEN % 1
+
+
+class Sample(NamedTuple):
+    """The exact values of some elements, and how far from each a result may lie."""
+
+    value: Array
+    reach: Array
+
+
+def picked(array: Any, shape: Shape, at: Any) -> Array:
+    """The elements at the flat positions `at`, which is None for all."""
+    whole = array if np.shape(array) == shape else np.broadcast_to(array, shape)
+    return np.ravel(whole) if at is None else whole.flat[at]
+
+
+def spaced(size: int, count: int) -> Any:
+    """Positions that fall evenly on every axis, whatever its length. None if that is all."""
+    return None if size <= count else (_FRACTIONS[:count] * size).astype(np.intp)
+
+
+def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
+    """Its share of the sample of an output, for a block of `shape`."""
+    size = math.prod(shape)
+    count = math.ceil(_SAMPLE * size / max(math.prod(spec.shape), 1))
+    at = spaced(size, count)
+    value = picked(enclosure.value, shape, at)
+    if at is not None and not enclosure.is_exact and np.count_nonzero(value) < count / 8:
+        # In a sparse output, the few elements that say anything must not be missed.
+        nonzero = np.flatnonzero(np.broadcast_to(enclosure.value, shape))
+        at = np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count)))
+        value = picked(enclosure.value, shape, at)
+    if enclosure.is_exact and not enclosure.others:
+        return Sample(value, np.zeros(value.shape))
+    low, high = (picked(end, shape, at) for end in (enclosure.low, enclosure.high))
+    if spec.qinfo:
+        value, low, high = map(grid_of(spec.storage).limit, (value, low, high))
+    reach = np.maximum(high - value, value - low)
+    for span in enclosure.others:
+        low, high, where = (picked(part, shape, at) for part in span)
+        # A span that lies apart, such as an overflow, lets no nearby nonsense pass.
+        holds_value = where & (low <= value) & (value <= high)
+        reach = np.where(
+            holds_value, np.maximum(reach, np.maximum(high - value, value - low)), reach
+        )
+    return Sample(value, np.where(np.isnan(reach), np.inf, reach))
+
+
+def marks(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[str]:
+    """SHARP, FLAT, CLOSE or WIDE for each output of one case."""
+    finite = [Sample(*(part[np.isfinite(each.value)] for part in each)) for each in samples]
+    sizes = [np.abs(each.value).max(initial=0) for each in finite]
+    return [
+        # A gradient may be zero by cancellation. Only the other outputs can give it a scale.
+        _mark(sample, spec, max(sizes) if size < _NOISE * max(sizes) else None)
+        for sample, spec, size in zip(finite, specs, sizes)
+    ]
+
+
+def _mark(sample: Sample, spec: OutputSpec, scale: float | None) -> str:
+    value, reach = sample
+    if not value.size:
+        return FLAT
+    grid = grid_of(spec.storage)
+    size = np.abs(value - np.mean(spec.qinfo.zero_point) if spec.qinfo else value)
+    is_tight = reach <= grid.spacing(value) / 2
+    if isinstance(grid, FloatGrid):
+        floor = min(max(_ROUNDINGS * grid.format.unit, _LEAST_FLOOR), SHARE_OF_VALUE)
+        is_tight |= reach <= floor * size
+    is_close = is_tight | (reach <= SHARE_OF_VALUE * (scale or size))
+    distance = np.abs(value - _middle(value))
+    # Values that round to one number have no spread, as where an activation saturates.
+    varies = distance > (grid.spacing(value) / 2 if isinstance(grid, FloatGrid) else 0)
+    if scale or not varies.any():
+        return FLAT if _are_most(is_close) else WIDE
+    is_sharp = is_tight | (
+        reach <= SHARE_OF_SPREAD * np.maximum(distance, _middle(distance[varies]))
+    )
+    # Elements that hold the usual value, such as masked zeros, must not outvote the others.
+    counted = varies | ~is_sharp
+    if _are_most(is_sharp[counted]):
+        return SHARP
+    return CLOSE if _are_most((is_sharp | is_close)[counted]) else WIDE
+
+
+def _are_most(chosen: Array) -> bool:
+    return np.count_nonzero(chosen) >= _ELEMENTS_REQUIRED * chosen.size
+
+
+def _middle(values: Array) -> float:
+    """The median, or for an even count the element just above it."""
+    return np.partition(values, values.size // 2)[values.size // 2]

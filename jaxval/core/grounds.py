@@ -1,0 +1,224 @@
+"""The one rule for ok: nothing failed, and enough was judged for that to mean something.
+
+`check`, `check_function`, `compare`, `audit`, `judge`, `sweep`, shards and tests all ask it.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from jaxval.core.result import (
+    CLOSE,
+    ERROR,
+    FAIL,
+    FLAT,
+    INCONCLUSIVE,
+    KNOWN,
+    PASS,
+    SHARP,
+    SHOWN,
+    UNSUPPORTED,
+    Grade,
+    Result,
+)
+
+Named = Mapping[str, Iterable[str]]
+"""What the user asked for by name, under the field of a result that holds it: `dtype`, say."""
+
+_LEAST_SHARE = 1 / 10
+_NARROW = (
+    "Narrow the check to what the kernel takes: list its dtypes (--dtype), pin attributes (--pin), "
+    "or take out of its signature those that it declines."
+)
+_SHORTEN = (
+    "A worst-case bound grows with each layer and each long sum. Check a smaller part of the "
+    "function or smaller sizes, or judge it a step at a time with jaxval.audit."
+)
+
+
+class Gap(NamedTuple):
+    """A reason why results without a failure are still not ok."""
+
+    what: str
+    advice: str = ""
+
+
+@dataclass
+class _Part:
+    """What the cases show of one output or branch."""
+
+    marks: set[str] = field(default_factory=set)
+    ordinary_marks: set[str] = field(default_factory=set)
+    lowest: float = math.inf
+    highest: float = -math.inf
+    """The levels that an output of one element has had."""
+    has_ordinary_level: bool = False
+
+    def add(self, grade: Grade, is_ordinary: bool) -> None:
+        self.marks.add(grade.mark)
+        if is_ordinary:
+            self.ordinary_marks.add(grade.mark)
+        if grade.level is not None:
+            self.lowest, self.highest = (
+                min(self.lowest, grade.level),
+                max(self.highest, grade.level),
+            )
+            self.has_ordinary_level |= is_ordinary
+
+    @property
+    def is_judged(self) -> bool:
+        if SHARP in self.ordinary_marks or SHOWN in self.marks or self.ordinary_marks == {FLAT}:
+            return True
+        # A bound that is only near the value counts once other cases have ruled out a constant.
+        is_near = CLOSE in self.ordinary_marks or self.has_ordinary_level
+        size = max(abs(self.lowest), abs(self.highest))
+        return is_near and (SHARP in self.marks or self.highest - self.lowest > size / 4)
+
+
+@dataclass
+class _Evidence:
+    """What the cases of one operator in one dtype show."""
+
+    parts: dict[str, _Part] = field(default_factory=lambda: defaultdict(_Part))
+    has_failed: bool = False
+    has_ordinary_case: bool = False
+
+    def add(self, result: Result) -> None:
+        if result.status in (FAIL, ERROR, KNOWN):
+            self.has_failed = True
+            return
+        self.has_ordinary_case |= result.ordinary
+        for grade in result.all_grades:
+            self.parts[grade.part].add(grade, result.ordinary)
+
+    @property
+    def unjudged(self) -> list[str]:
+        return [name for name, part in self.parts.items() if not part.is_judged]
+
+    @property
+    def suffices(self) -> bool:
+        return bool(self.parts) and not self.unjudged
+
+    @property
+    def is_settled_by_failures(self) -> bool:
+        return self.has_failed and not self.has_ordinary_case
+
+
+class Grounds:
+    """Takes results one at a time, in memory that does not grow with them.
+
+    Args:
+        due: how many results make the run complete.
+        pooled: the results are a shard, or an audit's steps. These hold too few cases of each
+            operator and dtype for each to stand alone, so they count together.
+    """
+
+    def __init__(self, named: Named | None = None, due: int = 0, pooled: bool = False) -> None:
+        self._due, self._pooled = due, pooled
+        self._counts: Counter[str] = Counter()
+        self._named: dict[tuple[str, str], Counter[str]] = {
+            (kind, name): Counter() for kind, names in (named or {}).items() for name in names
+        }
+        self._evidence: dict[str, _Evidence] = defaultdict(_Evidence)
+        self._others: dict[Gap, None] = {}
+
+    def add(self, *results: Result) -> Self:
+        for result in results:
+            self._counts[result.status] += 1
+            for key in (("op", result.op), ("dtype", result.dtype), ("layout", result.layout)):
+                if key in self._named:
+                    self._named[key][result.status] += 1
+            if result.status != UNSUPPORTED:
+                subject = "" if self._pooled else f"{result.op} ({result.dtype})"
+                self._evidence[subject].add(result)
+        return self
+
+    def ask_for(self, kind: str, name: str) -> None:
+        """As if it had been `named`, from the next result on."""
+        self._named.setdefault((kind, name), Counter())
+
+    def lack(self, gap: Gap) -> None:
+        """For something that had to be judged, and has no result at all."""
+        self._others[gap] = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._counts[FAIL] or self._counts[ERROR])
+
+    @property
+    def is_complete(self) -> bool:
+        return self._counts.total() >= self._due
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The most basic first."""
+        return [*self._others, *self._wide_bounds(), *self._shortfalls()]
+
+    @property
+    def ok(self) -> bool:
+        return self.is_complete and not self.failed and not self.gaps
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.ok else 1 if self.failed else 2
+
+    def _wide_bounds(self) -> Iterator[Gap]:
+        lacking = {
+            subject: evidence
+            for subject, evidence in self._evidence.items()
+            if not (evidence.suffices or evidence.is_settled_by_failures)
+        }
+        for subject, evidence in lacking.items():
+            prefix = f"{subject}: " * (len(self._evidence) > 1)
+            if any(part.ordinary_marks for part in evidence.parts.values()):
+                parts = listing(evidence.unjudged)
+                yield Gap(f"{prefix}the bound is too wide to judge {parts}", _SHORTEN)
+            else:
+                yield Gap(f"{prefix}nothing passed on ordinary inputs")
+        if not lacking and not any(evidence.suffices for evidence in self._evidence.values()):
+            yield Gap("nothing passed on ordinary inputs")
+
+    def _shortfalls(self) -> Iterator[Gap]:
+        short = {
+            (kind, name): counts
+            for (kind, name), counts in self._named.items()
+            if _is_short(counts) and not (kind == "op" and counts == self._counts)
+        }
+        for (_, name), counts in short.items():
+            if counts:
+                yield _shortfall(counts, f"{name} was asked for, but ", "its ")
+            elif not self._pooled:
+                yield Gap(f"{name} was asked for, but the suite has no case for it")
+        if self._counts and _is_short(self._counts) and self._counts not in short.values():
+            yield _shortfall(self._counts, "", "the ")
+
+
+def told(gaps: Iterable[Gap]) -> list[str]:
+    """A line for each gap, and then each piece of advice once."""
+    listed = list(gaps)
+    advice = dict.fromkeys(gap.advice for gap in listed if gap.advice)
+    return [*(f"not ok: {gap.what}" for gap in listed), *advice]
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    """`a, b and c`, or the first few and how many more."""
+    items = list(names)
+    if len(items) > most + 1:
+        items[most:] = [f"{len(items) - most} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _judged(counts: Counter[str]) -> int:
+    return sum(counts[status] for status in (PASS, FAIL, ERROR, KNOWN))
+
+
+def _is_short(counts: Counter[str]) -> bool:
+    return _judged(counts) < max(_LEAST_SHARE * counts.total(), 1)
+
+
+def _shortfall(counts: Counter[str], opening: str, whose: str) -> Gap:
+    judged, cases = _judged(counts), f"{whose}{counts.total()} cases"
+    what = f"under a tenth of {cases} were judged" if judged else f"none of {cases} was judged"
+    return Gap(opening + what, _SHORTEN if counts[INCONCLUSIVE] > counts[UNSUPPORTED] else _NARROW)

@@ -1,0 +1,105 @@
+"""Tells a kernel that does not support a case from one that fails at it.
+
+Both questions are settled by calling the kernel again, never by the words of its exception.
+"""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.call import Call
+from jaxval.core.dtypes import is_float
+from jaxval.core.errors import KERNEL_ERRORS
+from jaxval.core.quantized import QArray, values_of, with_values
+from jaxval.core.result import Result
+from jaxval.targets.direct import Target, to_device
+
+_BY_VALUE = (
+    "it takes other values of the same shapes and attributes. A kernel may decline dtypes, shapes, "
+    "attributes and quantizations, but not the values in a tensor"
+)
+
+
+def declined_by_value(error: Result) -> Result:
+    return replace(error, notes=(*error.notes, _BY_VALUE))
+
+
+def takes_other_values(run: Callable[[Call], Any], declined: Call, accepted: Call | None) -> bool:
+    """Whether the kernel runs on the values of a call that it `accepted`, or on plain ones."""
+    donors = [list(map(_plain, declined.inputs))]
+    if accepted and accepted.shapes == declined.shapes:
+        donors.insert(0, list(map(values_of, accepted.inputs)))
+    for values in donors:
+        with contextlib.suppress(*KERNEL_ERRORS):
+            run(declined.with_inputs(*map(with_values, declined.inputs, values)))
+            return True
+    return False
+
+
+def _plain(tensor: Any) -> np.ndarray:
+    """Indices and masks stay, since other ones might not be valid."""
+    values = values_of(tensor)
+    return np.ones_like(values) if isinstance(tensor, QArray) or is_float(values.dtype) else values
+
+
+def is_blind_to_codes(target: Target, call: Call) -> bool:
+    """Whether the kernel takes a QArray for a plain array, and so has no code for one.
+
+    It then fails in the same way at the same place on an object that holds no codes at all.
+    """
+    if target.device.library == "jax":
+        _register_stand_in()
+    handed = [to_device(tensor, target.device) for tensor in call.inputs]
+    stand_ins = [_StandIn(x.values) if isinstance(x, QArray) else x for x in handed]
+    real, other = (_raised(target, call.with_inputs(*each)) for each in (handed, stand_ins))
+    if real is None or other is None or _course(real) != _course(other):
+        return False
+    if isinstance(real, AttributeError) and isinstance(real.obj, QArray):
+        # `x.valeus` is missing from both as well, but from a plain array too.
+        return hasattr(real.obj.values, real.name or "")
+    # What fails for a reason of its own does not name the type, which differs between the two.
+    return str(real) != str(other)
+
+
+@dataclass(frozen=True, eq=False)
+class _StandIn:
+    """All that a QArray has in common with an array."""
+
+    _codes: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._codes.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise TypeError("this is not a plain array")
+
+
+@functools.cache
+def _register_stand_in() -> None:
+    sys.modules["jax"].tree_util.register_dataclass(_StandIn, ["_codes"], [])
+
+
+def _raised(target: Target, call: Call) -> BaseException | None:
+    try:
+        with np.errstate(all="ignore"):
+            target.invoke(call)
+    except KERNEL_ERRORS as error:
+        return error
+    return None
+
+
+def _course(error: BaseException) -> tuple[type, list[tuple[str, int]]]:
+    steps = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    own = (__file__, sys.modules[QArray.__module__].__file__)
+    return type(error), [step for step in steps if step[0] not in own]

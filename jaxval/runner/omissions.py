@@ -1,0 +1,51 @@
+"""What a run does not try, mostly since the kernel's signature has no place for it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxval.catalog import Operator
+from jaxval.catalog.record import QUANTIZATION
+from jaxval.core.encoding import compact
+from jaxval.runner.machine import has_idle_gpu
+from jaxval.runner.settings import Settings
+from jaxval.targets.interface import Interface
+from jaxval.targets.runtimes import load_runtime
+
+# These say how an output is judged or stored, not what is computed.
+_UNTOLD = (*QUANTIZATION, "mixed_precision")
+
+
+def left_out(settings: Settings, interfaces: Mapping[str, Interface]) -> list[str]:
+    """A line for each omission. With several operators, each line starts with its own."""
+    operators, lines = settings.operators(), []
+    for name, interface in interfaces.items():
+        lacking = load_runtime(settings.target).held(name) if settings.target else {}
+        pinned = {*settings.pins, *["layout"] * bool(settings.layouts)}
+        found = _omissions(operators[name], interface, lacking, pinned)
+        lines += [f"{name}: " * (len(interfaces) > 1) + line for line in found]
+    return lines
+
+
+def unused_gpu(settings: Settings, environment: Mapping[str, Any]) -> list[str]:
+    """A line if the run is on the CPU only because its library was built for no other device."""
+    library, is_on_cpu = environment["arrays"], environment["device"]["platform"] == "cpu"
+    is_meant = settings.device or library == "numpy" or not is_on_cpu or not has_idle_gpu()
+    return [] if is_meant else [f"this machine's GPU, which the installed {library} cannot use"]
+
+
+def _omissions(
+    operator: Operator, interface: Interface, lacking: Mapping[str, Any], pinned: set[str]
+) -> Iterator[str]:
+    held = {
+        name: default
+        for name, default in operator.defaults.items()
+        if (name in lacking or name not in interface.attributes) and name not in (*pinned, *_UNTOLD)
+    }
+    if held:
+        yield "held at the default: " + ", ".join(f"{n}={compact(v)}" for n, v in held.items())
+    if unused := operator.input_parameters[interface.most_inputs :]:
+        yield "never given: " + ", ".join(parameter.name for parameter in unused)
+    for parameter, attribute in interface.near_misses:
+        yield f"the kernel's {parameter} is never set. Did you mean {attribute}?"
+    for name in sorted(interface.bound & held.keys()):
+        yield f"the kernel's partial binds {name}: pin it too, unless that is to its default"
