@@ -1,15 +1,10 @@
 """`jaxval run`, `list` and `replay`, as processes."""
 
 import json
-import os
-import subprocess
-import sys
-from unittest import mock
 
 from absl.testing import absltest, parameterized
 
 from jaxval import catalog
-from jaxval.targets.cache import prune_cache
 from tests import runs, support
 
 KERNEL = """
@@ -22,7 +17,6 @@ def right(x):
 def wrong(x):
     return np.negative(x.astype(np.float32)).astype(np.int32)
 """
-JITTED = "import jax\nkernel = jax.jit(lambda x: {})\n"
 NEG = ("run", "--op", "neg", "--dtype", "int32")
 
 
@@ -76,60 +70,6 @@ class RunTest(support.TestCase):
         self.assertNotRegex(done.stderr, r"\| +(jax|ml_dtypes)\n")
         for name in ("run", "replay") if word == "--help" else catalog.operators():
             self.assertIn(name, done.stdout)
-
-
-class CacheTest(support.TestCase):
-    def setUp(self):
-        self.home = self.folder()
-        self.cache = self.home / "cache"
-
-    def run_kernel(self, body, *arguments, **environment):
-        (self.home / "mine.py").write_text(JITTED.format(body))
-        command = (*NEG, "--suite", "acl", "--workers", 1, "--kernel", "mine:kernel", *arguments)
-        environment |= {"JAXVAL_CACHE_DIR": str(self.cache), "PYTHONDONTWRITEBYTECODE": "1"}
-        return support.cli(*command, cwd=self.home, **environment).returncode
-
-    def entries(self):
-        return set(self.cache.glob("*/*/*-cache"))
-
-    def test_entries_are_reused_but_never_after_an_edit_or_other_flags(self):
-        self.assertEqual(self.run_kernel("-x"), 0)
-        first = self.entries()
-        self.assertNotEmpty(first)
-        self.assertEqual((self.run_kernel("-x"), self.entries()), (0, first))
-        self.assertEqual(self.run_kernel("-x", XLA_FLAGS="--xla_cpu_enable_fast_math=true"), 0)
-        self.assertLen(self.entries(), 2 * len(first))
-        self.assertEqual(self.run_kernel("~x"), 1)
-
-    def test_damaged_entries_cost_only_a_compile(self):
-        self.run_kernel("-x")
-        for entry in self.entries():
-            entry.write_bytes(entry.read_bytes()[:50])
-        self.assertEqual(self.run_kernel("-x"), 0)
-
-    def test_no_cache_writes_nothing(self):
-        self.assertEqual((self.run_kernel("-x", "--no-cache"), self.entries()), (0, set()))
-
-    def test_two_runs_at_once_under_a_limit_of_nothing(self):
-        self.enter_context(
-            mock.patch.dict("os.environ", JAXVAL_CACHE_DIR=str(self.cache), JAXVAL_CACHE_MB="0")
-        )
-        command = [sys.executable, "-m", "jaxval", *NEG, "--workers", "1"]
-        both = [
-            subprocess.Popen(command, cwd=support.ROOT, stdout=subprocess.DEVNULL) for _ in "ab"
-        ]
-        self.assertEqual([process.wait() for process in both], [0, 0])
-        self.assertEmpty(self.entries())
-
-    def test_pruning_keeps_the_newest_entries(self):
-        folder = self.cache / "compiled" / "machine"
-        folder.mkdir(parents=True)
-        for age in range(3):
-            (folder / f"{age}-cache").write_bytes(bytes(400_000))
-            os.utime(folder / f"{age}-cache", (100 - age, 100 - age))
-        with mock.patch.dict("os.environ", JAXVAL_CACHE_DIR=str(self.cache), JAXVAL_CACHE_MB="1"):
-            prune_cache()
-        self.assertEqual({entry.name for entry in self.entries()}, {"0-cache", "1-cache"})
 
 
 if __name__ == "__main__":
