@@ -12,13 +12,14 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import Array, FloatGrid, grid_of
 from jaxval.core.call import OutputSpec, Shape
-from jaxval.core.result import CLOSE, FLAT, SHARP, WIDE
+from jaxval.core.result import CLOSE, FLAT, SHARP, TIGHT, WIDE, Grade
 
-SHARE_OF_SPREAD = 1 / 4
-SHARE_OF_VALUE = 1 / 32
+# The widest bounds, as shares of an output's spread or of its value, that earn each mark.
+_SHARP_OF_SPREAD, _FLAT_OF_VALUE = 1 / 4, 1 / 32
+_CLOSE_OF_SPREAD, _CLOSE_OF_VALUE = 1, 1 / 4
 _ELEMENTS_REQUIRED = 9 / 10
 _SAMPLE = 1024
-# A bound of a few roundings is as narrow as any can be. For float32 that is 2^8 of them.
+# A bound of a few roundings is as narrow as any can be. float32 may take a few hundred.
 _ROUNDINGS, _LEAST_FLOOR = 8, 2.0**-16
 # Less than this share of a value is the reference's own rounding.
 _NOISE = 2.0**-40
@@ -71,41 +72,47 @@ def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
     return Sample(value, np.where(np.isnan(reach), np.inf, reach))
 
 
-def marks(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[str]:
-    """SHARP, FLAT, CLOSE or WIDE for each output of one case."""
+def graded(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[Grade]:
+    """A grade for each output of one case, under the output's name."""
     finite = [Sample(*(part[np.isfinite(each.value)] for part in each)) for each in samples]
     sizes = [np.abs(each.value).max(initial=0) for each in finite]
-    return [
-        # A gradient may be zero by cancellation. Only the other outputs can give it a scale.
-        _mark(sample, spec, max(sizes) if size < _NOISE * max(sizes) else None)
-        for sample, spec, size in zip(finite, specs, sizes)
-    ]
+    grades = []
+    for sample, spec, size in zip(finite, specs, sizes):
+        if size < _NOISE * max(sizes):
+            # A gradient may be zero by cancellation. Only the other outputs can give it a scale.
+            is_narrow = _are_most(sample.reach <= _FLAT_OF_VALUE * max(sizes))
+            grades.append(Grade(spec.name, TIGHT if is_narrow else WIDE))
+        else:
+            grades.append(_grade(sample, spec) if sample.value.size else Grade(spec.name, TIGHT))
+    return grades
 
 
-def _mark(sample: Sample, spec: OutputSpec, scale: float | None) -> str:
-    value, reach = sample
-    if not value.size:
-        return FLAT
-    grid = grid_of(spec.storage)
+def _grade(sample: Sample, spec: OutputSpec) -> Grade:
+    (value, reach), grid = sample, grid_of(spec.storage)
     size = np.abs(value - np.mean(spec.qinfo.zero_point) if spec.qinfo else value)
-    is_tight = reach <= grid.spacing(value) / 2
+    rounding = grid.spacing(value) / 2
+    is_tight = reach <= rounding
     if isinstance(grid, FloatGrid):
-        floor = min(max(_ROUNDINGS * grid.format.unit, _LEAST_FLOOR), SHARE_OF_VALUE)
+        floor = min(max(_ROUNDINGS * grid.format.unit, _LEAST_FLOOR), _FLAT_OF_VALUE)
         is_tight |= reach <= floor * size
-    is_close = is_tight | (reach <= SHARE_OF_VALUE * (scale or size))
     distance = np.abs(value - _middle(value))
     # Values that round to one number have no spread, as where an activation saturates.
-    varies = distance > (grid.spacing(value) / 2 if isinstance(grid, FloatGrid) else 0)
-    if scale or not varies.any():
-        return FLAT if _are_most(is_close) else WIDE
-    is_sharp = is_tight | (
-        reach <= SHARE_OF_SPREAD * np.maximum(distance, _middle(distance[varies]))
-    )
+    varies = distance > rounding
+    if not varies.any():
+        shares = {TIGHT: 0, FLAT: _FLAT_OF_VALUE, CLOSE: _CLOSE_OF_VALUE}
+        for mark, share in shares.items():
+            if _are_most(is_tight | (reach <= share * size)):
+                low, high = np.max(value - reach - rounding), np.min(value + reach + rounding)
+                return Grade(spec.name, mark, (float(low), float(high)))
+        return Grade(spec.name, WIDE)
+    spread = np.maximum(distance, _middle(distance[varies]))
+    is_sharp = is_tight | (reach <= _SHARP_OF_SPREAD * spread)
     # Elements that hold the usual value, such as masked zeros, must not outvote the others.
     counted = varies | ~is_sharp
     if _are_most(is_sharp[counted]):
-        return SHARP
-    return CLOSE if _are_most((is_sharp | is_close)[counted]) else WIDE
+        return Grade(spec.name, SHARP)
+    is_close = is_tight | (reach <= np.maximum(_CLOSE_OF_SPREAD * spread, _CLOSE_OF_VALUE * size))
+    return Grade(spec.name, CLOSE if _are_most(is_close[counted]) else WIDE)
 
 
 def _are_most(chosen: Array) -> bool:

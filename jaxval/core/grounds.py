@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from jaxval.core.result import (
-    CLOSE,
     ERROR,
     FAIL,
     FLAT,
@@ -19,7 +18,9 @@ from jaxval.core.result import (
     PASS,
     SHARP,
     SHOWN,
+    TIGHT,
     UNSUPPORTED,
+    WIDE,
     Grade,
     Result,
 )
@@ -33,8 +34,8 @@ _NARROW = (
     "or take out of its signature those that it declines."
 )
 _SHORTEN = (
-    "A worst-case bound grows with each layer and each long sum. Check a smaller part of the "
-    "function or smaller sizes, or judge it a step at a time with jaxval.audit."
+    "A worst-case bound grows with each layer, long sum and half-precision step. Check a smaller "
+    "part or smaller sizes, write the spec in float32, or go a step at a time with jaxval.audit."
 )
 
 
@@ -51,30 +52,28 @@ class _Part:
 
     marks: set[str] = field(default_factory=set)
     ordinary_marks: set[str] = field(default_factory=set)
-    lowest: float = math.inf
-    highest: float = -math.inf
-    """The levels that an output of one element has had."""
-    has_ordinary_level: bool = False
+    constants: tuple[float, float] = (-math.inf, math.inf)
+    """Those that would pass every case in which the output has no spread."""
+    cases_without_spread: int = 0
 
     def add(self, grade: Grade, is_ordinary: bool) -> None:
         self.marks.add(grade.mark)
         if is_ordinary:
             self.ordinary_marks.add(grade.mark)
-        if grade.level is not None:
-            self.lowest, self.highest = (
-                min(self.lowest, grade.level),
-                max(self.highest, grade.level),
-            )
-            self.has_ordinary_level |= is_ordinary
+        if grade.allowed:
+            lows, highs = zip(self.constants, grade.allowed)
+            self.constants = max(lows), min(highs)
+            self.cases_without_spread += 1
 
     @property
     def is_judged(self) -> bool:
-        if SHARP in self.ordinary_marks or SHOWN in self.marks or self.ordinary_marks == {FLAT}:
+        if SHOWN in self.marks:
             return True
-        # A bound that is only near the value counts once other cases have ruled out a constant.
-        is_near = CLOSE in self.ordinary_marks or self.has_ordinary_level
-        size = max(abs(self.lowest), abs(self.highest))
-        return is_near and (SHARP in self.marks or self.highest - self.lowest > size / 4)
+        no_constant_passes = SHARP in self.marks or self.constants[0] > self.constants[1]
+        # An output may be a constant, and a single case cannot show that it is not.
+        unquestioned = {TIGHT, FLAT} if self.cases_without_spread <= 1 else {TIGHT}
+        is_constant = self.ordinary_marks <= unquestioned
+        return bool(self.ordinary_marks - {WIDE}) and (no_constant_passes or is_constant)
 
 
 @dataclass

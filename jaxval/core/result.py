@@ -11,7 +11,7 @@ UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
 STATUSES = (PASS, FAIL, ERROR, UNSUPPORTED, INCONCLUSIVE, KNOWN)
 
 # docs/verdicts.md defines these.
-SHARP, FLAT, CLOSE, WIDE, SHOWN = "sharp", "flat", "close", "wide", "shown"
+SHARP, TIGHT, FLAT, CLOSE, WIDE, SHOWN = "sharp", "tight", "flat", "close", "wide", "shown"
 THE_OUTPUT = "the output"
 
 
@@ -20,8 +20,8 @@ class Grade(NamedTuple):
 
     part: str
     mark: str
-    level: float | None = None
-    """The value of an output of one element, whose spread shows only from case to case."""
+    allowed: tuple[float, float] | None = None
+    """For an output with no spread, such as a loss: the constants that would pass."""
 
 
 class Picture(NamedTuple):
@@ -143,6 +143,6 @@ class Result:
             "notes": tuple(data["notes"]),
             **{name: tuple(map(str, data.get(name, ()))) for name in ("arithmetics", "refuted")},
             "share": float(data["share"]),
-            "grades": tuple(Grade(*each) for each in data.get("grades", ())),
+            "grades": tuple(Grade(*attribute_from_json(each)) for each in data.get("grades", ())),
         }
         return cls(**data | parsed)

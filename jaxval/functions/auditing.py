@@ -16,7 +16,7 @@ from jaxval.core.call import Call, OutputSpec
 from jaxval.core.encoding import compact
 from jaxval.core.errors import require
 from jaxval.core.grounds import Gap, Grounds, listing, told
-from jaxval.core.result import CLOSE, ERROR, FAIL, INCONCLUSIVE, PASS, WIDE, Result
+from jaxval.core.result import CLOSE, ERROR, FAIL, INCONCLUSIVE, PASS, WIDE, Grade, Result
 from jaxval.functions.calling import Convention
 from jaxval.functions.stored import flat_record
 from jaxval.interpret.analysis import summed_terms
@@ -201,7 +201,7 @@ class _Auditor:
     def _count(self, step: Step, result: Result) -> None:
         """In the grounds, each step stands for a part that has to be judged."""
         name = f"{step.name} at {step.source}"
-        grades = tuple(grade._replace(part=name) for grade in result.all_grades)
+        grades = tuple(Grade(name, grade.mark) for grade in result.all_grades)
         if not (result.failed or _is_doubted(result) or (result.ok and result.ordinary)):
             self.audit.inconclusive[step.name] += 1
             result, grades = replace(result, status=INCONCLUSIVE), ()

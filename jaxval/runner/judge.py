@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxval
 from jaxval.bounds.model import Model
-from jaxval.bounds.sharpness import Sample, marks
+from jaxval.bounds.sharpness import Sample, graded
 from jaxval.cases.generate import is_ordinary
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
@@ -23,7 +23,6 @@ from jaxval.core.result import (
     CLOSE,
     ERROR,
     FAIL,
-    FLAT,
     INCONCLUSIVE,
     PASS,
     SHARP,
@@ -64,7 +63,7 @@ def pending(operator: Operator, case: Case) -> Result:
 
 def judge(blank: Result, operator: Operator, call: Call, output: Any, model: Model) -> Result:
     """`blank` with the verdict on `output`, which is on the host."""
-    specs = operator.output_specs(call)
+    specs = _named(operator.output_specs(call))
     try:
         outputs = checked_arrays(output, specs)
     except Violation as violation:
@@ -82,7 +81,7 @@ def judge(blank: Result, operator: Operator, call: Call, output: Any, model: Mod
     if finding.wrong is None:
         return _within_bounds(result, finding, specs)
     layout, spec = call.attrs.get("layout"), specs[finding.output]
-    which = f"in {_output_names(specs)[finding.output]}" * (len(specs) > 1)
+    which = f"in {spec.name}" * (len(specs) > 1)
     where = ", ".join(filter(None, [which, describe_location(finding.wrong, layout, spec.axes)]))
     count, picture = np.count_nonzero(finding.wrong), picture_of(finding.wrong, layout, spec.axes)
     mismatch = Mismatch(int(count), finding.wrong.size, *finding.worst[1:], where, picture)
@@ -95,31 +94,29 @@ def _within_bounds(result: Result, finding: Finding, specs: tuple[OutputSpec, ..
     if finding.saturated:
         return replace(result, status=INCONCLUSIVE, detail="every output is saturated")
     samples = [Sample(*map(np.concatenate, zip(*finding.samples[i]))) for i in range(len(specs))]
-    grades, is_finite = [], [np.isfinite(sample.value).any() for sample in samples]
-    for i, (name, mark) in enumerate(zip(_output_names(specs), marks(samples, specs))):
-        values, is_telling = samples[i].value, i in finding.telling
-        if values.size and not (is_finite[i] or is_telling):
-            mark = WIDE  # not even a NaN is required there
-        is_point = mark == FLAT and values.size == 1 and is_finite[i] and is_telling
-        grades.append(Grade(name, mark, float(values[0]) if is_point else None))
-    passes = any(grades[i].mark in (SHARP, FLAT) for i in finding.telling)
-    if passes or any(grade.mark == CLOSE for grade in grades):
-        kept = [SHOWN] * passes + [WIDE] * result.ordinary
-        grades += (branch for branch in finding.branches if branch.mark in kept)
-    if passes:
-        stored = () if grades == [Grade(THE_OUTPUT, SHARP)] else tuple(grades)
-        return replace(
-            result, status=PASS, grades=stored, ordinary=result.ordinary and any(is_finite)
-        )
-    doubts = tuple(grade for grade in grades if grade.mark in (CLOSE, WIDE))
-    detail = "the bound is too wide: nonsense" if doubts else "an all-zero output"
-    return replace(result, status=INCONCLUSIVE, detail=f"{detail} would pass too", grades=doubts)
+    is_finite = [np.isfinite(sample.value).any() for sample in samples]
+    grades, passes, is_wide = [], False, False
+    for i, grade in enumerate(graded(samples, specs)):
+        if i in finding.telling:
+            passes |= grade.mark != WIDE
+            grades.append(grade)
+        # Zeros pass here. If they are right, that says nothing for the bound or against it.
+        elif samples[i].value.size and (grade.mark in (CLOSE, WIDE) or not is_finite[i]):
+            is_wide = True
+            grades += [Grade(grade.part, WIDE)] * result.ordinary
+    if not passes:
+        what = "the bound is too wide: nonsense" if grades or is_wide else "an all-zero output"
+        detail = f"{what} would pass too"
+        return replace(result, status=INCONCLUSIVE, detail=detail, grades=tuple(grades))
+    grades += (branch for branch in finding.branches if branch.mark == SHOWN or result.ordinary)
+    stored = () if grades == [Grade(THE_OUTPUT, SHARP)] else tuple(grades)
+    return replace(result, status=PASS, grades=stored, ordinary=result.ordinary and any(is_finite))
 
 
-def _output_names(specs: tuple[OutputSpec, ...]) -> list[str]:
+def _named(specs: tuple[OutputSpec, ...]) -> tuple[OutputSpec, ...]:
     if len(specs) == 1:
-        return [THE_OUTPUT]
-    return [spec.name or f"output {i}" for i, spec in enumerate(specs)]
+        return (specs[0]._replace(name=THE_OUTPUT),)
+    return tuple(spec._replace(name=spec.name or f"output {i}") for i, spec in enumerate(specs))
 
 
 def reconciled(results: list[Result], operator: Operator) -> list[Result]:
