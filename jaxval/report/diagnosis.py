@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,6 +38,7 @@ _OF_PRECISION = ("mixed_precision", "arithmetic")
 _SUBTLE = 2**10
 # A few elements that are off by one may look truncated by chance.
 _EVIDENCE_OF_TRUNCATION = 16
+_ELEMENTS_DRAWN, _MOST_DRAWS = 256, 24
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,10 @@ class Evidence:
     rerun: Rerun | None = None
     share: float = math.inf
     """The worst error over its bound. A finite one rules some suspects out at no cost."""
-    probes: dict[str, "Evidence | None"] = field(default_factory=dict)
+    probes: dict[str, Any] = field(default_factory=dict)
     """Shared by the fills of one program, which all get the same answer to a probe."""
+    shown: Collection[str] = ()
+    """The causes that other programs have shown this kernel to have."""
     is_one_of_many: bool = False
     """In a run, the other cases confirm or refute what a small output suggests."""
 
@@ -150,7 +153,9 @@ class Evidence:
             narrow = call.with_attrs(mixed_precision=False)
             yield (
                 _HALF_ACCUMULATOR,
-                lambda: self._fits(narrow) and self._is_noise(FORMATS[call.dtype]),
+                lambda: (
+                    self._fits(narrow) and self._is_noise(_HALF_ACCUMULATOR, FORMATS[call.dtype])
+                ),
             )
         if "dilation" in call.attrs and len(call.inputs) > 1 and not model.algorithm:
             for name in reversed(ALGORITHMS):
@@ -201,7 +206,7 @@ class Evidence:
             and self.operator.terms(self.call.shapes, self.call.attrs) > 1
             and self._fits(model=replace(self.model, operands=name))
             and self.relative_error() > format.unit / 32
-            and self._is_noise(format)
+            and self._is_noise(_OPERANDS[name], format)
         )
 
     def _needs_an_offset(self) -> bool:
@@ -219,10 +224,45 @@ class Evidence:
             and (on_signs or self).relative_error() < 2**10 * FLOAT32.unit
         )
 
-    def _is_noise(self, format: FloatFormat) -> bool:
-        """Whether the errors come from rounding to `format`, which never touches a sum of signs."""
+    def _is_noise(self, cause: str, format: FloatFormat) -> bool:
+        """Whether the errors come from rounding to `format`, and not from a slightly wrong formula.
+
+        Rounding never touches a sum of signs, and on ordinary values it errs both ways.
+        """
         on_signs = self._on_signs()
-        return on_signs._is_right if on_signs else self.relative_error() < 16 * format.unit
+        if not on_signs:
+            return self.relative_error() < 16 * format.unit and _go_both_ways(self._directions())
+        return on_signs._is_right and (cause in self.shown or self._scatters())
+
+    def _scatters(self) -> bool:
+        """A small output takes several draws to show it."""
+        if "scatters" not in self.probes:
+            rng, directions = np.random.default_rng(0), np.zeros(2, int)
+            for _ in range(min(_ELEMENTS_DRAWN // self.outputs[0].size + 1, _MOST_DRAWS)):
+                drawn = self._with_floats(lambda x: 4 * rng.standard_normal(x.shape))
+                # A bias would turn a result that is too small into one that is too large.
+                inputs = [
+                    np.zeros_like(x) if i > 1 and self.operator.is_optional(i) else x
+                    for i, x in enumerate(drawn.inputs)
+                ]
+                if probe := self._on(drawn.with_inputs(*inputs)):
+                    directions += probe._directions()
+                if _go_both_ways(directions):
+                    break
+            self.probes["scatters"] = _go_both_ways(directions)
+        return self.probes["scatters"]
+
+    def _directions(self) -> np.ndarray:
+        """How many wrong elements are too small in magnitude, and how many too large."""
+        finding = examine(self.operator, self.call, self.outputs, self.model)
+        if finding.wrong is None:
+            return np.zeros(2, int)
+        specs = self.operator.output_specs(self.call)
+        exact = enclosures(self.operator, self.call, specs, self.model)[finding.output].value
+        excess = np.abs(self.outputs[finding.output].astype(np.float64)) - np.abs(exact)
+        return np.array(
+            [np.sum(finding.wrong & (excess < 0)), np.sum(finding.wrong & (excess > 0))]
+        )
 
     def _on_signs(self) -> "Evidence | None":
         """What the kernel makes of inputs that are all ±1, if it can be run."""
@@ -247,3 +287,7 @@ class Evidence:
         return float(
             np.linalg.norm(self.outputs[0].astype(np.float64) - value) / np.linalg.norm(value)
         )
+
+
+def _go_both_ways(directions: np.ndarray) -> bool:
+    return bool(directions.min() >= max(2, directions.sum() / 8))

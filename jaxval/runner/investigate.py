@@ -18,6 +18,7 @@ from jaxval.runner.examine import as_tuple
 from jaxval.runner.judge import pending
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
+from jaxval.runner.trial import Leads
 from jaxval.targets import configuration
 from jaxval.targets.device import Device
 from jaxval.targets.direct import Target
@@ -104,7 +105,9 @@ def attempt(session: Session, original: Result, call: Call) -> tuple[Result, Any
     """Runs `call` in the way that the case of `original` was run."""
     assert original.case
     blank = replace(pending(session.operators[original.op], original.case), ordinary=True)
-    return session.trial(original.case.program).attempt(blank, call, bool(original.cause))
+    return session.trial(original.case.program, Leads({original.cause})).attempt(
+        blank, call, bool(original.cause)
+    )
 
 
 def _last_words(result: Result) -> str:

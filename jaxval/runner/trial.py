@@ -42,7 +42,7 @@ class Trial:
         self.operator = self._target.operator
         self._compiled: Run | BaseException | None = None
         self._leads, self._failures = leads, 0
-        self._probes: dict[str, Evidence | None] = {}
+        self._probes: dict[str, Any] = {}
         self._health, self._subject = health, f"a case of {program.id}"
         self._accepted: Call | None = None
         self._is_blind = False
@@ -148,6 +148,7 @@ class Trial:
             rerun,
             share,
             self._probes,
+            shown=leads.causes,
             is_one_of_many=True,
         )
         cause = evidence.cause(frozenset(leads.causes))
