@@ -56,8 +56,8 @@ class SavedCase:
     configuration: Mapping[str, Any] = field(default_factory=dict)
     """The switches of JAX and PyTorch that were not at their defaults."""
     input_names: tuple[str, ...] = ()
-    sizes: str = ""
-    """The shapes of `call` by the names of their dimensions, where they have any."""
+    description: str = ""
+    """The sizes of `call`, by name where they have any, and the attributes that are set."""
 
     def save(self, path: Path) -> None:
         tensors = {f"input{i}": tensor for i, tensor in enumerate(self.call.inputs)}
@@ -74,7 +74,7 @@ class SavedCase:
             "address": self.address if public(self.address or "") == self.address else None,
             "configuration": dict(self.configuration),
             "input_names": self.input_names,
-            "sizes": self.sizes,
+            "description": self.description,
             "arrays": self.arrays,
         }
         stored: dict[str, Any] = {name: portable(tensor) for name, tensor in tensors.items()}
@@ -120,13 +120,18 @@ class SavedCase:
                 address=header["address"],
                 configuration=dict(header["configuration"]),
                 input_names=tuple(map(str, header["input_names"])),
-                sizes=str(header["sizes"]),
+                description=str(header["description"]),
             )
 
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """Format 1 did not record whether a kernel's name leads back to it."""
-    added: dict[str, Any] = {"address": None, "configuration": {}, "input_names": (), "sizes": ""}
+    added: dict[str, Any] = {
+        "address": None,
+        "configuration": {},
+        "input_names": (),
+        "description": "",
+    }
     return added | header if header["format"] == 1 else header
 
 

@@ -185,7 +185,7 @@ class Failure(NamedTuple):
         if saved.call.shapes == case.program.shapes and not lines:
             return ""
         lines += [str(saved.result.mismatch)] * bool(saved.result.mismatch)
-        sizes = saved.sizes or compact(saved.call.shapes)
+        sizes = saved.description or compact(saved.call.shapes)
         body = textwrap.indent("\n".join(lines), "  ")
         return f"shrunk to {sizes}\n{body}".rstrip()
 
@@ -197,8 +197,6 @@ def _tiny_inputs(saved: SavedCase) -> Iterator[str]:
     for name, tensor in zip(names, saved.call.inputs):
         qinfo = f", scale@zero point {compact(tensor.qinfo)}" if isinstance(tensor, QArray) else ""
         yield f"{name} = {_nested(values_of(tensor))}{qinfo}"
-    if attrs := {name: value for name, value in saved.call.attrs.items() if value is not None}:
-        yield ", ".join(f"{name}={compact(value)}" for name, value in attrs.items())
 
 
 def _nested(values: Any) -> str:

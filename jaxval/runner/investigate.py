@@ -11,6 +11,7 @@ from jaxval.cases.shrink import shrink
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.case import DYNAMIC, IN_PLACE
+from jaxval.core.encoding import compact
 from jaxval.core.quantized import QArray, values_of, with_values
 from jaxval.core.result import Result
 from jaxval.reproducer.choice import tested_script, untested_script
@@ -42,11 +43,15 @@ def unshrunk(
 
 
 def _completed(saved: SavedCase, operator: Operator) -> SavedCase:
+    call, defaults = saved.call, operator.defaults
+    attrs = [f"{n}={compact(v)}" for n, v in call.attrs.items() if v != defaults.get(n, ...)]
     return replace(
         saved,
         attachment=operator.attachment(saved.call, saved.model),
         input_names=tuple(map(operator.input_name, range(len(saved.call.inputs)))),
-        sizes=operator.describe_sizes(saved.call.shapes),
+        description=", ".join(
+            [operator.describe_sizes(call.shapes) or compact(call.shapes), *attrs]
+        ),
     )
 
 
