@@ -18,6 +18,7 @@ from jaxval.cases.acl import acl_cases
 from jaxval.cases.generate import make_call
 from jaxval.core.call import storage_of
 from jaxval.core.case import Case
+from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import QArray
 from jaxval.runner.run import LocalRun, usable_cores
 from jaxval.runner.session import Session
@@ -36,12 +37,11 @@ def _settings(entry, seed, **changes):
 
 def jaxval_accepts(entry, seed):
     """Stops at the first failure, which settles the verdict."""
-    passed = False
+    grounds = Grounds()
     for result in LocalRun(_settings(entry, seed)).results():
-        if result.failed:
-            return False
-        passed |= result.status == "pass" and result.ordinary
-    return passed
+        if grounds.add(result).failed:
+            break
+    return grounds.ok
 
 
 def _outputs(entry, seed, cases):

@@ -85,7 +85,7 @@ class AuditTest(absltest.TestCase):
             return lax.lgamma(x + 1)[:steps] + jax.random.normal(jax.random.key(0), (3,))
 
         audit = jaxval.audit(model, 4 * np.eye(3, dtype=np.float32), 2)
-        audit.assert_ok()
+        self.assertEqual((audit.ok, audit.failures), (False, []))
         self.assertRegex(str(audit), r"not judged: the primitive 'lgamma', from .*test_audit")
         self.assertEqual(audit.output.shape, (2, 3))
 

@@ -1,7 +1,6 @@
 """`check` and `compare` on a user's kernel: what it is handed, and what it is told."""
 
 import functools
-import importlib.util
 from unittest import mock
 
 import jax
@@ -14,8 +13,7 @@ import jaxval
 from jaxval import QArray, QuantInfo, reference
 from jaxval.report.location import describe_location
 from jaxval.targets.libraries import library_used_by
-
-needs_torch = absltest.skipUnless(importlib.util.find_spec("torch"), "needs PyTorch")
+from tests.support import needs_torch
 
 
 def mean(x, *, axes):
@@ -218,6 +216,17 @@ class DiagnosisTest(parameterized.TestCase):
 
         report = jaxval.check("reduce_mean", kernel, dtypes="bfloat16", axes=[0])
         self.assertIn("half accumulator", report.groups[0].leader.cause)
+
+    @parameterized.parameters((0, 1.0003), (0, 1.002), (1, 1))
+    def test_a_slightly_wrong_formula_is_no_half_accumulator(self, is_outside, gain):
+        def kernel(x, *, epsilon):
+            h = x.astype(np.float64)
+            square = (h * h).mean(-1, keepdims=True)
+            root = np.sqrt(square) + epsilon if is_outside else np.sqrt(square + epsilon)
+            return (gain * h / root).astype(x.dtype)
+
+        report = jaxval.check("rms_norm", kernel, dtypes="bfloat16")
+        self.assertEqual((report.ok, causes(report)), (False, set()))
 
     def test_a_truncating_cast_is_named(self):
         def kernel(x):

@@ -96,12 +96,12 @@ class CorpusTest(parameterized.TestCase):
         self.assertEmpty(report.failures)
         self.assertEqual({r.status for r in report.results if r.ordinary}, {"inconclusive"})
 
-    def test_a_useless_bound_on_one_output_is_noted(self):
+    def test_a_useless_bound_on_one_output_is_not_ok(self):
         def spec(x):
             return x * 2, (x + 1e6) * 1.1 - 1.1e6 - x * 1.1 + 1e-3
 
         report = jaxval.check_function(jax.jit(spec), spec, np.float32([1, 2]))
-        self.assertEqual(list(report.summary.notes), ["an all-zero output 1 would pass too"])
+        self.assertIn("NOT OK: the bound is too wide to judge output 1 ", repr(report))
 
     @parameterized.parameters("winograd", "fft")
     def test_a_declared_transform(self, algorithm):
@@ -258,7 +258,7 @@ class GradientsTest(parameterized.TestCase):
             jaxval.check_function, jax.jit(kernel), softmax.naive, floats(4, 9)
         )
         check().assert_ok()
-        self.assertIn("in output 1", check(gradients=True).failures[0].mismatch.where)
+        self.assertIn("in the gradient of x", check(gradients=True).failures[0].mismatch.where)
 
     @absltest.skipUnless(HAS_TORCH, "needs PyTorch")
     def test_torch_autograd(self):
@@ -266,7 +266,7 @@ class GradientsTest(parameterized.TestCase):
         check = functools.partial(jaxval.check_function, gradients=True, arrays="torch")
         check(norms.torch_layer, norms.layer_norm, *inputs).assert_ok()
         detached = check(lambda x: x * x.sigmoid().detach(), jax.nn.silu, inputs[0])
-        self.assertIn("in output 1", detached.failures[0].mismatch.where)
+        self.assertIn("in the gradient of x", detached.failures[0].mismatch.where)
 
 
 class FailuresTest(absltest.TestCase):
@@ -276,6 +276,23 @@ class FailuresTest(absltest.TestCase):
         )
         self.assertEqual({f.case.program.shapes[0][1] > 64 for f in report.failures}, {True})
         self.assertEqual(report.shrunk(report.groups[0].leader).call.shapes, ((1, 65),))
+        self.assertRegex(str(report), r"(?s)sizes: rows=\d+, n=\d+\n.*shrunk to rows=1, n=65")
+
+    def test_a_failure_names_its_gradient_and_dimension_and_shows_a_tiny_case(self):
+        def kernel(x, gain):
+            return x * jnp.concatenate([gain[:-1], jax.lax.stop_gradient(gain[-1:])])
+
+        inputs = Input(("rows", "width")), Input(("width",))
+        shown = str(
+            jaxval.check_function(kernel, lambda x, g: x * g, *inputs, gradients=True, opt_in="jit")
+        )
+        self.assertIn("in the gradient of g", shown)
+        self.assertIn("fill normal: for x, g and the cotangent of the output, standard", shown)
+        self.assertRegex(shown, r"\n +g = \[-?\d")
+        tail = jaxval.check_function(
+            lambda x: np.where(np.arange(x.shape[1]) < 256, x, 0), lambda x: x, inputs[0]
+        )
+        self.assertRegex(str(tail), r"all in the last \d* ?ind\w+ of width")
 
     def test_replay_needs_no_spec(self):
         inputs = {"w": floats("k", 3), "b": [floats(3)]}, floats(2, "k")

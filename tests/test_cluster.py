@@ -41,7 +41,7 @@ class ClusterTest(support.TestCase):
             reached = gate.with_suffix(".reached")
             runs.wait_until(lambda: reached.exists() and reached.read_text())
             gate.unlink()
-            doomed = os.getpgid(int(reached.read_text()))
+            doomed = os.getpgid(psutil.Process(int(reached.read_text())).ppid())
             (survivor,) = [psutil.Process(w.pid) for w in workers if w.pid != doomed]
             os.killpg(doomed, signal.SIGKILL)
             output = run.communicate(timeout=300)[0]

@@ -1,5 +1,6 @@
 """A kernel that takes its process down costs its own case and no other."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -10,6 +11,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import psutil
 from absl.testing import absltest, parameterized
 
 import jaxval
@@ -82,6 +84,34 @@ class CrashTest(support.TestCase):
         self.assert_only_victims_differ(runs.by_id(report.results), {name: DEATHS["segfault"]})
         self.assertRegex(str(report), r"(?s)troubled_kernels.py.* in string_at\n.*SIGSEGV")
 
+    @parameterized.parameters("time.sleep(600)", "os.abort()")
+    def test_what_a_kernel_starts_ends_with_its_worker(self, ending):
+        path = self.module(
+            "mine.py",
+            f"""
+            import os, pathlib, subprocess, time, numpy as np
+            def kernel(x):
+                if x.shape == (2, 3, 5, 7) and np.isnan(x).any():
+                    started = subprocess.check_output("sleep 600 >&- 2>&- & echo $!", shell=True)
+                    pathlib.Path(__file__).with_name("pid").write_bytes(started)
+                    {ending}
+                return np.abs(x)
+            """,
+        )
+        options = ("--kernel", f"{path}:kernel", "--workers", 1, "--timeout", 3)
+        self.assertEqual(runs.in_process("run", *troubled_kernels.SELECTION, *options)[0], 1)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child = psutil.Process(int(path.with_name("pid").read_text()))
+            runs.wait_until(lambda: runs.is_gone(child), seconds=10)
+
+    def test_a_sweep_whose_kernel_exits_is_an_error(self):
+        path = self.module("mine.py", "import os, numpy\ndef f(x): numpy.abs(x); os._exit(0)")
+        status, output = runs.in_process(
+            "sweep", "exp", "--dtype", "float16", "--kernel", f"{path}:f"
+        )
+        self.assertEqual(status, 1)
+        self.assertIn("the process exited with status 0", output)
+
     def test_a_script_needs_no_main_guard_to_isolate(self):
         script = self.folder() / "script.py"
         script.write_text(
@@ -142,6 +172,20 @@ class CrashTest(support.TestCase):
         (failure,) = [result for result in results if result["status"] in ("fail", "error")]
         self.assertEqual((failure["id"], failure["status"]), (name, "error"))
         self.assertRegex(failure["detail"], "illegal|SIGABRT")
+
+    @unittest.skipUnless(
+        shutil.which("nvidia-smi") and importlib.util.find_spec("triton"), "needs a GPU and Triton"
+    )
+    def test_an_illegal_memory_access_in_this_process_stops_the_check(self):
+        (name,), trouble = troubled_kernels.victims("")
+        path = self.module("wild.py", ILLEGAL_ACCESS.format(victim=trouble.rstrip("=")))
+        check = f"jaxval.check('abs', '{path}:kernel', dtypes='float32', arrays='torch')"
+        done = support.python(
+            "-c", f"import jaxval; r = {check}; print(len(r.failures), r); {check}"
+        )
+        self.assertStartsWith(done.stdout, "1 ", done.stderr)
+        self.assertIn(f"\n  {name}\n", done.stdout)
+        self.assertIn(f"UsageError: the case {name} has left this process", done.stderr)
 
 
 class SeveralGpusTest(support.TestCase):

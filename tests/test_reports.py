@@ -1,16 +1,22 @@
 """The terminal text, the page and the JUnit file."""
 
+import contextlib
 import functools
+import io
+import itertools
+import re
 import tracemalloc
 from dataclasses import replace
 from html.parser import HTMLParser
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxval
-from jaxval import Result
+from jaxval import Result, catalog, reference
+from jaxval.cli.progress import with_progress
 from jaxval.report import text
 from jaxval.report.overview import Overview
 from jaxval.report.picture import picture_of
@@ -62,7 +68,9 @@ class SavedReportTest(support.TestCase):
         report = runs.untroubled()
         folder, page, suite = self.saved(report)
         (saved,) = (folder / "failures").glob("*.npz")
-        self.assertIn(f"jaxval replay {saved} --kernel tests.troubled_kernels:wrong", page.text)
+        self.assertIn(
+            f"jaxval replay failures/{saved.name} --kernel tests.troubled_kernels:wrong", page.text
+        )
         self.assertIn(report.groups[0].leader.id, page.text)
         self.assertNotEmpty(page.all("path"))
         anchors = {f"#{attributes.get('id')}" for _, attributes in page.tags}
@@ -138,17 +146,26 @@ class SavedReportTest(support.TestCase):
 
 
 class TerminalTest(parameterized.TestCase):
-    def test_a_whole_catalogue_fits_80_columns_with_a_line_an_operator(self):
-        lines = text.table(Summary.of(many(1440))).splitlines()
-        self.assertLessEqual(max(map(len, lines)), 80)
-        self.assertLen([line for line in lines if line.startswith("operator_number_")], 80)
+    def test_a_whole_catalogue_takes_a_line_a_dtype(self):
+        self.assertLen(text.table(Summary.of(many(1440))).splitlines(), 1 + len(DTYPES))
 
-    def test_more_dtypes_than_fit_go_into_another_table(self):
-        keys = {("op", f"dtype{i:02}") for i in range(25)}
-        lines = text.grid(keys, lambda key: key[1][5:]).splitlines()
+    def test_the_grid_of_every_dtype_is_one_table_within_80_columns(self):
+        keys = {
+            (op, dtype) for op, record in catalog.operators().items() for dtype in record.dtypes
+        }
+        lines = text.grid(keys, lambda key: "1.00").splitlines()
         self.assertLessEqual(max(map(len, lines)), 80)
-        cells = [word for line in lines if line.startswith("op ") for word in line.split()[1:]]
-        self.assertEqual(cells, [f"{i:02}" for i in range(25)])
+        self.assertLen(lines, 1 + len(catalog.operators()))
+
+    def test_a_log_shows_progress_but_not_on_every_case(self):
+        clock = itertools.count(step=0.1)
+        with (
+            mock.patch("time.monotonic", lambda: next(clock)),
+            contextlib.redirect_stderr(io.StringIO()) as log,
+        ):
+            self.assertLen(list(with_progress(range(1000), 1000)), 1000)
+        self.assertBetween(len(log.getvalue().splitlines()), 5, 10)
+        self.assertIn("of 1,000 cases", log.getvalue())
 
     def test_a_long_id_breaks_between_its_parts(self):
         name = "conv3d/float16/2x6x5x9x3/" + ",".join(f"attribute{i}=1x2x3" for i in range(9))
@@ -161,6 +178,36 @@ class TerminalTest(parameterized.TestCase):
     def test_commands_and_tracebacks_are_never_broken(self, template):
         whole = template.format("word " * 30)
         self.assertEqual(text.fitted(whole, 80), whole)
+
+
+class GroupsTest(parameterized.TestCase):
+    def test_unrelated_faults_are_apart(self):
+        def kernel(x, *, out_qinfo=None):
+            if out_qinfo:
+                return reference.abs(x, out_qinfo=out_qinfo).values ^ np.uint8(4)
+            if x.shape == (1,):
+                raise ValueError("one")
+            if x.shape == (2,):
+                raise ValueError("two")
+            return np.nan_to_num(np.abs(x), posinf=np.inf) + np.float32(x.shape == (4099,))
+
+        report = jaxval.check("abs", kernel, dtypes=["float32", "qasymm8"], arrays="numpy")
+        titles = sorted(re.sub(r" in \d+ cases?|:\d+", "", group.title) for group in report.groups)
+        self.assertEqual(
+            titles,
+            [
+                *["abs (float32): ValueError, at test_reports.py"] * 2,
+                "abs (float32): wrong values",
+                "abs (float32): wrong values, at NaN, infinity or the sign of zero",
+                "abs (qasymm8): wrong values",
+            ],
+        )
+
+    def test_a_frequent_cause_hides_no_other_failure(self):
+        failure = runs.untroubled().failures[0]
+        noisy = [replace(failure, id=f"{i}", op=f"op{i}", cause="clamped") for i in range(30)]
+        report = report_of([*noisy, replace(failure, id="rare", dtype="qasymm8")])
+        self.assertEqual(report.groups[1].leader.id, "rare")
 
 
 class PictureTest(parameterized.TestCase):

@@ -204,13 +204,31 @@ class DiffTest(support.TestCase):
         for words in (
             f"new failures (1):\n  {broken.id}\n    pass -> error: crash",
             f"fixed (1):\n  {fixed.id}\n",
-            f"other changes of status (1):\n  {dropped.id}\n",
+            "no longer judged (2):",
+            f"  {dropped.id}\n    pass -> unsupported\n",
+            f"  {lost.id}\n    pass -> missing\n",
             f"bits changed within bounds (1):\n  {moved.id}\n",
             "only in A: 1 case",
             "B is incomplete",
             " -> 9\n",
         ):
             self.assertIn(words, output)
+
+    def test_a_case_that_is_no_longer_judged_or_that_only_b_fails_is_a_regression(self):
+        results = runs.untroubled().results
+        first = next(result for result in results if result.ok)
+        others = [result for result in results if result is not first]
+        for before, after in (
+            (results, others),
+            (results, [*others, replace(first, status="unsupported")]),
+            (others, [*others, replace(first, status="fail")]),
+        ):
+            folders = (self.saved(each, cases=len(each)) for each in (before, after))
+            self.assertEqual(runs.in_process("diff", *folders)[0], 1)
+
+    def test_two_runs_that_judged_nothing_do_not_agree(self):
+        folder = self.saved([replace(r, status="unsupported") for r in runs.untroubled().results])
+        self.assertEqual(runs.in_process("diff", folder, folder)[0], 2)
 
     def test_bits_are_not_compared_across_seeds(self):
         other = jaxval.check("abs", troubled_kernels.wrong, dtypes="float32", seed=1)

@@ -77,12 +77,12 @@ def quantized_conv(x, w, bias=0, *, padding, groups, out_qinfo, fault=None):
     return requantized(total + bias, x, w, out_qinfo, fault)
 
 
-def quantized_layer(x, w, bias=0, *, out_qinfo, fault=None):
+def quantized_layer(x, w, bias=None, *, out_qinfo, fault=None):
     weights = w.values.astype(F64) if fault == "symmetric weights" else steps_of(w)
     total = steps_of(x) @ weights.T
     if fault == "float32 sum":
         total = np.cumsum(steps_of(x)[..., None, :] * weights, -1, F32)[..., -1]
-    return requantized(total + bias, x, w, out_qinfo, fault)
+    return requantized(total if bias is None else total + bias, x, w, out_qinfo, fault)
 
 
 def layer(x, w, bias=None, *, fault=None):

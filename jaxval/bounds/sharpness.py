@@ -46,7 +46,10 @@ def spaced(size: int, count: int) -> Any:
 
 
 def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
-    """Its share of the sample of an output, for a block of `shape`."""
+    """Its share of the sample of an output, for a block of `shape`.
+
+    The enclosure's other spans do not count. They are what the operator itself leaves open.
+    """
     size = math.prod(shape)
     count = math.ceil(_SAMPLE * size / max(math.prod(spec.shape), 1))
     at = spaced(size, count)
@@ -56,19 +59,12 @@ def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
         nonzero = np.flatnonzero(np.broadcast_to(enclosure.value, shape))
         at = np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count)))
         value = picked(enclosure.value, shape, at)
-    if enclosure.is_exact and not enclosure.others:
+    if enclosure.is_exact:
         return Sample(value, np.zeros(value.shape))
     low, high = (picked(end, shape, at) for end in (enclosure.low, enclosure.high))
     if spec.qinfo:
         value, low, high = map(grid_of(spec.storage).limit, (value, low, high))
     reach = np.maximum(high - value, value - low)
-    for span in enclosure.others:
-        low, high, where = (picked(part, shape, at) for part in span)
-        # A span that lies apart, such as an overflow, lets no nearby nonsense pass.
-        holds_value = where & (low <= value) & (value <= high)
-        reach = np.where(
-            holds_value, np.maximum(reach, np.maximum(high - value, value - low)), reach
-        )
     return Sample(value, np.where(np.isnan(reach), np.inf, reach))
 
 
@@ -98,19 +94,20 @@ def _grade(sample: Sample, spec: OutputSpec) -> Grade:
     distance = np.abs(value - _middle(value))
     # Values that round to one number have no spread, as where an activation saturates.
     varies = distance > rounding
+    low, high = np.max(value - reach - rounding), np.min(value + reach + rounding)
+    allowed = float(low), float(high)
     if not varies.any():
-        shares = {TIGHT: 0, FLAT: _FLAT_OF_VALUE, CLOSE: _CLOSE_OF_VALUE}
-        for mark, share in shares.items():
+        for mark, share in ((TIGHT, 0), (FLAT, _FLAT_OF_VALUE), (CLOSE, _CLOSE_OF_VALUE)):
             if _are_most(is_tight | (reach <= share * size)):
-                low, high = np.max(value - reach - rounding), np.min(value + reach + rounding)
-                return Grade(spec.name, mark, (float(low), float(high)))
+                return Grade(spec.name, mark, allowed)
         return Grade(spec.name, WIDE)
     spread = np.maximum(distance, _middle(distance[varies]))
-    is_sharp = is_tight | (reach <= _SHARP_OF_SPREAD * spread)
+    is_sharp = reach <= _SHARP_OF_SPREAD * spread
     # Elements that hold the usual value, such as masked zeros, must not outvote the others.
-    counted = varies | ~is_sharp
-    if _are_most(is_sharp[counted]):
-        return Grade(spec.name, SHARP)
+    counted = varies | ~(is_sharp | is_tight)
+    if _are_most((is_sharp | is_tight)[counted]):
+        is_telling = is_sharp[counted].mean() >= 1 / 2
+        return Grade(spec.name, SHARP) if is_telling else Grade(spec.name, TIGHT, allowed)
     is_close = is_tight | (reach <= np.maximum(_CLOSE_OF_SPREAD * spread, _CLOSE_OF_VALUE * size))
     return Grade(spec.name, CLOSE if _are_most(is_close[counted]) else WIDE)
 

@@ -152,7 +152,7 @@ class Summary:
         if not grounds.is_complete and not grounds.failed:
             return f"INCOMPLETE: {self.total.counts.total()} of {self._due} cases ({self.total})"
         if not grounds.is_complete:
-            return f"FAILED and INCOMPLETE: {self.total}, of {self._due} cases"
+            return f"INCOMPLETE and FAILED: {self.total}, of {self._due} cases"
         if grounds.failed:
             return f"FAILED: {self.total}"
         if gaps := grounds.gaps:

@@ -30,13 +30,14 @@ class Health:
         self._device = device
         self._control: tuple[int, Callable[[], Any]] | None = None
         """The smallest call that has worked, and its size."""
-        self.is_lost = False
+        self.is_lost = self.was_lost_before = False
         self.last_case = ""
         """The id of the case in which it was lost."""
 
     def require(self) -> None:
         if self.is_lost or not self._device.is_healthy():
-            raise self._refusal()
+            culprit = Health._culprit or "something that ran earlier"
+            raise UsageError(f"{culprit} has left this process unable to run the kernel. {ADVICE}")
 
     def has_worked(self, call: Callable[[], Any], size: int) -> None:
         if size and (self._control is None or size < self._control[0]):
@@ -48,8 +49,8 @@ class Health:
             return
         is_sticky = self._control is None and _STICKY.search(str(error))
         if is_sticky and Health._culprit:
-            raise self._refusal()
-        if is_sticky or not self._device.is_healthy() or self._control_fails():
+            self.is_lost = self.was_lost_before = True
+        elif is_sticky or not self._device.is_healthy() or self._control_fails():
             self.is_lost, Health._culprit = True, subject
 
     def _control_fails(self) -> bool:
@@ -59,7 +60,3 @@ class Health:
         except KERNEL_ERRORS:
             return True
         return False
-
-    def _refusal(self) -> UsageError:
-        culprit = Health._culprit or "something that ran earlier"
-        return UsageError(f"{culprit} has left this process unable to run the kernel. {ADVICE}")

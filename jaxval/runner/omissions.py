@@ -47,5 +47,7 @@ def _omissions(
         yield "never given: " + ", ".join(parameter.name for parameter in unused)
     for parameter, attribute in interface.near_misses:
         yield f"the kernel's {parameter} is never set. Did you mean {attribute}?"
+    for name in interface.numeric_inputs:
+        yield f"the kernel's {name} gets no array while it has a default other than None"
     for name in sorted(interface.bound & held.keys()):
         yield f"the kernel's partial binds {name}: pin it too, unless that is to its default"

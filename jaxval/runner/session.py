@@ -150,6 +150,8 @@ class Session:
                 starting(next(indices))
                 call = prepared.calls.get(case) or make_call(trial.operator, case)
                 held.append(trial.result(case, call, prepared.packed.get(case), matcher))
+                if self.health.was_lost_before:
+                    self.health.require()
                 if self.health.is_lost:
                     self.health.last_case = case.id
                     yield from reconciled(held, trial.operator)

@@ -37,6 +37,8 @@ class Interface:
     """The positions of the int32 inputs that the kernel is handed as int64."""
     near_misses: tuple[tuple[str, str], ...] = ()
     """The kernel's parameters that are never set, each with the attribute that it resembles."""
+    numeric_inputs: tuple[str, ...] = ()
+    """Its parameters that have an input's name, but get no array since they default to a number."""
     bound: frozenset[str] = frozenset()
     """The attributes that a `functools.partial` has bound, and that stay so."""
 
@@ -102,6 +104,7 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
         keyword_inputs=() if takes_any_number else tuple(p.name for p in inputs[positional:]),
         unnamed_extras=frozenset(attributes.intersection(operator.extras) - named),
         near_misses=tuple((p.name, name) for p in idle if (name := _resembled(p.name, unset))),
+        numeric_inputs=tuple(p.name for p in idle if p.name in input_names),
         **shared,
     )
 
@@ -126,10 +129,14 @@ def _array_parameters(
     """Of the parameters that are no attributes, those that stand for the operator's inputs."""
     names = [p.name for p in operator.input_parameters]
     is_variadic = operator.input_parameters[-1].kind == Parameter.VAR_POSITIONAL
+    # The arguments of `check_function` go by position to the kernel, just as to the spec.
+    is_callers_choice = operator.input_parameters[0].kind == Parameter.POSITIONAL_ONLY
     inputs: list[Parameter] = []
     for p in others:
         is_setting = isinstance(p.default, int | float | complex | str | tuple | list)
-        if p.name in names:
+        if is_callers_choice:
+            is_input = p.kind != p.KEYWORD_ONLY
+        elif p.name in names:
             is_input = not is_setting
         else:
             is_misspelt = len(inputs) >= max(needed, 1) and _resembled(p.name, unset)

@@ -1,0 +1,70 @@
+"""No file of a run holds a path of this machine or a value of its environment."""
+
+import os
+import zipfile
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+
+from jaxval.core.privacy import public
+from tests import runs, support
+
+SECRET = "token-0123456789"
+KERNEL = """
+import os, numpy as np
+SETTINGS = dict(os.environ)
+def f(x):
+    if x.shape == (4099,):
+        raise PermissionError(f"{SETTINGS['MY_TOKEN']} may not read {__file__}")
+    if x.shape == (1,):
+        raise NotImplementedError(SETTINGS["MY_TOKEN"])
+    if x.shape == (2, 3, 5, 7) and np.isnan(x).any():
+        os.abort()
+    return np.where(x < 0, -x, x)
+"""
+
+
+def contents(path):
+    if path.suffix != ".npz":
+        return path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return b"".join(map(archive.read, archive.namelist()))
+
+
+class PrivacyTest(support.TestCase):
+    def test_the_folder_of_a_run(self):
+        kernel, out = self.module("mine.py", KERNEL), self.folder() / "out"
+        status, _ = runs.in_process(
+            *("run", "--op", "abs", "--dtype", "float32", "--workers", 1),
+            *("--kernel", f"{kernel}:f", "--out", out),
+            MY_TOKEN=SECRET,
+            JAX_MY_TOKEN=SECRET,
+            XLA_FLAGS=f"--xla_dump_to={out}/dump --xla_cpu_enable_fast_math=false",
+        )
+        self.assertEqual(status, 1)
+        files = {path: contents(path) for path in out.rglob("*") if path.is_file()}
+        self.assertGreaterEqual(len(files), 10)
+        for private in (
+            SECRET,
+            kernel.parent,
+            out.parent,
+            support.ROOT,
+            os.path.dirname(os.__file__),
+        ):
+            self.assertEmpty([p.name for p, data in files.items() if str(private).encode() in data])
+        self.assertIn(b"--xla_cpu_enable_fast_math=false", files[out / "run.json"])
+        self.assertIn(b"MY_TOKEN may not read .../mine.py", files[out / "results.jsonl"])
+
+    @parameterized.parameters(
+        ('File "/home/a b/k.py", line 3', 'File ".../k.py", line 3'),
+        ("/opt/env/lib/python3.12/site-packages/jax/core.py:9", "jax/core.py:9"),
+        (f"{support.ROOT}/tests/k.py", "tests/k.py"),
+        ("abs/float32/3x4/normal, x / y, (a)/b/c, https://example.org/a/b", None),
+    )
+    def test_paths(self, text, expected):
+        with mock.patch("pathlib.Path.cwd", return_value=support.ROOT):
+            self.assertEqual(public(text), expected or text)
+
+
+if __name__ == "__main__":
+    absltest.main()
