@@ -7,7 +7,7 @@ from jaxval.cli import listing, outside, probe, replay, run, stored, sweep
 app = typer.Typer(
     help="Is this tensor kernel right, on this device?\n\n"
     "Exit status: 0 ok; 1 a kernel failed or errored; "
-    "2 bad usage, a missing device or nothing judged.",
+    "2 bad usage, a missing device or too little judged.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
