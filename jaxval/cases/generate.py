@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 GIVEN = "given"
 """The fill of a case whose inputs are the user's own."""
-ORDINARY_FILLS = (GIVEN, "normal", "positive", "span", "uniform", "centered", "same")
+ORDINARY_FILLS = (
+    *(GIVEN, "normal", "positive", "span", "uniform", "centered"),
+    *("same", "level", "small"),
+)
+"""Dense random values with nothing planted among them, the plainest first."""
 
 
 @dataclass(frozen=True)

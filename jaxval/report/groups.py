@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from jaxval.cases.generate import ORDINARY_FILLS
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.encoding import compact
 from jaxval.core.result import Mismatch, Result
@@ -119,8 +120,10 @@ def gather(groups: dict[Any, Group], key: Any, group: Group) -> None:
     groups[key] = groups[key].merged(group) if key in groups else group
 
 
-def _plainness(result: Result) -> tuple[bool, int, str]:
-    return not result.ordinary, result.case.program.elements if result.case else 0, result.id
+def _plainness(result: Result) -> tuple[bool, int, int, str]:
+    fill, size = (result.case.fill.name, result.case.program.elements) if result.case else ("", 0)
+    rank = ORDINARY_FILLS.index(fill) if fill in ORDINARY_FILLS else 0
+    return not result.ordinary, size, rank, result.id
 
 
 def _clarity(result: Result) -> tuple[bool, bool, int, int, str]:
