@@ -81,28 +81,18 @@ class _Evidence:
     """What the cases of one operator in one dtype show."""
 
     parts: dict[str, _Part] = field(default_factory=lambda: defaultdict(_Part))
-    has_failed: bool = False
-    has_ordinary_case: bool = False
 
     def add(self, result: Result) -> None:
-        if result.status in (FAIL, ERROR, KNOWN):
-            self.has_failed = True
-            return
-        self.has_ordinary_case |= result.ordinary
         for grade in result.all_grades:
             self.parts[grade.part].add(grade, result.ordinary)
 
     @property
+    def has_ordinary_grade(self) -> bool:
+        return any(part.ordinary_marks for part in self.parts.values())
+
+    @property
     def unjudged(self) -> list[str]:
         return [name for name, part in self.parts.items() if not part.is_judged]
-
-    @property
-    def suffices(self) -> bool:
-        return bool(self.parts) and not self.unjudged
-
-    @property
-    def is_settled_by_failures(self) -> bool:
-        return self.has_failed and not self.has_ordinary_case
 
 
 class Grounds:
@@ -129,7 +119,7 @@ class Grounds:
             for key in (("op", result.op), ("dtype", result.dtype), ("layout", result.layout)):
                 if key in self._named:
                     self._named[key][result.status] += 1
-            if result.status != UNSUPPORTED:
+            if result.status in (PASS, INCONCLUSIVE):
                 subject = "" if self._pooled else f"{result.op} ({result.dtype})"
                 self._evidence[subject].add(result)
         return self
@@ -156,6 +146,13 @@ class Grounds:
         return [*self._others, *self._wide_bounds(), *self._shortfalls()]
 
     @property
+    def trivial(self) -> list[str]:
+        """The operators and dtypes in which no ordinary case says anything."""
+        return [
+            name for name, each in self._evidence.items() if name and not each.has_ordinary_grade
+        ]
+
+    @property
     def ok(self) -> bool:
         return self.is_complete and not self.failed and not self.gaps
 
@@ -164,19 +161,15 @@ class Grounds:
         return 0 if self.ok else 1 if self.failed else 2
 
     def _wide_bounds(self) -> Iterator[Gap]:
-        lacking = {
-            subject: evidence
+        doubted = {
+            subject: evidence.unjudged
             for subject, evidence in self._evidence.items()
-            if not (evidence.suffices or evidence.is_settled_by_failures)
+            if evidence.has_ordinary_grade and evidence.unjudged
         }
-        for subject, evidence in lacking.items():
+        for subject, parts in doubted.items():
             prefix = f"{subject}: " * (len(self._evidence) > 1)
-            if any(part.ordinary_marks for part in evidence.parts.values()):
-                parts = listing(evidence.unjudged)
-                yield Gap(f"{prefix}the bound is too wide to judge {parts}", _SHORTEN)
-            else:
-                yield Gap(f"{prefix}nothing passed on ordinary inputs")
-        if not lacking and not any(evidence.suffices for evidence in self._evidence.values()):
+            yield Gap(f"{prefix}the bound is too wide to judge {listing(parts)}", _SHORTEN)
+        if not doubted and not any(each.has_ordinary_grade for each in self._evidence.values()):
             yield Gap("nothing passed on ordinary inputs")
 
     def _shortfalls(self) -> Iterator[Gap]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxval.core.result import Result
 from jaxval.report import text
+from jaxval.report.failures import Failure
 from jaxval.report.groups import dtype_order
 from jaxval.report.summary import Summary, Tally
 
@@ -34,7 +35,7 @@ def _escaped(value: object) -> str:
     return value if isinstance(value, Markup) else html.escape(text.printable(str(value)))
 
 
-def page(header: dict[str, Any], summary: Summary, failures: Iterable[text.Failure]) -> str:
+def page(header: dict[str, Any], summary: Summary, failures: Iterable[Failure]) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
@@ -46,7 +47,7 @@ def page(header: dict[str, Any], summary: Summary, failures: Iterable[text.Failu
 
 
 def fragment(
-    header: dict[str, Any], summary: Summary, failures: Iterable[text.Failure], links: bool = False
+    header: dict[str, Any], summary: Summary, failures: Iterable[Failure], links: bool = False
 ) -> Markup:
     """For a notebook, where several reports share one page and so cannot have `links`."""
     title, _, subtitle = text.heading(header).partition("\n")
@@ -119,7 +120,7 @@ def _cell(tally: Tally | None, anchor: str | None) -> Markup:
     )
 
 
-def _group(failure: text.Failure, index: int, links: bool) -> Markup:
+def _group(failure: Failure, index: int, links: bool) -> Markup:
     group, leader = failure.group, failure.group.leader
     cause = leader.cause and element("div", f"Likely cause: {leader.cause}", class_="cause")
     told = [

@@ -11,6 +11,7 @@ from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
 from jaxval.core.result import Result
 from jaxval.report import html, junit, text
+from jaxval.report.failures import Commands, Failure, commands_for, group_text
 from jaxval.report.groups import Group
 from jaxval.report.summary import Summary
 from jaxval.runner.journal import failure_path, replacing, save_failure, writing
@@ -36,7 +37,7 @@ class Overview:
         self.header, self.summary = header, summary
         self._shrink, self._unshrunk = shrink, unshrunk or shrink
         self._shrunk: dict[str, SavedCase | None] = {}
-        self._commands: dict[str, Callable[[Path | None], text.Commands]] = {}
+        self._commands: dict[str, Callable[[Path | None], Commands]] = {}
 
     @property
     def groups(self) -> list[Group]:
@@ -79,7 +80,7 @@ class Overview:
         if grid:
             yield text.printable(text.operator_grid(self.summary))
         for index, failure in zip(range(_GROUPS_NAMED), self._failures()):
-            yield text.group_text(failure, brief=index >= text.GROUPS_SHOWN)
+            yield group_text(failure, brief=index >= text.GROUPS_SHOWN)
         if rest := self.groups[_GROUPS_NAMED:]:
             cases = text.counted(sum(group.count for group in rest))
             yield f"and {text.counted(len(rest), 'more group')} ({cases}): see the page in --out"
@@ -95,10 +96,10 @@ class Overview:
 
     def _is_at(self, path: Path, saved: SavedCase) -> None:
         without_arrays = replace(saved, call=Call((), {}), outputs=(), attachment=None)
-        self._commands[saved.result.id] = functools.partial(text.commands, without_arrays, path)
+        self._commands[saved.result.id] = functools.partial(commands_for, without_arrays, path)
 
-    def _failures(self, within: Path | None = None) -> Iterator[text.Failure]:
+    def _failures(self, within: Path | None = None) -> Iterator[Failure]:
         for index, group in enumerate(self.groups):
             saved = self.shrunk(group.leader) if index < text.GROUPS_SHOWN else None
             commands = self._commands.get(group.leader.id)
-            yield text.Failure(group, saved, commands(within) if commands else ())
+            yield Failure(group, saved, commands(within) if commands else ())

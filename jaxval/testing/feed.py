@@ -17,6 +17,7 @@ from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import told
 from jaxval.core.result import KNOWN, PASS, Result
 from jaxval.report import text
+from jaxval.report.failures import Failure, commands_for, group_text
 from jaxval.report.groups import Fault, Group
 from jaxval.report.summary import Summary
 from jaxval.runner.health import ADVICE
@@ -199,7 +200,7 @@ class Feed:
             return f"{group.title}{cause}: see the test of {first.rpartition('/')[0]}"
         saved = self.open().shrunk(leader)
         path = save_failure(Path(tempfile.mkdtemp(prefix="jaxval-")), saved)
-        return text.group_text(text.Failure(group, saved, text.commands(saved, path)))
+        return group_text(Failure(group, saved, commands_for(saved, path)))
 
     def close_by(self, register: Callable[[Callable[[], None]], Any]) -> None:
         """Has the test framework stop the workers, even if it stops early itself."""
