@@ -112,6 +112,17 @@ class UserProjectTest(support.TestCase):
         self.assertLen(names, len(programs(runs.untroubled().results)))
         self.assertEqual(self.calls(), every_call())
 
+    def test_a_switch_that_a_fixture_sets_holds(self):
+        self.project(
+            "import jax, pytest\nfrom jaxval import testing\n"
+            "@pytest.fixture(autouse=True)\ndef x64():\n"
+            "    with jax.enable_x64(): yield\n"
+            "def kernel(x):\n    assert jax.config.jax_enable_x64\n    return abs(x)\n"
+            "test_abs = testing.for_pytest('abs', kernel, dtypes='float32', suite='acl')\n"
+        )
+        done = self.pytest()
+        self.assertEqual(done.returncode, 0, done.stdout)
+
     def test_the_plugin_imports_nothing_heavy_when_unused(self):
         self.project(
             "import sys\ndef test_light(request):\n"

@@ -19,10 +19,10 @@ from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import listing
-from jaxval.core.result import THE_OUTPUT
 from jaxval.functions import fills
 from jaxval.functions.calling import Convention
 from jaxval.functions.inputs import Input, named_sizes
+from jaxval.functions.labels import Labels, labelled
 from jaxval.functions.sizes import assignments
 from jaxval.functions.stored import attachment, flat_record
 from jaxval.functions.structure import Place, placed
@@ -84,7 +84,7 @@ class Spec:
             terms=lambda shapes, attrs: self._terms(shapes),
             attachment=self._attachment,
             int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
-            input_labels=self._input_names,
+            input_labels=self._labels.inputs,
             describe_fill=self.describe_fill,
             describe_sizes=self.describe_sizes,
         )
@@ -105,7 +105,7 @@ class Spec:
         alike: dict[str, list[str]] = {}
         for i, each in fills.assigned(fill, *self._roles(shapes)).items():
             if i >= len(self.inputs) or is_float(self.inputs[i].dtype):
-                alike.setdefault(fills.meaning(each), []).append(self._input_names[i])
+                alike.setdefault(fills.meaning(each), []).append(self._labels.inputs[i])
         return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
 
     def program(self, shapes: Shapes) -> Program:
@@ -120,11 +120,12 @@ class Spec:
         return self._programs[shapes]
 
     def outputs(self, call: Call) -> tuple[OutputSpec, ...]:
+        slots, labels = self.program(call.shapes).outputs, self._labels
         return tuple(
             OutputSpec(
                 y.shape, y.dtype.name, may_be_int64=y.dtype == np.int32, name=name, axes=axes
             )
-            for y, name, axes in zip(self.program(call.shapes).outputs, *self._output_labels)
+            for y, name, axes in zip(slots, labels.outputs, labels.axes)
         )
 
     def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
@@ -162,33 +163,10 @@ class Spec:
         return len(self.given) == len(self.inputs)
 
     @functools.cached_property
-    def _input_names(self) -> tuple[str, ...]:
-        """Those of the cotangents too."""
-        own = self.names or self.convention.input_names(self.function)
-        outputs = zip(self._own_output_names, self.program(self.sketches[0].sizes).outputs)
-        floats = [name for name, y in outputs if is_float(y.dtype) and self.convention.gradients]
-        return (*own, *(f"the cotangent of {name}" for name in floats))
-
-    @property
-    def _own_output_names(self) -> list[str]:
-        places = self.kernel_convention.outputs or ()
-        return [f"output {place}" if place.path else THE_OUTPUT for place in places]
-
-    @functools.cached_property
-    def _output_labels(self) -> tuple[list[str], list[tuple[str, ...]]]:
-        """The name of each output, and of its axes that have a named size in every case."""
-        floats = (name for name, x in zip(self._input_names, self.inputs) if is_float(x.dtype))
-        names = [*self._own_output_names, *(f"the gradient of {name}" for name in floats)]
-        tried = [sketch.sizes for sketch in self.sketches]
-        sizes = [named_sizes(self.inputs, shapes) for shapes in tried]
-        by_series = {tuple(each[name] for each in sizes): name for name in sizes[0]}
-        outputs = zip(*([y.shape for y in self.program(shapes).outputs] for shapes in tried))
-        return names, [
-            tuple(by_series.get(series, "") for series in zip(*shapes))
-            if len(set(map(len, shapes))) == 1
-            else ()
-            for shapes in outputs
-        ]
+    def _labels(self) -> Labels:
+        names = self.names or self.convention.input_names(self.function)
+        programs = [self.program(sketch.sizes) for sketch in self.sketches]
+        return labelled(self.inputs, names, self.kernel_convention, programs)
 
     def _noting_places(self, *arguments: Any) -> Any:
         returned = self.function(*arguments)

@@ -1,7 +1,5 @@
 """Hands results to tests one program at a time, while the programs still run in batches."""
 
-import hashlib
-import json
 import os
 import tempfile
 import unittest
@@ -10,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from jaxval.core.case import Series
 from jaxval.core.errors import UsageError, require
@@ -22,7 +20,6 @@ from jaxval.report.groups import Fault, Group
 from jaxval.report.summary import Summary
 from jaxval.runner.health import ADVICE
 from jaxval.runner.journal import save_failure
-from jaxval.runner.locks import lock
 from jaxval.runner.omissions import left_out
 from jaxval.runner.plan import Plan, make_plan
 from jaxval.runner.run import IsolatedRun, LocalRun, Run
@@ -30,6 +27,7 @@ from jaxval.runner.session import kernel_interfaces
 from jaxval.runner.settings import Settings
 from jaxval.targets import configuration
 from jaxval.targets.naming import kernel_name
+from jaxval.testing.sharing import Sharing
 from jaxval.testing.witnesses import Witnesses
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback
@@ -66,35 +64,6 @@ class ProgramTest:
             raise KnownToFail(next(r.notes[-1] for r in results if r.status == KNOWN))
         if not summary.total.counts[PASS]:
             raise unittest.SkipTest(f"{results[0].status}: {results[0].detail}")
-
-
-class Sharing(NamedTuple):
-    """Where the xdist workers of one session leave the results of one feed for each other."""
-
-    folder: Path
-    name: str
-
-    def results(self, batch: Plan, compute: Callable[[], list[Result]]) -> list[Result]:
-        ids = [self.name, *(case.id for case in batch.cases())]
-        self.folder.mkdir(exist_ok=True)
-        path = self.folder / hashlib.sha256("\n".join(ids).encode()).hexdigest()
-        with path.with_suffix(".lock").open("w") as file:
-            lock(file, wait=True)
-            if not path.exists():
-                draft = path.with_suffix(f".{os.getpid()}")
-                draft.write_text(json.dumps([result.to_json() for result in compute()]))
-                draft.replace(path)
-        return [Result.from_json(each) for each in json.loads(path.read_text())]
-
-    def claim(self, subject: str, claimant: str) -> str:
-        """The first claimant of `subject`, among all the workers."""
-        self.folder.mkdir(exist_ok=True)
-        name = hashlib.sha256(f"{self.name}\n{subject}".encode()).hexdigest()
-        with (self.folder / name).open("a+", encoding="utf-8") as file:
-            lock(file, wait=True)
-            file.write(f"{claimant}\n")
-            file.seek(0)
-            return file.readline().rstrip("\n")
 
 
 class Feed:
@@ -140,12 +109,15 @@ class Feed:
     def open(self, only_to_ask: bool = False) -> Run:
         if self._refusal:
             raise self._refusal
+        # A fixture may have set a switch since the run was opened to name its device.
+        switches = configuration.current()
+        if self._run and self._run.settings.switches != switches:
+            self._finish()
         if self._run is None:
             if Feed._in_use:
                 Feed._in_use._finish()
             settings = replace(self.settings, workers=1) if only_to_ask else self.settings
-            # A fixture may have set a switch since the tests were made.
-            settings = replace(settings, switches=configuration.current())
+            settings = replace(settings, switches=switches)
             try:
                 self._run = (IsolatedRun if self._isolate else LocalRun)(settings, self._due())
             except UsageError as refusal:
