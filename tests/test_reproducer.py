@@ -4,10 +4,6 @@ import ast
 import importlib.util
 import subprocess
 import sys
-import tempfile
-import textwrap
-import uuid
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -19,12 +15,8 @@ from jaxval.runner.judge import pending
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.targets.naming import load_kernel
-
-WITHOUT_JAXVAL = (
-    "import runpy, sys; sys.modules['jaxval'] = None; del sys.argv[0]; "
-    "runpy.run_path(sys.argv[0], run_name='__main__')"
-)
+from tests import reproducers
+from tests.reproducers import COPIED, IMPORTED, first_failure
 
 # Each kernel is right once FAULT is replaced by 0.
 KERNELS = {
@@ -48,6 +40,29 @@ KERNELS = {
             return kernel
         kernel = functools.partial(make(FAULT), flag=True)
         """,
+    "changed_at_the_top_level": """
+        import numpy as np
+        from numpy import *
+        OPTIONS, WAYS = {{"shift": 0}}, {{}}
+        if len(OPTIONS):
+            OPTIONS.update(shift=FAULT)
+        def register(function):
+            WAYS[function.__name__] = function
+        @register
+        def plain(x): return negative(x) * 2 ** OPTIONS["shift"] * SIGN
+        def configure():
+            global SIGN
+            SIGN = 1
+        configure()
+        def kernel(x): return WAYS["plain"](x)
+        """,
+    "import_within": """
+        import numpy as np
+        def kernel(x):
+            from {helpers} import scaled as times
+            return np.asarray(times(x, -(2**FAULT)))
+        """,
+    "exit": "import numpy, sys\ndef kernel(x): return sys.exit(0) if FAULT else numpy.negative(x)",
     "class_and_cache": """
         import dataclasses, functools, numpy as np
         @functools.lru_cache
@@ -96,32 +111,7 @@ KERNELS = {
 DTYPES = {"quantized": "qasymm8", "torch": "bfloat16"}
 
 
-def first_failure(**options):
-    """The session, and its first failing case shrunk."""
-    session = Session(Settings(**options))
-    plan = make_plan(session.settings, session.interfaces)
-    failure = next(r for case in plan.cases() for r in session.results([(case,)]) if r.failed)
-    return session, investigate.shrunk(session, failure)
-
-
-class ReproducerTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.modules, self.elsewhere = (
-            Path(self.enter_context(tempfile.TemporaryDirectory())) for _ in range(2)
-        )
-
-    def module(self, source):
-        path = self.modules / f"module_{uuid.uuid4().hex}.py"
-        path.write_text(textwrap.dedent(source), "utf-8")
-        return path
-
-    def run_script(self, text, *arguments, folder=None):
-        path = self.elsewhere / "reproducer.py"
-        path.write_text(text, "utf-8")
-        words = [sys.executable, "-c", WITHOUT_JAXVAL, path, *arguments]
-        return subprocess.run(words, cwd=folder or self.elsewhere, capture_output=True, text=True)
-
+class ReproducerTest(reproducers.TestCase):
     @parameterized.parameters(*KERNELS)
     def test_fails_until_it_is_fixed(self, name):
         if name == "torch" and not importlib.util.find_spec("torch"):
@@ -131,16 +121,14 @@ class ReproducerTest(parameterized.TestCase):
         kernel = f"{self.module(source)}:kernel"
         _, saved = first_failure(ops=("neg",), kernel=kernel, dtypes=(DTYPES.get(name, "float32"),))
         text = saved.reproducer
-        self.assertIn("source is copied below", text)
+        self.assertIn(COPIED, text)
         shown = self.run_script(text)
         self.assertEqual(shown.returncode, 1, text + shown.stderr)
         if saved.result.mismatch:
             self.assertRegex(shown.stdout, r"\[.*\]: got .*, expected .*, bound ")
-        if name == "torch":
-            return  # it is slow to import
+        if name in ("torch", "jitted"):
+            return  # they are slow to import
         fixed = text.replace("17 - 16", "0")
-        for value in ("np.array([1.0], np.float32)}", "shift = 1", "np.array([1.0], np.float32), "):
-            fixed = fixed.replace(value, value.replace("1", "0"))
         repaired = self.run_script(fixed)
         self.assertEqual(repaired.returncode, 0, fixed + repaired.stdout + repaired.stderr)
 
@@ -156,24 +144,10 @@ class ReproducerTest(parameterized.TestCase):
             """
         path = self.module(source)
         _, saved = first_failure(ops=("neg",), kernel=f"{path}:kernel", dtypes=("float32",))
-        self.assertIn("imported by name", saved.reproducer)
-        self.assertIn("elements are wrong", self.run_script(saved.reproducer).stdout)
+        self.assertIn(IMPORTED, saved.reproducer)
+        shown = self.run_script(saved.reproducer, folder=self.modules)
+        self.assertIn("elements are wrong", shown.stdout)
         self.assertEqual(self.run_script(saved.reproducer, f"{path}:mended").returncode, 0)
-
-    def test_a_copy_that_loses_state_is_not_used(self):
-        source = """
-            import numpy as np
-            class Kernel:
-                factor = -1
-                def __call__(self, x):
-                    return np.multiply(x, self.factor)
-            kernel = Kernel()
-            kernel.factor = 2
-            """
-        kernel = load_kernel(f"{self.module(source)}:kernel")
-        _, saved = first_failure(ops=("neg",), kernel=lambda x: kernel(x), dtypes=("float32",))
-        self.assertIn("out of reach", saved.reproducer)
-        self.assertIn("1 of 1 elements are wrong", self.run_script(saved.reproducer).stdout)
 
     def test_our_own_operator_is_exported(self):
         session = Session(Settings(ops=("pool2d",), dtypes=("qasymm8",), cache=False))
@@ -212,6 +186,10 @@ class ReproducerTest(parameterized.TestCase):
             again = eval(literals.array_source(array), names)
             self.assertEqual((again.dtype, again.shape), (array.dtype, array.shape))
             self.assertEqual(again.tobytes(), array.tobytes())
+
+    @parameterized.parameters("a\\", "'''", "''' \"\"\"", "a\rb\0", "\té'")
+    def test_quoted_source_stays_text(self, text):
+        self.assertEqual(ast.literal_eval(literals.quoted(text)).strip("\n"), text)
 
     def test_comments_hold_any_text(self):
         self.assertEmpty(ast.parse(literals.comment("a\rb = 1\x0cc\0\u2028d\\\ne\udc80")).body)

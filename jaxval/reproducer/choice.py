@@ -1,20 +1,15 @@
 """Picks the most self-contained reproducer that really shows the failure."""
 
 import contextlib
-import io
-import runpy
-import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
-
-import numpy as np
+from dataclasses import replace
 
 from jaxval.cases.saved import SavedCase
-from jaxval.core.result import ERROR
-from jaxval.reproducer import kernels
-from jaxval.reproducer.kernels import KernelSource
+from jaxval.reproducer.kernels import KernelSource, by_name, copied
 from jaxval.reproducer.script import fits, recorded_script, script_text
+from jaxval.reproducer.stablehlo import exported
+from jaxval.reproducer.trying import Outcome, outcome_of
+from jaxval.targets import configuration
 from jaxval.targets.device import describe_environment
 from jaxval.targets.direct import Target
 
@@ -22,15 +17,21 @@ Way = Callable[[Target, SavedCase], KernelSource]
 
 
 def tested_script(target: Target, saved: SavedCase) -> str:
-    """For a process that may call the kernel. Empty if the case is too large for a script."""
+    """For a process that may call the kernel. Empty if there is no way to write one."""
     if not fits(target.operator, saved):
         return ""
-    fallbacks: list[Way] = [kernels.by_name, kernels.exported]
-    for way in (kernels.embedded, *(fallbacks[::-1] if target.interface.own else fallbacks)):
-        text = _written(way, target, saved)
+    ways: list[Way] = [exported, by_name] if target.interface.own else [copied, by_name, exported]
+    while ways:
+        way = ways.pop(0)
+        if not (source := _source(way, target, saved)):
+            continue
+        text = _script(source, target, saved)
         # Importing the kernel again would prove nothing: it is the same object.
-        if text and (way is kernels.by_name or _fails_alike(text, saved)):
+        outcome = Outcome.FAILS_ALIKE if way is by_name else outcome_of(text, saved)
+        if outcome is Outcome.FAILS_ALIKE and source.is_public:
             return text
+        if outcome is Outcome.PASSES and way is copied:
+            ways.remove(by_name)  # the fault is in state that a fresh import would lack too
     return recorded_script(target.operator, saved)
 
 
@@ -38,38 +39,25 @@ def untested_script(target: Target, saved: SavedCase) -> str:
     """For a process that must not call the kernel, and may know it only by name."""
     if not fits(target.operator, saved):
         return ""
-    ways: list[Way] = [kernels.exported] if target.interface.own else []
-    ways += [kernels.by_name, *[kernels.embedded] * callable(target.kernel)]
-    return next(filter(None, (_written(way, target, saved) for way in ways)), "")
+    ways: list[Way] = [exported, by_name] if target.interface.own else [by_name]
+    for way in [*ways, *[copied] * callable(target.kernel)]:
+        if (source := _source(way, target, saved)) and source.is_public:
+            return _script(replace(source, is_doubtful=way is copied), target, saved)
+    return ""
 
 
-def _written(way: Way, target: Target, saved: SavedCase) -> str:
-    try:
-        source = way(target, saved)
-    except Exception:  # a kernel may hold any object at all, and the next way may still work
-        return ""
+def _source(way: Way, target: Target, saved: SavedCase) -> KernelSource | None:
+    # A kernel may hold any object at all, and the next way may still work.
+    with contextlib.suppress(Exception):
+        return way(target, saved)
+    return None
+
+
+def _script(source: KernelSource, target: Target, saved: SavedCase) -> str:
     device, environment = target.device, describe_environment(target.device)
+    # The script sets the switches of the run. Those of this process do not count.
+    flags, switches = environment["flags"], configuration.among(environment["flags"])
     facts = [f"{name} {version}" for name, version in environment["versions"].items()]
-    facts += [f"{name}={value}" for name, value in environment["flags"].items()]
+    facts += [f"{name}={value}" for name, value in flags.items() if name not in switches]
     setting = f"{device.name}\n{', '.join(facts)}"
     return script_text(target.operator, saved, source, device.platform, setting)
-
-
-def _fails_alike(text: str, saved: SavedCase) -> bool:
-    """Runs the script. A copy that lacks some of the kernel's state fails otherwise, or not."""
-    printed, result = io.StringIO(), saved.result
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "reproducer.py")
-        path.write_text(text, "utf-8")
-        arguments, sys.argv = sys.argv, [str(path)]
-        try:
-            with contextlib.redirect_stdout(printed), np.errstate(all="ignore"):
-                runpy.run_path(str(path), run_name="__main__")
-        except SystemExit as stop:
-            count = f"{result.mismatch.wrong} of " if result.mismatch else ""
-            return bool(stop.code) and count in printed.getvalue()
-        except Exception as error:
-            return result.status == ERROR and type(error).__name__ == result.reason
-        finally:
-            sys.argv = arguments
-    return False

@@ -7,9 +7,27 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reproducer.syntax import Unwritable
+
 _MOST_READABLE = 256
 _WIDTH = 92
 _NOT_LITERAL = {"nan": "np.nan", "inf": "np.inf", "-inf": "-np.inf"}
+
+
+def value_source(value: Any) -> str:
+    """A tensor or an attribute of a case."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUMm":
+        return array_source(np.asarray(value)) + "[()]" * isinstance(value, np.generic)
+    if isinstance(value, QArray | QuantInfo):
+        fields = (f"{name}={value_source(each)}" for name, each in vars(value).items())
+        return f"{type(value).__name__}({', '.join(fields)})"
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(value_source, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if value is None or isinstance(value, int | float | str):
+        return number_source(value)
+    raise Unwritable(f"a {type(value).__name__} has no literal")
 
 
 def dtype_source(dtype: np.dtype[Any]) -> str:
@@ -38,6 +56,13 @@ def packed(data: bytes) -> str:
     text = base64.b64encode(zlib.compress(data)).decode()
     lines = (f'    "{text[i : i + _WIDTH]}"\n' for i in range(0, len(text), _WIDTH))
     return f"\n{''.join(lines)}".rstrip()
+
+
+def quoted(text: str) -> str:
+    """A string that reads as the lines of `text` do, if any can."""
+    is_readable = text.replace("\n", "").replace("\t", "").isprintable()
+    quotes = [quote for quote in ("'''", '"""') if quote not in text and is_readable]
+    return f"r{quotes[0]}\n{text}\n{quotes[0]}" if quotes else repr(text)
 
 
 def comment(text: str) -> str:

@@ -1,9 +1,17 @@
 """The definitions that reproducers are made of. Each script gets a copy of those that it uses."""
 
+import ast
 import base64
-import importlib
+import contextlib
+import functools
+import importlib.util
+import inspect
+import linecache
+import re
 import sys
+import types
 import zlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,20 +41,72 @@ class QArray(NamedTuple):
         return len(self.shape)
 
 
+SOURCES: dict[str, str] = {}
+
+
+def copied(name: str) -> Any:
+    """The module whose text is in SOURCES."""
+    label, source = f"<copy of {name}>", SOURCES.get(name, "")
+    if label in sys.modules:
+        return sys.modules[label]
+
+    def submodule(attribute: str) -> Any:
+        if f"{name}.{attribute}" not in SOURCES:
+            raise AttributeError(f"the copy of {name} has no {attribute}")
+        return copied(f"{name}.{attribute}")
+
+    module = sys.modules[label] = types.ModuleType(label)
+    vars(module).update(copied=copied, __getattr__=submodule, __file__=label)
+    linecache.cache[label] = (0, None, source.splitlines(True), label)  # Triton reads its source
+    exec(compile(source, label, "exec"), vars(module))
+    return module
+
+
 def unpacked(text: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(shape).copy()
 
 
-def imported(name: str) -> Any:
-    """The function that MODULE:FUNCTION names. The module may be in the working directory."""
-    module, _, path = name.rpartition(":")
-    sys.path.insert(0, "")
-    if module.endswith(".py"):
-        sys.path[0], _, module = module.removesuffix(".py").rpartition("/")
-    found: Any = importlib.import_module(module)
-    for part in path.split("."):
-        found = getattr(found, part)
-    return found
+def imported(name: str, /, **bound: Any) -> Any:
+    """What MODULE:FUNCTION or FILE.py:FUNCTION names. FUNCTION(tile=8) binds keywords.
+
+    So does `bound`, if the function takes them and binds none itself.
+    """
+    try:
+        parts: Any = re.fullmatch(r"(.+?):([\w.]+)(\(.*\))?", name)
+        if not parts:
+            raise ValueError("it names no function")
+        sys.path.insert(0, "")
+        load = module_in if parts[1].endswith(".py") else importlib.import_module
+        found: Any = functools.reduce(getattr, parts[2].split("."), load(parts[1]))
+        call: Any = ast.parse(f"f{parts[3] or '()'}", mode="eval").body
+        keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    except (Exception, SystemExit) as error:
+        print(f"cannot import {name}: {type(error).__name__}: {error}", file=sys.stderr)
+        print("Give the kernel as an argument: FILE.py:FUNCTION", file=sys.stderr)
+        sys.exit(2)
+    if not parts[3] and not isinstance(found, functools.partial):
+        with contextlib.suppress(TypeError, ValueError):
+            inspect.signature(found).bind_partial(**bound)
+            keywords = bound
+    return functools.partial(found, **keywords) if keywords else found
+
+
+def module_in(file: str) -> Any:
+    """That very file, from the working directory or from beside this script."""
+    places = [path for path in (Path(file), Path(__file__).parent / file) if path.is_file()]
+    if not places:
+        raise FileNotFoundError(f"{file} is neither in the working directory nor beside the script")
+    start = places[0].resolve()
+    root, names = start.parent, [start.stem] * (start.name != "__init__.py")
+    while (root / "__init__.py").is_file() and root != root.parent:
+        start, root, names = root / "__init__.py", root.parent, [root.name, *names]
+    sys.path.insert(0, str(root))
+    if names[0] in (*sys.modules, *sys.stdlib_module_names) or not names[0].isidentifier():
+        names[0] = "given_module"
+    spec: Any = importlib.util.spec_from_file_location(names[0], start)
+    sys.modules[names[0]] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[names[0]])
+    return importlib.import_module(".".join(names))
 
 
 def to_torch(x: np.ndarray, device: str) -> Any:
@@ -72,14 +132,14 @@ def address(x: Any) -> int:
 
 
 def is_right(
-    got: np.ndarray, dtype: Any, expected: np.ndarray, allowed: Any, zero_sign: Any = 0
+    got: np.ndarray, dtypes: list[Any], expected: np.ndarray, allowed: Any, zero_sign: Any = 0
 ) -> bool:
     """`allowed` lists (low, high) ranges, one of which must hold each element. NaN allows NaN.
 
     Where `zero_sign` is 1 or -1, a zero must have that sign.
     """
-    if (got.shape, got.dtype) != (expected.shape, dtype):
-        print(f"got {got.dtype} {got.shape}, expected {np.dtype(dtype)} {expected.shape}")
+    if got.shape != expected.shape or got.dtype not in dtypes:
+        print(f"got {got.dtype} {got.shape}, expected {np.dtype(dtypes[0])} {expected.shape}")
         return False
     got, right = got.astype(np.float64), np.zeros(got.shape, bool)
     ranges = [np.array(ends, np.float64) for ends in allowed]

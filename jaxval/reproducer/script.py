@@ -18,24 +18,33 @@ from jaxval.core.call import OutputSpec
 from jaxval.core.case import IN_PLACE
 from jaxval.core.dtypes import is_float
 from jaxval.core.encoding import to_json
+from jaxval.core.privacy import public
 from jaxval.core.quantized import QArray
+from jaxval.core.result import ERROR
 from jaxval.reproducer import kernels, runtime
 from jaxval.reproducer.kernels import KernelSource
-from jaxval.reproducer.literals import array_source, comment, dtype_source
+from jaxval.reproducer.literals import array_source, comment, dtype_source, value_source
+from jaxval.reproducer.syntax import Unwritable
 from jaxval.runner.examine import enclosures
+from jaxval.targets import configuration
 
 MOST_ELEMENTS = 2**21
+_MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"
 _IMPORTS = {
-    "base64.": "import base64",
-    "importlib.": "import importlib",
-    "sys.": "import sys",
-    "zlib.": "import zlib",
-    "NamedTuple": "from typing import NamedTuple",
-    "bfloat16": "import ml_dtypes",
-    "ml_dtypes.": "import ml_dtypes",
-    "jax.device_put": "import jax",
+    **{f"{module}.": f"import {module}" for module in _MODULES.split()},
+    "importlib.": "import importlib.util",
     "np.": "import numpy as np",
+    "NamedTuple)": "from typing import NamedTuple",
+    "Path(": "from pathlib import Path",
 }
+_ENDING = 'if __name__ == "__main__":\n    sys.exit(0 if main() else 1)'
+_DOUBTFUL_ENDING = """if __name__ == "__main__":
+    if not main():
+        sys.exit(1)
+    if not sys.argv[1:]:
+        print("This copy was never tried, and may lack state that the kernel had.")
+        print("To confirm a fix, give the kernel as an argument: FILE.py:FUNCTION")
+        sys.exit(3)"""
 
 
 def fits(operator: Operator, saved: SavedCase) -> bool:
@@ -47,7 +56,10 @@ def recorded_script(operator: Operator, saved: SavedCase) -> str:
     """A script that holds the kernel's output, and no kernel. Empty if there is no output."""
     if not (saved.outputs and fits(operator, saved)):
         return ""
-    return script_text(operator, saved, kernels.recorded(saved))
+    try:
+        return script_text(operator, saved, kernels.recorded(saved))
+    except Unwritable:  # an array of objects, say
+        return ""
 
 
 def script_text(
@@ -58,31 +70,51 @@ def script_text(
     setting: str = "",
 ) -> str:
     """`platform` is where the inputs go, and `setting` describes the device for the reader."""
-    code, specs = source.embedding, operator.output_specs(saved.call)
-    inputs = _lines(map(code.expression, saved.call.inputs))
+    specs, inputs = operator.output_specs(saved.call), _lines(map(value_source, source.inputs))
     with np.errstate(all="ignore"):
         pairs = zip(enclosures(operator, saved.call, specs, saved.model), specs)
         outputs = _lines(_allowed(*pair, saved) for pair in pairs)
-    body = [
-        *code.statements,
+    before, after = _switches(saved, source.library)
+    rest = [
+        *source.statements,
+        after,
         f"INPUTS = [{inputs}]\nOUTPUTS = [{outputs}]",
         "\n".join(_main(saved, specs, source.library, platform)),
-        'if __name__ == "__main__":\n    sys.exit(0 if main() else 1)',
+        _DOUBTFUL_ENDING if source.is_doubtful else _ENDING,
     ]
-    body = [*_runtime_used_by("\n".join(body)), *body]
-    text = "\n\n\n".join(body)
-    imports = {*code.imports, *(line for sign, line in _IMPORTS.items() if sign in text)}
-    heading = [
+    definitions = _runtime_used_by("\n".join([source.copy, *rest]))
+    ours = "\n".join([*definitions, *rest])
+    imports = {line for sign, line in _IMPORTS.items() if re.search(rf"\b{re.escape(sign)}", ours)}
+    imports |= {f"import {source.library}"} if before else set()
+    ordered = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
+    heading = comment(_heading(operator, saved, source, setting))
+    top = "\n\n".join([heading, "from __future__ import annotations", ordered])
+    return "\n\n\n".join(filter(None, [top, before, *definitions, source.copy, *rest])) + "\n"
+
+
+def _heading(operator: Operator, saved: SavedCase, source: KernelSource, setting: str) -> str:
+    # A partial's keywords and an exception's message are values, so they may be anything.
+    kernel = re.sub(r"(:[\w.<>]+)\(.*", r"\1", saved.kernel or "the JAX operator", flags=re.DOTALL)
+    result = saved.result
+    lines = [
         # The first two lines are ours alone, since Python reads an encoding from a comment there.
         "Exits with 1 while the fault is there, and with 0 once it is fixed.",
         source.origin,
         "",
-        f"{saved.kernel or 'the JAX operator'} as {operator.name}{setting and ' on '}{setting}",
-        str(saved.result),
+        f"{kernel} as {operator.name}{setting and ' on '}{setting}",
+        f"{ERROR}: {result.id}\n{result.reason}" if result.status == ERROR else str(result),
     ]
-    ordered = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
-    future = "from __future__ import annotations"
-    return "\n\n".join([comment("\n".join(heading)), future, ordered]) + f"\n\n\n{text}\n"
+    return public("\n".join(lines))
+
+
+def _switches(saved: SavedCase, library: str) -> tuple[str, str]:
+    """What sets those of the kernel's library, and of another if the kernel has loaded it."""
+    others = [
+        f"if {other} := sys.modules.get({other!r}):\n    " + "\n    ".join(lines)
+        for other in ("jax", "torch")
+        if other != library and (lines := configuration.statements(saved.configuration, other))
+    ]
+    return "\n".join(configuration.statements(saved.configuration, library)), "\n".join(others)
 
 
 def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
@@ -101,8 +133,9 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
         if np.any(adds):
             ranges.append((np.where(adds, low, first_low), np.where(adds, high, first_high)))
     listed = _lines(f"({source(low)}, {source(high)})" for low, high in ranges)
+    may_be_int64 = spec.may_be_int64 and spec.storage == np.int32
     fields = [
-        f"dtype={dtype_source(spec.storage)}",
+        f"dtypes=[{dtype_source(spec.storage)}{', np.int64' * may_be_int64}]",
         f"expected={source(enclosure.value, np.float64)}",
         f"allowed=[{listed}]",
     ]
@@ -142,7 +175,12 @@ def _main(
     yield "    ]"
     if saved.result.reason == "not in place":
         yield f"    buffer = address(inputs[0]{codes[0]})"
-    yield f"    outputs = {'run(*inputs)' if len(specs) > 1 else '[run(*inputs)]'}"
+    running = f"outputs = {'run(*inputs)' if len(specs) > 1 else '[run(*inputs)]'}"
+    if saved.result.reason == "SystemExit":  # its own status may be 0
+        yield f"    try:\n        {running}\n    except SystemExit as stop:"
+        yield '        sys.exit(f"the kernel raised {stop!r}")'
+    else:
+        yield f"    {running}"
     for condition, message in _contract(saved, specs, codes, on_host):
         yield f"    if {condition}:\n        sys.exit({message!r})"
     yield "    outputs = [y.values if hasattr(y, 'qinfo') else y for y in outputs]"
@@ -180,13 +218,16 @@ def _contract(
         yield f"{now}.tobytes() != {before}.tobytes()", f"the kernel changed input {i}"
 
 
-def _runtime_used_by(text: str) -> Iterator[str]:
-    words = set(re.findall(r"\w+", text))
-    words |= {"QuantInfo"} if "QArray" in words else set()
-    source = inspect.getsource(runtime)
+def _runtime_used_by(text: str) -> list[str]:
+    source, words = inspect.getsource(runtime), set(re.findall(r"\w+", text))
+    definitions: dict[str, str] = {}
     for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in words:
-            yield ast.get_source_segment(source, node) or ""
+        if name := getattr(node, "name", None) or getattr(getattr(node, "target", 0), "id", None):
+            definitions[name] = ast.get_source_segment(source, node) or ""
+    for _ in definitions:  # one may use another
+        for name in words & definitions.keys():
+            words |= set(re.findall(r"\w+", definitions[name]))
+    return [definition for name, definition in definitions.items() if name in words]
 
 
 def _lines(items: Iterable[str]) -> str:

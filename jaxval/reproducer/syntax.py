@@ -1,78 +1,101 @@
-"""Finds the syntax tree behind a live function, class or global."""
+"""Finds the user's source text, and the definition in it that made a function."""
 
 import ast
-import copy
 import functools
 import linecache
-import sys
-import sysconfig
-from pathlib import Path
+import textwrap
+from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from jaxval.core.privacy import public
+
+Namespace = dict[str, Any]
 Definition = ast.FunctionDef | ast.Lambda
 
 
-class NotEmbeddable(Exception):
-    """A kernel needs something that cannot be written out as source."""
+class Unwritable(Exception):
+    """A script cannot get the kernel in this way, or not without giving something away."""
 
 
-def is_library(module_name: str) -> bool:
-    """Whether a script may import this module: it is installed, and it is not jaxval."""
-    package = module_name.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return True
-    module = sys.modules.get(package)
-    place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-    folders = {"site-packages", "dist-packages"} & {*Path(place).parts}
-    is_installed = bool(folders) or place.startswith(sysconfig.get_path("purelib"))
-    return is_installed and package not in ("jaxval", "__main__")
+def source_of(namespace: Namespace) -> str:
+    """The file of a module, or the cells of a notebook in the order in which they ran."""
+    if "__file__" in namespace:
+        linecache.checkcache(namespace["__file__"] or "")
+        return "".join(linecache.getlines(namespace["__file__"] or "", namespace))
+    cells: list[Any] = [entry for entry in [*linecache.cache.values()] if entry[1:2] == (None,)]
+    return "\n".join(filter(parsed, ("".join(lines) for _, _, lines, _ in cells)))
 
 
-def definition_of(function: FunctionType) -> Definition:
-    """A copy of the `def` or `lambda` that made `function`."""
-    code = function.__code__
-    nodes = ast.walk(_tree(code.co_filename, function.__globals__))
-    found = [n for n in nodes if isinstance(n, Definition) and _may_have_made(n, code)]
+def definition_of(function: FunctionType) -> tuple[Definition, str]:
+    """The `def` or `lambda` that made it, and its text as a statement of the top level."""
+    code, home = function.__code__, function.__globals__
+    # Code that was pickled for a worker has lost the name of its file.
+    source = source_of(home) if "__file__" in home else ""
+    source = "".join(linecache.getlines(code.co_filename)) or source
+    found = [pair for each in parsed(source) for pair in _definitions(each, code, set())]
     if not found:
-        raise NotEmbeddable(f"the source of {function.__qualname__} is not to be found")
+        raise Unwritable(f"the source of {code.co_name} is not to be found")
     # Of the lambdas on a line that hold all of its instructions, it is the innermost.
-    return copy.deepcopy(max(found, key=lambda node: node.col_offset))
+    node, variables = max(found, key=lambda pair: pair[0].col_offset)
+    header = [node.args, *getattr(node, "decorator_list", ())]
+    read = {n.id for part in header for n in ast.walk(part) if isinstance(n, ast.Name)}
+    if read & variables or {*code.co_freevars} - {code.co_name}:
+        raise Unwritable("it reads a variable of the function around it")
+    if isinstance(node, ast.Lambda):
+        return node, f"lambda_{node.lineno}_{node.col_offset} = {ast.unparse(node)}"
+    return node, as_written(node, source)
 
 
-def binding_of(name: str, namespace: dict[str, Any]) -> ast.AST:
-    """A copy of the last definition, or assigned expression, that a module binds `name` to."""
-    for statement in reversed(_tree(namespace.get("__file__", ""), namespace).body):
-        if isinstance(statement, ast.ClassDef | ast.FunctionDef) and statement.name == name:
-            return copy.deepcopy(statement)
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            if any(isinstance(target, ast.Name) and target.id == name for target in targets):
-                return copy.deepcopy(statement.value)
-    raise NotEmbeddable(f"the definition of {name} is not to be found")
+def as_written(node: ast.stmt, source: str) -> str:
+    """The lines of a statement, if they say just what `node` does and no comment is private."""
+    text = textwrap.dedent("\n".join(source.split("\n")[_first_line(node) - 1 : node.end_lineno]))
+    is_same = [*map(ast.dump, parsed(text))] == [ast.dump(node)]
+    return text if is_same and public(text) == text else ast.unparse(node)
 
 
-def argument_names(node: Definition) -> set[str]:
-    return {each.arg for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)}
+def is_public(source: str) -> bool:
+    """Whether Python source is free of paths and environment values, however they are spelled."""
+    values = [node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+    return all(public(text) == text for text in (source, '"\n"'.join(["", *texts, ""])))
+
+
+@functools.lru_cache(maxsize=64)
+def parsed(text: str) -> list[ast.stmt]:
+    """Its statements, or none if it is not Python. They are shared, so nobody may change them."""
+    try:
+        return ast.parse(text).body
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _definitions(
+    node: ast.AST, code: CodeType, variables: set[str]
+) -> Iterator[tuple[Definition, set[str]]]:
+    """Each that may have made `code`, with the variables of the scopes around it."""
+    if isinstance(node, Definition) and _may_have_made(node, code):
+        yield node, variables
+    if isinstance(node, Definition | ast.AsyncFunctionDef) or hasattr(node, "generators"):
+        inner = list(ast.walk(node))
+        stored = [n for n in inner if not isinstance(getattr(n, "ctx", None), ast.Load)]
+        fields = ("id", "arg", "name", "asname")
+        variables = variables | {getattr(n, field, "") for n in stored for field in fields}
+    for child in ast.iter_child_nodes(node):
+        yield from _definitions(child, code, variables)
+
+
+def _first_line(node: Any) -> int:
+    return min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
 
 
 def _may_have_made(node: Definition, code: CodeType) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-        return (node.name, first) == (code.co_name, code.co_firstlineno)
-    if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
+    name = getattr(node, "name", "<lambda>")
+    if (name, _first_line(node)) != (code.co_name, code.co_firstlineno):
         return False
+    if isinstance(node, ast.FunctionDef):
+        return True
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
     spans: list[Any] = [p for p in code.co_positions() if p[2] is not None and p[2:] != (0, 0)]
     return all(start <= (a, c) and (b, d) <= end for a, b, c, d in spans)
-
-
-def _tree(filename: str, namespace: dict[str, Any]) -> ast.Module:
-    # linecache also knows the cells of a notebook.
-    return _parsed("".join(linecache.getlines(filename, namespace)))
-
-
-@functools.lru_cache(maxsize=16)
-def _parsed(source: str) -> ast.Module:
-    return ast.parse(source)
