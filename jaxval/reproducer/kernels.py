@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from jaxval.cases.saved import SavedCase
-from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, RUNTIME
 from jaxval.core.privacy import public
 from jaxval.reproducer import copying
@@ -55,7 +54,7 @@ def copied(target: Target, saved: SavedCase) -> KernelSource:
     return KernelSource(
         "The kernel's source is copied below. To try another, give MODULE:FUNCTION.",
         target.device.library,
-        handed(target, saved.call).inputs,
+        target.interface.widened(saved.call.inputs),
         statements,
         copy,
         all(map(is_public, [copy, *statements])),
@@ -81,7 +80,7 @@ def by_name(target: Target, saved: SavedCase) -> KernelSource:
     return KernelSource(
         "The kernel is imported by name: run this where its module is found.",
         target.device.library,
-        handed(target, saved.call).inputs,
+        target.interface.widened(saved.call.inputs),
         statements,
         is_public=all(map(is_public, statements)),
     )
@@ -94,17 +93,6 @@ def recorded(saved: SavedCase) -> KernelSource:
         "numpy",
         saved.call.inputs,
         [f"RECORDED = {value_source(output)}", "def run(*inputs):\n    return RECORDED"],
-    )
-
-
-def handed(target: Target, call: Call) -> Call:
-    """With the indices as wide as the kernel takes them."""
-    wide = target.interface.int64_inputs
-    return call.with_inputs(
-        *(
-            x.astype(np.int64) if i in wide and getattr(x, "dtype", None) == np.int32 else x
-            for i, x in enumerate(call.inputs)
-        )
     )
 
 

@@ -14,7 +14,7 @@ from jaxval.cases.saved import SavedCase
 from jaxval.core.case import IN_PLACE
 from jaxval.core.privacy import public
 from jaxval.reproducer import literals
-from jaxval.reproducer.kernels import KernelSource, handed
+from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.syntax import Unwritable
 from jaxval.targets import configuration
 from jaxval.targets.direct import Target
@@ -36,7 +36,7 @@ def exported(target: Target, saved: SavedCase) -> KernelSource:
 
     from jaxval.targets.compiled import arguments_of, traceable
 
-    program, call = saved.result.case.program, handed(target, saved.call)
+    program, call = saved.result.case.program, saved.call
     arguments = arguments_of(target, program, call)
     leaves, tree = jax.tree.flatten(arguments)
     platform = "cuda" if target.device.platform == "gpu" else target.device.platform

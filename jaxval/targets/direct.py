@@ -30,8 +30,7 @@ class Target:
 
 def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
     """The kernel's output on the host. It gets copies, so `call` stays as it is."""
-    wide = target.interface.int64_inputs
-    inputs = [x.astype(np.int64) if i in wide else x for i, x in enumerate(call.inputs)]
+    inputs = target.interface.widened(call.inputs)
     handed = [to_device(tensor, target.device) for tensor in inputs]
     with np.errstate(all="ignore"):
         returned = target.invoke(call.with_inputs(*handed))

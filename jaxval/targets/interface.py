@@ -42,6 +42,11 @@ class Interface:
     bound: frozenset[str] = frozenset()
     """The attributes that a `functools.partial` has bound, and that stay so."""
 
+    def widened(self, inputs: Iterable[Any]) -> tuple[Any, ...]:
+        """NumPy inputs, with the indices as wide as the kernel takes them."""
+        wide = self.int64_inputs
+        return tuple(x.astype("int64") if i in wide else x for i, x in enumerate(inputs))
+
     def invoke(self, kernel: Kernel, operator: Operator, call: Call, **replaced: Any) -> Any:
         """Calls `kernel` with the attributes that it names, or the `replaced` ones."""
         attrs = {name: value for name, value in call.attrs.items() if name in self.attributes}
