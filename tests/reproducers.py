@@ -10,7 +10,7 @@ from jaxval.runner import investigate
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.targets.naming import load_module
+from jaxval.targets.importing import load_module
 from tests import support
 
 COPIED, IMPORTED = "source is copied below", "imported by name"

@@ -15,12 +15,12 @@ from jaxval.core.call import OutputSpec, Shape
 from jaxval.core.result import CLOSE, FLAT, SHARP, TIGHT, WIDE, Grade
 
 # The widest bounds, as shares of an output's spread or of its value, that earn each mark.
-_SHARP_OF_SPREAD, _FLAT_OF_VALUE = 1 / 4, 1 / 32
+_SHARP_OF_SPREAD, _FLAT_OF_VALUE = 1 / 4, 1 / 8
 _CLOSE_OF_SPREAD, _CLOSE_OF_VALUE = 1, 1 / 4
 _ELEMENTS_REQUIRED = 9 / 10
 _SAMPLE = 1024
 # A bound of a few roundings is as narrow as any can be. float32 may take a few hundred.
-_ROUNDINGS, _LEAST_FLOOR = 8, 2.0**-16
+_ROUNDINGS, _LEAST_FLOOR, _MOST_FLOOR = 8, 2.0**-16, 2.0**-5
 # Less than this share of a value is the reference's own rounding.
 _NOISE = 2.0**-40
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -72,15 +72,13 @@ def graded(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[Grade
     """A grade for each output of one case, under the output's name."""
     finite = [Sample(*(part[np.isfinite(each.value)] for part in each)) for each in samples]
     sizes = [np.abs(each.value).max(initial=0) for each in finite]
-    grades = []
-    for sample, spec, size in zip(finite, specs, sizes):
-        if size < _NOISE * max(sizes):
-            # A gradient may be zero by cancellation. Only the other outputs can give it a scale.
-            is_narrow = _are_most(sample.reach <= _FLAT_OF_VALUE * max(sizes))
-            grades.append(Grade(spec.name, TIGHT if is_narrow else WIDE))
-        else:
-            grades.append(_grade(sample, spec) if sample.value.size else Grade(spec.name, TIGHT))
-    return grades
+    # A gradient may be zero by cancellation. It has no spread for its bound to be held against.
+    return [
+        _grade(sample, spec)
+        if sample.value.size and size >= _NOISE * max(sizes)
+        else Grade(spec.name, TIGHT)
+        for sample, spec, size in zip(finite, specs, sizes)
+    ]
 
 
 def _grade(sample: Sample, spec: OutputSpec) -> Grade:
@@ -89,7 +87,7 @@ def _grade(sample: Sample, spec: OutputSpec) -> Grade:
     rounding = grid.spacing(value) / 2
     is_tight = reach <= rounding
     if isinstance(grid, FloatGrid):
-        floor = min(max(_ROUNDINGS * grid.format.unit, _LEAST_FLOOR), _FLAT_OF_VALUE)
+        floor = min(max(_ROUNDINGS * grid.format.unit, _LEAST_FLOOR), _MOST_FLOOR)
         is_tight |= reach <= floor * size
     distance = np.abs(value - _middle(value))
     # Values that round to one number have no spread, as where an activation saturates.
@@ -109,7 +107,9 @@ def _grade(sample: Sample, spec: OutputSpec) -> Grade:
         is_telling = is_sharp[counted].mean() >= 1 / 2
         return Grade(spec.name, SHARP) if is_telling else Grade(spec.name, TIGHT, allowed)
     is_close = is_tight | (reach <= np.maximum(_CLOSE_OF_SPREAD * spread, _CLOSE_OF_VALUE * size))
-    return Grade(spec.name, CLOSE if _are_most(is_close[counted]) else WIDE)
+    return (
+        Grade(spec.name, CLOSE, allowed) if _are_most(is_close[counted]) else Grade(spec.name, WIDE)
+    )
 
 
 def _are_most(chosen: Array) -> bool:

@@ -93,7 +93,7 @@ def register(operator: Operator) -> Operator:
 def load(module: str) -> None:
     """Imports a module or a file for the operators that it registers."""
     before = set(_registered)
-    import_module("jaxval.targets.naming").load_module(module)
+    import_module("jaxval.targets.importing").load_module(module)
     require(_registered, f"{module} does not call jaxval.register")
     _sources.update((name, module) for name in _registered if name not in before)
 

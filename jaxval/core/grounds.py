@@ -31,12 +31,14 @@ Named = Mapping[str, Iterable[str]]
 _LEAST_SHARE = 1 / 10
 _NARROW = (
     "Narrow the check to what the kernel takes: list its dtypes (--dtype), pin attributes (--pin), "
-    "or take out of its signature those that it declines."
+    "take out of its signature those that it declines, or give check_function sizes, not names."
 )
 _SHORTEN = (
     "A worst-case bound grows with each layer, long sum and half-precision step. Check a smaller "
-    "part or smaller sizes, write the spec in float32, or go a step at a time with jaxval.audit."
+    "part or smaller sizes, give jaxval.Input in place of arrays, keep the spec's steps in "
+    "float32, or go a step at a time with jaxval.audit."
 )
+_TRIVIAL = "An output of nothing but zeros, NaN or saturated values says too little."
 
 
 class Gap(NamedTuple):
@@ -53,26 +55,26 @@ class _Part:
     marks: set[str] = field(default_factory=set)
     ordinary_marks: set[str] = field(default_factory=set)
     constants: tuple[float, float] = (-math.inf, math.inf)
-    """Those that would pass every case in which the output has no spread."""
-    cases_without_spread: int = 0
+    """Those that would pass every case."""
+    cases: int = 0
 
     def add(self, grade: Grade, is_ordinary: bool) -> None:
         self.marks.add(grade.mark)
+        self.cases += 1
         if is_ordinary:
             self.ordinary_marks.add(grade.mark)
         if grade.allowed:
             lows, highs = zip(self.constants, grade.allowed)
             self.constants = max(lows), min(highs)
-            self.cases_without_spread += 1
 
-    @property
-    def is_judged(self) -> bool:
+    def is_judged(self, has_declined: bool) -> bool:
         if SHOWN in self.marks:
             return True
         no_constant_passes = SHARP in self.marks or self.constants[0] > self.constants[1]
-        # An output may be a constant, and a single case cannot show that it is not.
-        unquestioned = {TIGHT, FLAT} if self.cases_without_spread <= 1 else {TIGHT}
-        is_constant = self.ordinary_marks <= unquestioned
+        # An output may be a constant, and a single case cannot show that it is not. But it may
+        # also be one only at the sizes that the kernel has not declined.
+        unquestioned = {TIGHT, FLAT} if self.cases == 1 else {TIGHT}
+        is_constant = self.ordinary_marks <= unquestioned and not has_declined
         return bool(self.ordinary_marks - {WIDE}) and (no_constant_passes or is_constant)
 
 
@@ -90,9 +92,8 @@ class _Evidence:
     def has_ordinary_grade(self) -> bool:
         return any(part.ordinary_marks for part in self.parts.values())
 
-    @property
-    def unjudged(self) -> list[str]:
-        return [name for name, part in self.parts.items() if not part.is_judged]
+    def unjudged(self, has_declined: bool) -> list[str]:
+        return [name for name, part in self.parts.items() if not part.is_judged(has_declined)]
 
 
 class Grounds:
@@ -111,6 +112,7 @@ class Grounds:
             (kind, name): Counter() for kind, names in (named or {}).items() for name in names
         }
         self._evidence: dict[str, _Evidence] = defaultdict(_Evidence)
+        self._declined: set[str] = set()
         self._others: dict[Gap, None] = {}
 
     def add(self, *results: Result) -> Self:
@@ -119,9 +121,11 @@ class Grounds:
             for key in (("op", result.op), ("dtype", result.dtype), ("layout", result.layout)):
                 if key in self._named:
                     self._named[key][result.status] += 1
+            subject = "" if self._pooled else f"{result.op} ({result.dtype})"
             if result.status in (PASS, INCONCLUSIVE):
-                subject = "" if self._pooled else f"{result.op} ({result.dtype})"
                 self._evidence[subject].add(result)
+            elif result.status == UNSUPPORTED:
+                self._declined.add(subject)
         return self
 
     def ask_for(self, kind: str, name: str) -> None:
@@ -162,15 +166,16 @@ class Grounds:
 
     def _wide_bounds(self) -> Iterator[Gap]:
         doubted = {
-            subject: evidence.unjudged
+            subject: parts
             for subject, evidence in self._evidence.items()
-            if evidence.has_ordinary_grade and evidence.unjudged
+            if evidence.has_ordinary_grade
+            and (parts := evidence.unjudged(subject in self._declined))
         }
         for subject, parts in doubted.items():
             prefix = f"{subject}: " * (len(self._evidence) > 1)
-            yield Gap(f"{prefix}the bound is too wide to judge {listing(parts)}", _SHORTEN)
+            yield Gap(f"{prefix}the bound is too wide to judge {listing(parts, 3)}", _SHORTEN)
         if not doubted and not any(each.has_ordinary_grade for each in self._evidence.values()):
-            yield Gap("nothing passed on ordinary inputs")
+            yield Gap("nothing passed on ordinary inputs", "" if self._declined else _TRIVIAL)
 
     def _shortfalls(self) -> Iterator[Gap]:
         short = {

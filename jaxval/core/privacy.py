@@ -6,24 +6,36 @@ from pathlib import Path, PurePosixPath
 
 # A shorter value, such as `1` or `bfloat16`, is no secret and may stand in a text by chance.
 _SHORTEST_SECRET = 9
+_NAME_OF_A_SECRET, _SHORTEST_NAMED_SECRET = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL"), 5
 _PATH = re.compile(
-    r"""(?<=["'])/[^"'\n/]+/[^"'\n]*(?=["'])"""  # within quotes, a path may hold spaces
-    r"""|(?:(?<=file://)|(?<![\w.)\]/<*?~}]))/[\w.~@+-]+(?:/[\w.~@+-]+)+"""
+    r"""(?<=["'])(/[^"'\n/]+/[^"'\n]*)(?=["'])"""  # within quotes, a path may hold spaces
+    # Otherwise it starts a word, or follows a compiler's flag such as -I.
+    r"""|(?:(?<=file://)|(?<![\w.)\]/<*?~}]))(?:-[A-Za-z]+)?(/[\w.~@+-]+(?:/[\w.~@+-]+)+)"""
 )
 _LIBRARY_FOLDER = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+)/")
 
 
 def public(text: str) -> str:
     """`text` with `$NAME` for each value of the environment, and with no absolute path."""
-    values = {value: name for name, value in os.environ.items() if len(value) >= _SHORTEST_SECRET}
-    secrets = sorted((v for v in values if v in text and not _is_place(v)), key=len, reverse=True)
-    for secret in secrets:
-        text = text.replace(secret, f"${values[secret]}")
+    secrets = {
+        spelling: name
+        for name, value in os.environ.items()
+        if len(value)
+        >= (_SHORTEST_NAMED_SECRET if _NAME_OF_A_SECRET.search(name) else _SHORTEST_SECRET)
+        for spelling in (value, repr(value)[1:-1])
+        if spelling in text and not _is_place(value)
+    }
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, f"${secrets[secret]}")
     return without_paths(text)
 
 
 def without_paths(text: str) -> str:
-    return _PATH.sub(lambda found: short_path(found[0]), text)
+    def shortened(found: re.Match[str]) -> str:
+        path = found[1] or found[2]
+        return found[0].removesuffix(path) + short_path(path)
+
+    return _PATH.sub(shortened, text)
 
 
 def short_path(path: str | os.PathLike[str]) -> str:

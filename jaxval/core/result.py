@@ -21,7 +21,7 @@ class Grade(NamedTuple):
     part: str
     mark: str
     allowed: tuple[float, float] | None = None
-    """For an output with no spread, such as a loss: the constants that would pass."""
+    """Unless it is sharp or wide, the constants that would pass. The ends cross if none would."""
 
 
 class Picture(NamedTuple):

@@ -87,11 +87,15 @@ class Audit:
 
     def __str__(self) -> str:
         lines = [f"not judged: {what}" for what in self.skipped]
-        lines += [] if self.failures else told(self.grounds.gaps)
+        lines += [] if self.failures else told(map(_for_an_audit, self.grounds.gaps[:1]))
         if self.inconclusive:
             steps = listing(f"{name} ({count})" for name, count in self.inconclusive.most_common())
             lines.append(f"left out: steps that gave only zeros or nothing finite: {steps}")
         return "\n\n".join([*map(str, self.failures), "\n".join([*lines, repr(self)])])
+
+
+def _for_an_audit(gap: Gap) -> Gap:
+    return gap if gap.advice == _SPLIT else gap._replace(advice=_OTHER_INPUTS)
 
 
 def audit(
@@ -144,7 +148,7 @@ class _Auditor:
             np.asarray(y) for y in outputs if jnp.issubdtype(y.dtype, jnp.floating) and y.size
         ]
         if floats and all(np.isnan(y).all() for y in floats):
-            self.audit.grounds.lack(Gap("the function returns nothing but NaN", _OTHER_INPUTS))
+            self.audit.grounds.lack(Gap("the function returns nothing but NaN"))
 
     def _apply(self, step: Step, operands: list[Any]) -> list[Any]:
         if step.name == "cond":

@@ -1,6 +1,6 @@
 """`check_function`"""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -83,7 +83,18 @@ def check_function(
         "workers": workers,
     }
     settings = settings_from_keywords([traced.record()], _adapted(kernel, traced), keywords)
-    return run_to_report(replace(settings, address=kernel_address(kernel)), isolate)
+    omitted = tuple(_left_out(leaves, traced))
+    return run_to_report(
+        replace(settings, address=kernel_address(kernel), left_out=omitted), isolate
+    )
+
+
+def _left_out(leaves: list[Any], spec: Spec) -> Iterator[str]:
+    pairs = zip(leaves, spec.inputs)
+    if any(str(x.dtype).endswith("float64") and y.dtype != np.float64 for x, y in pairs):
+        yield "float64, as such arrays are narrowed to float32 unless jax_enable_x64 is on"
+    if spec.untraced:
+        yield f"{len(spec.untraced)} sizes that the spec refuses, such as {spec.untraced[0]}"
 
 
 def _adapted(kernel: Kernel, spec: Spec) -> Kernel:

@@ -58,6 +58,8 @@ class Spec:
     """Those that the user gave as int64, and that the spec takes as int32."""
     names: Sequence[str] = ()
     """Of the inputs, if not as `function` has them."""
+    untraced: list[str] = field(default_factory=list)
+    """The sizes that `sketches` has had to leave out."""
     _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Program] = field(default_factory=dict)
     _last: tuple[Any, Model, tuple[Enclosure, ...]] | None = None
@@ -154,6 +156,7 @@ class Spec:
                 traced.append(shapes)
             except UsageError as refusal:
                 refusals.append(refusal)
+                self.untraced.append(self.describe_sizes(shapes))
         if not traced:
             raise refusals[0]
         return [Sketch(each, fills=self._plans(each), exhaustive=True) for each in traced]

@@ -13,6 +13,7 @@ from jaxval.core.result import Mismatch, Result
 _EXAMPLES = 10
 _DTYPES = (*FLOATS, *QUANTIZED, "int32")
 _AT_SPECIAL_VALUES = "at NaN, infinity or the sign of zero"
+_ZEROS, _FLIPPED = "as zeros", "with the wrong sign"
 
 
 def dtype_order(dtype: str) -> tuple[int, str]:
@@ -36,6 +37,12 @@ class Fault(NamedTuple):
         on_codes = result.mismatch is not None and result.dtype in QUANTIZED
         return cls(result.op, result.reason, "", result.symptom, on_codes)
 
+    @classmethod
+    def roughly(cls, result: Result) -> "Fault":
+        """Without what may show in one program and not in the next: a cause, zeros, a sign."""
+        symptom = result.symptom.removesuffix(_ZEROS).removesuffix(_FLIPPED).rstrip()
+        return cls.of(replace(result, cause="", symptom=symptom))
+
 
 def agreed_causes(results: list[Result]) -> list[Result]:
     """The results of one program, less any cause that fits too few of its wrong outputs.
@@ -48,19 +55,24 @@ def agreed_causes(results: list[Result]) -> list[Result]:
 
 
 def with_symptoms(results: list[Result]) -> list[Result]:
-    """The results of one program. If only special values are wrong, that is a fault of its own."""
-    if not all(_is_special(result.mismatch) for result in results if result.mismatch):
+    """The results of one program. If all go wrong in one telling way, that is its own fault."""
+    manners = {_manner(result.mismatch) for result in results if result.mismatch}
+    # A fault that shows on finite values shows on special ones too.
+    (manner, *others) = manners - {_AT_SPECIAL_VALUES} or manners or {""}
+    if others or not manner:
         return results
     return [
-        replace(r, symptom=f"{r.symptom} {_AT_SPECIAL_VALUES}".lstrip()) if r.mismatch else r
-        for r in results
+        replace(r, symptom=f"{r.symptom} {manner}".lstrip()) if r.mismatch else r for r in results
     ]
 
 
-def _is_special(mismatch: Mismatch) -> bool:
-    return mismatch.actual == mismatch.expected or not math.isfinite(
-        mismatch.actual - mismatch.expected
-    )
+def _manner(mismatch: Mismatch) -> str:
+    actual, expected = mismatch.actual, mismatch.expected
+    if actual == expected or not math.isfinite(actual - expected):
+        return _AT_SPECIAL_VALUES
+    if abs(actual + expected) <= mismatch.bound and actual:
+        return _FLIPPED
+    return "" if actual else _ZEROS
 
 
 @dataclass(frozen=True)

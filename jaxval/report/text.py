@@ -61,7 +61,7 @@ def table(summary: Summary) -> str:
     rows = [["operator" + "s" * (len(ops) > 1), "dtype", *shown]]
     for dtype in sorted(counts, key=dtype_order):
         having = [op for op in ops if (op, dtype) in summary.cells]
-        label = having[0] if len(having) == 1 else str(len(having))
+        label = ops[0] if len(ops) == 1 else str(len(having))
         rows.append([label, dtype, *(str(counts[dtype][status]) for status in shown)])
     return _aligned(rows, 2)
 

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from jaxval.reproducer import slicing, syntax
 from jaxval.reproducer.syntax import Namespace, Unwritable
-from jaxval.targets.naming import is_installed
+from jaxval.targets.importing import is_installed
 
 STAND_INS = ("QArray", "QuantInfo")
 Import = ast.Import | ast.ImportFrom

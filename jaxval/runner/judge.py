@@ -38,7 +38,7 @@ from jaxval.report.groups import agreed_causes, with_symptoms
 from jaxval.report.location import describe_location
 from jaxval.report.picture import picture_of
 from jaxval.runner.examine import Arrays, Finding, as_tuple, examine
-from jaxval.targets.naming import is_installed
+from jaxval.targets.importing import is_installed
 
 WRONG_VALUES = "wrong values"
 FLUSHED = "subnormals are flushed to zero, which subnormals='any' accepts"

@@ -9,14 +9,18 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxval.cases.meanings import meaning
+from jaxval.core.dtypes import STORAGE
 from jaxval.core.encoding import check_format
 from jaxval.core.errors import UsageError, require
+from jaxval.core.privacy import public
 from jaxval.core.result import KNOWN, Result
 
 FORMAT = 1
 _LARGEST_FILE = 2**20
 _VERSION_LINE = re.compile(r"#\s*format:?\s*(\d{1,9})", re.IGNORECASE)
 _PATTERN = re.compile(r"[^\s\"'`;|\\]+")
+_NARROW_THEN_WIDE = re.compile(r"\S+ (\S+)(?:\t|  )")
 
 KnownSource = str | PathLike[str] | Mapping[str, str] | None
 
@@ -70,6 +74,11 @@ def require_no_stray_space(entries: Iterable[KnownFailure], ids: Iterable[str]) 
         raise UsageError(f"known failures: {_stray_space(*joined[found[0]])}")
 
 
+def _is_part_of_an_id(word: str) -> bool:
+    is_fill = any(meaning(word.lower(), dtype) for dtype in STORAGE)
+    return is_fill or word.lower() in STORAGE or bool(re.fullmatch(r"\d+([x_]\d+)+", word))
+
+
 def _stray_space(pattern: str, reason: str) -> str:
     return (
         f"{pattern[:80]!r} is followed by {reason.split()[0][:80]!r}, which reads as more of the "
@@ -93,7 +102,10 @@ def load_known(source: KnownSource) -> tuple[KnownFailure, ...]:
             check_format(int(version[1]), FORMAT, source)
         if line and not line.startswith("#"):
             pattern, *rest = line.split(maxsplit=1)
-            entries.append(_entry(pattern, "".join(rest), f"{source}, line {number}"))
+            place = f"{source}, line {number}"
+            if (words := _NARROW_THEN_WIDE.match(line)) and _is_part_of_an_id(words[1]):
+                raise UsageError(f"{place}: {_stray_space(pattern, words[1])}")
+            entries.append(_entry(pattern, "".join(rest), place))
     return tuple(dict.fromkeys(entries))
 
 
@@ -117,4 +129,4 @@ def _entry(pattern: str, reason: str, place: str) -> KnownFailure:
     )
     require(reason, f"{place}: {pattern[:80]} needs a reason after it")
     require(not re.match(r"\**[/,=]", reason), f"{place}: {_stray_space(pattern, reason)}")
-    return KnownFailure(pattern, reason)
+    return KnownFailure(pattern, public(reason))

@@ -17,7 +17,7 @@ _UNTOLD = (*QUANTIZATION, "mixed_precision")
 
 def left_out(settings: Settings, interfaces: Mapping[str, Interface]) -> list[str]:
     """A line for each omission. With several operators, each line starts with its own."""
-    operators, lines = settings.operators(), []
+    operators, lines = settings.operators(), list(settings.left_out)
     for name, interface in interfaces.items():
         lacking = load_runtime(settings.target).held(name) if settings.target else {}
         pinned = {*settings.pins, *["layout"] * bool(settings.layouts)}

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,7 @@ from jaxval.core.privacy import public
 from jaxval.runner import worker
 from jaxval.runner.machine import worker_memory_limit
 from jaxval.runner.settings import Settings
+from jaxval.targets import module_state
 
 POLL_SECONDS = 0.2
 CRASH, TIMEOUT, OUT_OF_MEMORY = DEATHS = ("crash", "timeout", "out of memory")
@@ -138,6 +140,8 @@ class Worker:
 
 
 def pickled_settings(settings: Settings) -> bytes:
+    if settings.module_state is None:
+        settings = replace(settings, module_state=module_state.read_by(settings.kernel))
     try:
         return cloudpickle.dumps(settings)
     except Exception as error:

@@ -17,10 +17,12 @@ from jaxval.runner.known import KnownFailure, load_known
 from jaxval.targets import configuration
 from jaxval.targets.configuration import Configuration
 from jaxval.targets.libraries import LIBRARIES
+from jaxval.targets.module_state import State
 from jaxval.targets.naming import Kernel, kernel_address, kernel_name
 from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 
 DEFAULT_TIMEOUT = 60.0
+_NOT_RECORDED = ("address", "loaded", "switches", "module_state", "left_out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,10 @@ class Settings:
     """What `--kernel` takes to get this very kernel. A worker's copy could no longer tell."""
     named_ops: tuple[str, ...] | None = None
     """Those of `ops` that the user named. It is worked out once, before `ops` is filled in."""
+    module_state: State | None = None
+    """The plain globals that the kernel reads, as the caller has them."""
+    left_out: tuple[str, ...] = ()
+    """What the caller knows that no case will try."""
     loaded: tuple[str, ...] = ()
     """The modules that `--load` named."""
     switches: Configuration = field(default_factory=configuration.current)
@@ -130,9 +136,7 @@ class Settings:
             "pins": dict(self.pins),
             "model": asdict(self.model),
         }
-        recorded = {
-            n: v for n, v in vars(self).items() if n not in ("address", "loaded", "switches")
-        }
+        recorded = {n: v for n, v in vars(self).items() if n not in _NOT_RECORDED}
         return to_json(recorded | described)
 
     def _selected(self) -> list[Operator]:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from jaxval.targets.naming import file_of, is_installed, load_module
+from jaxval.targets.importing import file_of, is_installed, load_module
 
 # A run records the versions of these, and they are large.
 _RECORDED = {"jax", "jaxlib", "jaxval", "numpy", "torch", "triton", "__main__", "__mp_main__"}
+_IMPORTER = re.compile(r"(import_module|__import__|spec_from_file_location|run_path)$")
 
 
 def source_digest(modules: Iterable[str]) -> str:
@@ -49,6 +51,11 @@ def _imported_by(file: Path) -> Iterator[Path]:
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     yield from _files_along(alias.name, None)
+            elif isinstance(node, ast.Call) and _IMPORTER.search(ast.unparse(node.func)):
+                # The name may be worked out as it runs.
+                yield from file.parent.glob("*.py")
+                for name in (n.value for n in node.args if isinstance(n, ast.Constant)):
+                    yield from _files_along(str(name), None)
             elif isinstance(node, ast.ImportFrom):
                 folder = str(file.parents[node.level - 1]) if node.level else None
                 for alias in node.names:

@@ -59,13 +59,14 @@ def open_session(switches: "Configuration", pickled_settings: bytes) -> tuple[An
     import cloudpickle
 
     from jaxval.runner.session import Session
-    from jaxval.targets import configuration
+    from jaxval.targets import configuration, module_state
 
     # Unpickling imports the kernel's module. It may read the switches, and it may set some that the
     # caller has changed again since.
     configuration.adopt(switches)
     settings = cloudpickle.loads(pickled_settings)
     configuration.adopt(switches)
+    module_state.restore(settings.module_state or {})
     _session = Session(settings)
     _held.enter_context(_session.surroundings())
     return _session.interfaces, _session.environment | _source_digest(settings)

@@ -124,6 +124,7 @@ _IN_ORDER: tuple[_JaxOption | _TorchAttribute | _TorchFunctions, ...] = (
     *(_JaxOption(*entry) for entry in _JAX_DEFAULTS.items()),
     _TorchFunctions("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
     *(_TorchAttribute(*entry) for entry in _TORCH_DEFAULTS.items()),
+    _TorchFunctions("is_grad_enabled", "set_grad_enabled", True),
     _TorchFunctions("get_default_dtype", "set_default_dtype", "torch.float32"),
     _TorchFunctions("are_deterministic_algorithms_enabled", "use_deterministic_algorithms", False),
     *(

@@ -24,8 +24,13 @@ class Target:
     device: Device
 
     def invoke(self, call: Call, **replaced: Any) -> Any:
-        with compiling_every_shape():
-            return self.interface.invoke(self.kernel, self.operator, call, **replaced)
+        pytest = sys.modules.get("pytest")
+        ways_out = (pytest.skip.Exception, pytest.xfail.Exception) if pytest else ()
+        try:
+            with compiling_every_shape():
+                return self.interface.invoke(self.kernel, self.operator, call, **replaced)
+        except ways_out as error:  # it would end the test green, whatever had failed before
+            raise RuntimeError("a kernel cannot skip its test: skip it outside") from error
 
 
 def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:

@@ -22,7 +22,14 @@ def library_used_by(kernel: Any, given: str | None = None) -> str:
 
     A kernel that was `given` arrays of PyTorch gets those, unless its code is JAX's alone.
     """
-    found: set[str] = set()
+    found = {library for _, library in reached_from(kernel)}
+    if given == "torch" and ("torch" in found or "jax" not in found):
+        return given
+    return next((name for name in ("jax", "torch", "numpy") if name in found), "jax")
+
+
+def reached_from(kernel: Any) -> Iterator[tuple[Any, str | None]]:
+    """The objects that the kernel's code mentions, each with the array library that it is from."""
     pending = [kernel]
     seen: dict[int, Any] = {}  # holds each object, so that no id is reused
     while pending and len(seen) < _MOST_OBJECTS:
@@ -33,16 +40,18 @@ def library_used_by(kernel: Any, given: str | None = None) -> str:
         module = _module_name(item)
         package = module.partition(".")[0]
         library = _PACKAGES.get(package) or _OWN_MODULES.get(".".join(module.split(".")[:2]))
+        yield item, library
         if library:
-            found.add(library)
-        elif isinstance(item, functools.partial) or package not in (
-            *sys.stdlib_module_names,
-            "jaxval",
-        ):
+            # A wrapper, such as `jax.jit` makes, holds the user's own function.
+            pending += (
+                [vars(item)["__wrapped__"]]
+                if "__wrapped__" in getattr(item, "__dict__", ())
+                else []
+            )
+        elif package == "jaxval":
+            pending += getattr(item, "__dict__", {}).values() if hasattr(item, "convention") else ()
+        elif isinstance(item, functools.partial) or package not in sys.stdlib_module_names:
             pending += _mentioned_by(item)
-    if given == "torch" and ("torch" in found or "jax" not in found):
-        return given
-    return next((name for name in ("jax", "torch", "numpy") if name in found), "jax")
 
 
 def _module_name(item: Any) -> str:
@@ -60,7 +69,7 @@ def _mentioned_by(item: Any) -> Iterator[Any]:
     elif isinstance(item, MethodType):
         yield from (item.__func__, item.__self__)
     elif isinstance(item, FunctionType):
-        uses = set(_names_in(item.__code__))
+        uses = set(names_in(item.__code__))
         names = {name for _, name in uses}
         # `torch.softmax` is no use of a global that happens to be called `softmax`.
         loaded = (name for operation, name in uses if operation in ("LOAD_GLOBAL", "LOAD_NAME"))
@@ -86,9 +95,9 @@ def _members(module: ModuleType) -> Any:
     return () if module.__name__.partition(".")[0] in _PACKAGES else vars(module)
 
 
-def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
+def names_in(code: CodeType) -> Iterator[tuple[str, str]]:
     """Each name that the code uses, after the operation that uses it."""
     yield from ((i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

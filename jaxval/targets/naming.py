@@ -3,19 +3,14 @@
 import ast
 import contextlib
 import functools
-import importlib.util
-import os
 import sys
-import sysconfig
-import traceback
-import zlib
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxval.core.errors import UsageError, require, unknown
+from jaxval.core.errors import UsageError, unknown
+from jaxval.targets.importing import file_of, import_route, is_installed, load_module
 
 Kernel = Callable[..., Any]
 
@@ -44,90 +39,6 @@ def split_name(name: str) -> tuple[str, str, dict[str, Any]]:
             if all(map(str.isidentifier, (path := ast.unparse(node)).split("."))):
                 return name[:at], path, keywords
     raise UsageError(f"kernel must be given as MODULE:FUNCTION, got {name!r}")
-
-
-def load_module(source: str) -> Any:
-    """A module by name, the working directory included, or by the path of its file."""
-    is_file = source.endswith(".py")
-    require(not is_file or Path(source).is_file(), f"there is no file {source}")
-    try:
-        return _from_file(Path(source).resolve()) if is_file else _by_name(source)
-    except UsageError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if "importlib" not in f.filename and f.filename != __file__
-        ]
-        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        raise UsageError(
-            f"cannot import {source}: {type(error).__name__}: {error}{place}"
-        ) from error
-
-
-def _by_name(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    module, local = import_module(name), Path(*name.split(".")).with_suffix(".py")
-    require(
-        not local.is_file() or file_of(module) == local.resolve(),
-        f"{name} is the name of another module too: write {local} for yours",
-    )
-    return module
-
-
-def _from_file(path: Path) -> ModuleType:
-    """Under its usual name if that leads to this file, so that it is not run twice."""
-    root, name = _import_route(path)
-    if str(root) in sys.path:
-        sys.path.remove(str(root))
-    sys.path.insert(0, str(root))  # for the modules that lie beside it
-    top, dot, rest = name.partition(".")
-    start = root / top / "__init__.py" if dot or path.name == "__init__.py" else path
-    if _found_at(top) != start:
-        top = f"{top if top.isidentifier() else 'kernel'}_{zlib.crc32(bytes(start)):08x}"
-        if top not in sys.modules:
-            _execute(top, start)
-    return import_module(top + dot + rest)
-
-
-def _found_at(name: str) -> Path | None:
-    if name in sys.modules:
-        return file_of(sys.modules[name])
-    importlib.invalidate_caches()
-    spec = importlib.util.find_spec(name) if name.isidentifier() else None
-    return Path(spec.origin).resolve() if spec and spec.has_location and spec.origin else None
-
-
-def _execute(name: str, path: Path) -> None:
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(sys.modules[name])
-    except BaseException:
-        del sys.modules[name]
-        raise
-
-
-def _import_route(path: Path) -> tuple[Path, str]:
-    """The folder from which a file is imported, and its dotted name there."""
-    root, parts = path.parent, [path.stem.replace(".", "-")] * (path.name != "__init__.py")
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name.replace(".", "-"), *parts]
-    return root, ".".join(parts)
-
-
-def file_of(module: Any) -> Path | None:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return Path(file).resolve() if isinstance(file, str) else None
-
-
-def is_installed(path: Path) -> bool:
-    """Whether a file belongs to Python or to an installed package, and not to the user."""
-    in_packages = {"site-packages", "dist-packages"} & {*path.parts}
-    return bool(in_packages) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
 
 def kernel_name(kernel: Kernel | str) -> str:
@@ -175,20 +86,22 @@ def _source(module: ModuleType) -> str | None:
         return None
     if file is None or is_installed(file) or module.__name__.partition(".")[0] == "jaxval":
         return module.__name__
-    if _import_route(file) == (Path.cwd(), module.__name__):
+    if import_route(file) == (Path.cwd(), module.__name__):
         return module.__name__
     return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
 def _bound_text(partial: functools.partial[Any]) -> str:
     """The keywords as `split_name` reads them, or nothing if they are not all literals."""
-    if partial.args or not all(map(_is_literal, partial.keywords.values())):
+    if partial.args or not all(map(is_literal, partial.keywords.values())):
         return ""
     return f"({', '.join(f'{name}={value!r}' for name, value in partial.keywords.items())})"
 
 
-def _is_literal(value: Any) -> bool:
+def is_literal(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(is_literal, value.items()))
     if type(value) in (tuple, list):
-        return all(map(_is_literal, value))
+        return all(map(is_literal, value))
     is_finite = type(value) is float and value - value == 0
     return is_finite or value is None or type(value) in (bool, int, str)

@@ -162,8 +162,7 @@ class Feed:
     def describe(self, group: Group) -> str:
         """The first test that a fault fails tells it in full, and the others refer to that one."""
         leader = group.leader
-        # A cause that is found in one program may go unfound in the next.
-        plain = Fault.of(replace(leader, cause=""))
+        plain = Fault.roughly(leader)
         first = self._claim(repr(plain), leader.id)
         if leader.cause and self._claim(repr((plain, "cause")), leader.cause) != leader.cause:
             first = self._claim(repr(group.key), leader.id)

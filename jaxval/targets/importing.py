@@ -1,0 +1,136 @@
+"""Imports the user's modules, by name or by file. A file is always that very file, as it is now."""
+
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+import zlib
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxval.core.errors import UsageError, require
+
+_versions: dict[Path, tuple[int, int]] = {}
+"""The time and size of each of the user's files when a kernel was last loaded from beside it."""
+
+
+def load_module(source: str) -> Any:
+    """A module by name, the working directory included, or by the path of its file."""
+    is_file = source.endswith(".py")
+    require(not is_file or Path(source).is_file(), f"there is no file {source}")
+    try:
+        return _from_file(Path(source).resolve()) if is_file else _by_name(source)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [
+            f
+            for f in traceback.extract_tb(error.__traceback__)
+            if "importlib" not in f.filename and f.filename != __file__
+        ]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise UsageError(
+            f"cannot import {source}: {type(error).__name__}: {error}{place}"
+        ) from error
+
+
+def _by_name(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    module, local = import_module(name), Path(*name.split(".")).with_suffix(".py")
+    require(
+        not local.is_file() or file_of(module) == local.resolve(),
+        f"{name} is the name of another module too: write {local} for yours",
+    )
+    return module
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Under its usual name if that leads to this file, so that it is not run twice."""
+    root, name = import_route(path)
+    _forget_outdated(root)
+    if str(root) in sys.path:
+        sys.path.remove(str(root))
+    sys.path.insert(0, str(root))  # for the modules that lie beside it
+    top, dot, rest = name.partition(".")
+    start = root / top / "__init__.py" if dot or path.name == "__init__.py" else path
+    if _found_at(top) != start:
+        top = f"{top if top.isidentifier() else 'kernel'}_{zlib.crc32(bytes(start)):08x}"
+        if top not in sys.modules:
+            _execute(top, start)
+    module = import_module(top + dot + rest)
+    _versions.update((file, _version(file)) for file in _loaded_from(root).values())
+    return module
+
+
+def _forget_outdated(root: Path) -> None:
+    """Drops the modules of a folder if one has been edited, and any that stand in for its files."""
+    own = _loaded_from(root)
+    edited = [f for f in own.values() if _versions.get(f, _version(f)) != _version(f)]
+    for file in edited:
+        # Bytecode tells an edit only by the second and the size.
+        Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)
+    outdated = list(own) if edited else []
+    for name, file in _loaded_from(Path(root.anchor)).items():
+        top = root / name.partition(".")[0]
+        has_twin = top.with_suffix(".py").is_file() or (top / "__init__.py").is_file()
+        outdated += [name] * (has_twin and not file.is_relative_to(root))
+    for name in outdated:
+        del sys.modules[name]
+
+
+def _loaded_from(folder: Path) -> dict[str, Path]:
+    """The user's modules that lie in a folder, by name."""
+    loaded = {
+        name: file
+        for name, module in [*sys.modules.items()]
+        if name.partition(".")[0] not in ("__main__", "jaxval", *sys.builtin_module_names)
+        and "-packages" not in str(getattr(module, "__dict__", {}).get("__file__"))
+        and (file := file_of(module))
+    }
+    return {n: f for n, f in loaded.items() if f.is_relative_to(folder) and not is_installed(f)}
+
+
+def _version(file: Path) -> tuple[int, int]:
+    return (file.stat().st_mtime_ns, file.stat().st_size) if file.exists() else (0, 0)
+
+
+def _found_at(name: str) -> Path | None:
+    if name in sys.modules:
+        return file_of(sys.modules[name])
+    importlib.invalidate_caches()
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    return Path(spec.origin).resolve() if spec and spec.has_location and spec.origin else None
+
+
+def _execute(name: str, path: Path) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+def import_route(path: Path) -> tuple[Path, str]:
+    """The folder from which a file is imported, and its dotted name there."""
+    root, parts = path.parent, [path.stem.replace(".", "-")] * (path.name != "__init__.py")
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name.replace(".", "-"), *parts]
+    return root, ".".join(parts)
+
+
+def file_of(module: Any) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return Path(file).resolve() if isinstance(file, str) else None
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a file belongs to Python or to an installed package, and not to the user."""
+    in_packages = {"site-packages", "dist-packages"} & {*path.parts}
+    return bool(in_packages) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
