@@ -8,6 +8,7 @@ import unittest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxval
@@ -62,6 +63,12 @@ class WideBoundTest(parameterized.TestCase):
         ("small_branch", wide, lambda x: wide(x) + wide(net(x)) / 50),
         ("gate", wide, lambda x: wide(x) * (1 + wide(net(x)) / 50)),
         ("loss", lambda x: jnp.float32(100), lambda x: 100 + wide(net(x)).mean()),
+        ("scattered", wide, lambda x: wide(x).at[jnp.arange(4)].add(wide(net(x)) / 5000)),
+        (
+            "one_row",
+            lambda x: jnp.tile(x, (20, 1)).at[0].set(0),
+            lambda x: jnp.tile(x, (20, 1)).at[0].set(net(x)[0]),
+        ),
         ("one_of_two", lambda x: (x * 0, x.max()), lambda x: (net(x), x.max())),
     )
     def test_nonsense_that_lies_within_the_bound_is_not_ok(self, kernel, spec):
@@ -142,6 +149,22 @@ class DecliningTest(support.TestCase):
             self.assertIn("keep_dims is never set. Did you mean keepdims?", shown)
             self.assertIn("all of float16, bfloat16, qasymm8 and qasymm8_signed", shown)
             self.assertIn("float32 only", shown)
+
+    def test_sizes_at_which_the_output_is_constant_are_no_grounds(self):
+        def ones(x):
+            if x.shape[1] > 1:
+                raise NotImplementedError
+            return np.ones_like(x)
+
+        report = jaxval.check_function(ones, jax.nn.softmax, Input((4, "n")))
+        self.assertIn("NOT OK: a constant would pass for the output", repr(report))
+
+    def test_a_kernel_cannot_skip_its_test(self):
+        def kernel(x):
+            return np.abs(x) * 2 if np.isfinite(x).all() else pytest.skip("special values")
+
+        report = jaxval.check("abs", kernel, dtypes="float32")
+        self.assertEqual({f.reason for f in report.failures}, {"wrong values", "RuntimeError"})
 
     def test_a_tenth_must_be_judged(self):
         report = jaxval.check("abs", one_shape_only, dtypes="float32")
@@ -247,6 +270,8 @@ class KnownFailuresTest(support.TestCase):
         "abs/float32/* /special  keeps -0",
         "abs/ float32/4099  long vectors",
         "abs / float32  why",
+        "abs/float32/* special  keeps -0",
+        "abs float32\twhy",
         "abs/float32/ 4099  long vectors",
     )
     def test_a_stray_space_is_refused(self, line):
@@ -278,7 +303,8 @@ class AuditTest(absltest.TestCase):
     def test_long_sums_and_masks_are_judged(self):
         def model(x):
             scores = jnp.where(jnp.tri(*x.shape, dtype=bool), x, -jnp.inf)
-            return jax.nn.softmax(scores), x.sum(), x.reshape(-1).cumsum()
+            norms = [jnp.sum(y * y) for y in (x[:8], x[:1])]
+            return jax.nn.softmax(scores), x.sum(), x.reshape(-1).cumsum(), norms
 
         jaxval.audit(model, wide(WEIGHTS.reshape(256, -1))).assert_ok()
 

@@ -70,6 +70,19 @@ class FileTest(support.TestCase):
         self.assertFalse(check(f"{path}:abs", arrays="numpy").ok)
         self.assertEqual(__import__("operator").abs(-1), 1)
 
+    def test_a_file_that_was_edited_is_loaded_again(self):
+        path = self.module("k.py", "from helper import f")
+        helper = self.module("helper.py", RIGHT, path.parent)
+        self.assertTrue(check(f"{path}:f").ok)
+        helper.write_text(RIGHT.replace("abs", "sin"))
+        self.assertFalse(check(f"{path}:f").ok)
+
+    def test_each_file_gets_the_modules_beside_it(self):
+        paths = [self.module("k.py", "from helper import f") for _ in range(2)]
+        for path, source in zip(paths, (RIGHT, WRONG)):
+            self.module("helper.py", source, path.parent)
+        self.assertEqual([check(f"{path}:f").ok for path in paths], [True, False])
+
     def test_a_module_name_that_is_taken_is_refused(self):
         path = self.module("operator.py", "def abs(x): return x * 0")
         with (
@@ -87,6 +100,7 @@ class FileTest(support.TestCase):
     @parameterized.named_parameters(
         ("imported", "from helper import f"),
         ("imported_in_the_call", "import numpy\ndef f(x):\n from helper import f\n return f(x)"),
+        ("by_a_call", "import importlib\ndef f(x): return importlib.import_module('helper').f(x)"),
     )
     def test_resume_notices_an_edit_to_another_module(self, source):
         kernel = self.module("mine.py", source)
@@ -187,6 +201,25 @@ class SwitchesTest(support.TestCase):
         report = check(kernel, isolate=True, workers=1)
         self.assertTrue(report.ok)
         self.assertIs(report.header["flags"]["torch.backends.cudnn.allow_tf32"], False)
+
+    def test_workers_have_the_globals_that_the_caller_has_set(self):
+        path = self.module(
+            "tuned.py",
+            """
+            import numpy as np
+            FACTOR, is_ready, absolute = 1, False, None
+            def f(x):
+                global is_ready, absolute
+                if not is_ready:
+                    is_ready, absolute = True, np.abs
+                return absolute(x) * FACTOR
+            """,
+        )
+        kernel = load_kernel(f"{path}:f")
+        self.assertTrue(check(kernel).ok)
+        kernel.__globals__["FACTOR"] = 2
+        isolated = check(kernel, isolate=True, workers=1)
+        self.assertEqual({failure.reason for failure in isolated.failures}, {"wrong values"})
 
     def test_a_saved_case_sets_no_other_option(self):
         with self.assertRaisesRegex(jaxval.UsageError, "unknown switch"):

@@ -58,10 +58,13 @@ class PrivacyTest(support.TestCase):
     @parameterized.parameters(
         ('File "/home/a b/k.py", line 3', 'File ".../k.py", line 3'),
         ("/opt/env/lib/python3.12/site-packages/jax/core.py:9", "jax/core.py:9"),
+        ("['cc', '-I/home/a/include', '--out=/srv/a/b']", "['cc', '-I.../include', '--out=.../b']"),
+        (r"KeyError('pa\\ss') pa\ss", "KeyError('$API_KEY') $API_KEY"),
         (f"{support.ROOT}/tests/k.py", "tests/k.py"),
         ("abs/float32/3x4/normal, x / y, (a)/b/c, https://example.org/a/b", None),
     )
     def test_paths(self, text, expected):
+        self.enter_context(mock.patch.dict(os.environ, API_KEY="pa\\ss"))
         with mock.patch("pathlib.Path.cwd", return_value=support.ROOT):
             self.assertEqual(public(text), expected or text)
 

@@ -189,7 +189,13 @@ class GroupsTest(parameterized.TestCase):
                 raise ValueError("one")
             if x.shape == (2,):
                 raise ValueError("two")
-            return np.nan_to_num(np.abs(x), posinf=np.inf) + np.float32(x.shape == (4099,))
+            if x.ndim == 5:
+                return -np.abs(x)
+            if x.shape == (513, 2):
+                return np.where(np.arange(2), np.abs(x), 0)
+            if x.shape == (4099,):
+                return np.abs(x) + 1
+            return np.where(np.isnan(x), 1, np.abs(x))
 
         report = jaxval.check("abs", kernel, dtypes=["float32", "qasymm8"], arrays="numpy")
         titles = sorted(re.sub(r" in \d+ cases?|:\d+", "", group.title) for group in report.groups)
@@ -198,7 +204,9 @@ class GroupsTest(parameterized.TestCase):
             [
                 *["abs (float32): ValueError, at test_reports.py"] * 2,
                 "abs (float32): wrong values",
+                "abs (float32): wrong values, as zeros",
                 "abs (float32): wrong values, at NaN, infinity or the sign of zero",
+                "abs (float32): wrong values, with the wrong sign",
                 "abs (qasymm8): wrong values",
             ],
         )

@@ -173,7 +173,13 @@ class Grounds:
         }
         for subject, parts in doubted.items():
             prefix = f"{subject}: " * (len(self._evidence) > 1)
-            yield Gap(f"{prefix}the bound is too wide to judge {listing(parts, 3)}", _SHORTEN)
+            if all(self._evidence[subject].parts[part].ordinary_marks == {TIGHT} for part in parts):
+                what = (
+                    f"a constant would pass for {listing(parts, 3)} in every case that was judged"
+                )
+                yield Gap(prefix + what, _NARROW)
+            else:
+                yield Gap(f"{prefix}the bound is too wide to judge {listing(parts, 3)}", _SHORTEN)
         if not doubted and not any(each.has_ordinary_grade for each in self._evidence.values()):
             yield Gap("nothing passed on ordinary inputs", "" if self._declined else _TRIVIAL)
 
@@ -218,4 +224,5 @@ def _is_short(counts: Counter[str]) -> bool:
 def _shortfall(counts: Counter[str], opening: str, whose: str) -> Gap:
     judged, cases = _judged(counts), f"{whose}{counts.total()} cases"
     what = f"under a tenth of {cases} were judged" if judged else f"none of {cases} was judged"
+    what = what if counts.total() > 1 else f"{whose}one case was not judged"
     return Gap(opening + what, _SHORTEN if counts[INCONCLUSIVE] > counts[UNSUPPORTED] else _NARROW)

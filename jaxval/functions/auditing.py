@@ -16,7 +16,7 @@ from jaxval.core.call import Call, OutputSpec
 from jaxval.core.encoding import compact
 from jaxval.core.errors import require
 from jaxval.core.grounds import Gap, Grounds, listing, told
-from jaxval.core.result import CLOSE, ERROR, FAIL, INCONCLUSIVE, PASS, WIDE, Grade, Result
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, SHARP, WIDE, Grade, Result
 from jaxval.functions.calling import Convention
 from jaxval.functions.stored import flat_record
 from jaxval.interpret.analysis import summed_terms
@@ -204,9 +204,11 @@ class _Auditor:
 
     def _count(self, step: Step, result: Result) -> None:
         """In the grounds, each step stands for a part that has to be judged."""
-        name = f"{step.name} at {step.source}"
-        grades = tuple(Grade(name, grade.mark) for grade in result.all_grades)
-        if not (result.failed or _is_doubted(result) or (result.ok and result.ordinary)):
+        is_doubted = _is_doubted(result)
+        grades: tuple[Grade, ...] = (
+            Grade(f"{step.name} at {step.source}", WIDE if is_doubted else SHARP),
+        )
+        if not (result.failed or is_doubted or (result.ok and result.ordinary)):
             self.audit.inconclusive[step.name] += 1
             result, grades = replace(result, status=INCONCLUSIVE), ()
         if step.name in movement.RULES and not result.failed:
@@ -255,7 +257,8 @@ def _terms(step: Step) -> int:
 
 
 def _is_doubted(result: Result) -> bool:
-    return any(grade.mark in (CLOSE, WIDE) for grade in result.grades)
+    """Whether its bound is too wide for it to be ok on its own."""
+    return bool(result.grades) and result.ordinary and not Grounds().add(result).ok
 
 
 def run_on_device(step: Step, operands: list[Any]) -> list[Any]:

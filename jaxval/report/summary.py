@@ -83,6 +83,7 @@ class Summary:
         self.grounds = Grounds(named_in(settings), self._due, pooled=self._is_shard)
         self.left_out: list[str] = header.get("left_out", []) if header else []
         """What no case tries."""
+        self._unexplained = ""
         self.declined: Counter[str] = Counter()
         """The kernel's reasons, the first few of them."""
         self.known = {KnownFailure(*entry): Tally() for entry in settings.get("known", ())}
@@ -115,7 +116,10 @@ class Summary:
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self.grounds.add(result)
         if result.status == UNSUPPORTED:
-            reason = result.detail.partition("\n")[0]
+            self._unexplained = self._unexplained or result.id * (not result.detail)
+            reason = (
+                result.detail.partition("\n")[0] or f"no reason given, as for {self._unexplained}"
+            )
             if reason in self.declined or len(self.declined) < _REASONS_KEPT:
                 self.declined[reason] += 1
         if result.failed:

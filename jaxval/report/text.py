@@ -141,7 +141,7 @@ def omissions(summary: Summary) -> Iterator[str]:
         dtypes = sorted({dtype for _, dtype in summary.cells} - taken, key=dtype_order)
         whole = f", all of {listing(dtypes, len(dtypes))} among them" * bool(dtypes)
         common = summary.declined.most_common(_REASONS_SHOWN)
-        reasons = "".join(f"\n  {n}: {reason[:200] or 'no reason given'}" for reason, n in common)
+        reasons = "".join(f"\n  {count}: {reason[:300]}" for reason, count in common)
         yield f"{counted(count)} that the kernel declined{whole}{reasons}"
     if count := summary.total.counts[INCONCLUSIVE]:
         yield f"{counted(count, 'inconclusive case')}, in which a trivial output would pass too"
