@@ -97,9 +97,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 
 def _omissions(feeds: Iterable["Feed"]) -> list[str]:
-    return [
-        f"{feed.name} left out: {line}" for feed in feeds if feed.heading for line in feed.left_out
-    ]
+    return [line for feed in feeds for line in feed.omissions if feed.heading]
 
 
 def _lines(headings: Iterable[str]) -> list[str]:

@@ -76,18 +76,28 @@ class WideBoundTest(parameterized.TestCase):
         self.assertEqual((report.ok, report.failures), (False, []))
         self.assertIn("the bound is too wide to judge", repr(report))
 
+    def test_a_huge_output_excuses_no_other(self):
+        x = np.random.default_rng(0).standard_normal((8, 200_000), np.float32)
+
+        def spec(x, mean=jnp.mean):
+            return jnp.where(jnp.arange(8) < 4, x[:, 0], -1e30), mean(x, 1)
+
+        report = jaxval.check_function(lambda x: spec(x, lambda x, _: 0 * x[:, 0]), spec, x)
+        self.assertIn("NOT OK: the bound is too wide to judge output 1", repr(report))
+
     def test_the_kernel_has_no_say(self):
         right, zero = (jaxval.check_function(k, net, ROWS) for k in (jax.jit(net), jnp.zeros_like))
         self.assertEqual(*([(r.status, r.grades) for r in each.results] for each in (right, zero)))
 
     def test_each_gradient_must_be_judged(self):
+        @jax.custom_jvp
         def spec(x):
-            return net(x, 3)
+            return 2 * x
 
-        x = np.random.default_rng(1).standard_normal((4, 128), np.float32)
-        kernel = jax.jit(lambda x: jax.lax.stop_gradient(spec(x)))
-        jaxval.check_function(kernel, spec, x).assert_ok()
-        report = jaxval.check_function(kernel, spec, x, gradients=True)
+        spec.defjvp(lambda primals, tangents: (2 * primals[0], jax.jvp(net, primals, tangents)[1]))
+        kernel = jax.jit(lambda x: jax.lax.stop_gradient(2 * x))
+        jaxval.check_function(kernel, spec, ROWS).assert_ok()
+        report = jaxval.check_function(kernel, spec, ROWS, gradients=True)
         self.assertEqual(report.failures, [])
         self.assertIn("NOT OK: the bound is too wide to judge the gradient of x", repr(report))
 
@@ -187,6 +197,16 @@ class DecliningTest(support.TestCase):
         self.assertEqual({result.reason for result in report.failures}, {"NotImplementedError"})
         self.assertNotIn("unsupported", {result.status for result in report.results})
         self.assertIn("not the values in a tensor", str(report))
+
+    def test_nor_by_an_index(self):
+        def take(table, indices):
+            if indices.max() > 255:
+                raise NotImplementedError
+            return np.take(table, indices)
+
+        inputs = Input((999,)), Input((50,), "int32", below=999)
+        report = jaxval.check_function(take, lambda table, indices: table[indices], *inputs)
+        self.assertEqual({result.status for result in report.results}, {"error"})
 
     def test_a_quantization_may_be_declined_but_not_codes(self):
         def declining(condition):
@@ -356,6 +376,9 @@ class TestsTest(support.TestCase):
         )
         self.assertEqual(done.returncode, 1)
         self.assertEqual(done.stdout.count("not ok: nothing passed"), 1, done.stdout)
+        self.assertRegex(
+            done.stdout, r"test_mine:todo left out: \d+ cases that the kernel declined"
+        )
         self.assertEqual(done.stdout.count("replay: "), 1, done.stdout)
         self.assertGreater(done.stdout.count("see the test of abs/float32/"), 20)
 

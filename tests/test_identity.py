@@ -77,6 +77,12 @@ class FileTest(support.TestCase):
         helper.write_text(RIGHT.replace("abs", "sin"))
         self.assertFalse(check(f"{path}:f").ok)
 
+    def test_resume_tells_kernels_apart_whose_names_are_not_recorded(self):
+        path = self.module("k.py", RIGHT + "def g(x): return np.negative(x)")
+        run = (*RUN, "--out", self.folder() / "out", "--resume", "--kernel")
+        kernels = f"{path}:f", f"{path}:g"
+        self.assertEqual([runs.in_process(*run, k, KERNEL=k)[0] for k in kernels], [0, 2])
+
     def test_each_file_gets_the_modules_beside_it(self):
         paths = [self.module("k.py", "from helper import f") for _ in range(2)]
         for path, source in zip(paths, (RIGHT, WRONG)):
@@ -176,7 +182,11 @@ class SwitchesTest(support.TestCase):
         inputs = Input(("m", 8)), Input((8, 4))
         with jax.default_matmul_precision("F16_F16_F16"):
             report = jaxval.check_function(
-                product, functools.partial(jnp.dot, precision="highest"), *inputs, **options
+                product,
+                functools.partial(jnp.dot, precision="highest"),
+                *inputs,
+                device="cpu",
+                **options,
             )
         self.assertEqual(
             {r.status for r in report.results if r.case.fill.name == "normal"}, {"fail"}
@@ -289,6 +299,14 @@ class StickyErrorTest(absltest.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(mock.patch("jaxval.runner.health.Health._culprit", ""))
+
+    def test_an_ordinary_failure_to_launch_stops_nothing(self):
+        def kernel(x):
+            if x.size == 210:
+                raise ValueError("kernel launch failed: invalid configuration argument")
+            return np.abs(x)
+
+        self.assertStartsWith(repr(jaxval.check("abs", kernel, dtypes="float32")), "<Report FAILED")
 
     def test_the_case_that_did_it_is_named_and_later_checks_stop(self):
         is_dead = False

@@ -23,6 +23,8 @@ _SAMPLE = 1024
 _ROUNDINGS, _LEAST_FLOOR, _MOST_FLOOR = 8, 2.0**-16, 2.0**-5
 # Less than this share of a value is the reference's own rounding.
 _NOISE = 2.0**-40
+CANCELLED = 2.0**-16
+"""A value below this share of its own bound is zero but for the reference's rounding."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _FRACTIONS = np.arange(_SAMPLE) * _GOLDEN % 1
 
@@ -72,13 +74,21 @@ def graded(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[Grade
     """A grade for each output of one case, under the output's name."""
     finite = [Sample(*(part[np.isfinite(each.value)] for part in each)) for each in samples]
     sizes = [np.abs(each.value).max(initial=0) for each in finite]
-    # A gradient may be zero by cancellation. It has no spread for its bound to be held against.
     return [
-        _grade(sample, spec)
-        if sample.value.size and size >= _NOISE * max(sizes)
-        else Grade(spec.name, TIGHT)
-        for sample, spec, size in zip(finite, specs, sizes)
+        Grade(spec.name, TIGHT) if _is_void(sample, max(sizes)) else _grade(sample, spec)
+        for sample, spec in zip(finite, specs)
     ]
+
+
+def _is_void(sample: Sample, largest: float) -> bool:
+    """Whether it is empty, or zero by cancellation as the gradient of a bias before a norm is.
+
+    Such an output has no spread to hold its bound against.
+    """
+    if not sample.value.size:
+        return True
+    size = np.abs(sample.value).max()
+    return bool(size < _NOISE * largest and size < CANCELLED * _middle(sample.reach))
 
 
 def _grade(sample: Sample, spec: OutputSpec) -> Grade:

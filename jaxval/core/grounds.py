@@ -71,8 +71,8 @@ class _Part:
         if SHOWN in self.marks:
             return True
         no_constant_passes = SHARP in self.marks or self.constants[0] > self.constants[1]
-        # An output may be a constant, and a single case cannot show that it is not. But it may
-        # also be one only at the sizes that the kernel has not declined.
+        # An output may really be constant, and a single case cannot show that it is not. Accept
+        # that only if nothing was declined: the declined cases may be those in which it varies.
         unquestioned = {TIGHT, FLAT} if self.cases == 1 else {TIGHT}
         is_constant = self.ordinary_marks <= unquestioned and not has_declined
         return bool(self.ordinary_marks - {WIDE}) and (no_constant_passes or is_constant)
@@ -103,10 +103,13 @@ class Grounds:
         due: how many results make the run complete.
         pooled: the results are a shard, or an audit's steps. These hold too few cases of each
             operator and dtype for each to stand alone, so they count together.
+        advice: what to say of any gap in the results, in place of the advice for a check.
     """
 
-    def __init__(self, named: Named | None = None, due: int = 0, pooled: bool = False) -> None:
-        self._due, self._pooled = due, pooled
+    def __init__(
+        self, named: Named | None = None, due: int = 0, pooled: bool = False, advice: str = ""
+    ) -> None:
+        self._due, self._pooled, self._advice = due, pooled, advice
         self._counts: Counter[str] = Counter()
         self._named: dict[tuple[str, str], Counter[str]] = {
             (kind, name): Counter() for kind, names in (named or {}).items() for name in names
@@ -132,7 +135,7 @@ class Grounds:
         """As if it had been `named`, from the next result on."""
         self._named.setdefault((kind, name), Counter())
 
-    def lack(self, gap: Gap) -> None:
+    def add_gap(self, gap: Gap) -> None:
         """For something that had to be judged, and has no result at all."""
         self._others[gap] = None
 
@@ -147,7 +150,8 @@ class Grounds:
     @property
     def gaps(self) -> list[Gap]:
         """The most basic first."""
-        return [*self._others, *self._wide_bounds(), *self._shortfalls()]
+        found = (*self._wide_bounds(), *self._shortfalls())
+        return [*self._others, *(Gap(gap.what, self._advice or gap.advice) for gap in found)]
 
     @property
     def trivial(self) -> list[str]:
@@ -198,7 +202,7 @@ class Grounds:
             yield _shortfall(self._counts, "", "the ")
 
 
-def told(gaps: Iterable[Gap]) -> list[str]:
+def gap_lines(gaps: Iterable[Gap]) -> list[str]:
     """A line for each gap, and then each piece of advice once."""
     listed = list(gaps)
     advice = dict.fromkeys(gap.advice for gap in listed if gap.advice)

@@ -15,11 +15,11 @@ from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.encoding import compact
 from jaxval.core.errors import require
-from jaxval.core.grounds import Gap, Grounds, listing, told
+from jaxval.core.grounds import Gap, Grounds, gap_lines, listing
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, SHARP, WIDE, Grade, Result
 from jaxval.functions.calling import Convention
 from jaxval.functions.stored import flat_record
-from jaxval.interpret.analysis import summed_terms
+from jaxval.interpret.analysis import PRODUCTS, summed_terms
 from jaxval.interpret.control import scan_parts, while_parts
 from jaxval.interpret.evaluate import enclose, unsupported
 from jaxval.interpret.program import Program, Step
@@ -30,9 +30,8 @@ from jaxval.report.diagnosis import Evidence
 from jaxval.runner.judge import judge
 from jaxval.targets.device import find_device
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
 _THINNED_TERMS = 8
-_OTHER_INPUTS = "Give it inputs like those that it really gets."
+_OTHER_INPUTS = "Give it other inputs, like those that it really gets, or smaller ones."
 _SPLIT = (
     "Audit the parts before and after it, and hold a kernel of your own to a spec with "
     "check_function. Draw random numbers outside the function, and pass them in."
@@ -67,7 +66,7 @@ class Audit:
 
     inconclusive: Counter[str] = field(default_factory=Counter)
     """How many times each primitive gave only zeros, or nothing finite."""
-    grounds: Grounds = field(default_factory=lambda: Grounds(pooled=True))
+    grounds: Grounds = field(default_factory=lambda: Grounds(pooled=True, advice=_OTHER_INPUTS))
 
     @property
     def ok(self) -> bool:
@@ -87,15 +86,11 @@ class Audit:
 
     def __str__(self) -> str:
         lines = [f"not judged: {what}" for what in self.skipped]
-        lines += [] if self.failures else told(map(_for_an_audit, self.grounds.gaps[:1]))
+        lines += [] if self.failures else gap_lines(self.grounds.gaps)
         if self.inconclusive:
             steps = listing(f"{name} ({count})" for name, count in self.inconclusive.most_common())
             lines.append(f"left out: steps that gave only zeros or nothing finite: {steps}")
         return "\n\n".join([*map(str, self.failures), "\n".join([*lines, repr(self)])])
-
-
-def _for_an_audit(gap: Gap) -> Gap:
-    return gap if gap.advice == _SPLIT else gap._replace(advice=_OTHER_INPUTS)
 
 
 def audit(
@@ -148,7 +143,7 @@ class _Auditor:
             np.asarray(y) for y in outputs if jnp.issubdtype(y.dtype, jnp.floating) and y.size
         ]
         if floats and all(np.isnan(y).all() for y in floats):
-            self.audit.grounds.lack(Gap("the function returns nothing but NaN"))
+            self.audit.grounds.add_gap(Gap("the function returns nothing but NaN", _OTHER_INPUTS))
 
     def _apply(self, step: Step, operands: list[Any]) -> list[Any]:
         if step.name == "cond":
@@ -172,7 +167,7 @@ class _Auditor:
             note = f"{why}, from {step.source}"
             self.audit.skipped += [note] * (note not in self.audit.skipped)
             if step.name not in movement.RULES:
-                self.audit.grounds.lack(Gap("a step that computes was not judged", _SPLIT))
+                self.audit.grounds.add_gap(Gap("a step that computes was not judged", _SPLIT))
         elif step not in self._failed:
             self._judge(step, operands, outputs)
         return outputs
@@ -193,7 +188,7 @@ class _Auditor:
             result = replace(result, cause=evidence.cause())
         elif _is_doubted(result) and _terms(step) > _THINNED_TERMS:
             result = self._thinned(step, operands, result)
-        elif step.name in _PRODUCTS and step.is_float and step not in self._probed:
+        elif step.name in PRODUCTS and step.is_float and step not in self._probed:
             self._probed.add(step)
             thinned = self._thinned(step, operands, result)
             result = thinned if thinned.failed else result
@@ -231,7 +226,7 @@ class _Auditor:
 
     def _thinned(self, step: Step, operands: list[Any], original: Result) -> Result:
         """The result with most terms zeroed: a short sum shows what a long one hides."""
-        position = 1 if step.name in _PRODUCTS else 0
+        position = 1 if step.name in PRODUCTS else 0
         x = operands[position]
         kept = np.random.default_rng(0).random(x.shape) * _terms(step) < _THINNED_TERMS
         if kept.all():

@@ -1,5 +1,6 @@
 """`check_function`"""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jaxval.api import run_to_report
 from jaxval.bounds.model import Model
 from jaxval.core.case import JIT
+from jaxval.core.dtypes import code_range
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import QArray, on_host
 from jaxval.functions.calling import Convention, FlatKernel
@@ -125,9 +127,15 @@ def _array_leaves(inputs: Any) -> list[Any]:
 def _narrowed(array: np.ndarray) -> np.ndarray:
     """As JAX itself does, unless 64-bit types are switched on."""
     narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-    is_kept = array.dtype.kind not in "iu" or np.array_equal(narrow, array)
-    require(is_kept, f"an input has values past {narrow.dtype}, which need jax_enable_x64")
+    if array.dtype.kind in "iu" and array.size and narrow.dtype != array.dtype:
+        _require_fit([array.min(), array.max()], narrow.dtype)
     return narrow
+
+
+def _require_fit(values: list[Any], dtype: Any) -> None:
+    low, high = code_range(dtype)
+    fits = all(low <= value <= high for value in values)
+    require(fits, f"an input has values past {dtype}, which need jax_enable_x64")
 
 
 def _described(leaves: list[Any]) -> tuple[list[Input], dict[int, np.ndarray]]:
@@ -138,10 +146,10 @@ def _described(leaves: list[Any]) -> tuple[list[Input], dict[int, np.ndarray]]:
             leaf = given[i] = _narrowed(on_host(leaf))
         each = leaf if isinstance(leaf, Input) else Input(leaf.shape, leaf.dtype)
         if _is_int64(each):
-            _narrowed(
-                np.array([end for end in each.within or () if end and abs(end) < 2**63], np.int64)
-            )
             each = replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype))
+            _require_fit(
+                [end for end in each.within or () if end and math.isfinite(end)], each.dtype
+            )
         is_usable = jax.dtypes.canonicalize_dtype(each.dtype) == each.dtype
         require(is_usable, f"an input has dtype {each.dtype}, which needs jax_enable_x64")
         described.append(each)

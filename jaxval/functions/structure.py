@@ -65,10 +65,12 @@ def arranged(returned: Any, wanted: Sequence[Place] | None) -> list[Any]:
         by_key = dict(zip(map(key, places), leaves))
         if len(by_key) == len(leaves) and by_key.keys() == set(map(key, wanted)):
             return [by_key[key(place)] for place in wanted]
-    # Order decides between tuples, unless it would part two outputs of one name.
+    # Match tuples by position, unless that takes a named output from the spec's of that name.
     named = set(filter(None, map(_names, wanted)))
-    parts = any(_names(a) in named and _names(a) != _names(b) for a, b in zip(places, wanted))
-    if parts or not all(place.is_ordered for place in (*places, *wanted)):
+    is_misplaced = any(
+        _names(a) in named and _names(a) != _names(b) for a, b in zip(places, wanted)
+    )
+    if is_misplaced or not all(place.is_ordered for place in (*places, *wanted)):
         got, expected = (", ".join(map(str, each)) for each in (places, wanted))
         raise Violation("wrong type", f"the outputs are {got}, and the spec's are {expected}")
     return leaves

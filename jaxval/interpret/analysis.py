@@ -8,6 +8,7 @@ from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOAT32, FloatFormat
 from jaxval.interpret.program import Program, Slot, Step
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
 _CASTS = ("convert_element_type",)
 _RESHAPES = ("reshape", "broadcast_in_dim")
 _TRANSPARENT = (

@@ -9,16 +9,15 @@ from collections import Counter
 import numpy as np
 
 from jaxval.bounds.grid import Array
-from jaxval.bounds.sharpness import picked, spaced
+from jaxval.bounds.sharpness import CANCELLED, picked, spaced
 from jaxval.core.privacy import without_paths
 from jaxval.core.result import SHOWN, WIDE, Grade
+from jaxval.interpret.analysis import PRODUCTS
 from jaxval.interpret.program import Step
 from jaxval.interpret.values import Value
 
 _SUMS = ("add", "add_any", "sub")
-_PRODUCTS = ("dot_general", "conv_general_dilated")
 _SAMPLE = 64
-_CANCELLED = 2.0**-16
 # A term below this share of the sum, or below two roundings of it, does not matter.
 _NEGLIGIBLE = 2.0**-12
 
@@ -33,7 +32,7 @@ class Branches:
         self._grades: dict[_Key, str | None] = {}
 
     def watch(self, step: Step, terms: list[Value], total: Value) -> None:
-        if step.name in (*_SUMS, *_PRODUCTS) and step.is_float and total.value.size:
+        if step.name in (*_SUMS, *PRODUCTS) and step.is_float and total.value.size:
             if step.name in _SUMS:
                 self._watch_sum(step, terms, total)
             else:
@@ -49,7 +48,7 @@ class Branches:
         radius = 0.0 if result.is_exact else picked(result.radius, step.shape, at)
         # What is far below its bound is zero by cancellation, or was lost in an earlier product.
         self._note(
-            key, size, is_lost=(size <= radius) & (size > _CANCELLED * radius), shows=size > radius
+            key, size, is_lost=(size <= radius) & (size > CANCELLED * radius), shows=size > radius
         )
 
     def _watch_sum(self, step: Step, terms: list[Value], total: Value) -> None:

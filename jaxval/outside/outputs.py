@@ -25,7 +25,7 @@ def read_output(folder: Path, name: str, spec: OutputSpec) -> np.ndarray:
     if len(found) > 1:
         raise Violation("ambiguous output", f"{' and '.join(found)} both exist: keep one")
     if found[0] == names[2]:
-        raise NotImplementedError("marked with a .unsupported file")
+        raise NotImplementedError(f"marked as unsupported\nby {found[0]}")
     try:
         return _read(folder / found[0], spec)
     except Violation as violation:

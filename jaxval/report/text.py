@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from jaxval.core.grounds import listing, told
+from jaxval.core.grounds import gap_lines, listing
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED
 from jaxval.report.groups import dtype_order
 from jaxval.report.summary import Summary, Tally
@@ -118,7 +118,7 @@ def arithmetics(summary: Summary) -> Iterator[str]:
 
 def notes(summary: Summary) -> Iterator[str]:
     if summary.grounds.is_complete and not summary.grounds.failed:
-        yield from told(summary.grounds.gaps[:GROUPS_SHOWN])
+        yield from gap_lines(summary.grounds.gaps[:GROUPS_SHOWN])
     yield from (f"left out: {line}" for line in omissions(summary))
     yield from arithmetics(summary)
     for note, count in summary.notes.most_common(GROUPS_SHOWN):

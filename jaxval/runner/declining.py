@@ -43,9 +43,13 @@ def takes_other_values(run: Callable[[Call], Any], declined: Call, accepted: Cal
 
 
 def _plain(tensor: Any) -> np.ndarray:
-    """Indices and masks stay, since other ones might not be valid."""
+    """Ones, but for masks and integers: an index that is not among its own might not be valid."""
     values = values_of(tensor)
-    return np.ones_like(values) if isinstance(tensor, QArray) or is_float(values.dtype) else values
+    if isinstance(tensor, QArray) or is_float(values.dtype):
+        return np.ones_like(values)
+    if values.dtype == bool or not values.size:
+        return values
+    return np.full_like(values, values.flat[np.argmin(np.abs(values.astype(np.float64)))])
 
 
 def is_blind_to_codes(target: Target, call: Call) -> bool:

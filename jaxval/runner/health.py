@@ -14,10 +14,11 @@ ADVICE = (
     "Start a new process (in a notebook, restart its kernel), and pass isolate=True so that such "
     "a fault costs one case"
 )
-# The errors after which, by CUDA's documentation, a process has to be started again.
+# The errors after which, by CUDA's documentation, a process has to be started again. Their
+# words count only while no call has worked, since there is then none to repeat.
 _STICKY = re.compile(
     r"illegal[ _](memory access|address|instruction)|misaligned[ _]address|device-side assert"
-    r"|launch[ _]fail",
+    r"|unspecified launch failure|LAUNCH_FAILED",
     re.IGNORECASE,
 )
 

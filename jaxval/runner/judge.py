@@ -100,7 +100,7 @@ def _within_bounds(result: Result, finding: Finding, specs: tuple[OutputSpec, ..
         if i in finding.telling:
             passes |= grade.mark != WIDE
             grades.append(grade)
-        # Zeros pass here. If they are right, that says nothing for the bound or against it.
+        # Zeros would pass. That counts against the bound only if it is wide or nothing is finite.
         elif samples[i].value.size and (grade.mark in (CLOSE, WIDE) or not is_finite[i]):
             is_wide = True
             grades += [Grade(grade.part, WIDE)] * result.ordinary

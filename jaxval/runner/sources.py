@@ -18,12 +18,13 @@ _RECORDED = {"jax", "jaxlib", "jaxval", "numpy", "torch", "triton", "__main__", 
 _IMPORTER = re.compile(r"(import_module|__import__|spec_from_file_location|run_path)$")
 
 
-def source_digest(modules: Iterable[str]) -> str:
+def source_digest(modules: Iterable[str], member: str) -> str:
     """Of these modules or files, of all that they import, and of the libraries built beside them.
 
     An import inside a function has not run yet, so the user's own files are also read for theirs.
+    `member` says which function of the first module is the kernel.
     """
-    starts = {file for name in modules if (file := file_of(load_module(name)))}
+    starts = [file for name in modules if (file := file_of(load_module(name)))]
     loaded = {
         (name.partition(".")[0], file)
         for name, module in [*sys.modules.items()]
@@ -40,9 +41,9 @@ def source_digest(modules: Iterable[str]) -> str:
     packages = {package for package, file in loaded if file in files}
     files |= {file for package, file in loaded if package in packages}
     files |= _libraries_in({Path.cwd(), *(file.parent for file in starts)})
-    # No path goes in, so that a checkout may move.
+    # No folder goes in, so that a checkout may move.
     sums = sorted(zlib.crc32(file.read_bytes()) for file in files if file.is_file())
-    return f"{zlib.crc32(repr(sums).encode()):08x}"
+    return f"{zlib.crc32(repr([member, [file.name for file in starts], sums]).encode()):08x}"
 
 
 def _imported_by(file: Path) -> Iterator[Path]:

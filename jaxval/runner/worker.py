@@ -93,9 +93,10 @@ def _source_digest(settings: "Settings") -> dict[str, str]:
     from jaxval.runner.sources import source_digest
     from jaxval.targets.naming import split_name
 
-    modules = [split_name(settings.kernel)[0]] if isinstance(settings.kernel, str) else []
-    modules += settings.loaded
-    return {"kernel_source": source_digest(modules)} if modules else {}
+    # The recorded name may have lost a path or a value of the environment, so it is no identity.
+    module, *member = split_name(settings.kernel) if isinstance(settings.kernel, str) else ("",)
+    modules = list(filter(None, [module, *settings.loaded]))
+    return {"kernel_source": source_digest(modules, repr(member))} if modules else {}
 
 
 def _lead_a_process_group() -> None:

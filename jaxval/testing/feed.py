@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from jaxval.core.case import Series
 from jaxval.core.errors import UsageError, require
-from jaxval.core.grounds import told
+from jaxval.core.grounds import gap_lines
 from jaxval.core.result import KNOWN, PASS, Result
 from jaxval.report import text
 from jaxval.report.failures import Failure, commands_for, group_text
@@ -27,8 +27,8 @@ from jaxval.runner.session import kernel_interfaces
 from jaxval.runner.settings import Settings
 from jaxval.targets import configuration
 from jaxval.targets.naming import kernel_name
+from jaxval.testing.coverage import Coverage
 from jaxval.testing.sharing import Sharing
-from jaxval.testing.witnesses import Witnesses
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback
 
@@ -80,8 +80,7 @@ class Feed:
         """The programs whose tests have yet to run."""
         self.heading = ""
         """The kernel, device and versions, once it has been opened."""
-        self.name = kernel_name(settings.kernel or settings.target or "jaxval.ops")
-        self.left_out = left_out(settings, self._plan.interfaces)
+        self._name = kernel_name(settings.kernel or settings.target or "jaxval.ops")
         self._batches: Plan | None = None
         self._sharing: Sharing | None = None
         self._is_parallel = False
@@ -89,11 +88,17 @@ class Feed:
         self._refusal: UsageError | None = None
         self._stream: Iterator[Result] = iter(())
         self._ready: dict[str, list[Result]] = defaultdict(list)
-        self._summary = Summary({"settings": {"known": settings.known}})
-        self._witnesses = Witnesses(settings, self._plan)
+        omitted = left_out(settings, self._plan.interfaces)
+        self._summary = Summary({"settings": {"known": settings.known}, "left_out": omitted})
+        self._coverage = Coverage(settings, self._plan)
         self._claims: dict[str, str] = {}
         self._taken: set[str] = set()
         self._will_close = False
+
+    @property
+    def omissions(self) -> list[str]:
+        """What the tests that have run here leave out."""
+        return [f"{self._name} left out: {line}" for line in text.omissions(self._summary)]
 
     def select(self, program: str) -> None:
         if program not in self.selected:
@@ -138,7 +143,7 @@ class Feed:
         results = self._ready.pop(test.id)
         for result in results:
             self._summary.add(result)
-        self._witnesses.add(test.series, results)
+        self._coverage.add(test.series, results)
         if self._summary.total.counts.total() == self._plan.size:
             for remark in text.stale_entries(self._summary):
                 warnings.warn(remark, stacklevel=1)
@@ -151,13 +156,15 @@ class Feed:
         are too few, other programs run until they are enough, or until none is left.
         """
         __tracebackhide__ = True
-        gaps = self._witnesses.gaps(
+        gaps = self._coverage.gaps(
             test.series,
-            self.selected | self._taken,
+            lambda program: program in self.selected or program in self._taken,
             lambda series: self._fetch(ProgramTest(self, series)),
         )
         if gaps and self._claim("grounds", test.id) == test.id:
-            raise AssertionError("\n".join(["NOT OK, taking all the tests together", *told(gaps)]))
+            raise AssertionError(
+                "\n".join(["NOT OK, taking all the tests together", *gap_lines(gaps)])
+            )
 
     def describe(self, group: Group) -> str:
         """The first test that a fault fails tells it in full, and the others refer to that one."""
@@ -190,7 +197,7 @@ class Feed:
         self._finish()
         for earlier in (self._taken, self._ready, self._claims):
             earlier.clear()
-        self._witnesses = Witnesses(self.settings, self._plan)
+        self._coverage = Coverage(self.settings, self._plan)
 
     def _claim(self, subject: str, claimant: str) -> str:
         """Whoever was the first to claim `subject`."""

@@ -1,6 +1,6 @@
 """Holds the tests of one kernel to the rule for ok, although each sees a single program."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from jaxval.core.case import Series
 from jaxval.core.grounds import Gap, Grounds
@@ -9,21 +9,21 @@ from jaxval.runner.plan import Plan
 from jaxval.runner.settings import Settings
 
 
-class Witnesses:
+class Coverage:
     """The programs that have run in this process, for a test or for their evidence alone."""
 
     def __init__(self, settings: Settings, plan: Plan) -> None:
-        self._unheard = {series: None for group in plan.groups for series in group}
+        self._not_run = {series: None for group in plan.groups for series in group}
         self._failed: set[str] = set()
-        programs = [series.program for series in self._unheard]
+        programs = [series.program for series in self._not_run]
         self._named = {"op": settings.named_ops or (), "dtype": settings.dtypes}
         # What is in the plan is asked for once a test has met it. Another process may get it.
         planned = {"op": {p.op for p in programs}, "dtype": {p.dtype for p in programs}}
         self._grounds = Grounds({kind: set(self._named[kind]) - planned[kind] for kind in planned})
 
     def add(self, series: Series, results: list[Result]) -> None:
-        if series in self._unheard:
-            del self._unheard[series]
+        if series in self._not_run:
+            del self._not_run[series]
             for kind, names in self._named.items():
                 if (name := getattr(series.program, kind)) in names:
                     self._grounds.ask_for(kind, name)
@@ -32,21 +32,21 @@ class Witnesses:
                 self._failed.add(series.program.id)
 
     def gaps(
-        self, after: Series, selected: Collection[str], run: Callable[[Series], list[Result]]
+        self, after: Series, has_test: Callable[[str], bool], run: Callable[[Series], list[Result]]
     ) -> list[Gap]:
         """Those that remain after every program that might close them has been `run`.
 
-        There are none to tell once the test of a `selected` program is sure to fail.
+        There are none to tell once a program that `has_test` has failed.
         """
 
         def distance(series: Series) -> tuple[bool, bool, bool]:
             program, last = series.program, after.program
-            return program.op != last.op, program.dtype != last.dtype, program.id not in selected
+            return program.op != last.op, program.dtype != last.dtype, not has_test(program.id)
 
         def remaining() -> list[Gap]:
-            return self._grounds.gaps if self._failed.isdisjoint(selected) else []
+            return [] if any(map(has_test, self._failed)) else self._grounds.gaps
 
-        for series in sorted(self._unheard, key=distance) if remaining() else ():
+        for series in sorted(self._not_run, key=distance) if remaining() else ():
             self.add(series, run(series))
             if not remaining():
                 break
