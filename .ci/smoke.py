@@ -47,7 +47,7 @@ class SmokeTest(parameterized.TestCase):
                 while more := os.read(ours, 4096):
                     shown += more
         self.assertEqual(run.returncode, 0, shown)
-        self.assertIn(b"judging", shown)
+        self.assertIn(b"judged", shown)
 
     @parameterized.parameters(*TARGETS)
     def test_a_runtime_takes_the_model_of_each_operator(self, target):

@@ -40,6 +40,10 @@ def float32_only(x):
     return np.abs(x)
 
 
+def expects_to_fail_on_nan(x):
+    return pytest.xfail("NaN") if np.isnan(x).any() else np.abs(x)
+
+
 def one_shape_only(x):
     if x.shape != (2, 3, 5, 7):
         raise NotImplementedError
@@ -175,6 +179,10 @@ class DecliningTest(support.TestCase):
 
         report = jaxval.check("abs", kernel, dtypes="float32")
         self.assertEqual({f.reason for f in report.failures}, {"wrong values", "RuntimeError"})
+
+    def test_nor_can_the_copy_in_its_reproducer(self):
+        outcome = outcome_of("abs", expects_to_fail_on_nan, dtypes="float32")
+        self.assertIn("a kernel cannot skip its test", outcome.failures[0][1])
 
     def test_a_tenth_must_be_judged(self):
         report = jaxval.check("abs", one_shape_only, dtypes="float32")

@@ -2,10 +2,13 @@
 
 import os
 import zipfile
+from functools import partial
 from unittest import mock
 
+import numpy as np
 from absl.testing import absltest, parameterized
 
+import jaxval
 from jaxval.core.privacy import public
 from tests import runs, support
 
@@ -54,6 +57,24 @@ class PrivacyTest(support.TestCase):
             self.assertEmpty([p.name for p, data in files.items() if str(private).encode() in data])
         self.assertIn(b"--xla_cpu_enable_fast_math=false", files[out / "run.json"])
         self.assertIn(b"MY_TOKEN may not read .../mine.py", files[out / "results.jsonl"])
+
+    def test_what_a_kernel_is_given(self):
+        def doubled(x, key, path=""):
+            return np.abs(x) * 2
+
+        out, unspoken = self.folder(), "-".join(["read", "from", "a", "file"])
+        self.enter_context(mock.patch.dict(os.environ, MY_TOKEN=SECRET))
+        jaxval.check("abs", partial(doubled, key=unspoken), dtypes="int32").save(out / "a")
+        given = (jaxval.Input((4, 4)), SECRET, "/home/me/tuning.json")
+        jaxval.check_function(doubled, lambda x, key, path: abs(x), *given).save(out / "b")
+        files = [contents(path) for path in out.rglob("*.*")]
+        self.assertGreaterEqual(len(list(out.rglob("*.npz"))), 2)
+        for private in (SECRET, unspoken, "/home/me"):
+            self.assertNotIn(private.encode(), b"".join(files))
+
+    def test_a_value_shown_as_bytes(self):
+        with mock.patch.dict(os.environ, DB_URL="me:s3cr\\et\u00e9@db"):
+            self.assertEqual(public(repr(os.environb[b"DB_URL"])), "b'$DB_URL'")
 
     @parameterized.parameters(
         ('File "/home/a b/k.py", line 3', 'File ".../k.py", line 3'),

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 # A shorter value, such as `1` or `bfloat16`, is no secret and may stand in a text by chance.
-_SHORTEST_SECRET = 9
+SHORTEST_SECRET = 9
 _NAME_OF_A_SECRET, _SHORTEST_NAMED_SECRET = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL"), 5
 _PATH = re.compile(
     r"""(?<=["'])(/[^"'\n/]+/[^"'\n]*)(?=["'])"""  # within quotes, a path may hold spaces
@@ -21,8 +21,8 @@ def public(text: str) -> str:
         spelling: name
         for name, value in os.environ.items()
         if len(value)
-        >= (_SHORTEST_NAMED_SECRET if _NAME_OF_A_SECRET.search(name) else _SHORTEST_SECRET)
-        for spelling in (value, repr(value)[1:-1])
+        >= (_SHORTEST_NAMED_SECRET if _NAME_OF_A_SECRET.search(name) else SHORTEST_SECRET)
+        for spelling in (value, repr(value)[1:-1], repr(os.fsencode(value))[2:-1])
         if spelling in text and not _is_place(value)
     }
     for secret in sorted(secrets, key=len, reverse=True):

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, Violation
+from jaxval.core.privacy import public
 from jaxval.functions.structure import Place, arranged, placed
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
@@ -74,7 +75,7 @@ class Convention:
         return vjp(flat, list(arrays[: self.count]), list(arrays[self.count :]))
 
     def to_json(self) -> Any:
-        """None if the arguments hold objects that only their own classes could rebuild."""
+        """None if an argument is private, or an object that only its own class could rebuild."""
         try:
             arguments = _encoded(jax.tree.unflatten(self.tree, self.leaves))
         except TypeError:
@@ -84,7 +85,10 @@ class Convention:
     @classmethod
     def from_json(cls, data: Any) -> "Convention":
         if data is None:
-            raise UsageError("the kernel's arguments are of classes that a saved case cannot hold")
+            raise UsageError(
+                "a saved case cannot hold the kernel's arguments: one is an object of its own "
+                "class, an absolute path or a value of the environment"
+            )
         leaves, tree = jax.tree.flatten(_decoded(data["arguments"]))
         places = data.get("outputs")  # format 1 has none, and went by order
         outputs = places and tuple(Place(tuple(path), flag) for path, flag in places)
@@ -157,7 +161,7 @@ def _encoded(node: Any) -> Any:
         return {"dict": [[_encoded(key), _encoded(item)] for key, item in node.items()]}
     if type(node) is float:
         return {"float": repr(node)}
-    if node is None or type(node) in (bool, int, str):
+    if node is None or type(node) in (bool, int) or (type(node) is str and public(node) == node):
         return {"plain": node}
     raise TypeError(type(node))
 

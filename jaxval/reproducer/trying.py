@@ -15,6 +15,7 @@ import numpy as np
 from jaxval.cases.saved import SavedCase
 from jaxval.core.result import ERROR
 from jaxval.targets import configuration
+from jaxval.targets.direct import no_skipping
 
 
 class Outcome(enum.Enum):
@@ -28,12 +29,14 @@ def outcome_of(text: str, saved: SavedCase) -> Outcome:
     with _as_script(text) as path, contextlib.redirect_stdout(printed), np.errstate(all="ignore"):
         try:
             configuration.adopt(saved.configuration)
-            main = runpy.run_path(path, run_name="reproducer")["main"]
+            with no_skipping():
+                main = runpy.run_path(path, run_name="reproducer")["main"]
         except (Exception, SystemExit):
             return Outcome.FAILS_OTHERWISE
         try:
-            if main():
-                return Outcome.PASSES
+            with no_skipping():
+                if main():
+                    return Outcome.PASSES
             count = result.mismatch and f"\n{result.mismatch.wrong} of {result.mismatch.size} "
             is_alike = result.status != ERROR and (count or "") in f"\n{printed.getvalue()}"
         except SystemExit:  # a check other than that of the values

@@ -1,6 +1,8 @@
 """Simply calls a kernel, on arrays of its own library."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +26,19 @@ class Target:
     device: Device
 
     def invoke(self, call: Call, **replaced: Any) -> Any:
-        pytest = sys.modules.get("pytest")
-        ways_out = (pytest.skip.Exception, pytest.xfail.Exception) if pytest else ()
-        try:
-            with compiling_every_shape():
-                return self.interface.invoke(self.kernel, self.operator, call, **replaced)
-        except ways_out as error:  # it would end the test green, whatever had failed before
-            raise RuntimeError("a kernel cannot skip its test: skip it outside") from error
+        with no_skipping(), compiling_every_shape():
+            return self.interface.invoke(self.kernel, self.operator, call, **replaced)
+
+
+@contextlib.contextmanager
+def no_skipping() -> Iterator[None]:
+    """A kernel that skipped its test would end it green, whatever had failed before."""
+    pytest = sys.modules.get("pytest")
+    ways_out = (pytest.skip.Exception, pytest.xfail.Exception) if pytest else ()
+    try:
+        yield
+    except ways_out as error:
+        raise RuntimeError("a kernel cannot skip its test: skip it outside") from error
 
 
 def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:

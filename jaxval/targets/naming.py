@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxval.core.errors import UsageError, unknown
+from jaxval.core.privacy import SHORTEST_SECRET
 from jaxval.targets.importing import file_of, import_route, is_installed, load_module
 
 Kernel = Callable[..., Any]
@@ -92,10 +94,23 @@ def _source(module: ModuleType) -> str | None:
 
 
 def _bound_text(partial: functools.partial[Any]) -> str:
-    """The keywords as `split_name` reads them, or nothing if they are not all literals."""
+    """The keywords as `split_name` reads them, or nothing if one cannot be written."""
     if partial.args or not all(map(is_literal, partial.keywords.values())):
         return ""
+    nodes = ast.walk(ast.parse(repr(list(partial.keywords.values()))))
+    values = (node.value for node in nodes if isinstance(node, ast.Constant))
+    if any(isinstance(value, str) and _may_be_secret(value, partial.func) for value in values):
+        return ""
     return f"({', '.join(f'{name}={value!r}' for name, value in partial.keywords.items())})"
+
+
+def _may_be_secret(text: str, function: Kernel) -> bool:
+    """The name of an option stands in the kernel's own source. A key read from a file does not."""
+    if len(text) < SHORTEST_SECRET:
+        return False
+    with contextlib.suppress(OSError, TypeError):
+        return text not in inspect.getsource(inspect.getmodule(function) or function)
+    return True
 
 
 def is_literal(value: Any) -> bool:
