@@ -237,7 +237,7 @@ class PrimitivesTest(parameterized.TestCase):
         (jnp.linalg.cholesky, "'cholesky'"),
         (lambda x: jnp.fft.fft(x).real, "complex64"),
         (lambda x: x * jax.random.normal(jax.random.key(0), x.shape), "'random_"),
-        (lambda x: x.at[0].apply(jnp.sin), "a function to apply"),
+        (lambda x: x.at[0].apply(jnp.sin), "with update_jaxpr"),
     )
     def test_unknown_primitive_is_named_with_its_line(self, function, name):
         def spec(x):

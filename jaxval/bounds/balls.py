@@ -128,18 +128,33 @@ sqrt = functools.partial(monotonic, np.sqrt, "sqrt")
 
 
 def total(
-    a: Ball, axes: tuple[int, ...], accumulator: FloatFormat, model: Model, scaled: bool = False
+    a: Ball,
+    axes: tuple[int, ...],
+    accumulator: FloatFormat,
+    model: Model,
+    scaled: bool = False,
+    shifted: bool = False,
 ) -> Ball:
-    """The sum over `axes`, in any order. One that goes on to be `scaled` may be a running mean."""
+    """The sum over `axes`, in any order. One that goes on to be `scaled` may be a running mean.
+
+    Its terms may be scaled first, and stay exact only if `shifted` by a power of two.
+    """
     add_up = functools.partial(np.sum, axis=axes, keepdims=True)
     value, (size, radius) = add_up(a.value), _finite_parts(a)
     magnitude, inherited = add_up(size), 0.0 if radius is None else add_up(radius)
-    quantum = _quantum([size], accumulator) if radius is None else 0.0
+    stays_exact = radius is None and (shifted or not scaled)
+    quantum = _quantum([size], accumulator) if stays_exact else 0.0
     reach = size if radius is None else np.add(size, radius, out=size)
     least = _running_mean_error(reach, axes, magnitude + inherited, accumulator) if scaled else 0.0
-    # Adding a term costs at most the term itself, so small ones count as less than a step.
+    # Adding a term of the same sign costs at most itself, so small ones count as less than a step.
     step = (2 * accumulator.unit / _GUARD) * (magnitude + inherited) + FLOAT32.smallest
-    count = add_up(np.minimum(reach, step, out=reach)) / step
+    # But one of the other sign, however small, takes a whole step off a sum that is truncated.
+    is_mixed = (np.min(a.value, axes, keepdims=True, initial=0) < 0) & (
+        np.max(a.value, axes, keepdims=True, initial=0) > 0
+    )
+    count: Array = np.count_nonzero(reach, axes, keepdims=True) if is_mixed.any() else 0
+    if not is_mixed.all():
+        count = np.where(is_mixed, count, add_up(np.minimum(reach, step, out=reach)) / step)
     terms = Terms(magnitude, count, quantum, inherited)
     result = _summed(value, terms, accumulator, model, add_up, [a])
     if scaled:

@@ -51,13 +51,14 @@ class Steps:
     def over(self, a: Ball, b: Ball) -> Ball:
         return self.rounded(balls.divide(a, b, self.format))
 
-    def total(self, a: Ball, axes: Axes, scaled: bool = False) -> Ball:
-        parts = balls.total(a, axes, self.format, self.model, scaled)
+    def total(self, a: Ball, axes: Axes, scaled: bool = False, shifted: bool = False) -> Ball:
+        parts = balls.total(a, axes, self.format, self.model, scaled, shifted)
         return Ball(*(None if part is None else np.expand_dims(part, axes) for part in parts))
 
     def mean(self, a: Ball, axes: Axes) -> Ball:
         count = math.prod(a.value.shape[axis] for axis in axes)
-        return self.over(self.total(a, axes, scaled=True), self.constant(count))
+        total = self.total(a, axes, scaled=True, shifted=count.bit_count() == 1)
+        return self.over(total, self.constant(count))
 
     def difference(self, a: Ball, b: Ball) -> Ball:
         """a - b, where a factor that follows may be applied to each before they are subtracted."""
@@ -85,6 +86,15 @@ def _hiding(scores: Ball, hidden: Any) -> Ball:
     return Ball(np.where(hidden, -np.inf, scores.value), np.where(hidden, 0.0, scores.radius))
 
 
+def rescaling_error(weights: Array, axes: Axes, format: FloatFormat) -> Array:
+    """What an online softmax may add to the logarithm of each of these `weights`."""
+    # A term is rescaled at most once for each greater one, and those cannot outweigh the total.
+    total, length = weights.sum(axes, keepdims=True), math.prod(weights.shape[i] for i in axes)
+    is_lesser = weights < weights.max(axes, keepdims=True, initial=0)
+    rescalings = np.fmin(total / weights, length) * is_lesser
+    return rescalings * (balls.relative_budget("exp") + 2 * format.unit)
+
+
 def _exponentials(scores: Ball, axis: int, steps: Steps) -> tuple[Ball, Ball]:
     """The scores less their maximum, and the exponential of that, found at once or online."""
     # Whatever a kernel subtracts cancels, so the maximum brings no error of its own.
@@ -94,10 +104,7 @@ def _exponentials(scores: Ball, axis: int, steps: Steps) -> tuple[Ball, Ball]:
     is_masked = below.value < -_MASKING_DEPTH
     exponents = _hiding(below, is_masked) if is_masked.any() else below
     weights = steps.rounded(balls.exp(exponents, steps.format))
-    # A term is rescaled at most once for each greater one, and those cannot outweigh the total.
-    total = weights.value.sum(axis, keepdims=True)
-    rescales = np.fmin(total / weights.value, below.value.shape[axis]) * (below.value < 0)
-    drift = np.expm1(rescales * (balls.relative_budget("exp") + 2 * steps.format.unit))
+    drift = np.expm1(rescaling_error(weights.value, (axis,), steps.format))
     return below, balls.multiply(weights, Ball(np.float64(1), drift))
 
 

@@ -7,10 +7,19 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, FloatGrid
 from jaxval.bounds.model import Model
-from jaxval.bounds.operands import flushable
+from jaxval.bounds.operands import Ball, flushable, operand
 from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, code_range
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference.quantization import real_values
+
+
+def enclose_quantized(x: np.ndarray, qinfo: QuantInfo, axis: int, model: Model) -> Enclosure:
+    """A division by a power of two is exact however it is done, so its ties must go to even."""
+    (value, radius), scale = operand(x, model), np.float64(qinfo.along(axis, x.ndim).scale)
+    steps = value / scale
+    is_tie = (steps % 1 == 0.5) & (np.frexp(scale)[0] == 0.5)
+    is_tie = is_tie if radius is None else is_tie & (radius == 0)
+    return Ball(np.where(is_tie, np.rint(steps) * scale, value), radius).enclosure()
 
 
 def enclose_dequantized(x: QArray, axis: int = -1) -> Enclosure:

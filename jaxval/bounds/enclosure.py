@@ -30,6 +30,8 @@ class Enclosure:
     """Whether a zero must have the sign of `value`."""
     multiplier: Array = None
     """What a fixed-point kernel would scale its integer result by, to reach real units."""
+    integers: Any = None
+    """The exact values of a 64-bit integer output, which float64 cannot hold."""
     branches: tuple[Grade, ...] = ()
     """The terms of a spec's sums, each with whether a kernel that dropped it would show."""
 

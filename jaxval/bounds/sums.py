@@ -27,7 +27,7 @@ class Terms(NamedTuple):
     """Σ|term|"""
     count: Array
     """How many terms are not zero."""
-    quantum: float
+    quantum: Array
     """A power of two that divides every term, or zero."""
     inherited: Array = 0.0
     """The error that the operands bring with them."""
@@ -73,12 +73,12 @@ def summation_error(terms: Terms, accumulator: FloatFormat, model: Model) -> Arr
     """The most that a sum of `terms` can be off by, in any order, rounding or truncating."""
     steps = np.where(terms.count > 1, terms.count, 0) + terms.products
     rounding = (2 * accumulator.unit) * steps * (terms.magnitude + terms.inherited)
-    if terms.quantum:
+    if np.any(terms.quantum):
         exact = terms.magnitude <= 2.0 ** (accumulator.precision - 2) * terms.quantum
         rounding = np.where(exact, 0.0, rounding)
     underflow = model.underflow(accumulator)
-    if terms.quantum < underflow:
-        rounding = rounding + (2 * underflow) * terms.count
+    if np.any(may_underflow := terms.quantum < underflow):
+        rounding = rounding + (2 * underflow) * terms.count * may_underflow
     return rounding + terms.inherited
 
 
@@ -109,5 +109,7 @@ def enclose_mean(
     scaling = _SCALING_ROUNDINGS * accumulator.unit * terms.magnitude
     if terms.quantum < np.max(divisor, initial=1) * accumulator.tiny:
         scaling = scaling + model.underflow(accumulator) * terms.count * divisor
+    # The quotients of exact terms are no longer exact, unless the divisor is a power of two.
+    terms = terms._replace(quantum=np.where(np.frexp(divisor)[0] == 0.5, terms.quantum, 0.0))
     total = enclose_sum(mean * divisor, terms, accumulator, model, scaling)
     return total.scaled(1 / divisor)

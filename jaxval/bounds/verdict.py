@@ -38,6 +38,8 @@ def assess(output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Mo
     right = _inside(actual, ranges)
     if enclosure.signed_zero:
         right = right & ~_wrong_zero(actual, enclosure)
+    if enclosure.integers is not None:
+        right = output == enclosure.integers
     wrong = None if right.all() else ~right
     zero = grid.limit(np.float64(spec.affine.zero_point)) if spec.qinfo else 0.0
     return Assessment(

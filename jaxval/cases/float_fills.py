@@ -26,18 +26,11 @@ def _normal(draw: Draw, format: FloatFormat) -> np.ndarray:
 
 def _positive(draw: Draw, format: FloatFormat) -> np.ndarray:
     """Long one-signed sums stall a narrow accumulator."""
-    return _not_all_multiples(draw, draw.rng.uniform(0.5, 1.5, draw.shape))
+    return draw.rng.uniform(0.5, 1.5, draw.shape)
 
 
 def _offset(draw: Draw, format: FloatFormat) -> np.ndarray:
-    return _not_all_multiples(draw, 300 + 4 * _normal(draw, format))
-
-
-def _not_all_multiples(draw: Draw, values: np.ndarray) -> np.ndarray:
-    """Half values of one size would count as an exact sum, which dividing each term is not."""
-    if draw.terms > 8 and draw.size > 8:
-        values.flat[draw.size // 2] = math.copysign(2.0**-23, values.flat[0])
-    return values
+    return 300 + 4 * _normal(draw, format)
 
 
 def _sparse(draw: Draw, format: FloatFormat) -> np.ndarray:
@@ -72,7 +65,7 @@ def _large(draw: Draw, format: FloatFormat) -> np.ndarray:
     """One sign in each half of the tensor, so that sums grow and maxima are negative."""
     values = _ceiling(draw, format) * draw.rng.uniform(0.25, 1, draw.shape)
     values.reshape(-1)[draw.size // 2 :] *= -1
-    return _not_all_multiples(draw, values * draw.rng.choice([-1, 1]))
+    return values * draw.rng.choice([-1, 1])
 
 
 def _tiny(draw: Draw, format: FloatFormat) -> np.ndarray:
@@ -107,7 +100,7 @@ def _limits(draw: Draw, format: FloatFormat) -> np.ndarray:
     values = draw.signs() * format.max * draw.rng.uniform(0.5, 1, draw.shape)
     values = draw.planted(values, [format.max, -format.max], 0.5)
     values.reshape(-1)[: draw.size // 3] = -format.max
-    return _not_all_multiples(draw, values)
+    return values
 
 
 def _nan(draw: Draw, format: FloatFormat) -> np.ndarray:

@@ -9,9 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds.conversion import enclose_cast, enclose_dequantized, enclose_requantized
+from jaxval.bounds.conversion import (
+    enclose_cast,
+    enclose_dequantized,
+    enclose_quantized,
+    enclose_requantized,
+)
 from jaxval.bounds.grid import ulp
-from jaxval.bounds.operands import operand
 from jaxval.cases.draw import Draw
 from jaxval.cases.generate import Request, stacked, tensor
 from jaxval.catalog import blocks, common, unary
@@ -165,7 +169,9 @@ OPERATORS = [
     _per_axis_record(
         "quantize",
         QUANTIZED,
-        bound=lambda call, model: operand(call.inputs[0], model).enclosure(),
+        bound=lambda call, model: enclose_quantized(
+            call.inputs[0], call.attrs["out_qinfo"], call.attrs["axis"], model
+        ),
         dtypes=FLOATS,
         invalid=(
             Invalid("out_qinfo", ((3,),)),

@@ -257,7 +257,8 @@ def _is_doubted(result: Result) -> bool:
 
 
 def run_on_device(step: Step, operands: list[Any]) -> list[Any]:
-    result = step.primitive.bind(*operands, **step.params)
+    # A primitive that holds a function, as shard_map does, is bound with other parameters.
+    result = step.primitive.bind(*operands, **step.primitive.get_bind_params(step.params))
     return list(result) if step.primitive.multiple_results else [result]
 
 

@@ -53,6 +53,8 @@ def attachment(
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
         arrays[f"value{i}"] = np.asarray(enclosure.value)
+        if enclosure.integers is not None:
+            arrays[f"integers{i}"] = np.asarray(enclosure.integers)
         for j, span in enumerate(enclosure.spans):
             arrays |= {f"{part}{i}_{j}": np.asarray(x) for part, x in span._asdict().items()}
         about = {"shape": spec.shape, "dtype": spec.dtype, "name": spec.name}
@@ -74,7 +76,13 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
     def enclosure(i: int, count: int) -> Enclosure:
         parts = ([arrays[f"{part}{i}_{j}"] for part in Span._fields] for j in range(count))
         main, *others = (Span(*each) for each in parts)
-        return Enclosure(arrays[f"value{i}"], main.low, main.high, tuple(others))
+        return Enclosure(
+            arrays[f"value{i}"],
+            main.low,
+            main.high,
+            tuple(others),
+            integers=arrays.get(f"integers{i}"),
+        )
 
     try:
         specs = tuple(map(_output_spec, header["outputs"]))

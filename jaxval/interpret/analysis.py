@@ -11,6 +11,7 @@ from jaxval.interpret.program import Program, Slot, Step
 PRODUCTS = ("dot_general", "conv_general_dilated")
 _CASTS = ("convert_element_type",)
 _RESHAPES = ("reshape", "broadcast_in_dim")
+_MOVES = (*_RESHAPES, "transpose", "squeeze", "copy", "bitcast_convert_type")
 _TRANSPARENT = (
     *_RESHAPES,
     *("transpose", "squeeze", "slice", "dynamic_slice", "rev", "concatenate", "stack", "split"),
@@ -22,9 +23,14 @@ _EXPONENTIALS = ("exp", "exp2", "logistic")
 
 
 def analysed(program: Program) -> Program:
+    _mark_stored_casts(program)
+    return _with_rearrangements(program)
+
+
+def _with_rearrangements(program: Program) -> Program:
     for step in program.steps:
         for body in step.bodies:
-            analysed(body)
+            _with_rearrangements(body)
     _compare_with_rivals(program)
     _mark_scaled_sums(program)
     _mark_additions(program)
@@ -45,17 +51,32 @@ def summed_terms(step: Step) -> int:
     return 1
 
 
+def _mark_stored_casts(program: Program) -> None:
+    """Whoever reads a returned scale must find the one that the other outputs were made with."""
+    returned, computed_with = set(program.outputs), set[Slot]()
+    for step in reversed(program.steps):
+        is_returned, is_read = (
+            not each.isdisjoint(step.outputs) for each in (returned, computed_with)
+        )
+        step.is_stored = step.name in _CASTS and is_returned and is_read
+        is_move = step.name in _MOVES
+        returned.update(step.inputs if is_move and is_returned else ())
+        computed_with.update(step.inputs if is_read or not is_move else ())
+
+
 def _mark_scaled_sums(program: Program) -> None:
     """A factor may be moved inside a sum: q may be scaled first, or a mean kept running."""
-    formats: dict[Slot, FloatFormat] = {}
+    scalings: defaultdict[Slot, list[tuple[FloatFormat, bool]]] = defaultdict(list)
     for step in reversed(program.steps):
-        later = [formats[slot] for slot in step.outputs if slot in formats]
-        step.scaled = max(later, key=lambda format: format.unit, default=None)
-        for slot, format in _scaled_operands(program, step):
-            formats[slot] = max(format, formats.get(slot, format), key=lambda each: each.unit)
+        later = [each for slot in step.outputs for each in scalings[slot]]
+        step.scaled = max((format for format, _ in later), key=lambda f: f.unit, default=None)
+        step.is_shifted = all(is_shift for _, is_shift in later)
+        for slot, format, is_shift in _scaled_operands(program, step):
+            scalings[slot].append((format, is_shift))
 
 
-def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, FloatFormat]]:
+def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, FloatFormat, bool]]:
+    """Each with the format in which it may be scaled, and whether that is by a power of two."""
     if not step.is_float:
         return
     wide = min(FLOAT32, step.format, key=lambda format: format.unit)
@@ -64,11 +85,12 @@ def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, Float
         for slot, factor in pairs:
             constant = program.constants.get(factor)
             is_shift = constant is not None and math.frexp(float(constant.flat[0]))[0] == 0.5
-            yield slot, wide if factor.shape or is_shift else step.format
+            is_shift = is_shift and not factor.shape
+            yield slot, wide if factor.shape or is_shift else step.format, is_shift
     elif step.name in _EXPONENTIALS:
-        yield step.inputs[0], wide
+        yield step.inputs[0], wide, False
     elif step.scaled and step.name in (*_TRANSPARENT, *_ADDITIONS):
-        yield from ((slot, step.scaled) for slot in step.inputs)
+        yield from ((slot, step.scaled, step.is_shifted) for slot in step.inputs)
 
 
 def _mark_additions(program: Program) -> None:

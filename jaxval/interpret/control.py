@@ -105,15 +105,29 @@ def _reduce_window(step: Step, run: Run, *operands: Value) -> list[Value]:
         return np.moveaxis(window_view(array, step.params, fill), range(-rank, 0), range(rank))
 
     moved = [combined(windows, pair) for pair in zip(operands[:count], operands[count:])]
-    return _folded(step, run, moved, operands[count:], rank)
+    padded = _folded(step, run, moved, operands[count:], rank)
+    is_inside = windows(np.ones(operands[0].value.shape, bool), False)
+    if is_inside.all():
+        return padded
+    # The padding holds the initial value, which XLA takes for an identity and may skip.
+    return _joined(padded, [_folded(step, run, moved, operands[count:], rank, is_inside)])
 
 
 def _folded(
-    step: Step, run: Run, operands: list[Value], initial: Sequence[Value], axes: int
+    step: Step,
+    run: Run,
+    operands: list[Value],
+    initial: Sequence[Value],
+    axes: int,
+    taken: Any = None,
 ) -> list[Value]:
     body, carry = step.bodies[0].broadcast(step.shape), [x.spread(step.shape) for x in initial]
     for at in np.ndindex(*operands[0].value.shape[:axes]):
-        carry = run(body, [*carry, *(_at(x, (*at, ...)) for x in operands)])
+        following = run(body, [*carry, *(_at(x, (*at, ...)) for x in operands)])
+        if taken is not None:
+            pick = functools.partial(np.where, taken[at])
+            following = [combined(pick, pair) for pair in zip(following, carry)]
+        carry = following
     return carry
 
 

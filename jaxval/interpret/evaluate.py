@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from jaxval.core.errors import UsageError
 from jaxval.interpret import control
 from jaxval.interpret.blocks import blockwise, recycling
 from jaxval.interpret.chains import chained
+from jaxval.interpret.overflow import finite_range, overflow_of, saturated
+from jaxval.interpret.parameters import operand_dtypes, refused
 from jaxval.interpret.program import Program, Step, format_of
 from jaxval.interpret.rules import RULES
-from jaxval.interpret.rules.casts import literal
+from jaxval.interpret.rules.casts import converted, literal
 from jaxval.interpret.rules.elementary import FUNCTIONS
-from jaxval.interpret.values import Context, Value, ends, has_no_infinity, is_unknown
+from jaxval.interpret.values import Context, Value, ends, is_unknown
 
 
 def require_supported(program: Program) -> None:
@@ -34,14 +37,36 @@ def unsupported(step: Step) -> str:
     for slot in (*step.inputs, *step.outputs):
         if not isinstance(slot.dtype, np.dtype) or slot.dtype.kind in "cO":
             return f"the primitive {step.name!r} on {slot.dtype}"
-    if step.params.get("update_consts") or (step.name == "scatter" and _applies_function(step)):
-        return f"the primitive {step.name!r} with a function to apply"
+    if names := list(refused(step)):
+        return f"the primitive {step.name!r} with {' and '.join(names)}"
     return ""
 
 
 @np.errstate(all="ignore")
 @recycling()
 def enclose(program: Program, inputs: Sequence[Any], context: Context) -> tuple[Enclosure, ...]:
+    context = replace(context, overflows=set())
+    enclosures = _enclosures(program, inputs, context)
+    if not context.overflows:
+        return enclosures
+    # Some hardware saturates a float8 overflow, and some gives NaN.
+    others = _enclosures(program, inputs, replace(context, saturates=False, watch=None))
+    return tuple(map(_or_with_nan, enclosures, others, (y.dtype for y in program.outputs)))
+
+
+def _or_with_nan(saturating: Enclosure, other: Enclosure, dtype: np.dtype[Any]) -> Enclosure:
+    """In `other`, an element of which nothing is known is one that the NaN may have reached."""
+    low, high = np.asarray(other.low), np.asarray(other.high)
+    is_reached = functools.reduce(np.logical_or, (np.isnan(s.low) & s.where for s in other.spans))
+    joined = saturating.also(
+        low, high, ~is_reached & ((low != saturating.low) | (high != saturating.high))
+    )
+    return (
+        joined.also_nan(is_reached) if is_float(dtype) else joined.also(-np.inf, np.inf, is_reached)
+    )
+
+
+def _enclosures(program: Program, inputs: Sequence[Any], context: Context) -> tuple[Enclosure, ...]:
     results = evaluate(chained(program), [given(x, context) for x in inputs], context)
     if any(step.name in FUNCTIONS for step in program.all_steps()):
         results = list(map(_within_a_budget, results))
@@ -56,6 +81,9 @@ def evaluate(program: Program, inputs: Sequence[Value], context: Context) -> lis
 
 
 def apply(context: Context, step: Step, operands: list[Value]) -> list[Value]:
+    if dtypes := operand_dtypes(step):
+        sources = (slot.dtype for slot in step.inputs)
+        operands = list(map(converted, operands, sources, dtypes, [context] * len(dtypes)))
     if step.name in control.RULES:
         run = functools.partial(evaluate, context=context)
         results: Any = control.RULES[step.name](step, run, *operands)
@@ -93,11 +121,14 @@ def enclosure(x: Value, dtype: np.dtype[Any], context: Context) -> Enclosure:
     else:
         lost = is_unknown(x)
         result = Enclosure(value, *x.limits).also(-np.inf, np.inf, lost).also_nan(lost)
-    if format and has_no_infinity(format):
-        # Such a format has NaN for an overflow, where some hardware saturates instead.
-        low, high = ends(x)
-        for sign, beyond in ((-1, low < -format.max), (1, high > format.max)):
-            result = result.also_nan(beyond).also(sign * format.max, sign * format.max, beyond)
+    if format and dtype.itemsize == 1:
+        # Hardware may saturate these, whatever the format has for an overflow.
+        (low, high), (lowest, highest) = ends(x), finite_range(format)
+        for end, beyond in ((low, low <= lowest), (high, high >= highest)):
+            result = result.also(saturated(end, format), saturated(end, format), beyond)
+            result = result.also_nan(beyond & np.isnan(overflow_of(format)))
+    if dtype.kind in "iu" and dtype.itemsize == 8 and x.is_exact:
+        result = replace(result, integers=x.value)
     return result
 
 
@@ -111,9 +142,3 @@ def _within_a_budget(x: Value) -> Value:
         return Value(np.maximum(part.radius, least * (part.radius > 0)))
 
     return x._replace(radius=blockwise(on_block, [x], x.value.shape).value)
-
-
-def _applies_function(step: Step) -> bool:
-    """`x.at[i].apply(f)` is a scatter whose update is not simply the new value."""
-    update = step.params.get("update_jaxpr")
-    return bool(update and update.eqns)

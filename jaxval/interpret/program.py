@@ -35,10 +35,15 @@ class Step:
     """The branches of a `cond`, the test and body of a `while`, the body of a `scan`."""
     scaled: FloatFormat | None = None
     """For a sum: the format in which a kernel may scale its terms instead of its result."""
+    is_shifted: bool = False
+    """For a sum: it is scaled by powers of two alone, so exact terms stay exact."""
     regrouped: float = 0.0
     """For an addition: the share of its operands that another grouping may lose."""
     terms: tuple[int, ...] = (1, 1)
     """For an addition: how many terms have been summed into each operand."""
+    is_stored: bool = False
+    """For a cast: its result is returned, and other steps read it too."""
+    has_effects: bool = False
 
     @property
     def shape(self) -> Shape:

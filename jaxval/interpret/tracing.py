@@ -1,4 +1,4 @@
-"""From a JAX function to a program: calls are inlined, and steps that nothing reads are dropped."""
+"""From a JAX function to a program: calls are inlined, and steps that do nothing are dropped."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ _CALLS = (
     *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"),
     "composite",
 )
+_PRINTS = ("debug_callback", "debug_print")
 _CALLED = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
 _BODIES = {
     "while": ("cond_jaxpr", "body_jaxpr"),
@@ -39,7 +40,7 @@ def _lowered(jaxpr: Any, source: str) -> Program:
     program.outputs = builder.inline(jaxpr, program.inputs, source)
     needed, kept = set(program.outputs), []
     for step in reversed(program.steps):
-        if needed.intersection(step.outputs):
+        if step.has_effects or needed.intersection(step.outputs):
             needed.update(step.inputs)
             kept.append(step)
     program.steps = kept[::-1]
@@ -94,6 +95,8 @@ class _Builder:
             params = params | {"num_consts": constants, "num_carry": carried}
         step = Step(name, inputs, outputs, params, source, eqn.primitive)
         step.bodies = tuple(_lowered(body, source) for body in bodies)
+        inner = (each.has_effects for body in step.bodies for each in body.steps)
+        step.has_effects = any(inner) if step.bodies else bool(eqn.effects) and name not in _PRINTS
         self.program.steps.append(step)
         return outputs
 

@@ -15,11 +15,11 @@ from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOAT32, FloatFormat
+from jaxval.interpret.overflow import finite_range, has_infinity, overflow_of, saturated
 
 Ends = tuple[Array, Array]
 # A radius below this is an allowance for underflow, and not a sign of a wide ball.
 _NEGLIGIBLE = 2.0**-100
-_WITHOUT_INFINITY = ("fn", "fnuz", "fnu")
 
 
 class Value(NamedTuple):
@@ -59,6 +59,10 @@ class Context:
     """Whether an exact tie may go either way, as a derivative at a kink may."""
     half_sums: bool = True
     """Whether a reduction written in a half type may accumulate in it."""
+    saturates: bool = True
+    """Whether a format with no infinity holds an overflow as its largest value, or as NaN."""
+    overflows: set[FloatFormat] = field(default_factory=set)
+    """Gathers the formats for which that has mattered."""
     watch: Callable[..., None] | None = None
     """Is shown each step, its operands and its first result."""
 
@@ -70,20 +74,49 @@ class Context:
         if x.is_exact and format == FLOAT32 and _fits_float32(x.value):
             return Value(x.value)
         ceiling = format.max / (self.headroom if format.max > 2.0**100 else 1)
-        if x.limits is None and not has_no_infinity(format):
+        if not has_infinity(format):
+            return self._without_infinity(x, format)
+        if x.limits is None:
             ball = balls.rounded(x.ball, format, self.model)
             if np.max(ball.radius, initial=0) < ceiling * format.unit:
                 return Value(*ball)
             if not np.any((np.abs(x.value) + ball.radius >= ceiling) & np.isfinite(x.value)):
                 return Value(*ball)
-        low, high = widened(ends(x), format.unit, self.model.underflow(format))
-        beyond = np.nan if has_no_infinity(format) else np.inf
-        low, high = np.where(low < -ceiling, -beyond, low), np.where(high > ceiling, beyond, high)
+        least, most = ends(x)
+        low, high = widened((least, most), format.unit, self.model.underflow(format))
+        if ceiling < format.max:
+            may_fall, may_rise = low < -ceiling, high > ceiling
+        else:
+            lowest, highest = finite_range(format)
+            may_fall, may_rise = least <= lowest, most >= highest
+            low, high = _not_past_the_largest(low, high, x, format)
+        if format.name.startswith("float8"):  # hardware casts to these saturate
+            low, high = np.minimum(low, format.max), np.maximum(high, -format.max)
+        low, high = np.where(may_fall, -np.inf, low), np.where(may_rise, np.inf, high)
         return between(x.value, low, high, x)
 
+    def _without_infinity(self, x: Value, format: FloatFormat) -> Value:
+        (least, most), (lowest, highest) = ends(x), finite_range(format)
+        low, high = widened((least, most), format.unit, self.model.underflow(format))
+        low, high = _not_past_the_largest(low, high, x, format)
+        lost = np.False_ if np.isnan(overflow_of(format)) else np.isnan(x.value)
+        if np.any(overflows := (least <= lowest) | (most >= highest)):
+            low = np.where(least >= highest, format.max, np.maximum(low, lowest))
+            high = np.where(most <= lowest, saturated(most, format), np.minimum(high, highest))
+            low, high = np.minimum(low, high), np.maximum(low, high)
+            if np.isnan(overflow_of(format)):
+                self.overflows.add(format)
+                lost = overflows & (not self.saturates)
+        value = saturated(x.value, format)
+        low, high = np.minimum(low, value), np.maximum(high, value)
+        return between(value, np.where(lost, np.nan, low), high, x, unknown(0.0, lost))
 
-def has_no_infinity(format: FloatFormat) -> bool:
-    return format.name.endswith(_WITHOUT_INFINITY)
+
+def _not_past_the_largest(low: Array, high: Array, x: Value, format: FloatFormat) -> Ends:
+    """Rounding is monotonic, so it takes nothing beyond the largest value that was not there."""
+    least, most = ends(x)
+    floor, ceiling = np.minimum(least, -format.max), np.maximum(most, format.max)
+    return np.maximum(low, floor), np.minimum(high, ceiling)
 
 
 def ends(x: Value) -> Ends:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxval.interpret.rules import (
     arithmetic,
+    bits,
     casts,
     comparisons,
     elementary,
@@ -17,7 +18,7 @@ from jaxval.interpret.rules import (
 )
 
 _FAMILIES = (
-    *(arithmetic, casts, comparisons, elementary, indexing),
+    *(arithmetic, bits, casts, comparisons, elementary, indexing),
     *(movement, ordering, products, reductions, windows),
 )
 RULES: dict[str, Callable[..., Any]] = {

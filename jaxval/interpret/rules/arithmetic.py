@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds import balls
+from jaxval.bounds.composites import rescaling_error
 from jaxval.bounds.enclosure import finite_only
 from jaxval.bounds.operands import Ball, radius_of
 from jaxval.interpret.blocks import blockwise
@@ -59,7 +60,11 @@ def _softmax_shift(step: Step, context: Context, *operands: Value) -> Value:
         x = context.settled(_without_masks(x, shift.value))
         return _add(step, context, x, Value(-shift.value, radius))
 
-    return blockwise(on_block, operands, step.shape)._replace(pending=step.format)
+    shifted = blockwise(on_block, operands, step.shape)
+    axes = tuple(axis for axis, size in enumerate(step.inputs[1].shape) if size == 1)
+    drift = rescaling_error(np.exp(shifted.value), axes, accumulator(step.format))
+    limits = shifted.limits and widened(shifted.limits, 0.0, drift)
+    return Value(shifted.value, radius_of(shifted.ball) + drift, step.format, limits)
 
 
 def _without_masks(x: Value, shift: Any) -> Value:
@@ -153,7 +158,9 @@ def _remainder(step: Step, context: Context, a: Value, b: Value) -> Value:
     low, high = corners(lambda x, y: np.trunc(x / y), [a, b])
     near = radius_of(a.ball) + np.abs(low) * radius_of(b.ball)
     radius = np.where(low == high, near, 2 * (np.abs(b.value) + radius_of(b.ball)))
-    radius = np.where(radius_of(b.ball) < np.abs(b.value), radius, np.inf)
+    # An infinite dividend gives NaN, as a divisor of zero does.
+    is_defined = (radius_of(b.ball) < np.abs(b.value)) & (radius_of(a.ball) < np.inf)
+    radius = np.where(is_defined, radius, np.inf)
     return Value(*balls.mended(value, radius, a.ball, b.ball, signs_matter=True))
 
 
@@ -177,24 +184,6 @@ def _unrounded(rule: Callable[..., Value]) -> Rule:
 def _quotient(a: Any, b: Any) -> Any:
     """Rounded toward zero. XLA gives all ones for a division by zero."""
     return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
-
-
-def _shift_left(a: Any, b: Any) -> Any:
-    return np.left_shift(_unsigned(a), _unsigned(b))
-
-
-def _shift_right(a: Any, b: Any, kind: str) -> Any:
-    a = np.asarray(a)
-    shifted = a.view(f"{kind}{a.itemsize}")
-    return np.right_shift(shifted, np.minimum(_unsigned(b), 8 * a.itemsize).astype(shifted.dtype))
-
-
-def _unsigned(x: Any) -> Any:
-    return np.asarray(x).view(f"u{x.itemsize}")
-
-
-def _leading_zeros(x: Any) -> Any:
-    return 8 * x.itemsize - np.frexp(_unsigned(x).astype(np.float64))[1]
 
 
 def _power_of_integers(step: Step, context: Context, x: Value) -> Value:
@@ -246,13 +235,4 @@ RULES: dict[str, Rule] = {
     "or": _bitwise(np.bitwise_or, _truth(np.maximum)),
     "xor": _bitwise(np.bitwise_xor, _truth(lambda a, b: np.abs(a - b))),
     "not": _bitwise(np.invert, _truth(lambda a: 1 - a)),
-    "shift_left": integer_rule(_shift_left),
-    "shift_right_logical": integer_rule(functools.partial(_shift_right, kind="u")),
-    "shift_right_arithmetic": integer_rule(
-        functools.partial(_shift_right, kind="i"),
-        lambda a, b: np.floor(a / 2 ** np.where(b < 0, 64, np.minimum(b, 64))),
-        True,
-    ),
-    "population_count": integer_rule(lambda x: np.bitwise_count(_unsigned(x))),
-    "clz": integer_rule(_leading_zeros),
 }

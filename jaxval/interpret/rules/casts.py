@@ -6,10 +6,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from jaxval.bounds.grid import FloatGrid, nearest_above, nearest_below
 from jaxval.core.dtypes import FloatFormat, is_float
+from jaxval.interpret.overflow import finite_range, is_unsigned
 from jaxval.interpret.program import Step, format_of
 from jaxval.interpret.rules.common import Rule, settled_whole
-from jaxval.interpret.values import Context, Value, between, corners, ends, unknown
+from jaxval.interpret.values import Context, Value, between, combined, corners, ends, hull
 
 
 def literal(array: np.ndarray) -> Value:
@@ -28,29 +30,57 @@ def _is_short(number: float, format: FloatFormat) -> bool:
 
 
 def _convert(step: Step, context: Context, x: Value) -> Value:
-    source = step.inputs[0].dtype
-    if source == step.dtype:
+    result = converted(x, step.inputs[0].dtype, step.dtype, context)
+    return _as_stored(result, context) if step.is_stored else result
+
+
+def _as_stored(x: Value, context: Context) -> Value:
+    """With its pending rounding done as written: to nearest, at this scale, and not left out."""
+    format = x.pending
+    if format is None:
+        return x
+    grid, (lowest, highest), (low, high) = FloatGrid(format), finite_range(format), ends(x)
+    underflows = context.model.flushes(format) & (low < format.tiny) & (high > -format.tiny)
+    is_usual = (lowest < low) & (high < highest) & ~underflows
+    if not np.any(is_usual):
+        return x
+    low, high = nearest_below(low, grid), nearest_above(high, grid)
+    spacing = grid.spacing(x.value)
+    stored = between(np.rint(x.value / spacing) * spacing, low, high, x, jumps=True)
+    if np.all(is_usual):
+        return stored
+    return combined(lambda a, b: np.where(is_usual, a, b), [stored, settled_whole(x, context)])
+
+
+def converted(x: Value, source: np.dtype[Any], dtype: np.dtype[Any], context: Context) -> Value:
+    if source == dtype:
         return x
     x = settled_whole(x, context)
-    if step.dtype == bool:
+    if dtype.kind == "b":
         return _to_bool(x)
-    if not step.is_float:
-        return _to_integer(x, step.dtype)
+    if not is_float(dtype):
+        return _to_integer(x, dtype)
+    format = format_of(dtype)
     if is_float(source):
-        return _narrowed(x, format_of(source), step.format)
+        return _narrowed(x, format_of(source), format)
     x = x._replace(value=x.value.astype(np.float64))
     if source.kind == "b" and not x.is_exact:
         doubtful = x.radius > 0
         return between(x.value, np.where(doubtful, 0.0, x.value), np.where(doubtful, 1.0, x.value))
     largest = np.max(np.abs(x.value), initial=0)
-    return x if largest <= 2**step.format.precision else x._replace(pending=step.format)
+    is_held = largest <= min(2**format.precision, format.max) and not is_unsigned(format)
+    return x if is_held else x._replace(pending=format)
 
 
 def _narrowed(x: Value, source: FloatFormat, target: FloatFormat) -> Value:
     if target.precision >= source.precision and target.max >= source.max:
         return x
     is_short = x.is_exact and not x.value.shape and _is_short(float(x.value), target)
-    if is_short and (x.value == 0 or target.tiny <= abs(x.value) <= target.max):
+    if (
+        is_short
+        and not is_unsigned(target)
+        and (x.value == 0 or target.tiny <= abs(x.value) <= target.max)
+    ):
         return x
     return x._replace(pending=target)
 
@@ -62,9 +92,8 @@ def _reduce_precision(step: Step, context: Context, x: Value) -> Value:
         "reduced", precision, 2.0 ** (1 - bias), (2 - 2.0 ** (1 - precision)) * 2.0**bias
     )
     x = settled_whole(_narrowed(settled_whole(x, context), step.format, format), context)
-    if x.is_exact or x.limits:
-        return x
-    return x._replace(radius=x.radius + np.abs(x.value) * (np.abs(x.value) < format.tiny))
+    low, high = ends(x)
+    return hull(x, Value(np.zeros(())), (low < format.tiny) & (high > -format.tiny))
 
 
 def _to_bool(x: Value) -> Value:
@@ -83,27 +112,12 @@ def _to_integer(x: Value, dtype: np.dtype[Any]) -> Value:
         return np.clip(np.trunc(array), info.min, info.max)
 
     if x.value.dtype == np.float64:
-        value = np.nan_to_num(saturated(x.value)).astype(np.int64).astype(dtype)
+        # The largest 64-bit integer is no float64, so it is put in afterwards.
+        is_top, wide = x.value >= info.max, np.uint64 if info.min == 0 else np.int64
+        whole = np.where(is_top, 0, np.nan_to_num(saturated(x.value))).astype(wide)
+        value = np.where(is_top, wide(info.max), whole).astype(dtype)
         return Value(value) if x.is_exact else between(value, *corners(saturated, [x]))
     return Value(x.value.astype(dtype), x.radius)
-
-
-def _bitcast(step: Step, context: Context, x: Value) -> Value:
-    """The bits of an inexact float are known only as far as its ends agree in sign."""
-    x, source = settled_whole(x, context), step.inputs[0].dtype
-
-    def bits(array: Any) -> Any:
-        stored = np.ascontiguousarray(np.asarray(array).astype(source)).view(step.dtype)
-        return stored.reshape(step.shape).astype(np.float64 if step.is_float else step.dtype)
-
-    value = bits(x.value)
-    if x.is_exact:
-        return Value(value)
-    if step.is_float or not is_float(source) or source.itemsize != step.dtype.itemsize:
-        return unknown(value, np.any(x.radius))
-    (low, high), (first, second) = ends(x), (bits(end) + 0.0 for end in ends(x))
-    lowest = np.where((low * high > 0) | (x.radius == 0), np.minimum(first, second), np.nan)
-    return between(value, lowest, np.maximum(first, second))
 
 
 def _nextafter(step: Step, context: Context, x: Value, toward: Value) -> Value:
@@ -119,6 +133,5 @@ def _nextafter(step: Step, context: Context, x: Value, toward: Value) -> Value:
 RULES: dict[str, Rule] = {
     "convert_element_type": _convert,
     "reduce_precision": _reduce_precision,
-    "bitcast_convert_type": _bitcast,
     "nextafter": _nextafter,
 }

@@ -128,7 +128,10 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
     least, most = ends(x)
     crossing = (least < 0) & (most > 0)
     low = np.where(crossing, np.where(y.value > 0, np.minimum(low, 0.0), np.nan), low)
-    return between(value, *widened((low, high), share), x, y, unknown(0.0, crossing))
+    # A power that underflows even float64 is still no exact zero.
+    underflows = (value == 0) & (exponent > 0)
+    interval = widened((low, high), share, FLOAT32.smallest * underflows)
+    return between(value, *interval, x, y, unknown(0.0, crossing))
 
 
 def _atan2(step: Step, context: Context, y: Value, x: Value) -> Value:
@@ -161,6 +164,11 @@ def _round(step: Step, context: Context, x: Value) -> Any:
 
     to_even = step.params["rounding_method"].name == "TO_NEAREST_EVEN"
     return _staircase(np.rint if to_even else away)(step, context, x)
+
+
+def _sign(x: Array) -> Array:
+    """A zero keeps its sign."""
+    return np.where(x == 0, x, np.sign(x))
 
 
 def _one(x: Array, y: Array) -> Array:
@@ -210,5 +218,5 @@ RULES: dict[str, Rule] = FUNCTIONS | {
     "floor": _staircase(np.floor),
     "ceil": _staircase(np.ceil),
     "round": _round,
-    "sign": by_kind(_staircase(np.sign), integer_rule(np.sign, np.sign)),
+    "sign": by_kind(_staircase(_sign), integer_rule(np.sign, np.sign)),
 }

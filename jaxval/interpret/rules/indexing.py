@@ -75,10 +75,19 @@ def _gather(step: Step, context: Context, x: Value, indices: Value) -> Value:
     )
     places = _places(x.value.shape, indices, step.shape, layout)
     result = _any_of(x.map(lambda array: array.take(places.flat)), x, places.doubtful)
-    if step.params["mode"].name != "FILL_OR_DROP" or places.inside.all():
+    if step.params["mode"].name != "FILL_OR_DROP":
         return result
-    fill = Value(np.asarray(step.params["fill_value"]).astype(x.value.dtype))
-    return combined(lambda a, b: np.where(places.inside, a, b), [result, fill])
+    stays_inside = places.inside
+    for end in () if indices.is_exact else ends(indices):
+        stays_inside = stays_inside & _places(x.value.shape, Value(end), step.shape, layout).inside
+    if stays_inside.all():
+        return result
+    fill = np.asarray(step.params["fill_value"]).astype(x.value.dtype)
+    result = combined(lambda a, b: np.where(places.inside, a, b), [result, Value(fill)])
+    may_leave = places.doubtful & ~stays_inside
+    if not may_leave.any():
+        return result
+    return combined(lambda a, b: np.where(may_leave, a, b), [unknown(result.value), result])
 
 
 def _scatter(step: Step, context: Context, x: Value, indices: Value, updates: Value) -> Value:

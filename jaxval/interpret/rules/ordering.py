@@ -1,14 +1,17 @@
 """Sorting and the positions of extremes. Elements whose intervals overlap may trade places."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.operands import radius_of
+from jaxval.core.dtypes import FLOAT32
 from jaxval.interpret.program import Step
 from jaxval.interpret.rules.common import Rule, settled_whole
 from jaxval.interpret.rules.comparisons import truth
 from jaxval.interpret.rules.reductions import monotonic
-from jaxval.interpret.values import Context, Value, between, ends
+from jaxval.interpret.values import Context, Value, between, combined, ends, hull, unknown
 
 
 def contenders(x: Value, axes: Any, sign: int) -> Any:
@@ -87,11 +90,25 @@ def _from_last(x: Value, axis: int) -> Value:
 def _sorted_values(x: Value) -> Value:
     """The k-th smallest element never falls as an element rises."""
     result = monotonic(lambda array: np.sort(array, -1), x)
-    if x.is_exact or np.isfinite(x.radius).all():
+    if x.is_exact:
+        return result
+    if x.value.dtype == np.float64:
+        result = _with_subnormals_unsorted(result)
+    if np.isfinite(x.radius).all():
         return result
     lost = np.isinf(x.radius).any(-1, keepdims=True)
     radius = np.where(lost, np.inf, 0.0 if result.is_exact else result.radius)
     return Value(result.value, radius, x.pending).spread(x.value.shape)
+
+
+def _with_subnormals_unsorted(x: Value) -> Value:
+    """A device may compare subnormals as zeros, and still return them as they were."""
+    is_tiny = np.abs(x.value) < FLOAT32.tiny
+    is_flushable = is_tiny & (x.value != 0) & (radius_of(x.ball) > 0)
+    if not is_flushable.any():
+        return x
+    reach = np.max(np.where(is_flushable, np.abs(x.value), 0.0), -1, keepdims=True)
+    return hull(x, Value(np.zeros(()), reach), is_tiny & (reach > 0))
 
 
 def _sort(step: Step, context: Context, *operands: Value) -> list[Value]:
@@ -115,7 +132,13 @@ def _top_k(step: Step, context: Context, x: Value) -> list[Value]:
     has_negative_zero = np.any((x.value == 0) & np.signbit(x.value))
     is_stable = step.params.get("is_stable", True) and not has_negative_zero
     indices = _reordered(key, order, [Value(positions).spread(order.shape)], is_stable)
-    tops = (each.map(lambda a: a[..., ::-1][..., :k]) for each in (_sorted_values(x), *indices))
+    results = [_sorted_values(x), *indices]
+    # XLA ranks -NaN lowest, and the sign of a NaN that was computed is open.
+    is_open = (np.isnan(x.value) & (np.signbit(x.value) | bool(x.pending))).any(-1, keepdims=True)
+    if is_open.any():
+        pick = functools.partial(np.where, is_open)
+        results = [combined(pick, [unknown(each.value), each]) for each in results]
+    tops = (each.map(lambda a: a[..., ::-1][..., :k]) for each in results)
     return [_from_last(each, axis) for each in tops]
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from jaxval.bounds.sums import Combine
 from jaxval.bounds.transforms import transform_error
 from jaxval.interpret.analysis import summed_terms
 from jaxval.interpret.blocks import BLOCK, Assembly, Index
-from jaxval.interpret.program import Step
+from jaxval.interpret.parameters import algorithm_of
+from jaxval.interpret.program import Step, format_of
 from jaxval.interpret.rules.common import Rule, accumulator, settled_whole
 from jaxval.interpret.rules.windows import window_view
 from jaxval.interpret.values import Context, Value, between, ends, unknown
@@ -26,6 +28,10 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
         return Value(value) if a.is_exact and b.is_exact else unknown(value)
     a, b = settled_whole(a, context), settled_whole(b, context)
     format, most = accumulator(step.format), summed_terms(step)
+    if algorithm := algorithm_of(step):
+        format = format_of(algorithm.accumulator)
+        if algorithm.is_tf32 and not context.model.operands:
+            context = replace(context, model=replace(context.model, operands="tf32"))
     # A sum that is added to something may start from it, and is then no longer exact.
     scaled = step.scaled or (format if step.regrouped else None)
     operands = [_operand(step, context, x) for x in (a, b)]
