@@ -31,6 +31,11 @@ def unit(x):
     return x / 8
 
 
+def as_float8(x):
+    """Without the barrier, XLA on a GPU drops a cast that is undone: see docs/deviations.md."""
+    return lax.optimization_barrier(x.astype(jnp.float8_e4m3fn))
+
+
 def image(x):
     return x.reshape(2, 2, 3, 4)
 
@@ -115,7 +120,7 @@ FUNCTIONS = {
     "truths": lambda x, y: ((x > 1).any(0), (x > -1).all(1), jnp.bitwise_xor.reduce(whole(x))),
     "casts": lambda x, y: [x.astype(t) for t in (jnp.float16, jnp.bfloat16, jnp.int8, bool)],
     "float8": lambda x, y: [(x * 200).astype(t) for t in (jnp.float8_e4m3fn, jnp.float8_e5m2)],
-    "float8_round_trip": lambda x, y: x.astype(jnp.float8_e4m3fn).astype(x.dtype) * y,
+    "float8_round_trip": lambda x, y: as_float8(x).astype(x.dtype) * y,
     "reduce_precision": lambda x, y: lax.reduce_precision(x, 5, 4),
     "bitcast": lambda x, y: lax.bitcast_convert_type(whole(x), jnp.uint8),
     "shapes": lambda x, y: (x.T, x[::2, 1:], x[None].squeeze(0), lax.reshape(x, (48,), (1, 0))),
@@ -230,6 +235,7 @@ class PrimitivesTest(parameterized.TestCase):
             *("copy", "copy_p", "device_put", "name", "real", "sharding_constraint", "reshard"),
             *("layout_constraint", "empty", "empty2", "fma", "fmuladd", "exp2m1", "log2p1"),
             *("log2", "one_minus_square", "tile", "stack", "unstack", "lt_to", "le_to", "eq_to"),
+            "polynomial",
         }
         self.assertEmpty({*RULES, *control.RULES} - tried - optional - {"chain"})
 

@@ -87,6 +87,38 @@ class ReturnedCastTest(parameterized.TestCase):
         checked(spec, spec, Input((64, 16))).assert_ok()
         self.assertNotEmpty(checked(unrounded, spec, Input((64, 16))).failures)
 
+    @parameterized.named_parameters(
+        ("widened", lambda exact, stored: stored.astype(jnp.float32), False),
+        ("padded", lambda exact, stored: jnp.pad(stored, (0, 3)), False),
+        ("cast_again", lambda exact, stored: exact.astype(E4M3), False),
+        ("in_a_loop", lambda exact, stored: stored, True),
+    )
+    def test_however_it_is_returned(self, returned, in_a_loop):
+        def quantizer(uses_stored):
+            def quantize(x):
+                exact = jnp.clip(abs(x).max(-1, keepdims=True) / 6, 2.0**-6, 448)
+                stored = jax.lax.optimization_barrier(exact.astype(E4M3))
+                divisor = stored.astype(jnp.float32) if uses_stored else exact
+                return x / divisor, returned(exact, stored)
+
+            return (lambda x: jax.lax.map(quantize, x)) if in_a_loop else quantize
+
+        rows = Input((16, 16))
+        checked(quantizer(True), quantizer(True), rows).assert_ok()
+        self.assertNotEmpty(checked(quantizer(False), quantizer(True), rows).failures)
+
+    @parameterized.parameters((E4M3, (-1,), 20), (E2M1, (-1, 2), 22))
+    def test_codes_that_are_returned_as_bytes(self, dtype, shape, dropped_bits):
+        def spec(x):
+            return jax.lax.bitcast_convert_type((x * 1.5).astype(dtype).reshape(shape), jnp.uint8)
+
+        def truncating(x):
+            bits = (x * 1.5).view(jnp.uint32) >> dropped_bits << dropped_bits
+            return spec(bits.view(jnp.float32) / 1.5)
+
+        checked(spec, spec, Input((256,))).assert_ok()
+        self.assertNotEmpty(checked(truncating, spec, Input((256,))).failures)
+
     def test_a_cast_that_is_not_returned_may_be_left_out(self):
         def spec(x):
             return jnp.exp(through(x, jnp.bfloat16) / 64)

@@ -39,6 +39,10 @@ class UnderstoodTest(parameterized.TestCase):
             lambda x: (x.astype(jnp.int4) >> jnp.int4(1)).astype(jnp.int32),
             np.int8([-8, 3, -1, 6]),
         ),
+        ("int4_result", lambda x: lax.bitcast_convert_type(x, jnp.int4), BYTES),
+        ("accuracy", lambda x: lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), A),
+        ("polynomial", jax.scipy.special.ndtr, A),
+        ("through_float32", lambda x: x.astype(jnp.bfloat16), np.int32([2**24 + 2**16 + 1, 5, 99])),
         ("signed_zero", lambda x: 1 / lax.sign(x) + x, np.float32([-0.0, 1, -3, 7])),
         (
             "initial_value",
@@ -57,6 +61,16 @@ class UnderstoodTest(parameterized.TestCase):
         inputs = [jaxval.Input((64,), "int8")] * 2
         checked(spec, spec, *inputs).assert_ok()
         self.assertNotEmpty(checked(lambda a, b: (a * b).astype(jnp.int32), spec, *inputs).failures)
+
+    def test_a_cube_may_be_two_products(self):
+        cube = checked(lambda x: x * x * x, lambda x: x**3.0, A.astype(jnp.bfloat16))
+        cube.assert_ok()
+
+    def test_the_gradient_of_the_exact_gelu(self):
+        def spec(x):
+            return jax.nn.gelu(x, approximate=False)
+
+        jaxval.check_function(jax.jit(spec), spec, jaxval.Input((64,)), gradients=True).assert_ok()
 
     def test_64_bit_integers_are_exact(self):
         with jax.enable_x64():

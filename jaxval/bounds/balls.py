@@ -133,16 +133,16 @@ def total(
     accumulator: FloatFormat,
     model: Model,
     scaled: bool = False,
-    shifted: bool = False,
+    scales_exactly: bool = False,
 ) -> Ball:
     """The sum over `axes`, in any order. One that goes on to be `scaled` may be a running mean.
 
-    Its terms may be scaled first, and stay exact only if `shifted` by a power of two.
+    Its terms may be scaled first, and stay exact only if it `scales_exactly`, by a power of two.
     """
     add_up = functools.partial(np.sum, axis=axes, keepdims=True)
     value, (size, radius) = add_up(a.value), _finite_parts(a)
     magnitude, inherited = add_up(size), 0.0 if radius is None else add_up(radius)
-    stays_exact = radius is None and (shifted or not scaled)
+    stays_exact = radius is None and (scales_exactly or not scaled)
     quantum = _quantum([size], accumulator) if stays_exact else 0.0
     reach = size if radius is None else np.add(size, radius, out=size)
     least = _running_mean_error(reach, axes, magnitude + inherited, accumulator) if scaled else 0.0

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxval.bounds import balls
 from jaxval.bounds.enclosure import finite_only
-from jaxval.bounds.grid import Array
+from jaxval.bounds.grid import Array, is_power_of_two
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, narrowed, operand, radius_of
 from jaxval.core.dtypes import FloatFormat
@@ -51,13 +51,13 @@ class Steps:
     def over(self, a: Ball, b: Ball) -> Ball:
         return self.rounded(balls.divide(a, b, self.format))
 
-    def total(self, a: Ball, axes: Axes, scaled: bool = False, shifted: bool = False) -> Ball:
-        parts = balls.total(a, axes, self.format, self.model, scaled, shifted)
+    def total(self, a: Ball, axes: Axes, scaled: bool = False, exactly: bool = False) -> Ball:
+        parts = balls.total(a, axes, self.format, self.model, scaled, exactly)
         return Ball(*(None if part is None else np.expand_dims(part, axes) for part in parts))
 
     def mean(self, a: Ball, axes: Axes) -> Ball:
         count = math.prod(a.value.shape[axis] for axis in axes)
-        total = self.total(a, axes, scaled=True, shifted=count.bit_count() == 1)
+        total = self.total(a, axes, scaled=True, exactly=is_power_of_two(count))
         return self.over(total, self.constant(count))
 
     def difference(self, a: Ball, b: Ball) -> Ball:

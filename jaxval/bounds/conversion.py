@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure, around, exactly
-from jaxval.bounds.grid import Array, FloatGrid
+from jaxval.bounds.grid import Array, FloatGrid, is_power_of_two
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, operand
 from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, code_range
@@ -17,7 +17,7 @@ def enclose_quantized(x: np.ndarray, qinfo: QuantInfo, axis: int, model: Model) 
     """A division by a power of two is exact however it is done, so its ties must go to even."""
     (value, radius), scale = operand(x, model), np.float64(qinfo.along(axis, x.ndim).scale)
     steps = value / scale
-    is_tie = (steps % 1 == 0.5) & (np.frexp(scale)[0] == 0.5)
+    is_tie = (steps % 1 == 0.5) & is_power_of_two(scale)
     is_tie = is_tie if radius is None else is_tie & (radius == 0)
     return Ball(np.where(is_tie, np.rint(steps) * scale, value), radius).enclosure()
 

@@ -59,6 +59,10 @@ def grid_of(dtype: np.dtype[Any]) -> Grid:
     return IntegerGrid(0, 1) if dtype == np.bool_ else IntegerGrid(*code_range(dtype))
 
 
+def is_power_of_two(x: Array) -> Array:
+    return np.frexp(x)[0] == 0.5
+
+
 def nearest_below(x: Array, grid: Grid) -> Array:
     """Rounds to nearest, ties downward."""
     spacing = grid.spacing(x)

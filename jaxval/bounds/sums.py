@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure, around, finite_only
-from jaxval.bounds.grid import Array
+from jaxval.bounds.grid import Array, is_power_of_two
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, radius_of
 from jaxval.core.dtypes import FloatFormat
@@ -110,6 +110,6 @@ def enclose_mean(
     if terms.quantum < np.max(divisor, initial=1) * accumulator.tiny:
         scaling = scaling + model.underflow(accumulator) * terms.count * divisor
     # The quotients of exact terms are no longer exact, unless the divisor is a power of two.
-    terms = terms._replace(quantum=np.where(np.frexp(divisor)[0] == 0.5, terms.quantum, 0.0))
+    terms = terms._replace(quantum=np.where(is_power_of_two(divisor), terms.quantum, 0.0))
     total = enclose_sum(mean * divisor, terms, accumulator, model, scaling)
     return total.scaled(1 / divisor)

@@ -66,6 +66,9 @@ class FloatFormat:
         """Whether hardware that flushes float32 subnormals flushes this format's too."""
         return self.tiny == FLOAT32.tiny
 
+    def holds(self, other: "FloatFormat") -> bool:
+        return self.precision >= other.precision and self.max >= other.max
+
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     """True for ml_dtypes' floats too, which NumPy does not count as floating."""
@@ -98,5 +101,5 @@ def dtype_name(dtype: Any) -> str:
 
 def code_range(dtype: Any) -> tuple[int, int]:
     """The lowest and highest value of an integer storage dtype."""
-    info = np.iinfo(dtype)
+    info = (np if np.dtype(dtype).kind in "iu" else import_module("ml_dtypes")).iinfo(dtype)
     return int(info.min), int(info.max)

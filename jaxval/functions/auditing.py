@@ -19,10 +19,10 @@ from jaxval.core.grounds import Gap, Grounds, gap_lines, listing
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, SHARP, WIDE, Grade, Result
 from jaxval.functions.calling import Convention
 from jaxval.functions.stored import flat_record
-from jaxval.interpret.analysis import PRODUCTS, summed_terms
+from jaxval.interpret.analysis import PRODUCTS
 from jaxval.interpret.control import scan_parts, while_parts
 from jaxval.interpret.evaluate import enclose, unsupported
-from jaxval.interpret.program import Program, Step
+from jaxval.interpret.program import Program, Step, summed_terms
 from jaxval.interpret.rules import movement
 from jaxval.interpret.tracing import trace
 from jaxval.interpret.values import Context

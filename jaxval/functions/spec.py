@@ -26,10 +26,10 @@ from jaxval.functions.labels import Labels, labelled
 from jaxval.functions.sizes import assignments
 from jaxval.functions.stored import attachment, flat_record
 from jaxval.functions.structure import Place, placed
-from jaxval.interpret.analysis import analysed, summed_terms
+from jaxval.interpret.analysis import analysed
 from jaxval.interpret.branches import Branches
 from jaxval.interpret.evaluate import enclose, require_supported
-from jaxval.interpret.program import Program
+from jaxval.interpret.program import Program, summed_terms
 from jaxval.interpret.tracing import trace
 from jaxval.interpret.values import Context
 from jaxval.runner.plan import require_memory
@@ -179,7 +179,7 @@ class Spec:
     def _traced(self, structs: list[Any]) -> Program:
         try:
             flat = functools.partial(self.convention.call, self._noting_places)
-            program, _ = trace(flat, *structs)
+            program, _ = trace(flat, *structs, is_spec=True)
         except Exception as error:
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in structs)
             message = f"JAX cannot trace the spec on {shapes}: {type(error).__name__}: {error}"

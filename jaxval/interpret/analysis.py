@@ -1,17 +1,17 @@
 """Marks the steps that a right kernel may rearrange, and untangles correlated comparisons."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from jaxval.bounds.grid import is_power_of_two
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.interpret.program import Program, Slot, Step
+from jaxval.interpret.program import Program, Slot, Step, summed_terms
+from jaxval.interpret.stored_casts import mark_stored_casts
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 _CASTS = ("convert_element_type",)
 _RESHAPES = ("reshape", "broadcast_in_dim")
-_MOVES = (*_RESHAPES, "transpose", "squeeze", "copy", "bitcast_convert_type")
 _TRANSPARENT = (
     *_RESHAPES,
     *("transpose", "squeeze", "slice", "dynamic_slice", "rev", "concatenate", "stack", "split"),
@@ -23,7 +23,7 @@ _EXPONENTIALS = ("exp", "exp2", "logistic")
 
 
 def analysed(program: Program) -> Program:
-    _mark_stored_casts(program)
+    mark_stored_casts(program, program.outputs)
     return _with_rearrangements(program)
 
 
@@ -38,41 +38,15 @@ def _with_rearrangements(program: Program) -> Program:
     return program
 
 
-def summed_terms(step: Step) -> int:
-    """How many terms go into each output of a sum, a product of matrices or a convolution."""
-    if step.name == "reduce_sum":
-        return math.prod(step.inputs[0].shape[axis] for axis in step.params["axes"])
-    if step.name == "dot_general":
-        axes = step.params["dimension_numbers"][0][0]
-        return math.prod(step.inputs[0].shape[axis] for axis in axes)
-    if step.name == "conv_general_dilated":
-        axes = step.params["dimension_numbers"].rhs_spec[1:]
-        return math.prod(step.inputs[1].shape[axis] for axis in axes)
-    return 1
-
-
-def _mark_stored_casts(program: Program) -> None:
-    """Whoever reads a returned scale must find the one that the other outputs were made with."""
-    returned, computed_with = set(program.outputs), set[Slot]()
-    for step in reversed(program.steps):
-        is_returned, is_read = (
-            not each.isdisjoint(step.outputs) for each in (returned, computed_with)
-        )
-        step.is_stored = step.name in _CASTS and is_returned and is_read
-        is_move = step.name in _MOVES
-        returned.update(step.inputs if is_move and is_returned else ())
-        computed_with.update(step.inputs if is_read or not is_move else ())
-
-
 def _mark_scaled_sums(program: Program) -> None:
     """A factor may be moved inside a sum: q may be scaled first, or a mean kept running."""
     scalings: defaultdict[Slot, list[tuple[FloatFormat, bool]]] = defaultdict(list)
     for step in reversed(program.steps):
         later = [each for slot in step.outputs for each in scalings[slot]]
         step.scaled = max((format for format, _ in later), key=lambda f: f.unit, default=None)
-        step.is_shifted = all(is_shift for _, is_shift in later)
-        for slot, format, is_shift in _scaled_operands(program, step):
-            scalings[slot].append((format, is_shift))
+        step.scales_exactly = all(is_exact for _, is_exact in later)
+        for slot, format, is_exact in _scaled_operands(program, step):
+            scalings[slot].append((format, is_exact))
 
 
 def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, FloatFormat, bool]]:
@@ -83,14 +57,13 @@ def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, Float
     if step.name in ("mul", "div"):
         pairs = [step.inputs, step.inputs[::-1]] if step.name == "mul" else [step.inputs]
         for slot, factor in pairs:
-            constant = program.constants.get(factor)
-            is_shift = constant is not None and math.frexp(float(constant.flat[0]))[0] == 0.5
-            is_shift = is_shift and not factor.shape
-            yield slot, wide if factor.shape or is_shift else step.format, is_shift
+            constant = None if factor.shape else program.constants.get(factor)
+            is_exact = constant is not None and is_power_of_two(float(constant))
+            yield slot, wide if factor.shape or is_exact else step.format, is_exact
     elif step.name in _EXPONENTIALS:
         yield step.inputs[0], wide, False
     elif step.scaled and step.name in (*_TRANSPARENT, *_ADDITIONS):
-        yield from ((slot, step.scaled, step.is_shifted) for slot in step.inputs)
+        yield from ((slot, step.scaled, step.scales_exactly) for slot in step.inputs)
 
 
 def _mark_additions(program: Program) -> None:
@@ -136,7 +109,7 @@ def _find_softmax(program: Program) -> None:
             else:
                 yield reader or Step("output", (), (), {}), step.outputs[0]
 
-    def is_shift(step: Step) -> bool:
+    def is_exact(step: Step) -> bool:
         exps = [use for use, _ in uses(step, _CASTS)]
         if [use.name for use in exps] != ["exp"]:
             return False
@@ -152,7 +125,7 @@ def _find_softmax(program: Program) -> None:
         )
 
     for step in program.steps:
-        if step.name == "sub" and step.is_float and is_shift(step):
+        if step.name == "sub" and step.is_float and is_exact(step):
             step.name = "softmax_shift"
 
 

@@ -25,6 +25,7 @@ _UNDERSTOOD = {
     "padding lhs_dilation rhs_dilation feature_group_count batch_group_count",
     "mul": "out_dtype",
     "integer_pow": "y",
+    "polynomial": "unroll",
     "round": "rounding_method",
     "reduce_precision": "exponent_bits mantissa_bits",
     "sort": "dimension is_stable num_keys",
@@ -73,24 +74,26 @@ def refused(step: Step) -> Iterator[str]:
     """The names of the parameters that would be ignored."""
     understood = _BY_PRIMITIVE.get(step.name, _HARMLESS.split())
     for name, value in step.params.items():
-        if name not in understood and not _is_unset(value):
+        if name not in understood and not _asks_for_nothing(name, value):
             yield name
     if step.name == "dot_general" and _names_an_algorithm(step) and algorithm_of(step) is None:
         yield f"precision={step.params['precision']}"
-    if step.params.get("preferred_element_type") is not None:
-        is_truncated = any(is_float(x.dtype) for x in step.inputs) and not step.is_float
-        yield from [f"preferred_element_type={step.dtype} on floats"] * is_truncated
+    has_result_type = step.params.get("preferred_element_type") is not None
+    if has_result_type and not step.is_float and any(is_float(x.dtype) for x in step.inputs):
+        yield f"preferred_element_type={step.dtype} on floats"
 
 
 def algorithm_of(step: Step) -> Algorithm | None:
-    """None too for one of several passes, or one that leaves a type or its accumulation open."""
+    """None too for one of several passes, or one that leaves its accumulation open."""
     if not _names_an_algorithm(step):
         return None
     given = step.params["precision"]
     if name := getattr(given, "name", ""):  # a preset, which lists its narrowest type first
-        left, right = given.supported_lhs_types, given.supported_rhs_types
-        if not (left and right) or "_X" in name:
+        if given.accumulation_type is None or "_X" in name or "FAST_ACCUM" in name:
             return None
+        left, right = given.supported_lhs_types, given.supported_rhs_types
+        if not (left and right):  # any float8 type is taken as it is
+            left, right = ([x.dtype] for x in step.inputs)
         operands = np.dtype(left[0]), np.dtype(right[0])
     elif given.num_primitive_operations == 1 and not given.allow_imprecise_accumulation:
         operands = np.dtype(given.lhs_precision_type), np.dtype(given.rhs_precision_type)
@@ -118,5 +121,7 @@ def _names_an_algorithm(step: Step) -> bool:
     return hasattr(given, "accumulation_type") and getattr(given, "name", "") != "DEFAULT"
 
 
-def _is_unset(value: Any) -> bool:
+def _asks_for_nothing(name: str, value: Any) -> bool:
+    if name == "accuracy" and getattr(value, "name", "") in ("DEFAULT", "HIGHEST"):
+        return True  # neither loosens a function's budget, as a tolerance might
     return value is None or (isinstance(value, tuple) and not value)

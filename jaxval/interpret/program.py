@@ -1,6 +1,7 @@
 """A traced function as a flat list of steps, and the loop that runs one."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -35,15 +36,16 @@ class Step:
     """The branches of a `cond`, the test and body of a `while`, the body of a `scan`."""
     scaled: FloatFormat | None = None
     """For a sum: the format in which a kernel may scale its terms instead of its result."""
-    is_shifted: bool = False
+    scales_exactly: bool = False
     """For a sum: it is scaled by powers of two alone, so exact terms stay exact."""
     regrouped: float = 0.0
     """For an addition: the share of its operands that another grouping may lose."""
     terms: tuple[int, ...] = (1, 1)
     """For an addition: how many terms have been summed into each operand."""
     is_stored: bool = False
-    """For a cast: its result is returned, and other steps read it too."""
+    """For a cast: other steps read its result, and it is returned or taken apart into bits."""
     has_effects: bool = False
+    """It does more than give results, as a write to a reference does, so it is never dropped."""
 
     @property
     def shape(self) -> Shape:
@@ -60,6 +62,19 @@ class Step:
     @property
     def format(self) -> FloatFormat:
         return format_of(self.dtype)
+
+
+def summed_terms(step: Step) -> int:
+    """How many terms go into each output of a sum, a product of matrices or a convolution."""
+    if step.name == "reduce_sum":
+        return math.prod(step.inputs[0].shape[axis] for axis in step.params["axes"])
+    if step.name == "dot_general":
+        axes = step.params["dimension_numbers"][0][0]
+        return math.prod(step.inputs[0].shape[axis] for axis in axes)
+    if step.name == "conv_general_dilated":
+        axes = step.params["dimension_numbers"].rhs_spec[1:]
+        return math.prod(step.inputs[1].shape[axis] for axis in axes)
+    return 1
 
 
 @dataclass(eq=False)

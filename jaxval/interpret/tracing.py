@@ -16,6 +16,8 @@ _CALLS = (
     *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"),
     "composite",
 )
+# JAX 0.12 computes this part of erf's derivative by splitting bits, which no bound can follow.
+_PLAIN_FORMS = {"exp_neg_sq": lambda x: jax.lax.exp(-jax.lax.square(x))}
 _PRINTS = ("debug_callback", "debug_print")
 _CALLED = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
 _BODIES = {
@@ -26,15 +28,18 @@ _BODIES = {
 }
 
 
-def trace(function: Callable[..., Any], *inputs: Any) -> tuple[Program, Any]:
-    """The program, and the pytree of shapes that `function` returns."""
+def trace(function: Callable[..., Any], *inputs: Any, is_spec: bool = False) -> tuple[Program, Any]:
+    """The program, and the pytree of shapes that `function` returns.
+
+    Of a spec only the meaning counts, so it gets the plain forms of JAX's own functions.
+    """
     traced = jax.jit(function).trace(*inputs)
     # The low-level jaxpr has the expansions of such primitives as searchsorted.
-    return _lowered(traced.lojax.jaxpr, ""), traced.out_info
+    return _lowered(traced.lojax.jaxpr, "", is_spec), traced.out_info
 
 
-def _lowered(jaxpr: Any, source: str) -> Program:
-    builder = _Builder()
+def _lowered(jaxpr: Any, source: str, is_spec: bool) -> Program:
+    builder = _Builder(is_spec)
     program = builder.program
     program.inputs = tuple(builder.slot(var.aval) for var in _opened(jaxpr)[0].invars)
     program.outputs = builder.inline(jaxpr, program.inputs, source)
@@ -49,8 +54,8 @@ def _lowered(jaxpr: Any, source: str) -> Program:
 
 
 class _Builder:
-    def __init__(self) -> None:
-        self.program = Program()
+    def __init__(self, is_spec: bool) -> None:
+        self.program, self._is_spec = Program(), is_spec
         self._numbers = itertools.count()
         self._scalars: dict[tuple[Any, bytes], Slot] = {}
 
@@ -87,6 +92,11 @@ class _Builder:
         name, params = eqn.primitive.name, eqn.params
         if name in _CALLS:
             called = next(params[key] for key in _CALLED if key in params)
+            jaxpr, _ = _opened(called)
+            plain = _PLAIN_FORMS.get(jaxpr.debug_info.func_name)
+            if plain and self._is_spec and _is_library(jaxpr):
+                shapes = (jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in inputs)
+                called = jax.make_jaxpr(plain)(*shapes)
             return self.inline(called, inputs, source)
         bodies = params["branches"] if name == "cond" else map(params.get, _BODIES.get(name, ()))
         outputs = tuple(self.slot(var.aval) for var in eqn.outvars)
@@ -94,7 +104,7 @@ class _Builder:
             constants, carried, _ = map(len, params["ft_in"].unpack())
             params = params | {"num_consts": constants, "num_carry": carried}
         step = Step(name, inputs, outputs, params, source, eqn.primitive)
-        step.bodies = tuple(_lowered(body, source) for body in bodies)
+        step.bodies = tuple(_lowered(body, source, self._is_spec) for body in bodies)
         inner = (each.has_effects for body in step.bodies for each in body.steps)
         step.has_effects = any(inner) if step.bodies else bool(eqn.effects) and name not in _PRINTS
         self.program.steps.append(step)

@@ -96,6 +96,7 @@ class Context:
         return between(x.value, low, high, x)
 
     def _without_infinity(self, x: Value, format: FloatFormat) -> Value:
+        """What may overflow is clamped to the range, or is lost where an overflow counts as NaN."""
         (least, most), (lowest, highest) = ends(x), finite_range(format)
         low, high = widened((least, most), format.unit, self.model.underflow(format))
         low, high = _not_past_the_largest(low, high, x, format)

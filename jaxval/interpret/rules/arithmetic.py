@@ -145,6 +145,15 @@ def _product_plus(step: Step, context: Context, product: Value, c: Value) -> Val
     return _add(step, context, _rounded(step, context, product), c)
 
 
+def _polynomial(step: Step, context: Context, x: Value, *coefficients: Value) -> Value:
+    """By Horner's rule. The constant term comes first."""
+    *lower, result = coefficients
+    for coefficient in reversed(lower):
+        result = _product_plus(step, context, multiply(context.settled(result), x), coefficient)
+        result = result._replace(pending=step.format)
+    return result
+
+
 def _one_minus_square(step: Step, context: Context, x: Value) -> Value:
     """As it reads, or as (1 + x)(1 - x)."""
     result = _product_plus(step, context, negated(square(x)), Value(np.float64(1)))
@@ -226,6 +235,10 @@ RULES: dict[str, Rule] = {
     "clamp": _both(_unrounded(lambda low, x, high: smaller(larger(x, low), high)), _clamp),
     "square": by_kind(elementwise(lambda s, c, x: square(x)), _power_of_integers),
     "integer_pow": by_kind(elementwise(_integer_pow), _power_of_integers),
+    "polynomial": by_kind(
+        elementwise(_polynomial),
+        integer_rule(lambda x, *cs: functools.reduce(lambda y, c: y * x + c, reversed(cs))),
+    ),
     "one_minus_square": elementwise(_one_minus_square),
     **dict.fromkeys(
         ("fma", "fmuladd"),

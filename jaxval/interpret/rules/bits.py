@@ -73,8 +73,13 @@ def _bitcast(step: Step, context: Context, x: Value) -> Value:
     value = bits(x.value)
     if x.is_exact:
         return Value(value)
-    if step.is_float or not is_float(source) or _width(source) != _width(step.dtype):
-        return unknown(value, np.any(x.radius))
+    is_doubtful = np.broadcast_to(x.radius != 0, x.value.shape)
+    if _width(source) < _width(step.dtype):
+        return unknown(value, is_doubtful.any(-1))
+    if _width(source) > _width(step.dtype):
+        return unknown(value, is_doubtful[..., None])
+    if step.is_float or not is_float(source):
+        return unknown(value, is_doubtful)
     (low, high), (first, second) = ends(x), (bits(end).astype(np.float64) for end in ends(x))
     lowest = np.where((low * high > 0) | (x.radius == 0), np.minimum(first, second), np.nan)
     return between(value, lowest, np.maximum(first, second))

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxval.bounds.grid import FloatGrid, nearest_above, nearest_below
-from jaxval.core.dtypes import FloatFormat, is_float
+from jaxval.core.dtypes import FLOAT32, FloatFormat, is_float
 from jaxval.interpret.overflow import finite_range, is_unsigned
 from jaxval.interpret.program import Step, format_of
 from jaxval.interpret.rules.common import Rule, settled_whole
@@ -44,7 +44,9 @@ def _as_stored(x: Value, context: Context) -> Value:
     is_usual = (lowest < low) & (high < highest) & ~underflows
     if not np.any(is_usual):
         return x
-    low, high = nearest_below(low, grid), nearest_above(high, grid)
+    # Ends that both round to zero would hide that its sign is open, which a bitcast shows.
+    doubt = np.where((low < 0) & (high > 0), FLOAT32.smallest, 0.0)
+    low, high = nearest_below(low, grid) - doubt, nearest_above(high, grid) + doubt
     spacing = grid.spacing(x.value)
     stored = between(np.rint(x.value / spacing) * spacing, low, high, x, jumps=True)
     if np.all(is_usual):
@@ -69,11 +71,15 @@ def converted(x: Value, source: np.dtype[Any], dtype: np.dtype[Any], context: Co
         return between(x.value, np.where(doubtful, 0.0, x.value), np.where(doubtful, 1.0, x.value))
     largest = np.max(np.abs(x.value), initial=0)
     is_held = largest <= min(2**format.precision, format.max) and not is_unsigned(format)
-    return x if is_held else x._replace(pending=format)
+    if is_held:
+        return x
+    if largest > 2**FLOAT32.precision and format.precision < FLOAT32.precision:
+        x = settled_whole(x._replace(pending=FLOAT32), context)  # XLA goes through float32
+    return x._replace(pending=format)
 
 
 def _narrowed(x: Value, source: FloatFormat, target: FloatFormat) -> Value:
-    if target.precision >= source.precision and target.max >= source.max:
+    if target.holds(source):
         return x
     is_short = x.is_exact and not x.value.shape and _is_short(float(x.value), target)
     if (

@@ -124,6 +124,9 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
     share = balls.relative_budget("exp") + exponent * (
         balls.relative_budget("log") + 3 * FLOAT32.unit
     )
+    if not step.inputs[1].shape:
+        # XLA makes x * x * x of a cube, and rounds the square.
+        share = share + step.format.unit * (y.value == 3)
     low, high = corners(np.power, [x, y])
     least, most = ends(x)
     crossing = (least < 0) & (most > 0)

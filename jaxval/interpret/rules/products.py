@@ -13,10 +13,9 @@ from jaxval.bounds import balls
 from jaxval.bounds.operands import Ball, narrowed, radius_of
 from jaxval.bounds.sums import Combine
 from jaxval.bounds.transforms import transform_error
-from jaxval.interpret.analysis import summed_terms
 from jaxval.interpret.blocks import BLOCK, Assembly, Index
 from jaxval.interpret.parameters import algorithm_of
-from jaxval.interpret.program import Step, format_of
+from jaxval.interpret.program import Step, format_of, summed_terms
 from jaxval.interpret.rules.common import Rule, accumulator, settled_whole
 from jaxval.interpret.rules.windows import window_view
 from jaxval.interpret.values import Context, Value, between, ends, unknown

@@ -66,7 +66,7 @@ def _sum(step: Step, context: Context, x: Value) -> Value:
     def rule(part: Value, axes: tuple[int, ...]) -> Value:
         part = context.settled(part)
         ball = balls.total(
-            part.ball, axes, format, context.model, step.scaled is not None, step.is_shifted
+            part.ball, axes, format, context.model, step.scaled is not None, step.scales_exactly
         )
         share = 2 * format.unit * (math.prod(part.value.shape[axis] for axis in axes) + 2)
         if part.limits is None or share >= 1:
