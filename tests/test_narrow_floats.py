@@ -88,7 +88,6 @@ class ReturnedCastTest(parameterized.TestCase):
         self.assertNotEmpty(checked(unrounded, spec, Input((64, 16))).failures)
 
     @parameterized.named_parameters(
-        ("widened", lambda exact, stored: stored.astype(jnp.float32), False),
         ("padded", lambda exact, stored: jnp.pad(stored, (0, 3)), False),
         ("cast_again", lambda exact, stored: exact.astype(E4M3), False),
         ("in_a_loop", lambda exact, stored: stored, True),
@@ -118,6 +117,12 @@ class ReturnedCastTest(parameterized.TestCase):
 
         checked(spec, spec, Input((256,))).assert_ok()
         self.assertNotEmpty(checked(truncating, spec, Input((256,))).failures)
+
+    def test_a_cast_that_is_returned_widened_may_be_left_out(self):
+        def spec(x):
+            return through(x, jnp.bfloat16), through(x, jnp.bfloat16) + 1
+
+        checked(lambda x: (x, x + 1), spec, Input((64,))).assert_ok()
 
     def test_a_cast_that_is_not_returned_may_be_left_out(self):
         def spec(x):

@@ -43,6 +43,11 @@ FALSE_ALARMS = {
         np.float32([5.2e-5, 1e6, 1]),
     ),
     "power that underflows float64": ("jnp.log(x0**x1)", np.float32([100]), np.float32([-200])),
+    "minimum of a doubtful infinity": (
+        "jnp.minimum(jnp.log(x0**x1), -0.5)",
+        np.float32([100]),
+        np.float32([-200]),
+    ),
     "sort that compares subnormals as zeros": ("jnp.sort(x0)", np.float32([2e-40, 1e-40, 1])),
 }
 

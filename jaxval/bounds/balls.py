@@ -93,7 +93,7 @@ def maximum(a: Ball, b: Ball) -> Ball:
     if a.radius is None and b.radius is None:
         return Ball(value)
     # The top of either ball is the only thing that can lift the result, and its own can lower it.
-    radius = np.fmax(radius_of(a) - (value - a.value), radius_of(b) - (value - b.value))
+    radius = np.maximum(radius_of(a) - (value - a.value), radius_of(b) - (value - b.value))
     return mended(value, np.maximum(radius, 0.0), a, b)
 
 

@@ -66,9 +66,6 @@ class FloatFormat:
         """Whether hardware that flushes float32 subnormals flushes this format's too."""
         return self.tiny == FLOAT32.tiny
 
-    def holds(self, other: "FloatFormat") -> bool:
-        return self.precision >= other.precision and self.max >= other.max
-
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     """True for ml_dtypes' floats too, which NumPy does not count as floating."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxval.core.dtypes import is_float
-from jaxval.interpret.program import Program, Slot, Step, format_of
+from jaxval.interpret.program import Program, Slot, Step
 from jaxval.interpret.rules import movement
 
 _CAST = "convert_element_type"
@@ -17,7 +16,7 @@ def mark_stored_casts(program: Program, outputs: Iterable[Slot]) -> None:
     returned, computed_with = set(outputs), set[Slot]()
     for step in reversed(program.steps):
         is_returned = not returned.isdisjoint(step.outputs)
-        is_move = _keeps_values(step)
+        is_move = _is_move(step)
         # Only a value that has been rounded has bits to read.
         if (is_move and is_returned) or step.name == "bitcast_convert_type":
             returned.update(step.inputs)
@@ -26,7 +25,7 @@ def mark_stored_casts(program: Program, outputs: Iterable[Slot]) -> None:
         for body in step.bodies if step.name in ("scan", "cond") else ():
             pairs = zip(body.outputs, step.outputs)
             mark_stored_casts(body, (inner for inner, outer in pairs if outer in returned))
-    casts = [step for step in program.steps if step.name == _CAST and not _keeps_values(step)]
+    casts = [step for step in program.steps if step.name == _CAST and not _is_move(step)]
 
     def among(slots: set[Slot]) -> set[object]:
         """A spec may write the same cast twice."""
@@ -37,7 +36,8 @@ def mark_stored_casts(program: Program, outputs: Iterable[Slot]) -> None:
         step.is_stored = (step.inputs, step.dtype) in stored
 
 
-def _keeps_values(step: Step) -> bool:
-    if step.name == _CAST and step.is_float and is_float(source := step.inputs[0].dtype):
-        return step.format.holds(format_of(source))
+def _is_move(step: Step) -> bool:
+    """A widening cast does not count: a kernel may leave out a cast that is undone."""
+    if step.name == _CAST:
+        return step.inputs[0].dtype == step.dtype
     return step.name in movement.RULES

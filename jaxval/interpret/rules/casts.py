@@ -79,7 +79,7 @@ def converted(x: Value, source: np.dtype[Any], dtype: np.dtype[Any], context: Co
 
 
 def _narrowed(x: Value, source: FloatFormat, target: FloatFormat) -> Value:
-    if target.holds(source):
+    if target.precision >= source.precision and target.max >= source.max:
         return x
     is_short = x.is_exact and not x.value.shape and _is_short(float(x.value), target)
     if (
