@@ -18,7 +18,7 @@ _TRANSPARENT = (
     *("convert_element_type", "reduce_precision", "copy", "stop_gradient", "select_n", "neg"),
     *("max", "min", "clamp"),
 )
-_ADDITIONS = ("add", "add_any", "sub")
+ADDITIONS = ("add", "add_any", "sub")
 _EXPONENTIALS = ("exp", "exp2", "logistic")
 
 
@@ -62,7 +62,7 @@ def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, Float
             yield slot, wide if factor.shape or is_exact else step.format, is_exact
     elif step.name in _EXPONENTIALS:
         yield step.inputs[0], wide, False
-    elif step.scaled and step.name in (*_TRANSPARENT, *_ADDITIONS):
+    elif step.scaled and step.name in (*_TRANSPARENT, *ADDITIONS):
         yield from ((slot, step.scaled, step.scales_exactly) for slot in step.inputs)
 
 
@@ -72,7 +72,7 @@ def _mark_additions(program: Program) -> None:
     for step in reversed(program.steps):
         step.regrouped = max((units.get(slot, 0.0) for slot in step.outputs), default=0.0)
         unit = step.regrouped * (step.name in _TRANSPARENT)
-        if step.is_float and step.name in _ADDITIONS:
+        if step.is_float and step.name in ADDITIONS:
             unit = step.format.unit
         elif step.is_float and summed_terms(step) > 1:
             unit = min(step.format.unit, FLOAT32.unit)
@@ -109,7 +109,7 @@ def _find_softmax(program: Program) -> None:
             else:
                 yield reader or Step("output", (), (), {}), step.outputs[0]
 
-    def is_exact(step: Step) -> bool:
+    def is_shift(step: Step) -> bool:
         exps = [use for use, _ in uses(step, _CASTS)]
         if [use.name for use in exps] != ["exp"]:
             return False
@@ -125,7 +125,7 @@ def _find_softmax(program: Program) -> None:
         )
 
     for step in program.steps:
-        if step.name == "sub" and step.is_float and is_exact(step):
+        if step.name == "sub" and step.is_float and is_shift(step):
             step.name = "softmax_shift"
 
 

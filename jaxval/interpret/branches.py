@@ -12,11 +12,10 @@ from jaxval.bounds.grid import Array
 from jaxval.bounds.sharpness import CANCELLED, picked, spaced
 from jaxval.core.privacy import without_paths
 from jaxval.core.result import SHOWN, WIDE, Grade
-from jaxval.interpret.analysis import PRODUCTS
+from jaxval.interpret.analysis import ADDITIONS, PRODUCTS
 from jaxval.interpret.program import Step
 from jaxval.interpret.values import Value
 
-_SUMS = ("add", "add_any", "sub")
 _SAMPLE = 64
 # A term below this share of the sum, or below two roundings of it, does not matter.
 _NEGLIGIBLE = 2.0**-12
@@ -32,8 +31,8 @@ class Branches:
         self._grades: dict[_Key, str | None] = {}
 
     def watch(self, step: Step, terms: list[Value], total: Value) -> None:
-        if step.name in (*_SUMS, *PRODUCTS) and step.is_float and total.value.size:
-            if step.name in _SUMS:
+        if step.name in (*ADDITIONS, *PRODUCTS) and step.is_float and total.value.size:
+            if step.name in ADDITIONS:
                 self._watch_sum(step, terms, total)
             else:
                 self._watch_product(step, total)
