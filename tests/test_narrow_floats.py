@@ -64,6 +64,13 @@ class RangeTest(parameterized.TestCase):
             )
             self.assertEqual(not report.failures, result in allowed, result)
 
+    def test_nothing_but_nan_is_not_ok_where_everything_overflows(self):
+        def spec(x):
+            return through(abs(x) * 1e3 + 1e3, E4M3) + x
+
+        self.assertFalse(checked(lambda x: x * jnp.nan, spec, Input((8, 32))).ok)
+        self.assertNotEmpty(checked(jnp.ones_like, spec, Input((8, 32))).failures)
+
     def test_a_format_with_no_zero_and_no_sign(self):
         def spec(x):
             return through(x, E8M0)

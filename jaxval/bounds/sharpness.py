@@ -50,7 +50,8 @@ def spaced(size: int, count: int) -> Any:
 def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
     """Its share of the sample of an output, for a block of `shape`.
 
-    The enclosure's other spans do not count. They are what the operator itself leaves open.
+    The enclosure's other spans do not count. They are what the operator itself leaves open. But
+    where they allow NaN in place of every number, a kernel that returns only NaN would pass.
     """
     size = math.prod(shape)
     count = math.ceil(_SAMPLE * size / max(math.prod(spec.shape), 1))
@@ -61,6 +62,9 @@ def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
         nonzero = np.flatnonzero(np.broadcast_to(enclosure.value, shape))
         at = np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count)))
         value = picked(enclosure.value, shape, at)
+    nan_spans = (np.isnan(span.low) & span.where for span in enclosure.spans[1:])
+    if any(picked(may_be_nan, shape, at).all() for may_be_nan in nan_spans):
+        return Sample(value, np.full(value.shape, np.inf))
     if enclosure.is_exact:
         return Sample(value, np.zeros(value.shape))
     low, high = (picked(end, shape, at) for end in (enclosure.low, enclosure.high))
