@@ -14,7 +14,6 @@ import numpy as np
 
 import jaxval
 from benchmarks.tolerances import acl_accepts, allclose_limits, as_float64
-from jaxval.cases.acl import acl_cases
 from jaxval.cases.generate import make_call
 from jaxval.core.call import storage_of
 from jaxval.core.case import Case
@@ -23,6 +22,7 @@ from jaxval.core.quantized import QArray
 from jaxval.runner.run import LocalRun, usable_cores
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
+from jaxval.suites.acl import acl_cases
 from jaxval.targets.direct import call_directly
 from tests.corpus import FAULTY, RIGHT
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxval
-from jaxval.interpret.analysis import analysed
-from jaxval.interpret.evaluate import enclose
-from jaxval.interpret.tracing import trace
-from jaxval.interpret.values import Context
+from jaxval.frontends.tracing import trace
+from jaxval.graph.analysis import analysed
+from jaxval.graph.evaluate import enclose
+from jaxval.graph.values import Context
 from tests.function_corpus import ENTRIES, attention, norms
 
 HEADS = [(8, 1024, 64)] * 3

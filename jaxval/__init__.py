@@ -6,21 +6,23 @@ Names load on first use, so that `jaxval.reference` and `jaxval --help` never im
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from jaxval.core.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
-    from jaxval.api import check, compare
+    from jaxval.api.auditing import audit
+    from jaxval.api.checking import check, compare
+    from jaxval.api.functions import check_function
+    from jaxval.api.sweeping import sweep
+    from jaxval.cases.inputs import Input
     from jaxval.catalog import Operator, register
     from jaxval.core.errors import UsageError
     from jaxval.core.quantized import QArray, QuantInfo
     from jaxval.core.result import Result
-    from jaxval.functions.auditing import audit
-    from jaxval.functions.check import check_function
-    from jaxval.functions.defining import define
-    from jaxval.functions.inputs import Input
+    from jaxval.frontends.defining import define
     from jaxval.probes import probe
     from jaxval.report.report import Report
-    from jaxval.sweeps.api import sweep
 
 __all__ = [
     "Input",
@@ -41,21 +43,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Input": "functions.inputs",
+    "Input": "cases.inputs",
     "Operator": "catalog",
     "QArray": "core.quantized",
     "QuantInfo": "core.quantized",
     "Report": "report.report",
     "Result": "core.result",
     "UsageError": "core.errors",
-    "audit": "functions.auditing",
-    "check": "api",
-    "check_function": "functions.check",
-    "compare": "api",
-    "define": "functions.defining",
+    "audit": "api.auditing",
+    "check": "api.checking",
+    "check_function": "api.functions",
+    "compare": "api.checking",
+    "define": "frontends.defining",
     "probe": "probes",
     "register": "catalog",
-    "sweep": "sweeps.api",
+    "sweep": "api.sweeping",
 }
 _SUBMODULES = ("catalog", "ops", "quant", "reference", "testing")
 

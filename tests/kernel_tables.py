@@ -8,10 +8,10 @@ from absl.testing import parameterized
 
 import jaxval
 from jaxval.cases.generate import make_call
-from jaxval.cases.scope import Scope
-from jaxval.cases.suites import list_series
 from jaxval.catalog import lookup
 from jaxval.core.quantized import QArray
+from jaxval.suites.generated import list_series
+from jaxval.suites.scope import Scope
 from jaxval.targets.interface import inspect_kernel
 
 BF16 = jnp.bfloat16

@@ -1,22 +1,14 @@
 """The activations, as an operator of their own."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from random import Random
 
-import numpy as np
-
-from jaxval.bounds.activations import enclose_activation
-from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.operands import operand
 from jaxval.cases.generate import filled_alike
 from jaxval.catalog import common, unary
+from jaxval.catalog.formulas import activation_bound
 from jaxval.catalog.record import Invalid, Sketch
-from jaxval.core.activations import DEFAULT_PARAMETERS, parse_activation, resolve_activation
+from jaxval.core.activations import DEFAULT_PARAMETERS, parse_activation
 from jaxval.core.attributes import parse_flag
-from jaxval.core.call import Call
-from jaxval.core.quantized import QArray
 from jaxval.reference.unary import activation
 
 _ACTIVATIONS = (
@@ -33,21 +25,6 @@ _ACTIVATIONS = (
 )
 _FLOAT_FILLS = ("span", "moderate", "special", "binades", "normal", "landmarks", "limits")
 _CODE_FILLS = ("uniform", "ties", "same", "saturating", "shifted", "coarse", "outside")
-_CLAMPS = ("identity", "relu", "bounded_relu", "lu_bounded_relu", "abs")
-
-
-def _bound(call: Call, model: Model) -> Enclosure:
-    (x,), chosen = call.inputs, call.attrs["activation"]
-    argument = operand(x, model).enclosure()
-    format = accumulator(call.dtype, call.attrs["mixed_precision"])
-    result = enclose_activation(argument, chosen, format, model)
-    name, a, _ = resolve_activation(chosen)
-    # A fixed-point kernel rescales the codes on each straight piece.
-    if isinstance(x, QArray) and name in _CLAMPS:
-        return replace(result, multiplier=x.qinfo.scale)
-    if isinstance(x, QArray) and name == "leaky_relu":
-        return replace(result, multiplier=x.qinfo.scale * np.where(argument.value < 0, abs(a), 1))
-    return result
 
 
 def _sketches() -> Iterator[Sketch]:
@@ -66,7 +43,7 @@ OPERATORS = [
     unary.record(
         "activation",
         activation,
-        bound=_bound,
+        bound=activation_bound,
         attributes={"activation": parse_activation, "mixed_precision": parse_flag},
         invalid=(
             Invalid("Did you mean 'gelu'", ((3,),), {"activation": "GELU"}),

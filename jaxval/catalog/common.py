@@ -1,25 +1,15 @@
 """What the records of several families share."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from jaxval.bounds.codes import averaged_codes
-from jaxval.bounds.enclosure import Enclosure, exactly
-from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.operands import operand
-from jaxval.bounds.sums import Combine, Terms, enclose_mean, enclose_sum, terms_of
-from jaxval.catalog.blocks import reduced_parts
 from jaxval.catalog.record import Attrs
-from jaxval.core.call import Call, Shape
+from jaxval.core.call import Shape
 from jaxval.core.dtypes import QUANTIZED
 from jaxval.core.errors import require
-from jaxval.core.quantized import QArray
 
 LAYOUTS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 """By the number of spatial axes."""
@@ -108,48 +98,3 @@ def long_shapes(random: Random, ranks: Iterable[int]) -> Iterator[tuple[Shape, i
         for axis in range(rank):
             sizes = (random.choice(choices if i == axis else (2, 3)) for i in range(rank))
             yield tuple(sizes), axis
-
-
-def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape = ()) -> Enclosure:
-    """Sums of elements of the first input. A tensor is cut along `whole_axes` if it is large."""
-    x = call.inputs[0]
-    if call.dtype == "int32":
-        return exactly(add_up(x))
-    total, count, all_terms = 0.0, 0.0, []
-    for part in reduced_parts(x, whole_axes):
-        ball = operand(part, model)
-        total = total + add_up(ball.value)
-        counted = add_up(np.ones(part.shape))
-        count = count + counted
-        all_terms.append(terms_of(add_up, [ball], counted))
-    format = accumulator(call.dtype, call.attrs["mixed_precision"])
-    terms = functools.reduce(Terms.merged, all_terms)
-    enclosure = enclose_sum(np.asarray(total), terms, format, model)
-    return averaged_codes(enclosure, x, 1, count) if isinstance(x, QArray) else enclosure
-
-
-def enclose_average(
-    call: Call,
-    model: Model,
-    average: Callable[[Any], Any],
-    combine: Combine,
-    divisor: Any,
-    whole_axes: Shape = (),
-    factors: int = 1,
-) -> Enclosure:
-    """The mean of the first input, or of its squares if `factors` is 2.
-
-    `average` is the reference for that. A tensor is cut along `whole_axes` if it is large.
-    """
-    x = call.inputs[0]
-    mean, all_terms = 0.0, []
-    for part in reduced_parts(x, whole_axes):
-        ball = operand(part, model)
-        weight = math.prod(part.shape[axis] / x.shape[axis] for axis in whole_axes)
-        mean = mean + weight * average(ball.value)
-        all_terms.append(terms_of(combine, [ball] * factors, divisor * weight))
-    format = accumulator(call.dtype, call.attrs.get("mixed_precision", True))
-    terms = functools.reduce(Terms.merged, all_terms)
-    enclosure = enclose_mean(np.asarray(mean), terms, divisor, format, model)
-    is_linear_in_codes = isinstance(x, QArray) and factors == 1
-    return averaged_codes(enclosure, x, divisor) if is_linear_in_codes else enclosure

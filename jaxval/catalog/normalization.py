@@ -10,14 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds import composites
-from jaxval.bounds.composites import Steps
-from jaxval.bounds.grid import Array
-from jaxval.bounds.operands import Ball, operand
 from jaxval.cases import row_fills
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.composite import composite_operator
+from jaxval.catalog.formulas import formula_operator
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import Choice, parse_flag, parse_int, parse_real
 from jaxval.core.call import Call, Shape, storage_of
@@ -25,7 +21,6 @@ from jaxval.core.dtypes import QUANTIZED, float_format
 from jaxval.core.errors import require
 from jaxval.core.quantized import values_of, with_values
 from jaxval.reference import normalization
-from jaxval.reference.arrays import along
 from jaxval.reference.normalization import channel_axis, grouped, trailing_axes
 from jaxval.reference.quantization import real
 
@@ -50,7 +45,7 @@ def _parameter_dtype(dtype: str) -> str:
     return "float32" if dtype in QUANTIZED else dtype
 
 
-def _operator(reference: Any, radius: Any, **fields: Any) -> Operator:
+def _operator(reference: Any, **fields: Any) -> Operator:
     shared = {
         "input_dtypes": lambda dtype: dict.fromkeys(range(1, 5), _parameter_dtype(dtype)),
         "other_dtypes": lambda dtype: dict.fromkeys(range(1, 5), "float32"),
@@ -63,7 +58,7 @@ def _operator(reference: Any, radius: Any, **fields: Any) -> Operator:
         | fields.pop("attributes", {}),
         "fills": common.by_dtype(row_fills.SPREAD_FILLS, row_fills.CODE_FILLS),
     }
-    return composite_operator(reference, radius, **shared | fields)
+    return formula_operator(reference, **shared | fields)
 
 
 def _parameters(request: Request, shapes: Shapes) -> list[Any]:
@@ -90,14 +85,9 @@ def _affine_count(shape: Any, names: tuple[str, ...], fixed: frozenset[str]) -> 
     return max(wanted, len(fixed & {*names}))
 
 
-def _trailing_operator(reference: Any, ball: Any, names: tuple[str, ...]) -> Operator:
+def _trailing_operator(reference: Any, names: tuple[str, ...]) -> Operator:
     def over(shape: Shape, attrs: Attrs) -> Shape:
         return trailing_axes(attrs["axis"], len(shape))
-
-    def radius(call: Call, steps: Steps) -> Array:
-        x, *parameters = call.inputs
-        y = ball(operand(x, steps.model), over(x.shape, call.attrs), call.attrs["epsilon"], steps)
-        return composites.affine(y, parameters, steps, in_storage=True).radius
 
     def check(shapes: Shapes, attrs: Attrs) -> None:
         axes.check_axis(shapes, attrs)
@@ -113,7 +103,6 @@ def _trailing_operator(reference: Any, ball: Any, names: tuple[str, ...]) -> Ope
 
     return _operator(
         reference,
-        radius,
         check=check,
         invalid=(
             *axes.INVALID_AXIS,
@@ -149,9 +138,7 @@ def _image_variations(has_groups: bool, random: Random) -> Iterator[Sketch]:
             )
 
 
-def _image_operator(
-    reference: Any, radius: Any, statistics: tuple[str, ...] = (), **fields: Any
-) -> Operator:
+def _image_operator(reference: Any, statistics: tuple[str, ...] = (), **fields: Any) -> Operator:
     """For an operator with a parameter for each channel, after any `statistics`."""
     has_groups = reference is normalization.group_norm
     groups = {"groups": 2} if has_groups else {}
@@ -176,7 +163,6 @@ def _image_operator(
 
     return _operator(
         reference,
-        radius,
         attributes={"layout": Choice(*LAYOUTS)},
         check=check,
         invalid=(
@@ -192,11 +178,6 @@ def _image_operator(
     )
 
 
-def _per_channel(call: Call) -> list[np.ndarray]:
-    rank = len(call.shapes[0])
-    return [along(channel_axis(call.attrs["layout"], rank), each, rank) for each in call.inputs[1:]]
-
-
 def _groups(shape: Shape, attrs: Attrs) -> tuple[Shape, Shape]:
     return grouped(shape, attrs.get("groups"), attrs["layout"])
 
@@ -206,32 +187,13 @@ def _group_terms(shapes: Shapes, attrs: Attrs) -> int:
     return math.prod(shape[axis] for axis in over)
 
 
-def _group_radius(call: Call, steps: Steps) -> Array:
-    x = call.inputs[0]
-    shape, over = _groups(x.shape, call.attrs)
-    in_groups = operand(with_values(x, values_of(x).reshape(shape)), steps.model)
-    y = composites.standardized(in_groups, over, call.attrs["epsilon"], steps)
-    y = Ball(y.value.reshape(x.shape), y.radius.reshape(x.shape))
-    return composites.affine(y, _per_channel(call), steps, in_storage=True).radius
-
-
 def _group_operator(reference: Any) -> Operator:
     return _image_operator(
         reference,
-        _group_radius,
         inputs=lambda request: _inputs(request, *_groups(request.shapes[0], request.attrs)),
         terms=_group_terms,
         split=lambda call, pieces: blocks.along_any(call, pieces, {0: 0}),
     )
-
-
-def _batch_radius(call: Call, steps: Steps) -> Array:
-    mean, variance, *parameters = _per_channel(call)
-    centered = steps.difference(*(operand(x, steps.model) for x in (call.inputs[0], mean)))
-    y = composites.over_deviation(
-        centered, operand(variance, steps.model), call.attrs["epsilon"], steps
-    )
-    return composites.affine(y, parameters, steps, in_storage=False).radius
 
 
 def _batch_inputs(request: Request) -> tuple[Any, ...]:
@@ -257,22 +219,16 @@ def _split_batch(call: Call, pieces: int) -> Iterator[blocks.Block]:
     return blocks.along_any(call, pieces, {axis: axis for axis in others})
 
 
-def _length_radius(call: Call, steps: Steps) -> Array:
-    x = operand(call.inputs[0], steps.model)
-    return composites.unit_length(x, call.attrs["axis"], call.attrs["epsilon"], steps).radius
-
-
 def _length_inputs(request: Request) -> tuple[Any, ...]:
     draw = replace(request.draw, axes=(request.attrs["axis"] % len(request.shapes[0]),))
     return (row_fills.spread(request.fill, draw, request.attrs["epsilon"] / math.sqrt(draw.terms)),)
 
 
 OPERATORS = [
-    _trailing_operator(normalization.layer_norm, composites.standardized, _AFFINE),
-    _trailing_operator(normalization.rms_norm, composites.unit_power, _AFFINE[:1]),
+    _trailing_operator(normalization.layer_norm, _AFFINE),
+    _trailing_operator(normalization.rms_norm, _AFFINE[:1]),
     _image_operator(
         normalization.batch_norm,
-        _batch_radius,
         ("mean", "variance"),
         inputs=_batch_inputs,
         split=_split_batch,
@@ -281,7 +237,6 @@ OPERATORS = [
     _group_operator(normalization.group_norm),
     _operator(
         normalization.l2_normalize,
-        _length_radius,
         check=axes.check_axis,
         invalid=axes.INVALID_AXIS,
         sketches=functools.partial(axes.row_sketches, _OPTIONS),

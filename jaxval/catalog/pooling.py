@@ -16,7 +16,7 @@ from jaxval.bounds.operands import flushable
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import arithmetics, blocks, common, pooling_sketches
+from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes
 from jaxval.core.attributes import (
     Choice,
@@ -81,8 +81,8 @@ def _bound(call: Call, model: Model) -> Enclosure:
     divisor = pooling.divisor(x.shape, **counting)
     add_up: Combine = functools.partial(pooling.window_sum, **geometry)
     if attrs["kind"] == "avg":
-        return common.enclose_average(call, model, pool, add_up, divisor, whole)
-    squares = common.enclose_average(
+        return summing.enclose_average(call, model, pool, add_up, divisor, whole)
+    squares = summing.enclose_average(
         call, model, lambda x: pool(x) ** 2, lambda a, b: add_up(a * b), divisor, whole, factors=2
     )
     format = accumulator(call.dtype, attrs["mixed_precision"])

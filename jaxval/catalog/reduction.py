@@ -13,7 +13,7 @@ from jaxval.bounds.operands import operand
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.cases import extreme_fills, factor_fills
 from jaxval.catalog import axes as whole
-from jaxval.catalog import common
+from jaxval.catalog import common, summing
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import parse_flag, parse_ints
@@ -40,12 +40,12 @@ def _over_axes(function: Any, call: Call) -> Any:
 def _mean_bound(call: Call, model: Model) -> Enclosure:
     mean, add_up = _over_axes(reduction.reduce_mean, call), _over_axes(reduction.reduce_sum, call)
     count = whole.terms(call.shapes, call.attrs)
-    return common.enclose_average(call, model, mean, add_up, count, call.attrs["axes"])
+    return summing.enclose_average(call, model, mean, add_up, count, call.attrs["axes"])
 
 
 def _sum_bound(call: Call, model: Model) -> Enclosure:
     add_up = _over_axes(reduction.reduce_sum, call)
-    return common.enclose_total(call, model, add_up, call.attrs["axes"])
+    return summing.enclose_total(call, model, add_up, call.attrs["axes"])
 
 
 def _product_bound(call: Call, model: Model) -> Enclosure:

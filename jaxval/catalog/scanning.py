@@ -10,7 +10,7 @@ from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import flushable
 from jaxval.cases import extreme_fills
-from jaxval.catalog import axes, common
+from jaxval.catalog import axes, common, summing
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.attributes import parse_flag, parse_int
 from jaxval.core.call import Call
@@ -39,7 +39,7 @@ def _index_bound(reference: Any, call: Call, model: Model) -> Enclosure:
 
 def _cumsum_bound(call: Call, model: Model) -> Enclosure:
     walk = {name: call.attrs[name] for name in ("axis", "exclusive", "reverse")}
-    return common.enclose_total(call, model, functools.partial(scanning.cumsum, **walk))
+    return summing.enclose_total(call, model, functools.partial(scanning.cumsum, **walk))
 
 
 def _operator(reference: Any, flags: tuple[str, ...], *more: Attrs, **fields: Any) -> Operator:

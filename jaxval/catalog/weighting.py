@@ -9,14 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds import composites
-from jaxval.bounds.composites import Steps
-from jaxval.bounds.grid import Array
-from jaxval.bounds.operands import operand
 from jaxval.cases import row_fills
 from jaxval.cases.generate import Request
 from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.composite import composite_operator
+from jaxval.catalog.formulas import formula_operator
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import Choice, optional, parse_flag, parse_int, parse_positive
 from jaxval.core.call import Call
@@ -35,14 +31,9 @@ _SOFTMAX_OPTIONS: list[Attrs] = [
 _VALID = ((1, 2, 3, 4),) * 3
 
 
-def _softmax_operator(reference: Any, ball: Any) -> Operator:
-    def radius(call: Call, steps: Steps) -> Array:
-        x = operand(call.inputs[0], steps.model)
-        return ball(x, call.attrs["axis"], call.attrs["scale"], steps).radius
-
-    return composite_operator(
+def _softmax_operator(reference: Any) -> Operator:
+    return formula_operator(
         reference,
-        radius,
         attributes={"axis": parse_int(), "scale": parse_positive, "mixed_precision": parse_flag},
         check=axes.check_axis,
         invalid=(*axes.INVALID_AXIS, Invalid("scale", ((2, 3),), {"scale": 0})),
@@ -77,20 +68,6 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
             len(mask) <= 4 and all(m in (1, s) for m, s in zip(mask[::-1], scores[::-1])),
             f"mask of shape {mask} must broadcast to the scores, {scores}",
         )
-
-
-def _radius(call: Call, steps: Steps) -> Array:
-    attrs, (mask,) = call.attrs, call.inputs[3:] or (None,)
-    q, k, v = weighting.by_head(call.inputs[:3], attrs["layout"])
-    keys, values = operand(k.swapaxes(2, 3), steps.model), operand(v, steps.model)
-    scale = weighting.score_scale(attrs["scale"], q.shape)
-    parts = [
-        composites.attention(
-            operand(q[:, :, rows], steps.model), keys, values, bias, scale, attrs["softcap"], steps
-        ).radius
-        for rows, bias in weighting.query_blocks(q.shape, k.shape[2], mask, attrs["causal"])
-    ]
-    return np.moveaxis(np.concatenate(parts, 2), 1, attrs["layout"].index("H"))
 
 
 def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: Any) -> Sketch:
@@ -167,11 +144,10 @@ def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
 
 
 OPERATORS = [
-    _softmax_operator(weighting.softmax, composites.softmax),
-    _softmax_operator(weighting.log_softmax, composites.log_softmax),
-    composite_operator(
+    _softmax_operator(weighting.softmax),
+    _softmax_operator(weighting.log_softmax),
+    formula_operator(
         weighting.attention,
-        _radius,
         output_shape=weighting.attention_shape,
         dtypes=FLOATS,
         input_dtypes=lambda dtype: {3: "bool"},

@@ -52,7 +52,7 @@ def table(operators: Iterable["Operator"]) -> Iterator[str]:
 
 def _overview() -> Iterator[str]:
     from jaxval import catalog
-    from jaxval.cases.scope import SUITES
+    from jaxval.suites.scope import SUITES
 
     for family, operators in catalog.families().items():
         yield _labelled(family, " ".join(operator.name for operator in operators))

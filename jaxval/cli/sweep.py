@@ -38,10 +38,10 @@ def sweep(
     """Try every input of a unary operator, and plot its error."""
     # The screen shares the GPU with a PyTorch kernel.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from jaxval.api.sweeping import isolated
     from jaxval.bounds.model import Model
     from jaxval.runner.session import Session
     from jaxval.runner.settings import Settings
-    from jaxval.sweeps.api import isolated
 
     pins = options.parse_pins(pin) | ({"out_qinfo": _parse_qinfo(out_qinfo)} if out_qinfo else {})
     settings = Settings(
@@ -67,7 +67,7 @@ def sweep(
 def _with_progress(
     session: "Session", stride: int, qinfo: "QuantInfo | None", screen: bool
 ) -> "Sweep":
-    from jaxval.sweeps.api import run_sweep
+    from jaxval.api.sweeping import run_sweep
 
     with progress("swept", "inputs") as report:
         return run_sweep(session, stride, qinfo, screen, report)

@@ -1,11 +1,14 @@
 """dtype names, how each is stored, and the parameters of the float formats."""
 
+import functools
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxval.core.errors import choose
 
@@ -47,9 +50,13 @@ class FloatFormat:
     """A binary float format: `precision` significant bits, and normal values from `tiny` up."""
 
     name: str
+    bits: int
     precision: int
     tiny: float
     max: float
+    has_infinity: bool = True
+    has_nan: bool = True
+    is_signed: bool = True
 
     @property
     def unit(self) -> float:
@@ -62,28 +69,85 @@ class FloatFormat:
         return self.tiny * 2 * self.unit
 
     @property
+    def lowest(self) -> float:
+        return -self.max if self.is_signed else self.tiny
+
+    @property
+    def finite_range(self) -> tuple[float, float]:
+        """The values strictly between these two round to a finite one."""
+        highest = self.max + math.ldexp(self.unit, math.frexp(self.max)[1] - 1)
+        return -highest if self.is_signed else 0.0, highest
+
+    @property
+    def may_saturate(self) -> bool:
+        """Whether hardware may cast an overflow to the largest value, as it does up to 8 bits."""
+        return self.bits <= 8
+
+    @property
     def flushable(self) -> bool:
         """Whether hardware that flushes float32 subnormals flushes this format's too."""
         return self.tiny == FLOAT32.tiny
 
 
-def is_float(dtype: np.dtype[Any]) -> bool:
+def is_float(dtype: np.dtype) -> bool:
     """True for ml_dtypes' floats too, which NumPy does not count as floating."""
     return "float" in dtype.type.__name__
 
 
-def float_format(dtype: Any) -> FloatFormat:
+@functools.cache
+def float_format(dtype: DTypeLike) -> FloatFormat:
     """The format of any NumPy or ml_dtypes float dtype."""
     info = import_module("ml_dtypes").finfo(dtype)
-    return FloatFormat(np.dtype(dtype).name, info.nmant + 1, float(info.tiny), float(info.max))
+    with np.errstate(all="ignore"):
+        infinity, nan = np.array([np.inf, np.nan]).astype(dtype).astype(np.float64)
+    sizes = int(info.bits), info.nmant + 1, float(info.tiny), float(info.max)
+    has = bool(np.isinf(infinity)), bool(np.isnan(nan)), float(info.min) < 0
+    return FloatFormat(np.dtype(dtype).name, *sizes, *has)
 
 
-def _ieee(name: str, precision: int, top: int) -> FloatFormat:
-    return FloatFormat(name, precision, 2.0 ** (1 - top), (2 - 2.0 ** (1 - precision)) * 2.0**top)
+def ieee_format(name: str, exponent_bits: int, precision: int) -> FloatFormat:
+    top = 2 ** (exponent_bits - 1) - 1
+    largest = (2 - 2.0 ** (1 - precision)) * 2.0**top
+    return FloatFormat(name, exponent_bits + precision, precision, 2.0 ** (1 - top), largest)
 
 
-FLOAT32, TF32 = _ieee("float32", 24, 127), _ieee("tf32", 11, 127)
-FORMATS = {f.name: f for f in (FLOAT32, _ieee("float16", 11, 15), _ieee("bfloat16", 8, 127))}
+FLOAT32, TF32 = ieee_format("float32", 8, 24), ieee_format("tf32", 8, 11)
+FLOAT16, BFLOAT16 = ieee_format("float16", 5, 11), ieee_format("bfloat16", 8, 8)
+FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16)}
+
+
+@dataclass(frozen=True)
+class ElementType:
+    """What the elements of a tensor are. Ids, files and users refer to one by its `name`."""
+
+    name: str
+    storage: np.dtype
+    bits: int
+    lowest: float
+    highest: float
+    format: FloatFormat | None = None
+    """Only a float has one."""
+    is_quantized: bool = False
+    """Whether the elements are codes, to which a scale and a zero point give a meaning."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.format is not None
+
+
+@functools.cache
+def element_type(dtype: str | np.dtype) -> ElementType:
+    """The type of a NumPy or ml_dtypes dtype, of its name, or of a name such as `qasymm8`."""
+    if isinstance(dtype, str) and dtype in _CODES:
+        return replace(element_type(_CODES[dtype]), name=dtype, is_quantized=True)
+    storage = numpy_dtype(dtype)
+    if storage == np.bool_:
+        return ElementType("bool", storage, 1, 0, 1)
+    if is_float(storage):
+        format = FORMATS.get(storage.name) or float_format(storage)
+        return ElementType(storage.name, storage, format.bits, format.lowest, format.max, format)
+    lowest, highest = code_range(storage)
+    return ElementType(storage.name, storage, (highest - lowest).bit_length(), lowest, highest)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-import jaxval
 from jaxval.cases.generate import make_call
 from jaxval.cases.saved import describe_tensor
 from jaxval.catalog import Operator
@@ -15,6 +14,7 @@ from jaxval.core.call import Call, OutputSpec
 from jaxval.core.case import DYNAMIC, IN_PLACE, JIT, RUNTIME, Case
 from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require
+from jaxval.core.version import VERSION
 from jaxval.outside import manifest
 from jaxval.runner.journal import require_unused
 from jaxval.runner.omissions import left_out
@@ -38,7 +38,7 @@ def export_cases(
         (folder / name).mkdir(parents=True)
     header = {
         "format": manifest.FORMAT,
-        "jaxval": jaxval.__version__,
+        "jaxval": VERSION,
         "suite": settings.suite,
         "seed": settings.seed,
         "count": plan.size,

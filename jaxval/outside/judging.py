@@ -14,13 +14,13 @@ from jaxval.core.privacy import short_path
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.outside.manifest import Entry, Manifest
 from jaxval.outside.outputs import MISSING, read_output
-from jaxval.report.diagnosis import Evidence
 from jaxval.reproducer.script import recorded_script
 from jaxval.runner.declining import declined_by_value
-from jaxval.runner.examine import Arrays
-from jaxval.runner.judge import from_exception, judge, pending, reconciled
-from jaxval.runner.matching import Matcher
 from jaxval.targets.device import Device, describe_environment
+from jaxval.verdict.diagnosis import Evidence
+from jaxval.verdict.examine import Arrays
+from jaxval.verdict.judge import from_exception, judge, pending, reconciled
+from jaxval.verdict.matching import Matcher
 
 _LARGEST_DIAGNOSED = 2**22
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import grid_of
-from jaxval.bounds.verdict import allowed_ranges, assess
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog import Operator
 from jaxval.core.call import OutputSpec
@@ -25,8 +24,9 @@ from jaxval.reproducer import kernels, runtime
 from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.literals import array_source, comment, dtype_source, value_source
 from jaxval.reproducer.syntax import Unwritable
-from jaxval.runner.examine import enclosures
 from jaxval.targets import configuration
+from jaxval.verdict.elements import allowed_ranges, assess
+from jaxval.verdict.examine import enclosures
 
 MOST_ELEMENTS = 2**21
 _MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"

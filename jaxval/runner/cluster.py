@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-import jaxval
 from jaxval.cases.saved import SavedCase
 from jaxval.core.errors import UsageError, require
 from jaxval.core.result import Result
+from jaxval.core.version import VERSION
 from jaxval.runner.machine import gpus_to_share
 from jaxval.runner.plan import Batch, make_plan
 from jaxval.runner.pool import Pool
@@ -56,7 +56,7 @@ class ClusterRun(Run):
             self._client = distributed.Client(address, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-        self._order = Order(uuid.uuid4().hex, pickled_settings(settings), jaxval.__version__, {})
+        self._order = Order(uuid.uuid4().hex, pickled_settings(settings), VERSION, {})
         try:
             interfaces, self.environment = self._call(Pool.description)
             self.plan = make_plan(settings, interfaces)
@@ -159,8 +159,8 @@ def _serve(sealed: _Sealed, task: _Sealed) -> tuple[str, Any]:
     order, (function, item) = Order(*sealed.content), task.content
     address = distributed.get_worker().address
     require(
-        order.version == jaxval.__version__,
-        f"worker {address} has jaxval {jaxval.__version__}, and this is {order.version}",
+        order.version == VERSION,
+        f"worker {address} has jaxval {VERSION}, and this is {order.version}",
     )
     pool = _claim(order.token) or Pool(
         cloudpickle.loads(order.settings), own_gpu(order.ranks.get(address, 0))

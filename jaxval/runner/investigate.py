@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxval.cases.generate import make_call
 from jaxval.cases.saved import SavedCase
-from jaxval.cases.shrink import shrink
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.case import DYNAMIC, IN_PLACE
@@ -15,16 +14,17 @@ from jaxval.core.encoding import compact
 from jaxval.core.quantized import QArray, values_of, with_values
 from jaxval.core.result import Result
 from jaxval.reproducer.choice import tested_script, untested_script
-from jaxval.runner.examine import as_tuple
-from jaxval.runner.judge import pending
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
+from jaxval.runner.shrink import shrink
 from jaxval.runner.trial import Leads
 from jaxval.targets import configuration
 from jaxval.targets.device import Device
 from jaxval.targets.direct import Target
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import kernel_name
+from jaxval.verdict.examine import as_tuple
+from jaxval.verdict.judge import pending
 
 
 def unshrunk(

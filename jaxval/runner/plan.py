@@ -5,15 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-import psutil
-
-from jaxval.cases.suites import list_series
 from jaxval.catalog import Operator
 from jaxval.core.call import Shape, storage_of
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Program, Series
-from jaxval.core.errors import UsageError, require
+from jaxval.core.errors import require
+from jaxval.core.memory import require_memory
 from jaxval.runner.known import require_no_stray_space
 from jaxval.runner.settings import Settings
+from jaxval.suites.generated import list_series
 from jaxval.targets.interface import Interface
 
 Batch = tuple[Case, ...]
@@ -76,15 +75,6 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
     plan = Plan(_scheduled(everything), settings.seed, interfaces)
     require_no_stray_space(settings.known, (case.id for case in plan.cases()))
     return plan.shard(*settings.shard) if settings.shard else plan
-
-
-def require_memory(what: str, estimate: int) -> None:
-    total = psutil.virtual_memory().total
-    if estimate > total:
-        raise UsageError(
-            f"{what} needs about {estimate / 2**30:,.1f} GiB, and this machine has "
-            f"{total / 2**30:,.1f} GiB"
-        )
 
 
 def _require_room(operator: Operator, series: Series) -> None:

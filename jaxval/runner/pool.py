@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from jaxval.core.result import Result
 from jaxval.runner import worker
-from jaxval.runner.judge import pending, reconciled
 from jaxval.runner.plan import Batch
 from jaxval.runner.process import POLL_SECONDS, Crash, Worker
 from jaxval.runner.settings import Settings
+from jaxval.verdict.judge import pending, reconciled
 
 
 class Job(NamedTuple):

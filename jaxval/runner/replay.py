@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxval import catalog
-from jaxval.api import compare
+from jaxval.api.checking import compare
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, JIT
@@ -26,7 +26,7 @@ def replay_case(
     """A file names its kernel for people to read. Only the caller's `kernel` is ever imported."""
     original = saved.result
     if saved.attachment:
-        from jaxval.functions.stored import revived
+        from jaxval.frontends.stored import revived
 
         operator, kernel = revived(saved, kernel)
     else:

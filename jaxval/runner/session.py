@@ -13,8 +13,6 @@ from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.result import Result
 from jaxval.runner.health import Health
-from jaxval.runner.judge import reconciled
-from jaxval.runner.matching import Matcher
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
 from jaxval.runner.trial import Leads, Trial
@@ -26,6 +24,8 @@ from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
 from jaxval.targets.runtimes import load_runtime
 from jaxval.targets.torch_compile import forget_compiled
+from jaxval.verdict.judge import reconciled
+from jaxval.verdict.matching import Matcher
 
 
 @dataclass

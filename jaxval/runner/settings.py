@@ -7,13 +7,13 @@ from typing import Any
 
 from jaxval import catalog
 from jaxval.bounds.model import Model
-from jaxval.cases.scope import OPT_INS, SUITES, Scope
 from jaxval.catalog import Operator
 from jaxval.core.dtypes import dtype_name
 from jaxval.core.encoding import to_json
 from jaxval.core.errors import choose, require, unknown
 from jaxval.core.privacy import public
 from jaxval.runner.known import KnownFailure, load_known
+from jaxval.suites.scope import OPT_INS, SUITES, Scope
 from jaxval.targets import configuration
 from jaxval.targets.configuration import Configuration
 from jaxval.targets.libraries import LIBRARIES

@@ -9,14 +9,14 @@ from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.dtypes import QUANTIZED
 from jaxval.core.errors import KERNEL_ERRORS, Violation
 from jaxval.core.result import UNSUPPORTED, Result
-from jaxval.report.diagnosis import Evidence
 from jaxval.runner.declining import declined_by_value, is_blind_to_codes, takes_other_values
-from jaxval.runner.examine import Arrays
 from jaxval.runner.health import Health
-from jaxval.runner.judge import as_error, checked_arrays, from_exception, judge, pending
-from jaxval.runner.matching import Matcher
 from jaxval.runner.settings import Settings
 from jaxval.targets.direct import Target, call_directly
+from jaxval.verdict.diagnosis import Evidence
+from jaxval.verdict.examine import Arrays
+from jaxval.verdict.judge import as_error, checked_arrays, from_exception, judge, pending
+from jaxval.verdict.matching import Matcher
 
 Run = Callable[[Call], Any]
 # Which of a program's failures may get a search through every cause, and how many searches a batch

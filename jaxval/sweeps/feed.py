@@ -9,10 +9,10 @@ import numpy as np
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.quantized import dtype_of
-from jaxval.runner.judge import checked_arrays
 from jaxval.sweeps.domain import Domain, on_values
 from jaxval.sweeps.screen import device_inputs
 from jaxval.targets.direct import Target, call_directly, fetch
+from jaxval.verdict.judge import checked_arrays
 
 
 class KernelFailed(Exception):

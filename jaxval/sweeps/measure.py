@@ -8,11 +8,11 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import FloatGrid, Grid, grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
-from jaxval.bounds.verdict import assess
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.quantized import QuantInfo, values_of
-from jaxval.runner.examine import enclosures
+from jaxval.verdict.elements import assess
+from jaxval.verdict.examine import enclosures
 
 
 class Point(NamedTuple):

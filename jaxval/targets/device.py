@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-import jaxval
 from jaxval.core.errors import UsageError
+from jaxval.core.version import VERSION
 from jaxval.targets import configuration
 
 _PACKAGES = {"jax": ("jax", "jaxlib"), "numpy": (), "torch": ("torch", "triton")}
@@ -85,7 +85,7 @@ def _cpu_field(name: str) -> str:
 
 def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> dict[str, Any]:
     """The device, versions and flags that a run's results depend on."""
-    versions = {"jaxval": jaxval.__version__, "python": platform.python_version()}
+    versions = {"jaxval": VERSION, "python": platform.python_version()}
     for package in ("numpy", *_PACKAGES[device.library], *packages):
         try:
             versions[package] = version(package)

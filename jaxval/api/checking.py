@@ -1,0 +1,123 @@
+"""`check` and `compare`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from jaxval import catalog
+from jaxval.bounds.model import Model
+from jaxval.catalog import Operator
+from jaxval.core.encoding import compact
+from jaxval.core.grounds import Grounds
+from jaxval.core.quantized import on_host
+from jaxval.core.result import ERROR, INCONCLUSIVE, Result
+from jaxval.report.report import Report
+from jaxval.report.text import GROUPS_SHOWN
+from jaxval.runner.known import KnownSource
+from jaxval.runner.run import IsolatedRun, LocalRun
+from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings, settings_from_keywords
+from jaxval.targets.direct import fetch
+from jaxval.targets.naming import Kernel
+from jaxval.verdict.diagnosis import Evidence
+from jaxval.verdict.judge import checked_arrays, judge
+from jaxval.verdict.matching import Matcher
+
+_LARGEST_DIAGNOSED = 2**22
+
+
+def check(
+    op: str | Operator,
+    kernel: Kernel | None = None,
+    *,
+    target: str | None = None,
+    dtypes: Any = None,
+    arrays: str | None = None,
+    seed: int = 0,
+    suite: str = "quick",
+    subnormals: str = "any",
+    operands: str | None = None,
+    algorithm: str | None = None,
+    device: str | None = None,
+    opt_in: Iterable[str] | str = (),
+    known: KnownSource = None,
+    cache: bool = True,
+    pack: bool = True,
+    isolate: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    workers: int | None = None,
+    **pins: Any,
+) -> Report:
+    """Runs `kernel`, or `jaxval.ops.<op>`, on a suite of cases and judges every output.
+
+    Args:
+        target: "litert", "litert-optimized", "litert-xnnpack" or "onnxruntime", to check that
+            runtime's kernel. A runtime may abort, so it is always isolated.
+        dtypes: by default, all that the operator has.
+        arrays: "jax", "numpy" or "torch". By default, the library that the kernel's code uses.
+        subnormals: "keep" fails a kernel that flushes float32 or bfloat16 subnormals.
+        operands: "tf32" or "bfloat16", if the kernel narrows its operands on purpose.
+        algorithm: "winograd" or "fft", if the kernel is such a convolution.
+        device: "cpu" or "gpu". By default, the best one present.
+        opt_in: any of "empty", "per_channel", "always_per_channel",
+            "in_place", "jit", "dynamic" and "runtime".
+        known: a file of known failures, or a dict of their patterns and reasons.
+        isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
+        pins: attributes that keep one value in every case.
+    """
+    keywords = {
+        "target": target,
+        "dtypes": dtypes,
+        "arrays": arrays,
+        "seed": seed,
+        "suite": suite,
+        "subnormals": subnormals,
+        "operands": operands,
+        "algorithm": algorithm,
+        "device": device,
+        "opt_in": opt_in,
+        "known": known,
+        "cache": cache,
+        "pack": pack,
+        "timeout": timeout,
+        "workers": workers,
+    }
+    return run_to_report(
+        settings_from_keywords([op], kernel, keywords | pins), isolate or bool(target)
+    )
+
+
+def run_to_report(settings: Settings, isolate: bool = False) -> Report:
+    with (IsolatedRun if isolate else LocalRun)(settings) as run:
+        order = {case.id: index for index, case in enumerate(run.plan.cases())}
+        results = sorted(run.results(), key=lambda result: order[result.id])
+        report = Report(run.header, results, run.shrunk, run.unshrunk)
+        for group in report.groups[:GROUPS_SHOWN] if isolate else ():
+            report.shrunk(group.leader)
+    return report
+
+
+def compare(
+    op: str | Operator,
+    actual: Any,
+    *inputs: Any,
+    subnormals: str = "any",
+    operands: str | None = None,
+    algorithm: str | None = None,
+    **attrs: Any,
+) -> Result:
+    """Judges an output that you already have, given the inputs and attributes that made it."""
+    operator, model = catalog.lookup(op), Model(subnormals, operands, algorithm)
+    call = operator.bind(inputs, attrs)
+    call, output = call.with_inputs(*map(on_host, call.inputs)), fetch(actual)
+    name = f"{operator.name}/{call.dtype}/{compact(call.shapes)}/given"
+    layout = call.attrs.get("layout", "")
+    blank = Result(name, operator.name, call.dtype, ERROR, ordinary=True, layout=layout)
+    result = Matcher().marked(judge(blank, operator, call, output, model), operator, call, output)
+    if result.ok and (gaps := Grounds().add(replace(result, ordinary=True)).gaps):
+        return replace(result, status=INCONCLUSIVE, detail=gaps[0].what)
+    if result.mismatch is None or call.elements > _LARGEST_DIAGNOSED:
+        return result
+    outputs = checked_arrays(output, operator.output_specs(call))
+    return replace(
+        result, cause=Evidence(operator, call, outputs, model, result.mismatch.wrong).cause()
+    )

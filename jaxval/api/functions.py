@@ -1,0 +1,160 @@
+"""`check_function`"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxval.api.checking import run_to_report
+from jaxval.bounds.model import Model
+from jaxval.cases.inputs import Input
+from jaxval.core.case import JIT
+from jaxval.core.dtypes import code_range
+from jaxval.core.errors import choose, require
+from jaxval.core.quantized import QArray, on_host
+from jaxval.frontends.calling import Convention, FlatKernel
+from jaxval.frontends.spec import Spec
+from jaxval.frontends.structure import ROOT
+from jaxval.report.report import Report
+from jaxval.runner.known import KnownSource
+from jaxval.runner.settings import DEFAULT_TIMEOUT, settings_from_keywords
+from jaxval.targets.libraries import library_used_by
+from jaxval.targets.naming import Kernel, kernel_address
+
+_OPT_INS = ("nonfinite", "overflow", JIT)
+
+
+def check_function(
+    kernel: Kernel,
+    spec: Callable[..., Any],
+    *inputs: Any,
+    gradients: bool = False,
+    arrays: str | None = None,
+    seed: int = 0,
+    suite: str = "quick",
+    subnormals: str = "any",
+    operands: str | None = None,
+    algorithm: str | None = None,
+    device: str | None = None,
+    opt_in: Iterable[str] | str = (),
+    known: KnownSource = None,
+    cache: bool = True,
+    isolate: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    workers: int | None = None,
+) -> Report:
+    """Judges `kernel` against `spec`, a plain JAX function whose dtypes say what may be rounded.
+
+    Args:
+        inputs: pytrees of `jax.ShapeDtypeStruct`s or `jaxval.Input`s, which jaxval fills, and of
+            arrays and plain Python values, which are used as they are.
+        gradients: also judges the kernel's VJP for every float input.
+        opt_in: "nonfinite" adds inputs with NaN and infinities, "overflow" adds inputs near
+            overflow, and "jit" compiles the kernel.
+
+    The other options are those of `jaxval.check`.
+    """
+    for name, function in (("kernel", kernel), ("spec", spec)):
+        require(callable(function), f"{name} must be callable, got {type(function).__name__}")
+    choose("suite", suite, ("quick", "full"))
+    opted = [
+        choose("opt_in", n, _OPT_INS) for n in ([opt_in] if isinstance(opt_in, str) else opt_in)
+    ]
+    leaves = _array_leaves(inputs)
+    is_torch = any(str(leaf.dtype).startswith("torch.") for leaf in leaves)
+    arrays = arrays or library_used_by(kernel, "torch" if is_torch else None)
+    require(not gradients or arrays != "numpy", "gradients need a JAX or a PyTorch kernel")
+    described, given = _described(leaves)
+    convention = Convention.of(inputs, _is_array, gradients)
+    extras = [name for name in opted if name != JIT] + ["subnormal"] * (subnormals == "keep")
+    model = Model(subnormals, operands, algorithm)
+    narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
+    traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
+    keywords = vars(model) | {
+        "arrays": arrays,
+        "seed": seed,
+        "suite": suite,
+        "device": device,
+        "opt_in": [JIT] * (JIT in opted),
+        "known": known,
+        "cache": cache,
+        "timeout": timeout,
+        "workers": workers,
+    }
+    settings = settings_from_keywords([traced.record()], _adapted(kernel, traced), keywords)
+    omitted = tuple(_left_out(leaves, traced))
+    return run_to_report(
+        replace(settings, address=kernel_address(kernel), left_out=omitted), isolate
+    )
+
+
+def _left_out(leaves: list[Any], spec: Spec) -> Iterator[str]:
+    pairs = zip(leaves, spec.inputs)
+    if any(str(x.dtype).endswith("float64") and y.dtype != np.float64 for x, y in pairs):
+        yield "float64, as such arrays are narrowed to float32 unless jax_enable_x64 is on"
+    if spec.untraced:
+        yield f"{len(spec.untraced)} sizes that the spec refuses, such as {spec.untraced[0]}"
+
+
+def _adapted(kernel: Kernel, spec: Spec) -> Kernel:
+    """A kernel from arrays to one array needs no adapter, so a reproducer can copy its source."""
+    convention = spec.kernel_convention
+    if convention.is_flat and convention.outputs == (ROOT,):
+        return kernel
+    return FlatKernel(kernel, convention, len(spec.program(spec.sketches[0].sizes).outputs))
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+
+
+def _is_int64(leaf: Any) -> bool:
+    return str(leaf.dtype).removeprefix("torch.") == "int64"
+
+
+def _array_leaves(inputs: Any) -> list[Any]:
+    leaves = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, QArray))
+    require(
+        not any(isinstance(x, QArray) for x in leaves),
+        "check_function takes the codes of a QArray, as a plain array",
+    )
+    return list(filter(_is_array, leaves))
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """As JAX itself does, unless 64-bit types are switched on."""
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if array.dtype.kind in "iu" and array.size and narrow.dtype != array.dtype:
+        _require_fit([array.min(), array.max()], narrow.dtype)
+    return narrow
+
+
+def _require_fit(values: list[Any], dtype: Any) -> None:
+    low, high = code_range(dtype)
+    fits = all(low <= value <= high for value in values)
+    require(fits, f"an input has values past {dtype}, which need jax_enable_x64")
+
+
+def _described(leaves: list[Any]) -> tuple[list[Input], dict[int, np.ndarray]]:
+    """Each array as the spec takes it, and by position the values of those that have any."""
+    described, given = [], {}
+    for i, leaf in enumerate(leaves):
+        if not isinstance(leaf, Input | jax.ShapeDtypeStruct):
+            leaf = given[i] = _narrowed(on_host(leaf))
+        each = leaf if isinstance(leaf, Input) else Input(leaf.shape, leaf.dtype)
+        if _is_int64(each):
+            each = replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype))
+            _require_fit(
+                [end for end in each.within or () if end and math.isfinite(end)], each.dtype
+            )
+        is_usable = jax.dtypes.canonicalize_dtype(each.dtype) == each.dtype
+        require(is_usable, f"an input has dtype {each.dtype}, which needs jax_enable_x64")
+        described.append(each)
+    require(described, "give at least one input: a jax.ShapeDtypeStruct, an Input or an array")
+    sized = {size for each in described for size in each.shape}
+    for name in (name for each in described for name in each.names):
+        require(name in sized, f"below names {name!r}, which is in no input's shape")
+    return described, given

@@ -1,0 +1,172 @@
+"""`sweep`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.model import Model
+from jaxval.cases.generate import make_call
+from jaxval.catalog import Operator
+from jaxval.core.attributes import parse_qinfo
+from jaxval.core.call import Call, storage_of
+from jaxval.core.case import FITTED, Case, Fill
+from jaxval.core.dtypes import QUANTIZED, code_range, is_float
+from jaxval.core.errors import require
+from jaxval.core.grounds import Grounds
+from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, Result
+from jaxval.runner.pool import Pool
+from jaxval.runner.process import Crash
+from jaxval.runner.session import Session
+from jaxval.runner.settings import Settings
+from jaxval.sweeps.domain import Domain, is_elementwise, on_values
+from jaxval.sweeps.feed import KernelFailed
+from jaxval.sweeps.passes import Pass
+from jaxval.sweeps.result import Sweep
+from jaxval.targets.direct import Target
+from jaxval.targets.naming import Kernel, kernel_name
+from jaxval.verdict.judge import from_exception, judge
+
+Progress = Callable[[int, int], None]
+_SHORTEST_VECTOR = 256
+
+
+def sweep(
+    op: str | Operator,
+    kernel: Kernel | str | None = None,
+    *,
+    dtype: Any,
+    arrays: str | None = None,
+    stride: int = 1,
+    device: str | None = None,
+    subnormals: str = "any",
+    qinfo: QuantInfo | None = None,
+    seed: int = 0,
+    screen: bool = True,
+    progress: Progress | None = None,
+    isolate: bool = False,
+    **pins: Any,
+) -> Sweep:
+    """Runs `kernel`, or `jaxval.ops.<op>`, on every value of `dtype` and judges each output.
+
+    Args:
+        stride: tries every so-manieth bit pattern, and the special values.
+        qinfo: of a quantized input. By default, each that the operator's fills use.
+        screen: False has NumPy judge every input of a 32-bit dtype, which is far slower.
+        progress: is called with the number of inputs done, and their total.
+        isolate: runs in a worker process, where a crash is an `error`.
+        pins: the operator's attributes, where they are not to have their defaults.
+    """
+    settings = Settings(
+        ops=(op,),
+        kernel=kernel,
+        dtypes=(dtype,),
+        pins=pins,
+        seed=seed,
+        model=Model(subnormals),
+        arrays=arrays,
+        device=device,
+    )
+    if isolate:
+        require(progress is None, "progress cannot be followed from another process")
+        return isolated(settings, run_sweep, stride, qinfo, screen, None)
+    return run_sweep(Session(settings), stride, qinfo, screen, progress)
+
+
+def isolated(settings: Settings, function: Callable[..., Sweep], stride: int, *args: Any) -> Sweep:
+    """`function` in a worker, so that a kernel that ends its process is an error."""
+    pool = Pool(replace(settings, timeout=math.inf))
+    try:
+        device = pool.description()[1]["device"]
+        return pool.with_session(function, stride, *args)
+    except Crash as crash:
+        result = _blank(settings, device["name"], device["platform"], stride)
+        result.stop(Result(result.op, result.op, result.dtype, ERROR, detail=str(crash)))
+        return result
+    finally:
+        pool.close()
+
+
+def run_sweep(
+    session: Session, stride: int, qinfo: QuantInfo | None, screen: bool, progress: Progress | None
+) -> Sweep:
+    settings, device = session.settings, session.device
+    result = _blank(settings, device.name, device.platform, stride)
+    name, dtype, patterns = result.op, result.dtype, Domain(result.dtype).size
+    require(
+        isinstance(stride, int | np.integer) and 1 <= stride < patterns,
+        f"stride must be an integer from 1 to {patterns - 1} for {dtype}, got {stride!r}",
+    )
+    domain, target = Domain(dtype, int(stride)), session.target(name)
+    templates = _templates(settings, target, qinfo)
+    result.quantizations = len(templates) * (dtype in QUANTIZED)
+    result.grounds = Grounds(due=len(templates))
+    passes = [Pass(target, each, domain, settings.model, settings.seed) for each in templates]
+    blank = Result(name, name, dtype, ERROR, ordinary=True)
+    session.health.require()
+    try:
+        _try_special_values(passes[0], result)
+        for each in passes:
+            for tally in each.tallies(screen):
+                result.tally.merge(tally)
+                if progress:
+                    progress(result.tried, domain.size * len(passes))
+            result.grounds.add(_on_ordinary_inputs(each, blank))
+    except KernelFailed as failure:
+        result.stop(from_exception(blank, failure.__cause__ or failure))
+    if (result.failures or result.grounds.failed) and result.status != ERROR:
+        result.status = FAIL
+        result.grounds.add(replace(blank, status=FAIL))
+    elif result.status == PASS and not result.ok:
+        result.status = INCONCLUSIVE
+    return result
+
+
+def _blank(settings: Settings, device: str, platform: str, stride: int) -> Sweep:
+    (dtype,), (name,) = settings.dtypes, settings.operators()
+    kernel = "jaxval.ops" if settings.kernel is None else kernel_name(settings.kernel)
+    return Sweep(name, dtype, kernel, f"{device} ({platform})", stride)
+
+
+def _on_ordinary_inputs(each: Pass, blank: Result) -> Result:
+    """Shows whether the bound is narrow enough for the sweep to have meant anything."""
+    storage = each.domain.storage
+    ends = (-8, 8) if is_float(storage) else code_range(storage)
+    values = np.linspace(*ends, _SHORTEST_VECTOR).astype(storage)
+    call = on_values(each.template, values)
+    return judge(blank, each.target.operator, call, each.outputs(values), each.model)
+
+
+def _try_special_values(first: Pass, result: Sweep) -> None:
+    values = first.domain.special_values()
+    outputs = first.outputs(np.resize(values, _SHORTEST_VECTOR))[: len(values)]
+    measured = first.measured(values, outputs)
+    result.special_values = list(map(measured.point, range(len(values))))
+    result.tally.note(measured)
+
+
+def _templates(settings: Settings, target: Target, qinfo: QuantInfo | None) -> list[Call]:
+    """Calls that hold the attributes, and for codes the quantizations, to sweep under."""
+    operator, (dtype,) = target.operator, settings.dtypes
+    refusal = f"{operator.name} is not an elementwise operator of one input, so it has no sweep"
+    require(all(map(operator.is_optional, range(1, len(operator.input_parameters)))), refusal)
+    (scope,) = settings.scopes(operator)
+    attrs = operator.defaults | scope.fixed(operator, target.interface)
+    for name in operator.attribute_names:
+        require(name in attrs, f"{operator.name} has no default for {name}: pin it, as {name}=...")
+    require(qinfo is None or dtype in QUANTIZED, f"qinfo is for quantized dtypes, not {dtype}")
+    x: Any = np.zeros(_SHORTEST_VECTOR, storage_of(dtype))
+    if dtype in QUANTIZED:
+        x = QArray(x, parse_qinfo("qinfo", qinfo or QuantInfo(1.0)))
+    template = Call((x,), attrs)
+    require(is_elementwise(operator, template), refusal)
+    if qinfo or dtype not in QUANTIZED:
+        return [template]
+    if "out_qinfo" in target.interface.attributes and not attrs.get("out_qinfo"):
+        attrs = attrs | {"out_qinfo": FITTED}
+    program = scope.program(operator, target.interface, dtype, template.shapes, attrs)
+    fills = operator.fills(dtype, attrs)
+    return [make_call(operator, Case(program, Fill(name), settings.seed)) for name in fills]

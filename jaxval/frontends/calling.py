@@ -1,0 +1,175 @@
+"""Between the flat tuples of arrays that the runner deals in, and a user's pytrees."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxval.core.dtypes import is_float
+from jaxval.core.errors import UsageError, Violation
+from jaxval.core.privacy import public
+from jaxval.frontends.structure import Place, arranged, placed
+from jaxval.targets.naming import Kernel, kernel_name, load_kernel
+
+
+class _Array:
+    """Stands for an array among the arguments."""
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a function is called. With `gradients`, a cotangent follows for each float output."""
+
+    tree: Any
+    leaves: tuple[Any, ...]
+    """Plain Python values are passed as they are."""
+    gradients: bool = False
+    outputs: tuple[Place, ...] | None = None
+    """Those of the spec, once they are known."""
+
+    @classmethod
+    def of(cls, args: Any, is_array: Callable[[Any], bool], gradients: bool) -> "Convention":
+        leaves, tree = jax.tree.flatten(args)
+        return cls(tree, tuple(_Array() if is_array(x) else x for x in leaves), gradients)
+
+    @property
+    def count(self) -> int:
+        return sum(isinstance(leaf, _Array) for leaf in self.leaves)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the arrays are simply the arguments."""
+        return not self.gradients and self.tree == jax.tree.structure((0,) * self.count)
+
+    def arguments(self, arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+        leaves = [next(remaining) if isinstance(x, _Array) else x for x in self.leaves]
+        return jax.tree.unflatten(self.tree, leaves)
+
+    def input_names(self, function: Kernel) -> list[str]:
+        """For each array, its parameter of `function` and its place within that."""
+        try:
+            parameters = inspect.signature(function).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        except ValueError:  # a built-in that does not tell
+            names = []
+        arguments = jax.tree.unflatten(self.tree, self.leaves)
+        names += [f"input {i}" for i in range(len(names), len(arguments))]
+        pairs = (pair for name, x in zip(names, arguments) for pair in placed(x, Place((name,))))
+        return [str(place) for place, leaf in pairs if isinstance(leaf, _Array)]
+
+    def call(self, function: Kernel, *arrays: Any) -> list[Any]:
+        """The leaves of the result, then the gradient of each float input if asked for."""
+
+        def flat(*inputs: Any) -> list[Any]:
+            return arranged(function(*self.arguments(inputs)), self.outputs)
+
+        if len(arrays) == self.count:
+            return flat(*arrays)
+        vjp = _torch_vjp if hasattr(arrays[0], "requires_grad") else _jax_vjp
+        return vjp(flat, list(arrays[: self.count]), list(arrays[self.count :]))
+
+    def to_json(self) -> Any:
+        """None if an argument is private, or an object that only its own class could rebuild."""
+        try:
+            arguments = _encoded(jax.tree.unflatten(self.tree, self.leaves))
+        except TypeError:
+            return None
+        return {"arguments": arguments, "gradients": self.gradients, "outputs": self.outputs}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Convention":
+        if data is None:
+            raise UsageError(
+                "a saved case cannot hold the kernel's arguments: one is an object of its own "
+                "class, an absolute path or a value of the environment"
+            )
+        leaves, tree = jax.tree.flatten(_decoded(data["arguments"]))
+        places = data.get("outputs")  # format 1 has none, and went by order
+        outputs = places and tuple(Place(tuple(path), flag) for path, flag in places)
+        return cls(tree, tuple(leaves), data["gradients"], outputs)
+
+
+class FlatKernel:
+    """A user's kernel as the runner calls it. One given by name is imported where it first runs."""
+
+    def __init__(self, kernel: Kernel | str, convention: Convention, outputs: int) -> None:
+        self._kernel, self.convention, self._outputs = kernel, convention, outputs
+        self.__module__, _, self.__name__ = kernel_name(kernel).partition(":")
+
+    @functools.cached_property
+    def _function(self) -> Kernel:
+        return load_kernel(self._kernel) if isinstance(self._kernel, str) else self._kernel
+
+    def __call__(self, *arrays: Any) -> Any:
+        leaves = self.convention.call(self._function, *arrays)
+        if len(leaves) != self._outputs:
+            raise Violation("wrong type", f"got {len(leaves)} outputs, expected {self._outputs}")
+        return tuple(leaves) if len(leaves) > 1 else leaves[0]
+
+
+def _jax_vjp(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
+    floats = [i for i, x in enumerate(inputs) if is_float(np.dtype(x.dtype))]
+
+    def of_floats(*chosen: Any) -> tuple[list[Any], list[Any]]:
+        outputs = flat(*(dict(enumerate(inputs)) | dict(zip(floats, chosen))).values())
+        return [y for y in outputs if is_float(np.dtype(y.dtype))], outputs
+
+    primals, pullback, outputs = jax.vjp(of_floats, *(inputs[i] for i in floats), has_aux=True)
+    _require_like(primals, cotangents)
+    return [*outputs, *pullback(cotangents)]
+
+
+def _torch_vjp(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        # A tensor that was made under inference_mode can take no part in a backward pass.
+        usable = [x.clone() if x.is_inference() else x for x in (*inputs, *cotangents)]
+        return _torch_pullback(flat, usable[: len(inputs)], usable[len(inputs) :])
+
+
+def _torch_pullback(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
+    torch = sys.modules["torch"]
+    floats = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    outputs = flat(*inputs)
+    primals = [y for y in outputs if y.is_floating_point()]
+    _require_like(primals, cotangents)
+    linked = [(y, cotangent) for y, cotangent in zip(primals, cotangents) if y.requires_grad]
+    if not linked:
+        return [*outputs, *map(torch.zeros_like, floats)]
+    ys, weights = zip(*linked)
+    return [*outputs, *torch.autograd.grad(ys, floats, weights, materialize_grads=True)]
+
+
+def _require_like(primals: list[Any], cotangents: list[Any]) -> None:
+    got, expected = ([f"{y.dtype}{list(y.shape)}" for y in ys] for ys in (primals, cotangents))
+    if got != expected:
+        raise Violation("wrong type", f"the float outputs are {got}, expected {expected}")
+
+
+def _encoded(node: Any) -> Any:
+    if isinstance(node, _Array):
+        return {"array": None}
+    if type(node) in (tuple, list):
+        return {type(node).__name__: list(map(_encoded, node))}
+    if type(node) is dict:
+        return {"dict": [[_encoded(key), _encoded(item)] for key, item in node.items()]}
+    if type(node) is float:
+        return {"float": repr(node)}
+    if node is None or type(node) in (bool, int) or (type(node) is str and public(node) == node):
+        return {"plain": node}
+    raise TypeError(type(node))
+
+
+def _decoded(data: Any) -> Any:
+    ((kind, content),) = data.items()
+    if kind == "dict":
+        return {_decoded(key): _decoded(item) for key, item in content}
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(map(_decoded, content))
+    return _Array() if kind == "array" else float(content) if kind == "float" else content

@@ -1,0 +1,160 @@
+"""An operator of the user's own, from a plain JAX function and the shapes of its inputs."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxval.bounds.model import Model
+from jaxval.cases.inputs import Input
+from jaxval.catalog.record import Attrs, Operator, Sketch
+from jaxval.core.attributes import parse_flag, parse_plain
+from jaxval.core.call import Call
+from jaxval.core.dtypes import FLOATS, dtype_name, is_float
+from jaxval.core.errors import choose, require
+from jaxval.frontends.calling import Convention
+from jaxval.frontends.spec import Spec
+
+_MIXED = inspect.Parameter("mixed_precision", inspect.Parameter.KEYWORD_ONLY, default=True)
+
+
+def define(
+    spec: Callable[..., Any],
+    *inputs: Input | Sequence[int | str],
+    name: str | None = None,
+    dtypes: Iterable[Any] | str = FLOATS,
+    attributes: Mapping[str, Sequence[Any]] | None = None,
+) -> Operator:
+    """An operator whose reference, bound and cases all follow from `spec`.
+
+    Args:
+        spec: takes arrays by position and attributes by keyword only. It is run in float32 and
+            rounded once, unless a case has `mixed_precision=False`.
+        inputs: a shape or an `Input` for each array. A float one takes the dtype of the case.
+        attributes: the values to try for each. The default is tried too.
+    """
+    require(callable(spec), f"spec must be callable, got {type(spec).__name__}")
+    described = [each if isinstance(each, Input) else Input(each) for each in inputs]
+    signature = _signature(spec, described)
+    listed = [dtypes] if isinstance(dtypes, str) else dtypes
+    names = tuple(choose("dtype", dtype_name(dtype), FLOATS) for dtype in listed)
+    require(names, "dtypes is empty")
+    defined = _Defined(spec, described, names[0], _choices(signature, attributes or {}))
+
+    def reference(*arrays: Any, **attrs: Any) -> Any:
+        values = [each.value for each in defined.bound(Call(arrays, attrs), Model())]
+        return tuple(values) if len(values) > 1 else values[0]
+
+    def implementation(*arrays: Any, **attrs: Any) -> Any:
+        return _rounded_once(spec, *arrays, **attrs)
+
+    reference.__doc__, vars(reference)["__signature__"] = spec.__doc__, signature
+    others = {i: x.dtype.name for i, x in enumerate(described) if not is_float(x.dtype)}
+    usual = {name: values[0] for name, values in defined.choices.items()} | {_MIXED.name: True}
+    return Operator(
+        name=name or getattr(spec, "__name__", ""),
+        reference=reference,
+        implementation=implementation,
+        bound=defined.bound,
+        output_shape=lambda *shapes, **attrs: defined.at(attrs).output_shape(*shapes),
+        outputs=lambda call: defined.at(call.attrs, call.dtype).output_specs(call),
+        dtypes=names,
+        input_dtypes=lambda dtype: others,
+        attributes=dict.fromkeys(defined.choices, parse_plain) | {_MIXED.name: parse_flag},
+        extras=(_MIXED.name,),
+        check=lambda shapes, attrs: defined.at(attrs).check(shapes, {}),
+        check_values=lambda call: defined.at(call.attrs).check_values(call),
+        sketches=defined.sketches,
+        inputs=lambda request: defined.at(request.attrs, request.draw.dtype).inputs(request),
+        terms=lambda shapes, attrs: defined.at(attrs).terms(shapes, {}),
+        describe_fill=lambda fill, shapes, dtype: defined.at(usual).describe_fill(
+            fill, shapes, dtype
+        ),
+        describe_sizes=lambda shapes: defined.at(usual).describe_sizes(shapes),
+    )
+
+
+@dataclass
+class _Defined:
+    spec: Callable[..., Any]
+    inputs: list[Input]
+    first_dtype: str
+    choices: dict[str, list[Any]]
+    _records: dict[Any, Operator] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_records": {}}
+
+    def at(self, attrs: Attrs, dtype: str = "") -> Operator:
+        """The record of the spec as a function of its arrays alone."""
+        dtype = dtype if dtype in FLOATS else self.first_dtype
+        key = dtype, repr(sorted(attrs.items()))
+        if key not in self._records:
+            inputs = [replace(x, dtype=dtype) if is_float(x.dtype) else x for x in self.inputs]
+            convention = Convention.of(tuple(inputs), lambda leaf: True, gradients=False)
+            function = partial(_rounded_once, self.spec, **attrs)
+            # Under this model a bound allows for flushed subnormals only when it is asked to.
+            names = convention.input_names(self.spec)
+            spec = Spec(function, convention, inputs, {}, Model(subnormals="keep"), names=names)
+            self._records[key] = spec.record()
+        return self._records[key]
+
+    def bound(self, call: Call, model: Model) -> Any:
+        return self.at(call.attrs, call.dtype).bound(call, model)
+
+    def sketches(self) -> Iterator[Sketch]:
+        """Every value at the smallest sizes, and the values in turn at the others."""
+        turns = range(max(map(len, self.choices.values()), default=1))
+        mixes = [{n: each[i % len(each)] for n, each in self.choices.items()} for i in turns]
+        single = [mixes[0] | {n: value} for n, each in self.choices.items() for value in each[1:]]
+        for attrs in single:
+            yield from itertools.islice(self._sketches_at(attrs), 1)
+        for i, attrs in enumerate(mixes):
+            yield from itertools.islice(self._sketches_at(attrs), i, None, len(mixes))
+
+    def _sketches_at(self, attrs: Attrs) -> Iterator[Sketch]:
+        sketches = self.at(attrs | {_MIXED.name: True}).sketches()
+        return (sketch._replace(attrs=attrs) for sketch in sketches)
+
+
+def _rounded_once(
+    spec: Callable[..., Any], /, *arrays: Any, mixed_precision: bool = True, **attrs: Any
+) -> Any:
+    def converted(tree: Any, dtype: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(dtype) if is_float(x.dtype) else x, tree)
+
+    dtype = next(x.dtype for x in arrays if is_float(x.dtype))
+    outputs = spec(*converted(arrays, np.float32 if mixed_precision else dtype), **attrs)
+    return converted(outputs, dtype)
+
+
+def _signature(spec: Callable[..., Any], inputs: list[Input]) -> inspect.Signature:
+    parameters = list(inspect.signature(spec).parameters.values())
+    arrays = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+    require(
+        len(arrays) == len(inputs),
+        f"give a shape for each of {', '.join(arrays)}, not {len(inputs)}. "
+        "Attributes go after a * in the spec's signature",
+    )
+    first = next((x for x in inputs if x.dtype != bool), None)
+    require(first and is_float(first.dtype), "the first input that is no mask must be a float")
+    require(all(p.name != _MIXED.name for p in parameters), "jaxval adds mixed_precision itself")
+    return inspect.Signature([*parameters, _MIXED])
+
+
+def _choices(signature: inspect.Signature, given: Mapping[str, Any]) -> dict[str, list[Any]]:
+    *keywords, _ = (p for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
+    for name, values in given.items():
+        choose("attribute", name, [p.name for p in keywords])
+        require(isinstance(values, list | tuple), f"give a list of values for {name}")
+    choices = {}
+    for p in keywords:
+        values = [*[p.default] * (p.default is not p.empty), *given.get(p.name, ())]
+        require(values, f"{p.name} has no default: list its values in attributes")
+        choices[p.name] = list(dict.fromkeys(parse_plain(p.name, value) for value in values))
+    return choices

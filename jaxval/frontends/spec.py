@@ -1,0 +1,258 @@
+"""A plain JAX function as an operator record, so that the runner treats it as any other."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.model import Model
+from jaxval.cases import plans as fills
+from jaxval.cases.generate import GIVEN, Request
+from jaxval.cases.inputs import Input, named_sizes
+from jaxval.cases.meanings import meaning
+from jaxval.catalog.record import Operator, Shapes, Sketch
+from jaxval.core.call import Attachment, Call, OutputSpec
+from jaxval.core.dtypes import is_float
+from jaxval.core.errors import UsageError, require
+from jaxval.core.grounds import listing
+from jaxval.core.memory import require_memory
+from jaxval.frontends.calling import Convention
+from jaxval.frontends.labels import Labels, labelled
+from jaxval.frontends.sizes import assignments
+from jaxval.frontends.stored import attachment, flat_record
+from jaxval.frontends.structure import Place, placed
+from jaxval.frontends.tracing import trace
+from jaxval.graph.analysis import analysed
+from jaxval.graph.branches import Branches
+from jaxval.graph.evaluate import enclose, require_supported
+from jaxval.graph.program import Program, summed_terms
+from jaxval.graph.values import Context
+
+HEADROOM = 2.0**20
+# In elements computed: what all of a program's plans may cost, and the later phases of its combs.
+_WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
+_FEWEST_PLANS, _MOST_PHASES = 12, 64
+_PRODUCTS_PER_ELEMENT = 64
+# Value and radius in float64, for an operand, a result, and a copy of each.
+_BYTES_PER_ELEMENT = 64
+
+
+@dataclass
+class Spec:
+    function: Callable[..., Any]
+    convention: Convention
+    inputs: Sequence[Input]
+    given: Mapping[int, np.ndarray]
+    """By position, the inputs that are used as they are."""
+    model: Model
+    suite: str = "quick"
+    extras: Sequence[str] = ()
+    """Keys of `fills.OPTIONAL_PLANS`."""
+    int64_inputs: Collection[int] = ()
+    """Those that the user gave as int64, and that the spec takes as int32."""
+    names: Sequence[str] = ()
+    """Of the inputs, if not as `function` has them."""
+    untraced: list[str] = field(default_factory=list)
+    """The sizes that `sketches` has had to leave out."""
+    _places: tuple[Place, ...] = ()
+    _programs: dict[Shapes, Program] = field(default_factory=dict)
+    _last: tuple[Any, Model, tuple[Enclosure, ...]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": {}, "_last": None}
+
+    def record(self) -> Operator:
+        name = getattr(self.function, "__name__", "spec")
+        first = self.program(self.sketches[0].sizes)
+        return replace(
+            flat_record(
+                f"spec_{name}" if name.isidentifier() and name != "spec" else "spec",
+                [slot.dtype for slot in first.inputs],
+                self.outputs,
+                self.bound,
+            ),
+            output_shape=lambda *shapes: self.program(shapes).outputs[0].shape,
+            output_dtype=functools.partial(_constant, first.outputs[0].dtype.name),
+            check=lambda shapes, attrs: self._check(shapes),
+            check_values=self._check_values,
+            sketches=lambda: self.sketches,
+            inputs=self._fill,
+            terms=lambda shapes, attrs: self._terms(shapes),
+            attachment=self._attachment,
+            int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
+            input_labels=self._labels.inputs,
+            describe_fill=self.describe_fill,
+            describe_sizes=self.describe_sizes,
+        )
+
+    @property
+    def kernel_convention(self) -> Convention:
+        """How a kernel is called, and how its outputs are paired with the spec's."""
+        self.program(self.sketches[0].sizes)
+        return replace(self.convention, outputs=self._places)
+
+    def describe_sizes(self, shapes: Shapes) -> str:
+        sizes = named_sizes(self.inputs, shapes)
+        return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+    def describe_fill(self, fill: str, shapes: Shapes, dtype: str) -> str:
+        if fill == GIVEN:
+            return meaning(GIVEN, dtype)
+        alike: dict[str, list[str]] = {}
+        for i, each in fills.assigned(fill, *self._roles(shapes)).items():
+            if i >= len(self.inputs) or is_float(self.inputs[i].dtype):
+                alike.setdefault(fills.meaning(each), []).append(self._labels.inputs[i])
+        return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
+
+    def program(self, shapes: Shapes) -> Program:
+        """For the inputs, and for the cotangents too if `shapes` has those."""
+        if shapes not in self._programs:
+            count = len(self.inputs)
+            named_sizes(self.inputs, shapes[:count])
+            structs = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, self.inputs)]
+            structs += self._cotangents(shapes[:count]) if len(shapes) > count else []
+            require(shapes == tuple(x.shape for x in structs), "a cotangent has the wrong shape")
+            self._programs[shapes] = self._traced(structs)
+        return self._programs[shapes]
+
+    def outputs(self, call: Call) -> tuple[OutputSpec, ...]:
+        slots, labels = self.program(call.shapes).outputs, self._labels
+        return tuple(
+            OutputSpec(
+                y.shape, y.dtype.name, may_be_int64=y.dtype == np.int32, name=name, axes=axes
+            )
+            for y, name, axes in zip(slots, labels.outputs, labels.axes)
+        )
+
+    def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
+        # The judge first asks whether subnormals were kept, which the output alone has to tell.
+        model = replace(model, subnormals="any") if self.model.subnormals == "any" else model
+        if self._last is None or self._last[0] is not call.inputs or self._last[1] != model:
+            is_roomy = "overflow" not in self.extras and not self._is_all_given
+            headroom, branches = HEADROOM if is_roomy else 1.0, Branches()
+            context = Context(model, headroom, self.convention.gradients, watch=branches.watch)
+            self._last = None
+            first, *others = enclose(self.program(call.shapes), call.inputs, context)
+            self._last = call.inputs, model, (replace(first, branches=branches.graded()), *others)
+        return self._last[2]
+
+    @functools.cached_property
+    def sketches(self) -> list[Sketch]:
+        """Sizes at which the spec cannot be traced are left out, as long as some remain."""
+        names = list(dict.fromkeys(name for x in self.inputs for name in x.names))
+        traced, refusals = [], []
+        for sizes in assignments(names, self.suite):
+            shapes = tuple(x.shape_at(sizes) for x in self.inputs)
+            try:
+                if self.convention.gradients:
+                    shapes += tuple(x.shape for x in self._cotangents(shapes))
+                self.program(shapes)
+                traced.append(shapes)
+            except UsageError as refusal:
+                refusals.append(refusal)
+                self.untraced.append(self.describe_sizes(shapes))
+        if not traced:
+            raise refusals[0]
+        return [Sketch(each, fills=self._plans(each), exhaustive=True) for each in traced]
+
+    @property
+    def _is_all_given(self) -> bool:
+        return len(self.given) == len(self.inputs)
+
+    @functools.cached_property
+    def _labels(self) -> Labels:
+        names = self.names or self.convention.input_names(self.function)
+        programs = [self.program(sketch.sizes) for sketch in self.sketches]
+        return labelled(self.inputs, names, self.kernel_convention, programs)
+
+    def _noting_places(self, *arguments: Any) -> Any:
+        returned = self.function(*arguments)
+        self._places = tuple(place for place, _ in placed(returned))
+        return returned
+
+    def _traced(self, structs: list[Any]) -> Program:
+        try:
+            flat = functools.partial(self.convention.call, self._noting_places)
+            program, _ = trace(flat, *structs, is_spec=True)
+        except Exception as error:
+            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in structs)
+            message = f"JAX cannot trace the spec on {shapes}: {type(error).__name__}: {error}"
+            raise UsageError(message) from error
+        require(program.outputs, "the spec returns no array")
+        require_supported(program)
+        slots = [*program.inputs, *(slot for step in program.all_steps() for slot in step.outputs)]
+        require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
+        return analysed(program)
+
+    def _cotangents(self, shapes: Shapes) -> list[Any]:
+        floats = [slot for slot in self.program(shapes).outputs if is_float(slot.dtype)]
+        has_floats = floats and any(is_float(x.dtype) for x in self.inputs)
+        require(has_floats, "gradients need a float input and a float output")
+        return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in floats]
+
+    def _check(self, shapes: Shapes) -> None:
+        self.program(shapes)
+
+    def _check_values(self, call: Call) -> None:
+        sizes = named_sizes(self.inputs, call.shapes)
+        for i, (described, x) in enumerate(zip(self.inputs, call.inputs)):
+            if x.dtype == bool and x.ndim and i not in self.given:
+                require(x.any(-1).all(), "a row of a mask keeps nothing")
+            low, high = described.limits(sizes)
+            values = x.astype(np.float64)
+            require(not np.any((values < low) | (values > high)), f"values outside {described}")
+
+    def _terms(self, shapes: Shapes) -> int:
+        return max(map(summed_terms, self.program(shapes).all_steps()), default=1)
+
+    def _roles(self, shapes: Shapes) -> tuple[list[int], list[int]]:
+        """The main inputs, and all that are to be filled."""
+        free = [i for i in range(len(shapes)) if i not in self.given]
+        own = [i for i in free if i < len(self.inputs)]
+        return fills.main_inputs(self.inputs, shapes, own), free
+
+    def _plans(self, shapes: Shapes) -> tuple[str, ...]:
+        if self._is_all_given:
+            return (GIVEN,)
+        main, free = self._roles(shapes)
+        plans, phases = (
+            budget / max(_work(self.program(shapes)), 1) for budget in _WORK[self.suite]
+        )
+        chosen = fills.distinct(list(fills.PLANS), main, free)[: max(int(plans), _FEWEST_PLANS)]
+        later = itertools.islice(fills.later_phases(main, shapes), int(min(phases, _MOST_PHASES)))
+        return (*chosen, *later, *(n for extra in self.extras for n in fills.OPTIONAL_PLANS[extra]))
+
+    def _fill(self, request: Request) -> tuple[Any, ...]:
+        shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
+        sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
+        slots, tensors = self.program(shapes).inputs, dict(self.given)
+        for i, fill in fills.assigned(name, *self._roles(shapes)).items():
+            described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
+            draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, factors=2)
+            tensors[i] = fills.filled(fill, phase, draw, described.limits(sizes))
+        return tuple(tensors[i] for i in range(len(shapes)))
+
+    def _attachment(self, call: Call, model: Model) -> Attachment:
+        return attachment(
+            self.kernel_convention, self.outputs(call), self.bound(call, model), self.int64_inputs
+        )
+
+
+def _constant(value: str, *unused: Any) -> str:
+    return value
+
+
+def _work(program: Program) -> float:
+    total = 0.0
+    for step in program.steps:
+        size = math.prod(step.shape)
+        is_view = step.name in ("broadcast_in_dim", "reshape", "transpose")
+        total += size * (not is_view) + size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
+        total += step.params.get("length", 1) * sum(map(_work, step.bodies))
+    return total

@@ -1,0 +1,97 @@
+"""A saved case holds its bound, so that it can be replayed without the spec."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure, Span
+from jaxval.bounds.model import Model
+from jaxval.cases.saved import SavedCase
+from jaxval.catalog.record import Operator
+from jaxval.core.call import Attachment, Call, OutputSpec
+from jaxval.core.errors import UsageError
+from jaxval.frontends.calling import Convention, FlatKernel
+from jaxval.targets.naming import Kernel
+
+
+def flat_record(
+    name: str,
+    dtypes: Sequence[np.dtype[Any]],
+    outputs: Callable[[Call], tuple[OutputSpec, ...]],
+    bound: Callable[[Call, Model], tuple[Enclosure, ...]],
+) -> Operator:
+    """An operator with inputs of `dtypes` and no attributes, whose bound is its reference."""
+    names = [dtype.name for dtype in dtypes]
+
+    def reference(*inputs: Any) -> tuple[Any, ...]:
+        return tuple(each.value for each in bound(Call(inputs, {}), Model()))
+
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    parameters = [inspect.Parameter(f"input{i}", kind) for i in range(len(names))]
+    vars(reference)["__signature__"] = inspect.Signature(parameters)
+    return Operator(
+        name=name,
+        reference=reference,
+        bound=bound,
+        outputs=outputs,
+        dtypes=(next((each for each in names if each != "bool"), "bool"),),
+        input_dtypes=lambda dtype: dict(enumerate(names)),
+        sketches=tuple,
+        fills=lambda dtype, attrs: (),
+    )
+
+
+def attachment(
+    convention: Convention,
+    specs: Sequence[OutputSpec],
+    enclosures: Sequence[Enclosure],
+    int64_inputs: Collection[int],
+) -> Attachment:
+    arrays, outputs = {}, []
+    for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
+        arrays[f"value{i}"] = np.asarray(enclosure.value)
+        if enclosure.integers is not None:
+            arrays[f"integers{i}"] = np.asarray(enclosure.integers)
+        for j, span in enumerate(enclosure.spans):
+            arrays |= {f"{part}{i}_{j}": np.asarray(x) for part, x in span._asdict().items()}
+        about = {"shape": spec.shape, "dtype": spec.dtype, "name": spec.name}
+        outputs.append(about | {"spans": len(enclosure.spans)})
+    header = {"convention": convention.to_json(), "int64_inputs": sorted(int64_inputs)}
+    return Attachment(header | {"outputs": outputs}, arrays)
+
+
+def _output_spec(about: dict[str, Any]) -> OutputSpec:
+    shape, dtype = tuple(about["shape"]), about["dtype"]
+    return OutputSpec(shape, dtype, may_be_int64=dtype == "int32", name=str(about.get("name", "")))
+
+
+def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Kernel | None]:
+    """The operator of a saved case, good for its inputs alone, and `kernel` as it was called."""
+    assert saved.attachment
+    header, arrays = saved.attachment
+
+    def enclosure(i: int, count: int) -> Enclosure:
+        parts = ([arrays[f"{part}{i}_{j}"] for part in Span._fields] for j in range(count))
+        main, *others = (Span(*each) for each in parts)
+        return Enclosure(
+            arrays[f"value{i}"],
+            main.low,
+            main.high,
+            tuple(others),
+            integers=arrays.get(f"integers{i}"),
+        )
+
+    try:
+        specs = tuple(map(_output_spec, header["outputs"]))
+        wide = frozenset(header.get("int64_inputs", ()))
+        enclosures = tuple(enclosure(i, y["spans"]) for i, y in enumerate(header["outputs"]))
+        convention = Convention.from_json(header["convention"]) if kernel else None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"the saved case has no valid bound: {error!r}") from None
+    dtypes = [x.dtype for x in saved.call.inputs]
+    operator = flat_record(saved.result.op, dtypes, lambda call: specs, lambda *_: enclosures)
+    operator = replace(operator, int64_inputs=lambda library: () if library == "jax" else wide)
+    return operator, FlatKernel(kernel, convention, len(specs)) if kernel and convention else None

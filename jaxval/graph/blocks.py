@@ -1,0 +1,112 @@
+"""Applies a rule a block at a time, so that its many temporaries stay in cache."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from jaxval.core.call import Shape
+from jaxval.graph.values import Ends, Value, ends
+
+BLOCK = 2**16
+Index = tuple[Any, ...]
+
+# glibc hands freed memory back to the system, block after block, until it has seen a larger
+# allocation come and go. The page faults would cost more than the arithmetic.
+np.empty(32 * BLOCK)
+
+
+_spare: ContextVar[dict[int, list[np.ndarray]] | None] = ContextVar("spare", default=None)
+
+
+@contextlib.contextmanager
+def recycling() -> Iterator[None]:
+    """Large tensors take over the memory of dead ones, which saves a page fault for each page."""
+    spare: dict[int, list[np.ndarray]] = {}
+    token = _spare.set(spare)
+    try:
+        yield
+    finally:
+        _spare.reset(token)
+        for buffers in spare.values():
+            buffers.clear()
+
+
+def _empty(shape: Shape, dtype: Any = np.float64) -> np.ndarray:
+    spare, size = _spare.get(), math.prod(shape)
+    if spare is None or size <= BLOCK or dtype != np.float64:
+        return np.empty(shape, dtype)
+    buffers = spare.setdefault(size, [])
+    if not buffers:
+        for others in spare.values():
+            others.clear()
+    memory = buffers.pop() if buffers else np.empty(size)
+    # Every view of `owner` keeps it alive, so it dies only when nothing can reach the memory.
+    owner = np.frombuffer(memory.data)
+    weakref.finalize(owner, buffers.append, memory)
+    return owner.reshape(shape)
+
+
+class Assembly:
+    """A tensor that is put together from its blocks."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape, self._whole = shape, Value(None)
+        self._intervals: list[tuple[Index, Ends]] = []
+
+    def put(self, at: Index, piece: Value) -> None:
+        value, radius, pending, _ = self._whole
+        value = _empty(self._shape, piece.value.dtype) if value is None else value
+        value[at] = piece.value
+        if radius is None and piece.radius is not None:
+            radius = _empty(self._shape) if self._whole.value is None else np.zeros(self._shape)
+        if radius is not None:
+            radius[at] = 0.0 if piece.radius is None else piece.radius
+        if piece.limits is not None:
+            self._intervals.append((at, piece.limits))
+        self._whole = Value(value, radius, pending or piece.pending)
+
+    def whole(self) -> Value:
+        if not self._intervals:
+            return self._whole
+        low, high = ends(self._whole)
+        for at, limits in self._intervals:
+            low[at], high[at] = limits
+        return self._whole._replace(limits=(low, high))
+
+
+def blockwise(
+    rule: Callable[..., Value], operands: Sequence[Value], shape: Shape, weight: int = 1
+) -> Value:
+    """`rule` of operands whose leading axes broadcast to `shape`, or that are scalars.
+
+    Each element of the result is made from `weight` elements of an operand.
+    """
+    size = max(BLOCK // max(weight, 1), 1)
+    if math.prod(shape) <= size:
+        return rule(*operands)
+    assembly = Assembly(shape)
+    for at in indices(shape, size):
+        assembly.put(at, rule(*(part(x, at) for x in operands)))
+    return assembly.whole()
+
+
+def indices(shape: Shape, size: int = BLOCK) -> Iterator[Index]:
+    """Slices of the leading axes, for blocks of at most `size` elements."""
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= size)
+    step = size // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(*shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*(slice(i, i + 1) for i in outer), slice(start, start + step))
+
+
+def part(x: Value, at: Index) -> Value:
+    shape = np.shape(x.value)
+    if not shape:
+        return x
+    index = tuple(each if size > 1 else slice(None) for each, size in zip(at, shape))
+    return x.map(lambda array: array[index])

@@ -1,0 +1,90 @@
+"""Notices a part of a spec that a kernel could drop unseen, since its own bound has swallowed it.
+
+In `x + f(x)` with a deep `f`, the sum may be judged sharply while `f` is not judged at all.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from jaxval.bounds.grid import Array
+from jaxval.bounds.sharpness import CANCELLED, picked, spaced
+from jaxval.core.privacy import without_paths
+from jaxval.core.result import SHOWN, WIDE, Grade
+from jaxval.graph.analysis import ADDITIONS, PRODUCTS
+from jaxval.graph.program import Step
+from jaxval.graph.values import Value
+
+_SAMPLE = 64
+# A term below this share of the sum, or below two roundings of it, does not matter.
+_NEGLIGIBLE = 2.0**-12
+
+_Key = tuple[str, int, str]
+"""The line, the number of the step, and the words for the part."""
+
+
+class Branches:
+    """Watches the sums and the matrix products of one evaluation."""
+
+    def __init__(self) -> None:
+        self._grades: dict[_Key, str | None] = {}
+
+    def watch(self, step: Step, terms: list[Value], total: Value) -> None:
+        if step.name in (*ADDITIONS, *PRODUCTS) and step.is_float and total.value.size:
+            if step.name in ADDITIONS:
+                self._watch_sum(step, terms, total)
+            else:
+                self._watch_product(step, total)
+
+    def _watch_product(self, step: Step, result: Value) -> None:
+        """A deep part may also join the output through a scatter, a broadcast or a factor."""
+        key, at = (
+            (step.source, step.outputs[0].number, "result of {}product"),
+            spaced(result.value.size, _SAMPLE),
+        )
+        size = np.abs(picked(result.value, step.shape, at))
+        radius = 0.0 if result.is_exact else picked(result.radius, step.shape, at)
+        # What is far below its bound is zero by cancellation, or was lost in an earlier product.
+        self._note(
+            key, size, is_lost=(size <= radius) & (size > CANCELLED * radius), shows=size > radius
+        )
+
+    def _watch_sum(self, step: Step, terms: list[Value], total: Value) -> None:
+        shape, at = step.shape, spaced(math.prod(step.shape), _SAMPLE)
+        least = max(2 * step.format.unit, _NEGLIGIBLE) * np.abs(picked(total.value, shape, at))
+        for side, term in zip(("left", "right"), terms):
+            key = step.source, step.outputs[0].number, side + " term of {}sum"
+            if not _is_whole(term, shape):
+                continue
+            size = np.abs(picked(term.value, shape, at))
+            matters = size > least
+            is_lost, is_hidden = (
+                size <= (0.0 if x.is_exact else picked(x.radius, shape, at)) for x in (term, total)
+            )
+            self._note(key, size, is_lost=matters & is_lost, shows=matters & ~is_hidden)
+
+    def _note(self, key: _Key, size: Array, is_lost: Array, shows: Array) -> None:
+        """A step of a loop, or of a large tensor, comes several times. The worst counts."""
+        nonzero = np.count_nonzero(size)
+        if np.count_nonzero(is_lost) > nonzero / 2:
+            self._grades[key] = WIDE
+        elif self._grades.get(key) is None:
+            self._grades[key] = SHOWN if np.count_nonzero(shows) > nonzero / 4 else None
+
+    def graded(self) -> tuple[Grade, ...]:
+        """Names that stay the same at other sizes, each with WIDE or SHOWN."""
+        turns: Counter[tuple[str, str]] = Counter()
+        grades = []
+        for (source, _, words), mark in self._grades.items():
+            turns[source, words] += 1
+            turn = turns[source, words]
+            what = words.format("the ") if turn == 1 else f"{words.format('')} {turn}"
+            grades += [Grade(f"the {what} at {without_paths(source)}", mark)] if mark else []
+        return tuple(grades)
+
+
+def _is_whole(term: Value, shape: tuple[int, ...]) -> bool:
+    """A term that is broadcast, such as a row's mean, is no branch."""
+    array = np.asarray(term.value)
+    return array.shape == shape and all(s or n == 1 for s, n in zip(array.strides, shape))

@@ -1,0 +1,72 @@
+"""What the rules of several families share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.operands import radius_of
+from jaxval.core.dtypes import FLOAT32, FloatFormat, code_range
+from jaxval.graph.blocks import blockwise
+from jaxval.graph.program import Step
+from jaxval.graph.values import Context, Value, between, corners, unknown
+
+Rule = Callable[..., Any]
+
+
+def elementwise(rule: Callable[..., Value], rounds: bool = True) -> Rule:
+    """From `rule(step, context, *settled operands)`, whose float result `rounds` afterwards."""
+
+    def applied(step: Step, context: Context, *operands: Value) -> Value:
+        def on_block(*parts: Value) -> Value:
+            return rule(step, context, *map(context.settled, parts))
+
+        result = blockwise(on_block, operands, step.shape)
+        return result._replace(pending=step.format) if rounds and step.is_float else result
+
+    return applied
+
+
+def by_kind(on_floats: Rule, on_integers: Rule) -> Rule:
+    return lambda step, *rest: (on_floats if step.is_float else on_integers)(step, *rest)
+
+
+def integer_rule(
+    exact: Callable[..., Any], real: Callable[..., Any] | None = None, by_first_only: bool = False
+) -> Rule:
+    """`exact` wraps as XLA does. `real` is the same on floats, if monotonic in each operand.
+
+    With `by_first_only`, it is monotonic only for as long as the second operand is known.
+    """
+
+    def rule(step: Step, context: Context, *operands: Value) -> Value:
+        value = np.asarray(exact(*(x.value for x in operands))).astype(step.dtype, copy=False)
+        if all(x.is_exact for x in operands):
+            return Value(value)
+        doubtful = functools.reduce(
+            np.logical_or, [x.radius > 0 for x in operands if x.radius is not None]
+        )
+        if real is None:
+            return unknown(value, doubtful)
+        reals = [x._replace(value=x.value.astype(np.float64)) for x in operands]
+        low, high = (np.where(doubtful, end, value) for end in corners(real, reals))
+        least, most = (0, 1) if step.dtype == bool else code_range(step.dtype)
+        lost = (low < least) | (high > most) | (by_first_only and radius_of(operands[1].ball) > 0)
+        return between(value, np.where(lost, np.nan, low), high)
+
+    return elementwise(rule)
+
+
+def accumulator(format: FloatFormat) -> FloatFormat:
+    """Half types accumulate in float32."""
+    return format if format.precision > FLOAT32.precision else FLOAT32
+
+
+def reduction_accumulator(step: Step, context: Context) -> FloatFormat:
+    return step.format if context.half_sums else accumulator(step.format)
+
+
+def settled_whole(x: Value, context: Context) -> Value:
+    shape = np.shape(x.value)
+    return blockwise(context.settled, [x], shape).spread(shape) if x.pending else x

@@ -1,0 +1,225 @@
+"""Functions of one operand, within their budgets, and the powers and angles of two."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds import balls
+from jaxval.bounds.enclosure import finite_only
+from jaxval.bounds.grid import Array
+from jaxval.bounds.operands import radius_of
+from jaxval.core.dtypes import FLOAT32
+from jaxval.graph.program import Step
+from jaxval.graph.rules.arithmetic import magnitude
+from jaxval.graph.rules.common import Rule, by_kind, elementwise, integer_rule
+from jaxval.graph.values import (
+    Context,
+    Value,
+    between,
+    corners,
+    ends,
+    is_wide,
+    unknown,
+    widened,
+)
+from jaxval.reference.error_function import erf, erfc
+
+_LN2 = math.log(2)
+# Within this radius, no slope below grows by more than the margin.
+_NARROW, _MARGIN = 2.0**-6, 1.04
+# Past every format's range, yet finite: float64's own overflow says nothing about a kernel.
+_HUGE = 1e300
+Formula = Callable[[Array, Array], Array]
+"""Of the operand and the result."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """Monotonic, or even and monotonic in |x|, unless it has a `slope` that holds `everywhere`."""
+
+    evaluate: Callable[[Array], Array]
+    slope: Formula | None = None
+    everywhere: bool = False
+    even: bool = False
+    scale: Formula = lambda x, y: np.abs(y)
+    """What its budget is a share of."""
+    exponent: float = 0.0
+    """It grows as exp(exponent * |x|), which may be computed as a power of two."""
+    roundings: int = 0
+    """XLA expands it into a formula, and in a half type rounds so many steps of that."""
+    domain: tuple[float, float] = (-np.inf, np.inf)
+
+    def __call__(self, step: Step, context: Context, x: Value) -> Value:
+        x = magnitude(x) if self.even else x
+        value = self.evaluate(x.value)
+        error = self._error(step, x.value, value)
+        if x.is_exact and not self.exponent:
+            return Value(value, error)
+        if self.slope and (self.everywhere or np.max(x.radius, initial=0) <= _NARROW):
+            moved = _MARGIN * self.slope(x.value, value) * x.radius
+            return Value(*balls.mended(value, error + moved, x.ball))
+        low, high = ends(x)
+        low = np.maximum(low, 0.0) if self.even else low
+        sides = [self._reach(step, end) for end in (low, high)]
+        lowest, highest = np.minimum(sides[0][0], sides[1][0]), np.maximum(sides[0][1], sides[1][1])
+        # One end outside the domain and one inside leaves NaN and a number both possible.
+        doubt = unknown(0.0, (low <= self.domain[1]) & (high >= self.domain[0]))
+        return between(value, lowest, highest, x, doubt)
+
+    def _error(self, step: Step, x: Array, y: Array) -> Array:
+        error = balls.relative_budget(step.name) * self.scale(x, y)
+        if self.roundings and step.format.unit > FLOAT32.unit:
+            error = error + self.roundings * step.format.unit * np.abs(y)
+        if step.name == "logistic":
+            # exp(-x) may overflow, which gives zero.
+            error = error + y * (y * step.format.max < 2)
+        if self.exponent:
+            error = error + np.abs(y) * np.nan_to_num(2 * FLOAT32.unit * self.exponent * np.abs(x))
+        return finite_only(error, y)
+
+    def _reach(self, step: Step, x: Array) -> tuple[Array, Array]:
+        y = self.evaluate(x)
+        low, high = widened((y, y), 0.0, self._error(step, x, y))
+        if not self.exponent:
+            return low, high
+        finite = np.isfinite(x)
+        return np.where(finite, np.minimum(low, _HUGE), low), np.where(
+            finite, np.maximum(high, -_HUGE), high
+        )
+
+
+def _exp(step: Step, context: Context, x: Value) -> Value:
+    if step.name == "exp2":
+        x = x.map(lambda array: array * _LN2)
+    if x.limits is None:
+        ball = balls.exp(x.ball, step.format)
+        is_narrow = np.max(radius_of(x.ball), initial=0) <= _NARROW and step.format == FLOAT32
+        if np.max(ball.radius, initial=0) < np.inf and (is_narrow or not np.any(is_wide(ball))):
+            return Value(*ball)
+    low, high = widened(ends(x), 2 * step.format.unit, balls.relative_budget("exp"))
+    lowest = np.where(low < np.inf, np.minimum(np.exp(low), _HUGE), low)
+    return between(np.exp(x.value), lowest, np.exp(high), x)
+
+
+def _logistic(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def _tan(step: Step, context: Context, x: Value) -> Value:
+    result = Function(np.tan)(step, context, x)
+    if x.is_exact:
+        return result
+    low, high = (np.floor(end / np.pi + 0.5) for end in ends(x))
+    return Value(result.value, np.where(low == high, radius_of(result.ball), np.inf))
+
+
+def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
+    """Also as exp(y * log(x)), where the error of the logarithm is magnified."""
+    y = y._replace(value=y.value.astype(np.float64))
+    value = np.power(x.value, y.value)
+    exponent = np.nan_to_num(np.abs(y.value * np.log(np.abs(x.value))), nan=0.0, posinf=0.0)
+    share = balls.relative_budget("exp") + exponent * (
+        balls.relative_budget("log") + 3 * FLOAT32.unit
+    )
+    if not step.inputs[1].shape:
+        # XLA makes x * x * x of a cube, and rounds the square.
+        share = share + step.format.unit * (y.value == 3)
+    low, high = corners(np.power, [x, y])
+    least, most = ends(x)
+    crossing = (least < 0) & (most > 0)
+    low = np.where(crossing, np.where(y.value > 0, np.minimum(low, 0.0), np.nan), low)
+    # A power that underflows even float64 is still no exact zero.
+    underflows = (value == 0) & (exponent > 0)
+    interval = widened((low, high), share, FLOAT32.smallest * underflows)
+    return between(value, *interval, x, y, unknown(0.0, crossing))
+
+
+def _atan2(step: Step, context: Context, y: Value, x: Value) -> Value:
+    value = np.arctan2(y.value, x.value)
+    moved, distance = radius_of(x.ball) + radius_of(y.ball), np.hypot(x.value, y.value)
+    # The angle jumps across the negative axis.
+    jumps = (moved >= distance) | ((x.value < 0) & (radius_of(y.ball) > np.abs(y.value)))
+    turned = np.where(moved > 0, np.where(jumps, 2 * np.pi, moved / (distance - moved)), 0.0)
+    radius = np.where(moved < np.inf, turned, np.inf) + balls.relative_budget("atan2") * np.abs(
+        value
+    )
+    return Value(*balls.mended(value, radius, x.ball, y.ball))
+
+
+def _staircase(function: Callable[[Array], Array]) -> Rule:
+    """Exact, so an operand near a jump gives both neighbours and any other just one."""
+
+    def rule(step: Step, context: Context, x: Value) -> Value:
+        value = function(x.value)
+        return (
+            Value(value) if x.is_exact else between(value, *corners(function, [x]), x, jumps=True)
+        )
+
+    return elementwise(rule, rounds=False)
+
+
+def _round(step: Step, context: Context, x: Value) -> Any:
+    def away(array: Array) -> Array:
+        return np.trunc(array + np.copysign(0.5, array))
+
+    to_even = step.params["rounding_method"].name == "TO_NEAREST_EVEN"
+    return _staircase(np.rint if to_even else away)(step, context, x)
+
+
+def _sign(x: Array) -> Array:
+    """A zero keeps its sign."""
+    return np.where(x == 0, x, np.sign(x))
+
+
+def _one(x: Array, y: Array) -> Array:
+    return 1.0 + 0 * y
+
+
+def _erf_slope(x: Array, y: Array) -> Array:
+    return 2 / math.sqrt(math.pi) * np.exp(-(np.maximum(np.abs(x) - _NARROW, 0.0) ** 2))
+
+
+_POSITIVE, _UNIT = (0.0, np.inf), (-1.0, 1.0)
+_FUNCTIONS = {
+    "log": Function(np.log, domain=_POSITIVE),
+    "log2": Function(np.log2, roundings=2, domain=_POSITIVE),
+    "log1p": Function(np.log1p, domain=(-1.0, np.inf)),
+    "log2p1": Function(lambda x: np.log1p(x) / _LN2, roundings=2, domain=(-1.0, np.inf)),
+    "expm1": Function(np.expm1, exponent=1, roundings=4),
+    "exp2m1": Function(lambda x: np.expm1(x * _LN2), exponent=_LN2, roundings=5),
+    "sqrt": Function(np.sqrt, domain=_POSITIVE),
+    "rsqrt": Function(lambda x: 1 / np.sqrt(x), domain=_POSITIVE),
+    "cbrt": Function(np.cbrt),
+    "tanh": Function(np.tanh, lambda x, y: 1 - y * y + 2.0**-50),
+    # These two are also written as (1 + tanh(x / 2)) / 2 and 1 - erf(x).
+    "logistic": Function(_logistic, lambda x, y: y * (1 - y) + 2.0**-50, scale=_one, roundings=2),
+    "erfc": Function(erfc, _erf_slope, scale=lambda x, y: np.maximum(y, 1.0), roundings=2),
+    "erf": Function(erf, _erf_slope),
+    "sin": Function(np.sin, _one, everywhere=True),
+    "cos": Function(np.cos, _one, everywhere=True),
+    "asin": Function(np.arcsin, roundings=4, domain=_UNIT),
+    "acos": Function(np.arccos, roundings=4, domain=_UNIT),
+    "atan": Function(np.arctan),
+    "sinh": Function(np.sinh, exponent=1),
+    "cosh": Function(np.cosh, even=True, exponent=1),
+    "asinh": Function(np.arcsinh, roundings=5),
+    "acosh": Function(np.arccosh, roundings=5, domain=(1.0, np.inf)),
+    "atanh": Function(np.arctanh, roundings=2, domain=_UNIT),
+}
+FUNCTIONS: dict[str, Rule] = {
+    **{name: elementwise(function) for name, function in _FUNCTIONS.items()},
+    "exp": elementwise(_exp),
+    "exp2": elementwise(_exp),
+    "tan": elementwise(_tan),
+    "pow": elementwise(_pow),
+    "atan2": elementwise(_atan2),
+}
+RULES: dict[str, Rule] = FUNCTIONS | {
+    "floor": _staircase(np.floor),
+    "ceil": _staircase(np.ceil),
+    "round": _round,
+    "sign": by_kind(_staircase(_sign), integer_rule(np.sign, np.sign)),
+}

@@ -1,0 +1,152 @@
+"""Products of matrices, and convolutions."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds import balls
+from jaxval.bounds.operands import Ball, narrowed, radius_of
+from jaxval.bounds.sums import Combine
+from jaxval.bounds.transforms import transform_error
+from jaxval.graph.blocks import BLOCK, Assembly, Index
+from jaxval.graph.parameters import algorithm_of
+from jaxval.graph.program import Step, format_of, summed_terms
+from jaxval.graph.rules.common import Rule, accumulator, settled_whole
+from jaxval.graph.rules.windows import window_view
+from jaxval.graph.values import Context, Value, between, ends, unknown
+
+
+def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value) -> Value:
+    if not step.is_float:
+        value = _integer_products(combine, a.value, b.value).astype(step.dtype)
+        return Value(value) if a.is_exact and b.is_exact else unknown(value)
+    a, b = settled_whole(a, context), settled_whole(b, context)
+    format, most = accumulator(step.format), summed_terms(step)
+    if algorithm := algorithm_of(step):
+        format = format_of(algorithm.accumulator)
+        if algorithm.is_tf32 and not context.model.operands:
+            context = replace(context, model=replace(context.model, operands="tf32"))
+    # A sum that is added to something may start from it, and is then no longer exact.
+    scaled = step.scaled or (format if step.regrouped else None)
+    operands = [_operand(step, context, x) for x in (a, b)]
+    ball = balls.contraction(combine, operands, most, format, context.model, scaled)
+    if not (a.limits or b.limits):
+        return Value(*ball, step.format)
+    value = combine(a.value, b.value)
+    return between(value, *ends(Value(*ball)), Value(*ball))._replace(pending=step.format)
+
+
+def _integer_products(combine: Combine, a: Any, b: Any) -> Any:
+    """Through float64 where that is exact, since NumPy multiplies integer matrices slowly."""
+    wide = np.float64 if max(a.itemsize, b.itemsize) <= 2 else np.int64
+    return combine(a.astype(wide), b.astype(wide)).astype(np.int64)
+
+
+def _operand(step: Step, context: Context, x: Value) -> Ball:
+    """A lopsided interval becomes the ball around its middle."""
+    ball = Ball(np.asarray(x.value, np.float64), x.radius)
+    if x.limits:
+        (low, high), is_bounded = x.limits, np.isfinite(x.radius + x.value)
+        middle, radius = (low + high) / 2, (high - low) / 2
+        ball = Ball(np.where(is_bounded, middle, x.value), np.where(is_bounded, radius, x.radius))
+    if context.model.operands and step.scaled:
+        # Once scaled, even an operand that the narrow format holds is rounded.
+        ball = Ball(ball.value, radius_of(ball))
+    return narrowed(ball, context.model)
+
+
+def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
+    contracted, batched = step.params["dimension_numbers"]
+    left = _matrices(a, batched[0], contracted[0])
+    right = _matrices(settled_whole(b, context), batched[1], contracted[1])
+    right = right.map(lambda array: array.swapaxes(1, 2))
+    (batch, rows, depth), columns = left.value.shape, right.value.shape[2]
+
+    result = Assembly((batch, rows, columns))
+    for at in _blocks(batch, rows, depth, columns):
+        operands = left.map(operator.itemgetter(at)), right.map(operator.itemgetter(at[0]))
+        result.put(at, _products(step, context, np.matmul, *operands))
+    return result.whole().map(lambda array: array.reshape(step.shape))
+
+
+def _matrices(x: Value, batched: Any, contracted: Any) -> Value:
+    """With the axes (batch, free, contracted)."""
+    shape = x.value.shape
+    free = [axis for axis in range(len(shape)) if axis not in (*batched, *contracted)]
+    sizes = [math.prod(shape[axis] for axis in axes) for axes in (batched, free, contracted)]
+    return x.map(lambda array: array.transpose(*batched, *free, *contracted).reshape(sizes))
+
+
+def _blocks(batch: int, rows: int, depth: int, columns: int) -> Iterator[Index]:
+    """Enough rows that preparing the right operand for each block costs little."""
+    height = max(BLOCK // max(depth, columns, 1), min(depth, columns), 1)
+    count = max(height // max(rows, 1), 1)
+    for first in range(0, max(batch, 1), count):
+        for row in range(0, max(rows, 1), height):
+            yield slice(first, first + count), slice(row, row + height)
+
+
+def _convolution(step: Step, context: Context, x: Value, w: Value) -> Value:
+    numbers = step.params["dimension_numbers"]
+    x = settled_whole(x, context).map(lambda array: array.transpose(numbers.lhs_spec))
+    w = settled_whole(w, context).map(lambda array: array.transpose(numbers.rhs_spec))
+    result = _products(step, context, functools.partial(_correlate, step), x, w)
+    if context.model.algorithm and step.is_float:
+        result = _transformed(step, context, result, x.value, w.value)
+    result = _open_over_padding(step, result, x, w).spread(result.value.shape)
+    return result.map(lambda array: array.transpose(np.argsort(numbers.out_spec)))
+
+
+def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:
+    """A weight that is not finite may give NaN over the padding, or be skipped there."""
+    is_wild = ~np.isfinite(w.value + radius_of(w.ball)).all(tuple(range(1, w.value.ndim)))
+    if not is_wild.any():
+        return result
+    cells = _correlate(step, np.ones(x.value.shape), np.ones(w.value.shape))
+    lost = (cells < summed_terms(step)) & is_wild[(..., *[None] * (w.value.ndim - 2))]
+    return Value(result.value, np.where(lost, np.inf, radius_of(result.ball)), result.pending)
+
+
+def _correlate(step: Step, x: Any, w: Any) -> Any:
+    """From (N, C, *spatial) and (O, I, *taps) to (N, O, *spatial), a tap at a time."""
+    params, taps = step.params, w.shape[2:]
+    geometry = {
+        "window_dimensions": (1, *taps, 1),
+        "window_strides": (1, *params["window_strides"], 1),
+        "padding": ((0, 0), *params["padding"], (0, 0)),
+        "base_dilation": (1, *params["lhs_dilation"], 1),
+        "window_dilation": (1, *params["rhs_dilation"], 1),
+    }
+    view = window_view(np.ascontiguousarray(np.moveaxis(x, 1, -1)), geometry, 0)
+    batch, outputs, *spatial = (step.shape[axis] for axis in params["dimension_numbers"].out_spec)
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    rows, depth = batch * math.prod(spatial), w.shape[1]
+    total = np.zeros((groups, rows, outputs // groups), x.dtype)
+    for tap in np.ndindex(*taps):
+        cells = view[(..., 0, *tap, 0)]
+        if params["batch_group_count"] > 1:
+            cells = cells.reshape(groups, rows, depth)
+        else:
+            cells = cells.reshape(rows, groups, depth).swapaxes(0, 1)
+        weights = np.ascontiguousarray(w[(..., *tap)]).reshape(groups, outputs // groups, depth)
+        total += cells @ weights.swapaxes(1, 2)
+    return np.moveaxis(total.swapaxes(0, 1).reshape(batch, *spatial, outputs), -1, 1)
+
+
+def _transformed(step: Step, context: Context, result: Value, x: Any, w: Any) -> Value:
+    params, format = step.params, accumulator(step.format)
+    axes = zip(x.shape[2:], params["lhs_dilation"], params["padding"])
+    extent = tuple(size * gap + sum(edges) for size, gap, edges in axes)
+    error, peak = transform_error(x, w, extent, format, context.model)
+    error = np.where(peak < format.max, error, np.inf)
+    if params["batch_group_count"] > 1:
+        error = error.max(axis=0, keepdims=True)
+    return result._replace(radius=radius_of(result.ball) + error[(..., *[None] * len(extent))])
+
+
+RULES: dict[str, Rule] = {"dot_general": _dot, "conv_general_dilated": _convolution}

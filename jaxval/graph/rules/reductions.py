@@ -1,0 +1,171 @@
+"""Reductions over whole axes, and the running versions of them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxval.bounds import balls
+from jaxval.bounds.enclosure import finite_only
+from jaxval.bounds.operands import radius_of
+from jaxval.graph.blocks import blockwise
+from jaxval.graph.program import Step
+from jaxval.graph.rules.common import Rule, reduction_accumulator, settled_whole
+from jaxval.graph.values import Context, Value, between, ends, is_unknown, unknown, widened
+
+Reduce = Callable[[Any], Any]
+
+
+def monotonic(reduce: Reduce, x: Value) -> Value:
+    """For a `reduce` that is exact and never falls as an element rises. Rounding stays pending."""
+    value = reduce(x.value)
+    if x.is_exact:
+        return Value(value, pending=x.pending)
+    low, high = (reduce(end) for end in ends(x))
+    doubt = [unknown(0.0, np.any(is_unknown(x)))] if np.isnan(low).any() else []
+    return between(np.asarray(value), low, high, *doubt)._replace(pending=x.pending)
+
+
+def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Any) -> Value:
+    """For any `add_up` that sums up to `most` elements into each output."""
+    if not step.is_float:
+        value = add_up(x.value).astype(step.dtype)
+        return Value(value, None if x.is_exact else add_up(x.radius))
+    x, format = settled_whole(x, context), reduction_accumulator(step, context)
+    ball = balls.contraction(add_up, [x.ball], most, format, context.model, step.scaled)
+    return Value(*ball, step.format)
+
+
+def extreme_start(dtype: np.dtype[Any], ufunc: np.ufunc) -> Any:
+    """What a maximum or a minimum of nothing is."""
+    is_max = ufunc is np.maximum
+    if dtype.kind in "fb":
+        return not is_max if dtype.kind == "b" else -np.inf if is_max else np.inf
+    return ml_dtypes.iinfo(dtype).min if is_max else ml_dtypes.iinfo(dtype).max
+
+
+def _by_rows(step: Step, x: Value, rule: Callable[[Value, tuple[int, ...]], Value]) -> Value:
+    """`rule` of blocks whose reduced axes come last."""
+    axes = step.params["axes"]
+    last = tuple(range(-len(axes), 0))
+    length = math.prod(x.value.shape[axis] for axis in axes)
+    moved = x.map(lambda array: np.moveaxis(array, axes, last))
+    is_contiguous = x.value.ndim - 1 in axes
+    shape = step.shape if is_contiguous else ()
+    return blockwise(lambda part: rule(part, last), [moved], shape, length)
+
+
+def _sum(step: Step, context: Context, x: Value) -> Value:
+    if not step.is_float:
+        return summed(step, context, lambda array: array.sum(step.params["axes"]), x, 0)
+    format = reduction_accumulator(step, context)
+
+    def rule(part: Value, axes: tuple[int, ...]) -> Value:
+        part = context.settled(part)
+        ball = balls.total(
+            part.ball, axes, format, context.model, step.scaled is not None, step.scales_exactly
+        )
+        share = 2 * format.unit * (math.prod(part.value.shape[axis] for axis in axes) + 2)
+        if part.limits is None or share >= 1:
+            return Value(*ball)
+        low, high = (
+            end.sum(axes) for end in widened(part.limits, share, context.model.underflow())
+        )
+        low, high = (
+            np.where(low < -format.max, -np.inf, low),
+            np.where(high > format.max, np.inf, high),
+        )
+        return between(np.asarray(ball.value), low, high, Value(*ball))
+
+    return _by_rows(step, x, rule)._replace(pending=step.format)
+
+
+def _extreme(ufunc: np.ufunc) -> Rule:
+    def rule(part: Value, axes: tuple[int, ...]) -> Value:
+        return monotonic(
+            lambda a: ufunc.reduce(a, axes, initial=extreme_start(a.dtype, ufunc)), part
+        )
+
+    return lambda step, context, x: _by_rows(step, x, rule)
+
+
+def _bitwise(ufunc: np.ufunc, on_truth: np.ufunc | None = None) -> Rule:
+    def rule(step: Step, context: Context, x: Value) -> Value:
+        axes = step.params["axes"]
+        value = ufunc.reduce(x.value, axes)
+        if x.is_exact:
+            return Value(value)
+        if on_truth is None or step.dtype != bool:
+            return unknown(value, x.radius.any(axes))
+        doubtful = x.radius > 0
+        low, high = (
+            on_truth.reduce(end, axes) for end in (x.value & ~doubtful, x.value | doubtful)
+        )
+        return Value(value, 1.0 * (low != high))
+
+    return rule
+
+
+def _product(step: Step, context: Context, multiply: Reduce, x: Value, count: int) -> Value:
+    """Another order may overflow or underflow on the way, if some of the factors together do."""
+    x = settled_whole(x, context)
+    value = multiply(x.value)
+    if not step.is_float:
+        value = value.astype(step.dtype)
+        return Value(value) if x.is_exact else unknown(value, np.any(x.radius))
+    sizes = np.abs(x.value) + radius_of(x.ball)
+    radius = multiply(sizes) * (1 + step.format.unit) ** count - np.abs(value)
+    largest = multiply(np.maximum(sizes, 1.0))
+    radius = radius + count * context.model.underflow(step.format) * largest
+    return Value(value, np.where(largest < step.format.max, radius, np.inf), step.format)
+
+
+def _reduce_prod(step: Step, context: Context, x: Value) -> Value:
+    axes = step.params["axes"]
+    count = math.prod(x.value.shape[axis] for axis in axes)
+    return _product(step, context, functools.partial(np.prod, axis=axes), x, count)
+
+
+def _running(step: Step, ufunc: np.ufunc) -> Reduce:
+    axis = step.params["axis"]
+    if not step.params["reverse"]:
+        return lambda array: ufunc.accumulate(array, axis)
+    return lambda array: np.flip(ufunc.accumulate(np.flip(array, axis), axis), axis)
+
+
+def _cumsum(step: Step, context: Context, x: Value) -> Value:
+    add_up = _running(step, np.add)
+    return summed(step, context, add_up, x, add_up(np.ones(step.shape)))
+
+
+def _cumprod(step: Step, context: Context, x: Value) -> Value:
+    return _product(step, context, _running(step, np.multiply), x, step.shape[step.params["axis"]])
+
+
+def _cumlogsumexp(step: Step, context: Context, x: Value) -> Value:
+    """Each `logaddexp` rounds its result and its correction, and magnifies no earlier error."""
+    result = monotonic(_running(step, np.logaddexp), settled_whole(x, context))
+    sizes = _running(step, np.maximum)(finite_only(np.abs(x.value), x.value))
+    counts = _running(step, np.add)(np.ones(step.shape))
+    functions = balls.relative_budget("exp") + balls.relative_budget("log1p")
+    error = counts * (step.format.unit * (sizes + np.log(counts) + 3) + functions)
+    return Value(result.value, radius_of(result.ball) + error, step.format)
+
+
+RULES: dict[str, Rule] = {
+    "reduce_sum": _sum,
+    "reduce_max": _extreme(np.maximum),
+    "reduce_min": _extreme(np.minimum),
+    "reduce_prod": _reduce_prod,
+    "reduce_and": _bitwise(np.bitwise_and, np.logical_and),
+    "reduce_or": _bitwise(np.bitwise_or, np.logical_or),
+    "reduce_xor": _bitwise(np.bitwise_xor),
+    "cumsum": _cumsum,
+    "cumprod": _cumprod,
+    "cummax": lambda step, context, x: monotonic(_running(step, np.maximum), x),
+    "cummin": lambda step, context, x: monotonic(_running(step, np.minimum), x),
+    "cumlogsumexp": _cumlogsumexp,
+}

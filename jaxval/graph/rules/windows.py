@@ -1,0 +1,101 @@
+"""Reductions over sliding windows, and the derivatives of their extremes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxval.bounds.operands import radius_of
+from jaxval.graph.program import Step
+from jaxval.graph.rules.common import Rule, settled_whole
+from jaxval.graph.rules.indexing import scatter_add
+from jaxval.graph.rules.movement import padded
+from jaxval.graph.rules.ordering import contenders, is_decided
+from jaxval.graph.rules.reductions import extreme_start, monotonic, summed
+from jaxval.graph.values import Context, Value, combined, unknown
+
+
+def window_view(x: Any, params: Mapping[str, Any], fill: Any) -> Any:
+    """The axes of the output, then those of a window."""
+    ones = (1,) * x.ndim
+    window, strides = params["window_dimensions"], params["window_strides"]
+    gaps, dilation = params.get("base_dilation") or ones, params.get("window_dilation") or ones
+    x = padded(x, fill, [(*edges, gap - 1) for edges, gap in zip(params["padding"], gaps)])
+    extents = [(size - 1) * step + 1 for size, step in zip(window, dilation)]
+    if any(extent > size for extent, size in zip(extents, x.shape)):
+        counts = [max((n - e) // s + 1, 0) for n, e, s in zip(x.shape, extents, strides)]
+        return np.empty((*counts, *window), x.dtype)
+    steps = tuple(slice(None, None, step) for step in (*strides, *dilation))
+    return sliding_window_view(x, extents)[steps]
+
+
+def _over_windows(ufunc: np.ufunc, x: Any, params: Mapping[str, Any], start: Any) -> Any:
+    view, window = window_view(x, params, start), params["window_dimensions"]
+    if math.prod(window) > math.prod(view.shape[: x.ndim]):
+        return ufunc.reduce(view, tuple(range(x.ndim, view.ndim)))
+    result = np.full(view.shape[: x.ndim], start, x.dtype)
+    for tap in np.ndindex(*window):
+        ufunc(result, view[(..., *tap)], out=result)
+    return result
+
+
+def _sum(step: Step, context: Context, x: Value) -> Value:
+    most = math.prod(step.params["window_dimensions"])
+    return summed(step, context, lambda a: _over_windows(np.add, a, step.params, 0), x, most)
+
+
+def _extreme(ufunc: np.ufunc) -> Rule:
+    def rule(step: Step, context: Context, x: Value) -> Value:
+        def reduce(array: Any) -> Any:
+            return _over_windows(ufunc, array, step.params, extreme_start(array.dtype, ufunc))
+
+        return monotonic(reduce, x)
+
+    return rule
+
+
+def _selection(step: Step, context: Context, x: Value) -> tuple[Any, Any, Any]:
+    """For each window and tap: its flat position, whether it is chosen, and whether it may be."""
+    sign = 1 if step.params["select_prim"].name == "ge" else -1
+
+    def taps(array: Any, fill: Any) -> Any:
+        view = window_view(array, step.params, fill)
+        return view.reshape(*view.shape[: array.ndim], -1)
+
+    x = combined(taps, [settled_whole(x, context), Value(np.float64(-sign * np.inf))])
+    shape = step.inputs[1].shape
+    positions = taps(np.arange(math.prod(shape)).reshape(shape), -1)
+    chosen = np.arange(positions.shape[-1]) == np.argmax(sign * x.value, -1, keepdims=True)
+    possible = chosen if is_decided(x, context) else contenders(x, -1, sign)
+    return positions, chosen, possible & (positions >= 0)
+
+
+def _select_and_scatter_add(step: Step, context: Context, source: Value, x: Value) -> Value:
+    positions, chosen, possible = _selection(step, context, x)
+    source = settled_whole(source, context).map(lambda array: array[..., None])
+    doubtful = possible.sum(-1, keepdims=True) > 1
+    reach = np.where(np.isnan(source.value), np.inf, np.abs(source.value))
+    radius = radius_of(source.ball) + np.where(doubtful, reach, 0.0)
+    updates = Value(np.where(chosen, source.value, 0.0), radius if np.any(radius) else None)
+    updates = updates.spread(possible.shape).map(lambda array: array[possible])
+    zeros = Value(np.zeros(x.value.size))
+    result = scatter_add(step, context, zeros, positions[possible], updates)
+    return result.map(lambda array: array.reshape(step.shape))
+
+
+def _select_and_gather_add(step: Step, context: Context, tangent: Value, x: Value) -> Value:
+    positions, chosen, possible = _selection(step, context, x)
+    result = tangent.map(lambda array: array.take(positions[chosen]).reshape(step.shape))
+    doubt = unknown(result.value, possible.sum(-1) > 1)
+    return Value(result.value, radius_of(result.ball) + doubt.radius, result.pending)
+
+
+RULES: dict[str, Rule] = {
+    "reduce_window_sum": _sum,
+    "reduce_window_max": _extreme(np.maximum),
+    "reduce_window_min": _extreme(np.minimum),
+    "select_and_scatter_add": _select_and_scatter_add,
+    "select_and_gather_add": _select_and_gather_add,
+}

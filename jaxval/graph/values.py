@@ -1,0 +1,215 @@
+"""What the interpreter knows of a tensor, and the step from a ball to an interval and back."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxval.bounds import balls
+from jaxval.bounds.enclosure import finite_only
+from jaxval.bounds.grid import Array
+from jaxval.bounds.model import Model
+from jaxval.bounds.operands import Ball
+from jaxval.core.call import Shape
+from jaxval.core.dtypes import FLOAT32, FloatFormat
+from jaxval.graph.overflow import finite_range, has_infinity, overflow_of, saturated
+
+Ends = tuple[Array, Array]
+# A radius below this is an allowance for underflow, and not a sign of a wide ball.
+_NEGLIGIBLE = 2.0**-100
+
+
+class Value(NamedTuple):
+    value: Array
+    """Exact: float64 for any float, and otherwise the tensor's own dtype."""
+    radius: Array = None
+    """None is exact. Infinity without `limits` is anything at all, NaN included."""
+    pending: FloatFormat | None = None
+    """A rounding that is still to come. An output is held to it, and a later step pays for it."""
+    limits: Ends | None = None
+    """The interval, where a ball is too lopsided to hold it. NaN ends are anything at all."""
+
+    @property
+    def ball(self) -> Ball:
+        return Ball(self.value, self.radius)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.radius is None
+
+    def map(self, function: Callable[[Array], Array]) -> "Value":
+        """The same rearrangement of each array."""
+        radius = None if self.radius is None else function(self.radius)
+        limits = self.limits and (function(self.limits[0]), function(self.limits[1]))
+        return Value(function(self.value), radius, self.pending, limits)
+
+    def spread(self, shape: Shape) -> "Value":
+        return self.map(lambda x: x if np.shape(x) == shape else np.broadcast_to(x, shape))
+
+
+@dataclass(frozen=True)
+class Context:
+    model: Model = field(default_factory=Model)
+    headroom: float = 1.0
+    """An intermediate within this factor of overflow may overflow in a rearranged kernel."""
+    open_ties: bool = False
+    """Whether an exact tie may go either way, as a derivative at a kink may."""
+    half_sums: bool = True
+    """Whether a reduction written in a half type may accumulate in it."""
+    saturates: bool = True
+    """Whether a format with no infinity holds an overflow as its largest value, or as NaN."""
+    overflows: set[FloatFormat] = field(default_factory=set)
+    """Gathers the formats for which that has mattered."""
+    watch: Callable[..., None] | None = None
+    """Is shown each step, its operands and its first result."""
+
+    def settled(self, x: Value) -> Value:
+        """`x` with its pending rounding paid for."""
+        format = x.pending
+        if format is None:
+            return x
+        if x.is_exact and format == FLOAT32 and _fits_float32(x.value):
+            return Value(x.value)
+        ceiling = format.max / (self.headroom if format.max > 2.0**100 else 1)
+        if not has_infinity(format):
+            return self._without_infinity(x, format)
+        if x.limits is None:
+            ball = balls.rounded(x.ball, format, self.model)
+            if np.max(ball.radius, initial=0) < ceiling * format.unit:
+                return Value(*ball)
+            if not np.any((np.abs(x.value) + ball.radius >= ceiling) & np.isfinite(x.value)):
+                return Value(*ball)
+        least, most = ends(x)
+        low, high = widened((least, most), format.unit, self.model.underflow(format))
+        if ceiling < format.max:
+            may_fall, may_rise = low < -ceiling, high > ceiling
+        else:
+            lowest, highest = finite_range(format)
+            may_fall, may_rise = least <= lowest, most >= highest
+            low, high = _not_past_the_largest(low, high, x, format)
+        if format.name.startswith("float8"):  # hardware casts to these saturate
+            low, high = np.minimum(low, format.max), np.maximum(high, -format.max)
+        low, high = np.where(may_fall, -np.inf, low), np.where(may_rise, np.inf, high)
+        return between(x.value, low, high, x)
+
+    def _without_infinity(self, x: Value, format: FloatFormat) -> Value:
+        """What may overflow is clamped to the range, or is lost where an overflow counts as NaN."""
+        (least, most), (lowest, highest) = ends(x), finite_range(format)
+        low, high = widened((least, most), format.unit, self.model.underflow(format))
+        low, high = _not_past_the_largest(low, high, x, format)
+        lost = np.False_ if np.isnan(overflow_of(format)) else np.isnan(x.value)
+        if np.any(overflows := (least <= lowest) | (most >= highest)):
+            low = np.where(least >= highest, format.max, np.maximum(low, lowest))
+            high = np.where(most <= lowest, saturated(most, format), np.minimum(high, highest))
+            low, high = np.minimum(low, high), np.maximum(low, high)
+            if np.isnan(overflow_of(format)):
+                self.overflows.add(format)
+                lost = overflows & (not self.saturates)
+        value = saturated(x.value, format)
+        low, high = np.minimum(low, value), np.maximum(high, value)
+        return between(value, np.where(lost, np.nan, low), high, x, unknown(0.0, lost))
+
+
+def _not_past_the_largest(low: Array, high: Array, x: Value, format: FloatFormat) -> Ends:
+    """Rounding is monotonic, so it takes nothing beyond the largest value that was not there."""
+    least, most = ends(x)
+    floor, ceiling = np.minimum(least, -format.max), np.maximum(most, format.max)
+    return np.maximum(low, floor), np.minimum(high, ceiling)
+
+
+def ends(x: Value) -> Ends:
+    if x.limits is not None:
+        return x.limits
+    if x.radius is None:
+        return x.value, x.value
+    radius = x.radius
+    if not np.max(radius, initial=0) < np.inf:
+        radius = np.where(np.isinf(radius), np.nan, radius)
+    return x.value - radius, x.value + radius
+
+
+def is_unknown(x: Value) -> Any:
+    if x.radius is None:
+        return np.False_
+    return np.isinf(x.radius) & (True if x.limits is None else np.isnan(x.limits[0]))
+
+
+def is_wide(x: Value | Ball) -> Any:
+    return x.radius > np.abs(x.value) / 4 + _NEGLIGIBLE
+
+
+def widened(interval: Ends, share: Array, more: Array = 0.0) -> Ends:
+    low, high = interval
+    return (
+        low - finite_only(share * np.abs(low) + more, low),
+        high + finite_only(share * np.abs(high) + more, high),
+    )
+
+
+def between(value: Array, low: Array, high: Array, *operands: Value, jumps: bool = False) -> Value:
+    """`value` in an interval. It must be NaN only if the ends are, and the operands are known.
+
+    The ends are kept where a ball would be wide, and for a function that `jumps`.
+    """
+    radius = np.maximum(np.maximum(high - value, value - low), 0.0)
+    if not np.max(radius, initial=0) < np.inf:
+        is_nan = np.isnan(value) & np.isnan(low) & np.isnan(high)
+        for operand in operands:
+            is_nan = is_nan & ~np.isinf(0.0 if operand.radius is None else operand.radius)
+        radius = np.where(is_nan | (low == high) & (low == value), 0.0, radius)
+        radius = np.where(np.isnan(radius), np.inf, radius)
+        lost = np.isnan(value + 0.0) | np.isnan(low - high) & (low != high)
+        lost = lost | (low == -np.inf) & (high == np.inf)
+        low, high = np.where(lost, np.nan, low), np.where(lost, np.nan, high)
+    result = Value(value, radius)
+    jumps |= value.dtype != np.float64
+    if np.any((jumps or is_wide(result) | np.isinf(radius)) & (low < high)):
+        return result._replace(limits=(low, high))
+    return result if np.any(radius) else Value(value)
+
+
+def corners(function: Callable[..., Array], operands: Sequence[Value]) -> Ends:
+    """The range of a `function` that is monotonic in each operand."""
+    choices = [ends(x)[: 1 if x.is_exact else 2] for x in operands]
+    results = [function(*corner) for corner in itertools.product(*choices)]
+    return functools.reduce(np.minimum, results), functools.reduce(np.maximum, results)
+
+
+def hull(chosen: Value, other: Value, where: Any) -> Value:
+    """`chosen`, or at the elements `where`, anything from it to `other`."""
+    (low, high), (other_low, other_high) = ends(chosen), ends(other)
+    low = np.where(where, np.minimum(low + 0.0, other_low), low)
+    high = np.where(where, np.maximum(high + 0.0, other_high), high)
+    # A NaN on one side only leaves the outcome open.
+    differs = Value(0.0, np.where(where & np.isnan(chosen.value + 0.0), np.inf, 0.0))
+    merged = between(np.asarray(chosen.value), low, high, chosen, differs, jumps=True)
+    return merged._replace(pending=chosen.pending or other.pending)
+
+
+def unknown(value: Array, where: Any = True) -> Value:
+    return Value(value, np.where(where, np.inf, np.zeros(np.shape(value))))
+
+
+def combined(function: Callable[..., Array], operands: Sequence[Value]) -> Value:
+    """For a `function` that only picks among its operands' elements. A rounding stays pending."""
+    pending = next((x.pending for x in operands if x.pending), None)
+    result = Value(function(*(x.value for x in operands)), pending=pending)
+    if all(x.is_exact for x in operands):
+        return result
+    zeros = (np.broadcast_to(0.0, np.shape(x.value)) for x in operands)
+    radii = (zero if x.is_exact else x.radius for x, zero in zip(operands, zeros))
+    result = result._replace(radius=function(*radii))
+    if all(x.limits is None for x in operands):
+        return result
+    lows, highs = zip(*map(ends, operands))
+    return result._replace(limits=(function(*lows), function(*highs)))
+
+
+def _fits_float32(values: Array) -> bool:
+    narrow = np.asarray(values).astype(np.float32)
+    if not np.array_equal(narrow, values):
+        return False
+    return not np.any((np.abs(narrow) < FLOAT32.tiny) & (narrow != 0))

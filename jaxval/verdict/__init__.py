@@ -1,0 +1,1 @@
+"""Judges one output, matches it with the named arithmetics, and diagnoses it."""
