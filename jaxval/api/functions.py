@@ -73,7 +73,7 @@ def check_function(
     model = Model(subnormals, operands, algorithm)
     narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
     traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
-    keywords = vars(model) | {
+    keywords = model.declared() | {
         "arrays": arrays,
         "seed": seed,
         "suite": suite,

@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ class SavedCase:
             "result": self.result.to_json(),
             "attrs": to_json(self.call.attrs),
             "tensors": {name: describe_tensor(tensor) for name, tensor in tensors.items()},
-            "model": asdict(self.model),
+            "model": self.model.declared(),
             "kernel": self.kernel and public(self.kernel),
             # Without its folder, or a keyword's value, it would name something else.
             "address": self.address if public(self.address or "") == self.address else None,

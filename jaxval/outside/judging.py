@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -43,7 +43,7 @@ class Judging:
     @property
     def header(self) -> dict[str, Any]:
         """What `run.json` says of this run."""
-        settings = self.manifest.settings | {"kernel": self._kernel, "model": asdict(self._model)}
+        settings = self.manifest.settings | {"kernel": self._kernel, "model": self._model.declared()}
         return describe_environment(Device("files", "another program", "numpy")) | {
             "arrays": "files",
             "seed": settings["seed"],

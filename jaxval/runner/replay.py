@@ -38,7 +38,7 @@ def replay_case(
             f"the case holds no output: name its kernel, {saved.kernel}, with --kernel",
         )
         output = saved.outputs if len(saved.outputs) > 1 else saved.outputs[0]
-        result = compare(operator, output, *call.inputs, **vars(saved.model), **call.attrs)
+        result = compare(operator, output, *call.inputs, **saved.model.declared(), **call.attrs)
         note = f"this judges the saved output of {saved.kernel}; --kernel runs a kernel again"
         if not result.failed and original.failed:
             result = original  # the fault was not in the output: a changed input, say

@@ -2,7 +2,7 @@
 
 import operator as builtin_operator
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxval import catalog
@@ -134,7 +134,7 @@ class Settings:
             "ops": list(self.operators()),
             "kernel": None if self.kernel is None else public(kernel_name(self.kernel)),
             "pins": dict(self.pins),
-            "model": asdict(self.model),
+            "model": self.model.declared(),
         }
         recorded = {n: v for n, v in vars(self).items() if n not in _NOT_RECORDED}
         return to_json(recorded | described)

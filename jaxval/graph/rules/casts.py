@@ -31,7 +31,8 @@ def _is_short(number: float, format: FloatFormat) -> bool:
 
 def _convert(step: Step, context: Context, x: Value) -> Value:
     result = converted(x, step.inputs[0].dtype, step.dtype, context)
-    return _as_stored(result, context) if step.is_stored else result
+    is_held = step.is_stored and not context.model.skips_stored_casts
+    return _as_stored(result, context) if is_held else result
 
 
 def _as_stored(x: Value, context: Context) -> Value:
