@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxval.core.errors import UsageError, choose
 from jaxval.core.quantized import QuantInfo
 
+AttrValue: TypeAlias = Any
+"""The value of an attribute. Its type is known only to the operator that declares it."""
+Attrs = dict[str, AttrValue]
 Sizes = tuple[int, ...]
 Ends = tuple[int | None, ...]
 Padding = tuple[tuple[int, int], ...]

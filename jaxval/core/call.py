@@ -11,6 +11,7 @@ from jaxval.core.dtypes import STORAGE, numpy_dtype
 from jaxval.core.quantized import Affine, QuantInfo, dtype_of
 
 Shape = tuple[int, ...]
+Shapes = tuple[Shape, ...]
 
 
 @dataclass(frozen=True)

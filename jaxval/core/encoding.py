@@ -1,12 +1,16 @@
 """Plain values to and from strict JSON, and as short text."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxval.core.errors import UsageError
 from jaxval.core.quantized import QuantInfo
+
+Json: TypeAlias = Any
+"""Whatever `json.loads` may return. Only the reader of a file knows what to expect where."""
+JsonObject = dict[str, Json]
 
 
 def to_json(value: Any) -> Any:

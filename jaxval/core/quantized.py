@@ -3,16 +3,31 @@
 import sys
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, Union
 
 import numpy as np
 
 from jaxval.core.dtypes import FLOAT32, QUANTIZED, STORAGE, numpy_dtype
 from jaxval.core.errors import UsageError, require
 
+if TYPE_CHECKING:
+    import jax
+
 _QUANTIZED_NAMES = {STORAGE[name].name: name for name in QUANTIZED}
 # Keeps `code - zero_point` exact in float32.
 _ZERO_POINT_LIMIT = 2**23
+
+
+class Array(Protocol):
+    """An array of any library: NumPy, JAX or PyTorch."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> object: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array, covariant=True)
 
 
 class Affine(NamedTuple):
@@ -66,10 +81,10 @@ class QuantInfo:
 
 
 @dataclass(frozen=True, eq=False)
-class QArray:
+class QArray(Generic[ArrayT]):
     """uint8 or int8 `values`, from any array library, with their `qinfo`."""
 
-    values: Any
+    values: ArrayT
     qinfo: QuantInfo
 
     def __post_init__(self) -> None:
@@ -90,6 +105,12 @@ class QArray:
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError("a QArray is not a plain array: read its .values and .qinfo")
+
+
+Tensor: TypeAlias = Array | QArray
+"""What a kernel or a user may hand over. `on_host` makes it a HostTensor."""
+HostTensor: TypeAlias = np.ndarray | QArray[np.ndarray]
+DeviceTensor: TypeAlias = Union["jax.Array", "QArray[jax.Array]"]
 
 
 def values_of(tensor: Any) -> Any:
