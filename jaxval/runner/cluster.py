@@ -1,17 +1,21 @@
-"""A run on Dask distributed. Each Dask worker keeps a process of ours, which is free to crash."""
+"""A run on Dask distributed.
+
+A Dask worker never calls the kernel itself. Each of its threads keeps a `Pool` of one process,
+which is free to crash, and every Dask task is a function of that pool.
+"""
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
+import pickle
 import queue
 import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
-
-import cloudpickle
+from typing import NamedTuple, TypeVar
 
 from jaxval.cases.saved import SavedCase
 from jaxval.core.errors import UsageError, require
@@ -19,10 +23,10 @@ from jaxval.core.result import Result
 from jaxval.core.version import VERSION
 from jaxval.runner.machine import gpus_to_share
 from jaxval.runner.plan import Batch, make_plan
-from jaxval.runner.pool import Pool
-from jaxval.runner.process import pickled_settings
+from jaxval.runner.pool import Delivery, Pool
 from jaxval.runner.run import Run, shrunk_in
 from jaxval.runner.settings import Settings
+from jaxval.runner.tasks import pickled_settings
 from jaxval.targets.cache import prune_cache
 
 try:
@@ -30,16 +34,21 @@ try:
 except ImportError:
     raise UsageError("--cluster needs Dask: install jaxval with its `cluster` extra") from None
 
+T = TypeVar("T")
+
 _CONNECT_SECONDS = 10
 _PATIENCE_SECONDS = 60
 """How long a cluster may be without workers, and a worker's process without work."""
 _LOSSES_ALLOWED = 3
+_TASKS_PER_THREAD = 2
+"""One runs and one waits, so that no thread is idle while its result travels."""
 
 
 class Order(NamedTuple):
     """What every task of a run carries."""
 
     token: str
+    """Tells this run's pools from those of others on the same cluster."""
     settings: bytes
     version: str
     ranks: dict[str, int]
@@ -50,13 +59,13 @@ class ClusterRun(Run):
     def __init__(self, settings: Settings, address: str) -> None:
         super().__init__(settings)
         self._address = address
+        self._order = Order(uuid.uuid4().hex, pickled_settings(settings), VERSION, {})
         # It logs tracebacks for a lost connection, which is told here in a line.
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         try:
             self._client = distributed.Client(address, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-        self._order = Order(uuid.uuid4().hex, pickled_settings(settings), VERSION, {})
         try:
             interfaces, self.environment = self._call(Pool.description)
             self.plan = make_plan(settings, interfaces)
@@ -65,7 +74,7 @@ class ClusterRun(Run):
             raise
 
     def shrunk(self, failure: Result) -> SavedCase:
-        return self._call(shrunk_in, failure) or self.unshrunk(failure)
+        return self._call(lambda pool: shrunk_in(pool, failure)) or self.unshrunk(failure)
 
     def close(self) -> None:
         # A worker that misses this closes its process once that has been idle for a while.
@@ -75,55 +84,57 @@ class ClusterRun(Run):
         self._client.close()
 
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
-        for worker, (environment, results) in self._map(_run_batch, batches):
-            yield from self._credited(worker, environment, results)
+        tasks = (functools.partial(_run_batch, batch) for batch in batches)
+        for worker, deliveries in self._map(tasks):
+            for delivery in deliveries:
+                yield from self._credited(worker, delivery.environment, delivery.results)
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        ((_, value),) = self._map(lambda pool, args: function(pool, *args), [args])
+    def _call(self, task: Callable[[Pool], T]) -> T:
+        ((_, value),) = self._map([task])
         return value
 
-    def _map(self, function: Callable[[Pool, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-        """(worker, `function(pool, item)`) once for each item, whichever workers die meanwhile."""
-        fresh = ((item, 0) for item in items)
-        running: dict[Any, tuple[Any, int]] = {}
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    def _map(self, tasks: Iterable[Callable[[Pool], T]]) -> Iterator[tuple[str, T]]:
+        """The worker and the value of each task, exactly once, whichever workers die meanwhile."""
+        fresh = iter(tasks)
+        running: dict[distributed.Future, tuple[Callable[[Pool], T], int]] = {}
+        finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
 
-        def submit(item: Any, losses: int) -> None:
-            task = _Sealed(function, item)
-            future = self._client.submit(_serve, _Sealed(*self._order), task, pure=False)
-            running[future] = item, losses
+        def submit(task: Callable[[Pool], T], losses: int) -> None:
+            # As a partial, since Dask would search plain arguments for tasks and rebuild them.
+            future = self._client.submit(functools.partial(_serve, self._order, task), pure=False)
+            running[future] = task, losses
             future.add_done_callback(finished.put)
 
         while True:
-            room = max(2 * self._threads() - len(running), 0)
-            for entry in itertools.islice(fresh, room):
-                submit(*entry)
+            room = max(_TASKS_PER_THREAD * self._await_workers() - len(running), 0)
+            for task in itertools.islice(fresh, room):
+                submit(task, losses=0)
             if not running:
                 return
             try:
                 future = finished.get(timeout=1)
             except queue.Empty:
                 continue
-            item, losses = running.pop(future)
+            task, losses = running.pop(future)
             try:
                 yield future.result(timeout=_PATIENCE_SECONDS)
             except (distributed.KilledWorker, TimeoutError, distributed.CancelledError) as error:
                 require(losses < _LOSSES_ALLOWED, f"the cluster keeps losing a task: {error}")
-                self._threads()
-                submit(item, losses + 1)
+                self._await_workers()
+                submit(task, losses + 1)
             except ImportError as error:
                 raise UsageError(f"a Dask worker lacks a module: {error}") from None
 
-    def _threads(self) -> int:
-        """How many tasks the cluster can run at once. Waits for a worker if it has none."""
+    def _await_workers(self) -> int:
+        """Waits until there is a worker, ranks the workers, and counts their threads."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not (threads := self._workers()):
+        while not (threads := self._threads_by_worker()):
             require(time.monotonic() < deadline, f"the cluster at {self._address} has no workers")
             time.sleep(0.5)
         self._order = self._order._replace(ranks=ranked(self._order.ranks, threads))
         return sum(threads.values())
 
-    def _workers(self) -> dict[str, int]:
+    def _threads_by_worker(self) -> dict[str, int]:
         lost = f"lost the Dask scheduler at {self._address}"
         require(self._client.status == "running", lost)
         try:
@@ -142,31 +153,24 @@ def ranked(before: dict[str, int], addresses: Collection[str]) -> dict[str, int]
     return ranks
 
 
-class _Sealed:
-    """Keeps Dask from searching the arguments of a task for more tasks, and rebuilding them."""
-
-    def __init__(self, *content: Any) -> None:
-        self.content = content
-
-
 # What follows runs in the Dask workers.
 
 _idle: dict[Pool, tuple[str, threading.Timer]] = {}
+"""The pools that are between tasks, each with its run's token and the timer that will close it."""
 _idle_lock = threading.Lock()
 
 
-def _serve(sealed: _Sealed, task: _Sealed) -> tuple[str, Any]:
-    order, (function, item) = Order(*sealed.content), task.content
+def _serve(order: Order, task: Callable[[Pool], T]) -> tuple[str, T]:
     address = distributed.get_worker().address
     require(
         order.version == VERSION,
         f"worker {address} has jaxval {VERSION}, and this is {order.version}",
     )
-    pool = _claim(order.token) or Pool(
-        cloudpickle.loads(order.settings), own_gpu(order.ranks.get(address, 0))
+    pool = _take_idle(order.token) or Pool(
+        pickle.loads(order.settings), own_gpu(order.ranks.get(address, 0))
     )
     try:
-        value = function(pool, item)
+        value = task(pool)
     except BaseException:
         pool.close()
         raise
@@ -185,12 +189,11 @@ def own_gpu(rank: int) -> list[str]:
     return [gpus[rank % len(gpus)]] if gpus else []
 
 
-def _run_batch(pool: Pool, batch: Batch) -> tuple[dict[str, Any], list[Result]]:
-    deliveries = list(pool.results([batch]))
-    return deliveries[0].environment, [result for each in deliveries for result in each.results]
+def _run_batch(batch: Batch, pool: Pool) -> list[Delivery]:
+    return list(pool.results([batch]))
 
 
-def _claim(token: str) -> Pool | None:
+def _take_idle(token: str) -> Pool | None:
     with _idle_lock:
         pool = next((pool for pool, (owner, _) in _idle.items() if owner == token), None)
         if pool:
@@ -206,6 +209,6 @@ def _expire(pool: Pool) -> None:
 
 
 def _release(token: str) -> None:
-    while pool := _claim(token):
+    while pool := _take_idle(token):
         pool.close()
     prune_cache()

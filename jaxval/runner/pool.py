@@ -1,157 +1,184 @@
-"""Worker processes, so that compiles run side by side and a crash costs one case."""
+"""Several worker processes, so that compiles run side by side and a crash costs one case.
+
+The pool hands out batches and replaces the workers that die. `process.py` controls one process,
+`tasks.py` has what it is asked to do, and `cluster.py` keeps a pool in each Dask worker.
+"""
 
 import itertools
 import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
-from jaxval.runner import worker
+from jaxval.runner import tasks
 from jaxval.runner.plan import Batch
-from jaxval.runner.process import POLL_SECONDS, Crash, Worker
+from jaxval.runner.process import Crash, WorkerProcess, wait_for_any
 from jaxval.runner.settings import Settings
+from jaxval.targets.device import Environment
 from jaxval.verdict.judge import pending, reconciled
+
+T = TypeVar("T")
+
+_START_SECONDS = 300
+"""The least time that a worker gets to import the kernel and open the device."""
+# Workers share the cores and the GPU's memory. The user's own values win over these.
+_DEFAULT_VARIABLES = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 class Job(NamedTuple):
     batch: Batch
-    is_retry: bool = False
-    """A retry is not packed, so that a crash can be pinned on one case."""
+    pack: bool = True
+    """False for what is left after a crash, so that another can be pinned on one case."""
 
 
 class Delivery(NamedTuple):
     """The results of a job, and where they were made."""
 
     worker: int
-    environment: dict[str, Any]
+    environment: Environment
     results: list[Result]
 
 
 class Pool:
-    """Workers take turns at the `gpus`, which are values for CUDA_VISIBLE_DEVICES."""
+    """Workers go by their index. They take turns at `gpus`: values for CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, settings: Settings, gpus: Sequence[str] = ()) -> None:
         self._settings, self._gpus = settings, gpus
-        self._workers: list[Worker] = []
+        self._pickled_settings = tasks.pickled_settings(settings)
+        self._workers: list[WorkerProcess] = []
+        self._descriptions: dict[int, tasks.Description] = {}
         self._engaged = 0
-        """How many of them `results` is using."""
+        """How many of the workers `results` is using."""
 
     def grow(self, count: int) -> None:
+        """Starts workers until there are `count`, and does not wait for them."""
         while len(self._workers) < count:
-            self._workers.append(self._new_worker(len(self._workers)))
+            self._workers.append(self._started(len(self._workers)))
 
-    def description(self, index: int = 0) -> Any:
-        """What `worker.open_session` returns."""
+    def description(self, index: int = 0) -> tasks.Description:
+        """Waits until that worker has opened its session."""
         self.grow(index + 1)
-        return self._workers[index].description()
+        if index not in self._descriptions:
+            if not self._workers[index].is_busy:  # it has failed to open before
+                self._replace(index)
+            try:
+                self._descriptions[index] = self._workers[index].outcome()
+            except Crash as crash:
+                message = f"a worker could not load the kernel or the device: {crash}"
+                raise UsageError(message) from None
+        return self._descriptions[index]
 
     def results(self, batches: Iterable[Batch]) -> Iterator[Delivery]:
+        """One result for each case, in no set order."""
         self.grow(1)
         self._engaged = len(self._workers)
         try:
-            yield from self._results(batches)
+            yield from self._results(map(Job, batches))
         finally:
             self._engaged = 0
 
-    def with_session(self, function: Callable[..., Any], *args: Any) -> Any:
+    def with_session(self, function: Callable[..., T], *args: object) -> T:
         """`function(session, *args)` in a worker. Raises Crash if that does not survive it."""
-        self.description(self._engaged)
-        member = self._workers[self._engaged]
+        index = self._engaged  # the first that `results` leaves free
+        self.description(index)
+        self._workers[index].begin(self._settings.timeout, tasks.with_session, function, *args)
         try:
-            value, is_usable = member.outcome(member.submit(worker.with_session, function, *args))
+            value, is_usable = self._workers[index].outcome()
         except Crash:
-            self._replace(member)
+            self._replace(index)
             raise
         if not is_usable:
-            self._replace(member)
+            self._replace(index)
         return value
 
     def close(self) -> None:
-        for member in self._workers:
-            member.kill()
+        """Ends the workers. The pool starts new ones if it is used again."""
+        for process in self._workers:
+            process.kill()  # all first, since each may take a while to let go of a GPU
         while self._workers:
             self._workers.pop().close()
 
-    def _results(self, batches: Iterable[Batch]) -> Iterator[Delivery]:
-        fresh = map(Job, batches)
-        waiting = deque(itertools.islice(fresh, 1))
-        running: dict[Future[Any], tuple[Worker, Job | None]] = {
-            member.opened: (member, None) for member in self._workers
-        }
-        while waiting or any(job for _, job in running.values()):
-            wait(running, POLL_SECONDS, FIRST_COMPLETED)
+    def _results(self, jobs: Iterator[Job]) -> Iterator[Delivery]:
+        waiting = deque(itertools.islice(jobs, 1))
+        running: dict[int, Job] = {}
+        while waiting or running:
             finished = []
-            for future, (member, job) in list(running.items()):
-                if not future.done():
-                    member.enforce_limits()
-                    continue
-                del running[future]
-                if job is None:
-                    member.description()
-                    continue
-                results, is_usable = self._collect(member, future, job, waiting)
-                finished.append(
-                    Delivery(self._workers.index(member), member.description()[1], results)
-                )
-                if not is_usable:
-                    successor = self._replace(member)
-                    running[successor.opened] = successor, None
-            busy = {member for member, _ in running.values()}
-            for member in self._workers[: self._engaged]:
-                if waiting and member not in busy:
-                    due = waiting.popleft()
-                    future = member.submit(worker.run_batch, due.batch, not due.is_retry)
-                    running[future] = member, due
-                    waiting.extend(itertools.islice(fresh, not waiting))
+            for index, job in list(running.items()):
+                if self._workers[index].is_done():
+                    del running[index]
+                    finished.append(self._collect(index, job, waiting))
+            for index in range(self._engaged):
+                if waiting and index not in running and self._is_ready(index):
+                    running[index] = job = waiting.popleft()
+                    self._workers[index].begin(self._settings.timeout, tasks.run_batch, *job)
+                    if not waiting:
+                        waiting.extend(itertools.islice(jobs, 1))
             # Only now, so that the workers are busy while the caller is.
-            yield from (each for each in finished if each.results)
+            yield from (delivery for delivery in finished if delivery.results)
+            awaited = range(self._engaged) if waiting else running
+            if awaited:
+                wait_for_any(self._workers[index] for index in awaited)
 
-    def _collect(
-        self, member: Worker, future: Future[Any], job: Job, waiting: deque[Job]
-    ) -> tuple[list[Result], bool]:
-        """The results of a finished job. Whatever it left undone goes to `waiting`."""
+    def _is_ready(self, index: int) -> bool:
+        process = self._workers[index]
+        if process.is_busy and not process.is_done():
+            return False
+        self.description(index)
+        return True
+
+    def _collect(self, index: int, job: Job, waiting: deque[Job]) -> Delivery:
+        """Takes the results of a finished job. Whatever it has left undone goes to `waiting`."""
+        process, environment = self._workers[index], self.description(index).environment
         try:
-            results, is_usable = member.outcome(future)
+            results, is_usable = process.outcome()
             undone = [job.batch[len(results) :]]
         except Crash as crash:
-            index, is_usable = member.heartbeat.case, False
-            if index == worker.NO_CASE and not job.is_retry:
+            is_usable = False
+            if process.case is None and job.pack:  # in the pack, where no one case is to blame
                 results, undone = [], [job.batch]
             else:
-                index = max(index, 0)
-                case = job.batch[index]
-                operator = self._settings.operators()[case.program.op]
-                blamed = replace(pending(operator, case), reason=crash.reason, detail=str(crash))
-                results = reconciled([blamed], operator)
-                # Apart, so that the next crash does not cost the earlier cases again.
-                undone = [job.batch[:index], job.batch[index + 1 :]]
-        waiting.extend(Job(rest, is_retry=True) for rest in undone if rest)
-        return results, is_usable
+                case = process.case or 0
+                results = self._blamed(job.batch, case, crash)
+                # Two jobs, so that the next crash does not cost the earlier cases again.
+                undone = [job.batch[:case], job.batch[case + 1 :]]
+        waiting.extend(Job(rest, pack=False) for rest in undone if rest)
+        if not is_usable:
+            self._replace(index)
+        return Delivery(index, environment, results)
 
-    def _replace(self, member: Worker) -> Worker:
-        member.close()
-        index = self._workers.index(member)
-        self._workers[index] = self._new_worker(index)
-        return self._workers[index]
+    def _blamed(self, batch: Batch, case: int, crash: Crash) -> list[Result]:
+        operator = self._settings.operators()[batch[case].program.op]
+        result = replace(pending(operator, batch[case]), reason=crash.reason, detail=str(crash))
+        return reconciled([result], operator)
 
-    def _new_worker(self, index: int) -> Worker:
-        # Workers share the cores and the GPU's memory.
-        shared = {
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-            "TF_CPP_MIN_LOG_LEVEL": "2",
-            "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": "1",
-        }
-        environment = {name: value for name, value in shared.items() if name not in os.environ}
+    def _replace(self, index: int) -> None:
+        self._workers[index].close()
+        self._workers[index] = self._started(index)
+
+    def _started(self, index: int) -> WorkerProcess:
+        """A new worker, which has begun to open its session."""
+        self._descriptions.pop(index, None)
+        process = WorkerProcess(self._variables(index))
+        arguments = sys.argv, self._settings.switches, self._pickled_settings
+        process.begin(max(self._settings.timeout, _START_SECONDS), tasks.open_session, *arguments)
+        return process
+
+    def _variables(self, index: int) -> dict[str, str]:
+        variables = {name: os.getenv(name, value) for name, value in _DEFAULT_VARIABLES.items()}
         jax = sys.modules.get("jax")
         if jax and (platforms := jax.config.jax_platforms):
-            environment["JAX_PLATFORMS"] = platforms
+            variables["JAX_PLATFORMS"] = platforms
         if self._settings.device == "cpu":
-            environment["JAX_PLATFORMS"] = "cpu"
+            variables["JAX_PLATFORMS"] = "cpu"
         elif self._gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[index % len(self._gpus)]
-        return Worker(self._settings, environment)
+            variables["CUDA_VISIBLE_DEVICES"] = self._gpus[index % len(self._gpus)]
+        return variables

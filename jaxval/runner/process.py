@@ -1,38 +1,46 @@
-"""One worker process, as its parent sees it."""
+"""One worker process, as its parent sees it. `worker.py` is the other side.
+
+It is a plain subprocess. Unlike those of `multiprocessing`, it does not run the user's script
+again, and its parent may be a daemon, as a Dask worker is. Three pipes lead to it:
+
+- the channel carries each call there, and its answer back;
+- progress has the index of each case as the worker takes it up;
+- last words are the Python frames that `faulthandler` writes on a fatal signal.
+"""
 
 import contextlib
 import itertools
-import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
-from types import ModuleType
+import weakref
+from collections.abc import Callable, Iterable
+from io import FileIO
+from multiprocessing.connection import Pipe, wait
+from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import psutil
 
-import jaxval
-from jaxval.core.errors import UsageError
+from jaxval.core.errors import UsageError, require
 from jaxval.core.privacy import public
 from jaxval.runner import worker
 from jaxval.runner.machine import worker_memory_limit
-from jaxval.runner.settings import Settings
-from jaxval.targets import module_state
 
-POLL_SECONDS = 0.2
 CRASH, TIMEOUT, OUT_OF_MEMORY = DEATHS = ("crash", "timeout", "out of memory")
-_START_SECONDS = 300
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 5
+"""How long a process that has closed its channel may take to exit by itself."""
 _FRAMES_TOLD = 12
-_PACKAGE = os.path.dirname(jaxval.__file__) + os.sep
-_spawning = threading.Lock()
+_PACKAGE = Path(__file__).parents[1]
+_FIRST_FOLDER = os.getcwd()
+# This shell joins the worker's process group and waits on a pipe, the lifeline, that closes when
+# the parent ends in any way. It then kills the group, even if a hung kernel holds the GIL.
+_WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+_lifelines: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
 
 class Crash(Exception):
@@ -43,133 +51,161 @@ class Crash(Exception):
         self.reason = reason
 
 
-class Worker:
-    """An executor of its own lets the process die without breaking the others."""
+class WorkerProcess:
+    """Makes one call at a time: `begin` it, then take its `outcome`."""
 
-    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
-        pickled = pickled_settings(settings)
-        self._timeout, self._memory_limit = settings.timeout, worker_memory_limit()
-        self._stopped: Crash | None = None
-        self._is_killed = False
-        context = multiprocessing.get_context("spawn")
-        self.heartbeat = context.RawValue(worker.Heartbeat)
-        self._last_words, theirs = context.Pipe(duplex=False)
-        with _spawning, _free_to_spawn(), theirs:
-            known = set(multiprocessing.active_children())
-            self._executor = ProcessPoolExecutor(
-                1, context, worker.start, (environment, self.heartbeat, theirs)
+    def __init__(self, environment: dict[str, str]) -> None:
+        require(os.name == "posix", "worker processes need Linux or macOS")
+        self.is_busy = False
+        """Whether the outcome of a call has yet to be taken."""
+        self.case: int | None = None
+        """The index of the last case that this call has announced."""
+        self._timeout = self._last_heard = 0.0
+        self._memory_limit = worker_memory_limit()
+        self._why_killed: Crash | None = None
+        self.channel, their_channel = Pipe()
+        self._progress, their_progress = _pipe()
+        self._last_words, their_last_words = _pipe()
+        watched, self._lifeline = _pipe(blocking=True)
+        _lifelines.add(self._lifeline)
+        with their_channel, their_progress, their_last_words, watched:
+            theirs = their_channel.fileno(), their_progress.fileno(), their_last_words.fileno()
+            self._process = subprocess.Popen(
+                _command(theirs),
+                stdin=subprocess.DEVNULL,
+                env=os.environ | environment,
+                pass_fds=theirs,
+                process_group=0,  # a new one, which whatever the kernel starts will be in too
             )
-            self.opened = self.submit(worker.open_session, settings.switches, pickled)
-            (self._process,) = set(multiprocessing.active_children()) - known
+            self._watchdog = subprocess.Popen(
+                _WATCHDOG, stdin=watched, process_group=self._process.pid
+            )
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        self.heartbeat.beat(worker.NO_CASE)
+    def begin(self, timeout: float, function: Callable[..., object], *args: object) -> None:
+        """Starts a call, which has `timeout` seconds for each case that it announces."""
+        if self.is_busy:  # with a call that nobody waits for any more
+            with contextlib.suppress(Crash):
+                self.outcome()
+        self._progress.read()
+        with contextlib.suppress(ConnectionError):  # it is dead, as `outcome` will say
+            self.channel.send((function, args))
+        self.is_busy, self.case = True, None
+        self._timeout, self._last_heard = timeout, time.monotonic()
+
+    def is_done(self) -> bool:
+        """Whether it has answered or died. Kills it if it has taken too much time or memory."""
+        is_done = self.channel.poll() or self._process.poll() is not None
+        if announced := self._progress.read():
+            (self.case,) = worker.CASE_INDEX.unpack(announced[-worker.CASE_INDEX.size :])
+            self._last_heard = time.monotonic()
+        if not is_done and not self._why_killed and (excess := self._excess()):
+            self._why_killed = excess
+            self.kill()
+        return is_done
+
+    def outcome(self) -> Any:
+        """Waits for what the call returns. Raises its UsageError, or a Crash for anything else."""
+        while not self.is_done():
+            wait_for_any([self])
+        self.is_busy = False
         try:
-            return self._executor.submit(function, *args)
-        except BrokenProcessPool as error:
-            broken: Future[Any] = Future()
-            broken.set_exception(error)
-            return broken
-
-    def enforce_limits(self) -> None:
-        """Kills a busy process that has taken too much time or memory."""
-        seconds = self._timeout if self.opened.done() else max(self._timeout, _START_SECONDS)
-        if time.monotonic() - self.heartbeat.since > seconds:
-            self._stop(Crash(TIMEOUT, f"timed out: no answer within {seconds:g} s"))
-        elif self._memory() > self._memory_limit:
-            limit = f"{self._memory_limit // 2**20} MB (JAXVAL_WORKER_MB)"
-            self._stop(Crash(OUT_OF_MEMORY, f"out of memory: the process grew past {limit}"))
-
-    def outcome(self, future: Future[Any]) -> Any:
-        """Waits for `future`. Raises Crash if the process does not live to finish it."""
-        while not wait([future], POLL_SECONDS).done:
-            self.enforce_limits()
-        error = future.exception()
-        if error is None or isinstance(error, UsageError):
-            return future.result()
-        if not isinstance(error, BrokenProcessPool):
-            # Its cause holds the traceback from the other process.
-            raise Crash(type(error).__name__, str(error.__cause__ or error).strip('\n"'))
-        self._executor.shutdown()
-        cause = _cause_of_death(self._process.exitcode or 0)
-        raise self._stopped or Crash(CRASH, "\n".join([*self._last_frames(), cause]))
-
-    def description(self) -> Any:
-        try:
-            return self.outcome(self.opened)
-        except Crash as crash:
-            raise UsageError(f"a worker could not load the kernel or the device: {crash}") from None
+            if self._why_killed or not self.channel.poll():
+                raise self._death()
+            answer = self.channel.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if not isinstance(answer, worker.Raised):
+            return answer
+        crash = Crash(answer.name, answer.traceback)
+        if answer.usage_message is None:
+            raise crash
+        raise UsageError(answer.usage_message) from crash
 
     def kill(self) -> None:
-        """With all that the kernel has started, in the worker's process group or out of it."""
-        if self._is_killed:
+        """Kills it with all that the kernel has started, in its process group or out of it."""
+        if self._lifeline.closed:
             return
-        self._is_killed, descendants = True, []
-        with contextlib.suppress(psutil.Error):
-            if self._process.is_alive():
+        descendants = []
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.Error):
                 descendants = psutil.Process(self._process.pid).children(recursive=True)
         self._process.kill()
         with contextlib.suppress(OSError):
-            assert self._process.pid
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._lifeline.close()
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
     def close(self) -> None:
         self.kill()
-        self._executor.shutdown(cancel_futures=True)
-        self._last_words.close()
+        self._process.wait()
+        self._watchdog.wait()
+        for pipe in (self.channel, self._progress, self._last_words):
+            pipe.close()
 
-    def _stop(self, why: Crash) -> None:
-        self._stopped = self._stopped or why
+    def _excess(self) -> Crash | None:
+        if time.monotonic() - self._last_heard > self._timeout:
+            return Crash(TIMEOUT, f"timed out: no answer within {self._timeout:g} s")
+        with contextlib.suppress(psutil.Error):
+            if psutil.Process(self._process.pid).memory_info().rss > self._memory_limit:
+                limit = f"{self._memory_limit // 2**20} MB (JAXVAL_WORKER_MB)"
+                return Crash(OUT_OF_MEMORY, f"out of memory: the process grew past {limit}")
+        return None
+
+    def _death(self) -> Crash:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
         self.kill()
+        cause = _cause_of_death(self._process.wait())
+        return self._why_killed or Crash(CRASH, "\n".join([*self._last_frames(), cause]))
 
     def _last_frames(self) -> list[str]:
-        """Where the kernel was when a fatal signal came, outermost first, from faulthandler."""
-        dump = os.read(self._last_words.fileno(), 2**16) if self._last_words.poll() else b""
-        frames = re.findall(r'^  File ".*', dump.decode(errors="replace"), re.MULTILINE)
-        inner = itertools.takewhile(lambda frame: _PACKAGE not in frame, frames[:_FRAMES_TOLD])
-        return [frame.strip() for frame in inner][::-1]
-
-    def _memory(self) -> int:
-        try:
-            return psutil.Process(self._process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
+        """Where the kernel was when a fatal signal came, outermost frame first."""
+        dump = (self._last_words.read() or b"").decode(errors="replace")
+        frames = re.findall(r'^  (File ".*)', dump, re.MULTILINE)[:_FRAMES_TOLD]
+        return [*itertools.takewhile(lambda frame: f"{_PACKAGE}/" not in frame, frames)][::-1]
 
 
-def pickled_settings(settings: Settings) -> bytes:
-    if settings.module_state is None:
-        settings = replace(settings, module_state=module_state.read_by(settings.kernel))
-    try:
-        return cloudpickle.dumps(settings)
-    except Exception as error:
-        raise UsageError(
-            f"the kernel cannot be sent to another process ({error}): "
-            "define it in a module and name it as 'MODULE:FUNCTION'"
-        ) from error
+def wait_for_any(processes: Iterable[WorkerProcess]) -> None:
+    """Returns once one of them answers or dies, or when it is time to check their limits again."""
+    wait([process.channel for process in processes], _POLL_SECONDS)
+
+
+def _command(descriptors: tuple[int, ...]) -> list[str]:
+    """This interpreter, with its options (-O, -W and so on) and its import path."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    if "" in path:  # the working directory, which may have changed since the imports
+        path.insert(path.index("") + 1, _FIRST_FOLDER)
+    script = (
+        f"import sys; sys.path[:] = {[*path, str(_PACKAGE.parent)]!a}; "
+        f"from {worker.__name__} import serve; serve(*{descriptors})"
+    )
+    # Unbuffered, or what a kernel prints would be lost when its worker is killed.
+    return [sys.executable, *options, "-u", "-c", script]
+
+
+def _pipe(blocking: bool = False) -> tuple[FileIO, FileIO]:
+    """The reading and the writing end. Unless `blocking`, a read takes whatever is there."""
+    reader, writer = os.pipe()
+    os.set_blocking(reader, blocking)
+    return FileIO(reader, "r"), FileIO(writer, "w")
 
 
 def _cause_of_death(code: int) -> str:
     if code >= 0:
         return f"the process exited with status {code}"
     name = signal.Signals(-code).name if -code in list(signal.Signals) else -code
-    hint = ", as happens when memory runs out" * (-code == signal.SIGKILL)
+    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
     return f"the process was killed by signal {name}{hint}"
 
 
-@contextlib.contextmanager
-def _free_to_spawn() -> Iterator[None]:
-    """Lifts two rules of multiprocessing that workers have no need of.
+def _drop_lifelines() -> None:
+    """A fork of this process must not keep the workers alive."""
+    for lifeline in _lifelines:
+        lifeline.close()
 
-    They get the kernel by cloudpickle, so they need not run the user's script again. They die with
-    their parent, so that may be a daemon, as a Dask worker is.
-    """
-    parent = multiprocessing.current_process()
-    main, is_daemon = sys.modules["__main__"], parent.daemon
-    sys.modules["__main__"], parent.daemon = ModuleType("__main__"), False
-    try:
-        yield
-    finally:
-        sys.modules["__main__"], parent.daemon = main, is_daemon
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_drop_lifelines)

@@ -15,6 +15,9 @@ from jaxval.core.errors import UsageError
 from jaxval.core.version import VERSION
 from jaxval.targets import configuration
 
+Environment = dict[str, Any]
+"""The `device`, `versions` and `flags` that results depend on, as `run.json` has them."""
+
 _PACKAGES = {"jax": ("jax", "jaxlib"), "numpy": (), "torch": ("torch", "triton")}
 _FLAGS = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 _PLAIN_VALUE = re.compile(r"[\w,+-]*|-?[\d.e+-]+")
@@ -83,8 +86,7 @@ def _cpu_field(name: str) -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
 
 
-def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The device, versions and flags that a run's results depend on."""
+def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> Environment:
     versions = {"jaxval": VERSION, "python": platform.python_version()}
     for package in ("numpy", *_PACKAGES[device.library], *packages):
         try:
