@@ -17,7 +17,7 @@ _WIDTH, _INDENT = 80, 15
 
 def list_operators(
     op: Annotated[
-        list[str] | None, Option("--op", metavar="OP", help="Describe this operator. Repeatable.")
+        options.Names, Option("--op", metavar="OP", help="Describe this operator. Repeatable.")
     ] = None,
     markdown: Annotated[bool, Option("--markdown", help="Print a table of signatures.")] = False,
     load: options.Load = None,
@@ -94,8 +94,11 @@ def _summary(operator: "Operator") -> str:
 
 
 def _grouped(dtypes: tuple[str, ...]) -> list[str]:
+    """The dtypes, with one word in place of each group that is complete."""
     from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED
 
-    groups = {"floats": FLOATS, "float8": FLOAT8, "codes": QUANTIZED}
-    whole = {dtype: name for name, each in groups.items() if {*each} <= {*dtypes} for dtype in each}
-    return list(dict.fromkeys(whole.get(dtype, dtype) for dtype in dtypes))
+    words: dict[str, str] = {}
+    for word, group in {"floats": FLOATS, "float8": FLOAT8, "codes": QUANTIZED}.items():
+        if set(group) <= set(dtypes):
+            words |= dict.fromkeys(group, word)
+    return list(dict.fromkeys(words.get(dtype, dtype) for dtype in dtypes))

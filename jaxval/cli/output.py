@@ -6,11 +6,12 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from typer import Exit
 
 from jaxval.cli.progress import with_progress
+from jaxval.core.encoding import JsonObject
 from jaxval.core.result import Result
 from jaxval.report import text
 from jaxval.report.overview import PAGE, Overview
@@ -20,13 +21,14 @@ from jaxval.runner.stored import StoredRun
 
 
 def say(paragraph: str, end: str = "\n\n") -> None:
-    width = max(shutil.get_terminal_size((text.WIDTH, 24)).columns, text.WIDTH)
+    """Prints text that may hold a kernel's own words, safely and to the terminal's width."""
+    width = max(shutil.get_terminal_size((0, 0)).columns, text.WIDTH)
     encoding = sys.stdout.encoding or "utf-8"
     shown = text.printable(paragraph).encode(encoding, "backslashreplace").decode(encoding)
     print(text.fitted(shown, width), end=end, flush=True)
 
 
-def record(header: dict[str, Any], results: Iterable[Result], out: Path | None) -> Summary:
+def record(header: JsonObject, results: Iterable[Result], out: Path | None) -> Summary:
     """Prints the heading, then sums up `results` and writes them to a new folder `out`."""
     say(text.heading(header))
     summary = Summary(header)

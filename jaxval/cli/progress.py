@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-# A line comes once a tenth more is done, but no more often and no more rarely than this.
+# Seconds between the lines of a log: the shorter pause holds once another tenth is done.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 30
 
 

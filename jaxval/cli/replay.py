@@ -28,4 +28,5 @@ def replay(
 
     result = replay_case(SavedCase.load(file), kernel, arrays, device)
     print(result)
-    raise Exit(1 if result.failed else 0 if result.status in (PASS, INCONCLUSIVE) else 2)
+    if result.status not in (PASS, INCONCLUSIVE):
+        raise Exit(1 if result.failed else 2)

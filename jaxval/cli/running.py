@@ -19,7 +19,7 @@ from jaxval.runner.run import IsolatedRun, Run
 from jaxval.runner.settings import Settings
 from jaxval.runner.stored import HEADER, StoredRun, distinct
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # as shells report Ctrl-C
 
 
 def carry_out(
@@ -43,8 +43,8 @@ def carry_out(
             )
             conclude(Overview(run.header, summary, run.shrunk, run.unshrunk), out, started, grid)
     except KeyboardInterrupt:
-        is_kept = bool(out and (out / HEADER).exists())
-        print("jaxval: interrupted" + ": add --resume to finish" * is_kept, file=sys.stderr)
+        advice = ": add --resume to finish" if out and (out / HEADER).exists() else ""
+        print(f"jaxval: interrupted{advice}", file=sys.stderr)
         raise Exit(_INTERRUPTED) from None
 
 
@@ -57,6 +57,7 @@ def _open(settings: Settings, cluster: str | None) -> Run:
 
 
 def _journaled(run: Run, out: Path, resume: bool) -> Summary:
+    """Sums up the results that `out` has already, then runs the rest and adds them to it."""
     summary, done = Summary(run.header), set[str]()
     with Journal(out, run.header, resume) as journal:
         say(text.heading(run.header))
@@ -71,7 +72,7 @@ def _journaled(run: Run, out: Path, resume: bool) -> Summary:
             say(f"resuming after {len(done)} of {text.counted(run.plan.size)}")
         workers = 0
         for result in with_progress(_remaining(run, done), run.plan.size - len(done)):
-            if len(run.workers) > workers:
+            if len(run.workers) > workers:  # run.json names each as soon as it has a result
                 workers = len(run.workers)
                 journal.amend(run.header)
             journal.add(result)
@@ -80,6 +81,6 @@ def _journaled(run: Run, out: Path, resume: bool) -> Summary:
 
 
 def _remaining(run: Run, done: set[str]) -> Iterator[Result]:
-    """A batch that was broken off runs whole, so that it is the pack that it would have been."""
+    """A batch that was broken off runs whole, so that it compiles to the same pack as before."""
     batches = (batch for batch in run.plan.batches() if any(c.id not in done for c in batch))
     return (result for result in run.results(batches) if result.id not in done)

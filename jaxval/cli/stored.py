@@ -8,6 +8,8 @@ from typer import Argument, Exit, Option
 
 from jaxval.cli import options
 
+_CASES_LISTED = 10
+
 
 def show(
     folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a run.")],
@@ -60,5 +62,5 @@ def diff(
     from jaxval.runner.stored import StoredRun
 
     compared = Diff(StoredRun(old), StoredRun(new))
-    say("\n\n".join(compared.paragraphs(None if everything else 10)), end="\n")
+    say("\n\n".join(compared.paragraphs(None if everything else _CASES_LISTED)), end="\n")
     raise Exit(compared.exit_status)
