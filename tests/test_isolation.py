@@ -43,8 +43,8 @@ class IsolationTest(parameterized.TestCase):
         self.assertEqual(done.stdout.split(), ["9", "24.0", "True"], done.stderr)
 
     def test_the_formats_that_spare_an_import_are_the_real_ones(self):
-        for name, format in dtypes.FORMATS.items():
-            self.assertEqual(format, dtypes.float_format(dtypes.STORAGE[name]))
+        for name in (*dtypes.FLOATS, *dtypes.FLOAT8):
+            self.assertEqual(dtypes.element_type(name).format, dtypes.float_format(name))
 
     def test_no_global_jax_setting_changes(self):
         done = support.python("-c", SETTINGS)

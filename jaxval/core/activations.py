@@ -2,13 +2,14 @@
 
 import math
 from numbers import Real
-from typing import Any
 
+from jaxval.core.attributes import AttrValue
 from jaxval.core.errors import choose, require
 
 Activation = str | tuple[str, float, float] | None
 
-# ACL's sixteen and the tanh form of gelu, with the (a, b) that a bare name stands for.
+# The Arm Compute Library's activations and the tanh form of gelu. Each has two parameters, a and b.
+# A name on its own stands for these values of them.
 DEFAULT_PARAMETERS = {
     "identity": (0.0, 0.0),
     "linear": (1.0, 0.0),
@@ -30,7 +31,7 @@ DEFAULT_PARAMETERS = {
 }
 
 
-def parse_activation(argument: str, value: Any) -> Activation:
+def parse_activation(argument: str, value: AttrValue) -> Activation:
     """Checks an activation and makes it hashable, keeping the form it was given in."""
     names = [*DEFAULT_PARAMETERS, "relu6"]
     if value is None:

@@ -16,11 +16,12 @@ Attrs = dict[str, AttrValue]
 Sizes = tuple[int, ...]
 Ends = tuple[int | None, ...]
 Padding = tuple[tuple[int, int], ...]
-Parser = Callable[[str, Any], Any]
+"""For each axis, the cells before and after it."""
+Parser = Callable[[str, AttrValue], AttrValue]
 """Takes the argument's name, for messages, and its value."""
 
 
-def parse_flag(argument: str, value: Any) -> bool:
+def parse_flag(argument: str, value: AttrValue) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise UsageError(f"{argument} must be True or False, got {value!r}")
     return bool(value)
@@ -32,7 +33,7 @@ class Choice:
     def __init__(self, *names: str) -> None:
         self.names = names
 
-    def __call__(self, argument: str, value: Any) -> str:
+    def __call__(self, argument: str, value: AttrValue) -> str:
         return choose(argument, value, self.names)
 
 
@@ -41,7 +42,7 @@ def optional(parser: Parser) -> Parser:
 
 
 def parse_int(minimum: int | None = None) -> Parser:
-    def parse(argument: str, value: Any) -> int:
+    def parse(argument: str, value: AttrValue) -> int:
         if not _is_int(value) or (minimum is not None and value < minimum):
             floor = "" if minimum is None else f" of at least {minimum}"
             raise UsageError(f"{argument} must be an integer{floor}, got {value!r}")
@@ -51,19 +52,18 @@ def parse_int(minimum: int | None = None) -> Parser:
 
 
 def parse_real(minimum: float = -math.inf, finite: bool = True) -> Parser:
-    def parse(argument: str, value: Any) -> float:
+    def parse(argument: str, value: AttrValue) -> float:
         is_real = isinstance(value, Real) and not isinstance(value, bool)
         if not is_real or not float(value) >= minimum or (finite and math.isinf(value)):
             floor = f" of at least {minimum:g}" if minimum > -math.inf else ""
-            raise UsageError(
-                f"{argument} must be a {'finite ' * finite}number{floor}, got {value!r}"
-            )
+            number = "finite number" if finite else "number"
+            raise UsageError(f"{argument} must be a {number}{floor}, got {value!r}")
         return float(value)
 
     return parse
 
 
-def parse_positive(argument: str, value: Any) -> float:
+def parse_positive(argument: str, value: AttrValue) -> float:
     number = parse_real()(argument, value)
     if number <= 0:
         raise UsageError(f"{argument} must be positive, got {value!r}")
@@ -73,7 +73,7 @@ def parse_positive(argument: str, value: Any) -> float:
 def parse_ints(length: int | None = None, minimum: int | None = None) -> Parser:
     """A sequence of integers. Where any length will do, so will a bare integer."""
 
-    def parse(argument: str, value: Any) -> Sizes:
+    def parse(argument: str, value: AttrValue) -> Sizes:
         items = value.tolist() if isinstance(value, np.ndarray) else value
         if length is None and _is_int(items):
             items = [items]
@@ -90,7 +90,7 @@ def parse_ints(length: int | None = None, minimum: int | None = None) -> Parser:
     return parse
 
 
-def parse_ends(argument: str, value: Any) -> Ends:
+def parse_ends(argument: str, value: AttrValue) -> Ends:
     """Where slices begin or end: integers, or None for an open end."""
     items = value if isinstance(value, tuple | list) else parse_ints()(argument, value)
     return tuple(optional(parse_int())(f"each entry of {argument}", item) for item in items)
@@ -100,7 +100,7 @@ def parse_padding(axes: int | None = None) -> Parser:
     """A (before, after) pair for each of `axes` axes, or for any number of them."""
     parse_pair = parse_ints(2, minimum=0)
 
-    def parse(argument: str, value: Any) -> tuple[Sizes, ...]:
+    def parse(argument: str, value: AttrValue) -> tuple[Sizes, ...]:
         if not isinstance(value, tuple | list | np.ndarray) or axes not in (None, len(value)):
             count = "a sequence of" if axes is None else axes
             raise UsageError(f"{argument} must be {count} (before, after) pairs, got {value!r}")
@@ -109,7 +109,7 @@ def parse_padding(axes: int | None = None) -> Parser:
     return parse
 
 
-def parse_plain(argument: str, value: Any) -> Any:
+def parse_plain(argument: str, value: AttrValue) -> AttrValue:
     """Anything that a case can store: None, a flag, a number, a string or a sequence of those."""
     plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(plain, tuple | list):
@@ -119,7 +119,7 @@ def parse_plain(argument: str, value: Any) -> Any:
     return plain
 
 
-def parse_qinfo(argument: str, value: Any) -> QuantInfo:
+def parse_qinfo(argument: str, value: AttrValue) -> QuantInfo:
     if not isinstance(value, QuantInfo) or value.per_channel:
         raise UsageError(f"{argument} must be a QuantInfo with a single scale, got {value!r}")
     return value
@@ -141,5 +141,6 @@ def weight_layout(layout: str, transposed: bool = False) -> str:
     )
 
 
-def _is_int(value: Any) -> bool:
+def _is_int(value: object) -> bool:
+    # Nearly every value passes the first test, which is far quicker than the second.
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))

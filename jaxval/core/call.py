@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxval.core.dtypes import STORAGE, numpy_dtype
-from jaxval.core.quantized import Affine, QuantInfo, dtype_of
+from jaxval.core.attributes import Attrs, AttrValue
+from jaxval.core.dtypes import element_type
+from jaxval.core.encoding import JsonObject
+from jaxval.core.quantized import Affine, QuantInfo, Tensor, dtype_of
 
 Shape = tuple[int, ...]
 Shapes = tuple[Shape, ...]
@@ -19,10 +21,11 @@ class Call:
     """Arrays by position, and every attribute by name, defaults included."""
 
     inputs: tuple[Any, ...]
-    attrs: dict[str, Any]
+    """Only the operator knows which of them are QArrays, and whether they are on the host."""
+    attrs: Attrs
 
     @functools.cached_property
-    def shapes(self) -> tuple[Shape, ...]:
+    def shapes(self) -> Shapes:
         return tuple(tuple(tensor.shape) for tensor in self.inputs)
 
     @functools.cached_property
@@ -38,42 +41,43 @@ class Call:
     def elements(self) -> int:
         return sum(map(math.prod, self.shapes))
 
-    def with_inputs(self, *inputs: Any) -> "Call":
+    def with_inputs(self, *inputs: Tensor) -> "Call":
         return Call(inputs, self.attrs)
 
-    def with_attrs(self, **changes: Any) -> "Call":
+    def with_attrs(self, **changes: AttrValue) -> "Call":
         return Call(self.inputs, self.attrs | changes)
 
 
 class Attachment(NamedTuple):
     """What a saved case needs in order to be judged, if its operator is in no catalogue."""
 
-    header: dict[str, Any]
+    header: JsonObject
     arrays: dict[str, np.ndarray]
 
 
 class OutputSpec(NamedTuple):
+    """What one output of a call must be, apart from its values."""
+
     shape: Shape
     dtype: str
     qinfo: QuantInfo | None = None
     axis: int = -1
-    """Along which a per-channel `qinfo` runs."""
+    """The axis along which a per-channel `qinfo` runs."""
     may_be_int64: bool = False
     """Whether an int32 output may come as int64, as PyTorch's and NumPy's indices do."""
     name: str = ""
     """What a report calls it, if there are several: `the gradient of x`."""
     axes: tuple[str, ...] = ()
-    """The name of each axis, or an empty one."""
+    """The name of each axis. An axis without one has an empty string."""
 
     @property
     def affine(self) -> Affine:
         return self.qinfo.along(self.axis, len(self.shape)) if self.qinfo else Affine(1.0, 0)
 
     @property
-    def storage(self) -> np.dtype[Any]:
-        return storage_of(self.dtype)
+    def storage(self) -> np.dtype:
+        return element_type(self.dtype).storage
 
 
-def storage_of(dtype: str) -> np.dtype[Any]:
-    """The NumPy dtype behind a jaxval dtype name, or behind any name that NumPy knows."""
-    return STORAGE[dtype] if dtype in STORAGE else numpy_dtype(dtype)
+def storage_of(dtype: str) -> np.dtype:
+    return element_type(dtype).storage

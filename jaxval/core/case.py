@@ -4,30 +4,40 @@ import functools
 import hashlib
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.core.call import Shape
-from jaxval.core.encoding import attribute_from_json, attributes_from_json, compact, to_json
+from jaxval.core.attributes import AttrValue
+from jaxval.core.call import Shapes
+from jaxval.core.encoding import (
+    JsonObject,
+    attribute_from_json,
+    attributes_from_json,
+    compact,
+    to_json,
+)
 
 FITTED = "fitted"
 """Stands for `out_qinfo` in a program whose fills each choose their own."""
 
+# How a kernel is called: plainly, under `jax.jit`, with its first input's buffer for the output,
+# after an export with symbolic shapes, or with some attributes as tensors.
 CALL, JIT, IN_PLACE, DYNAMIC, RUNTIME = "call", "jit", "in_place", "dynamic", "runtime"
 
 
 @dataclass(frozen=True)
 class Program:
-    """`attrs` holds the attributes that differ from their defaults.
+    """An operator with its dtype, shapes and attributes: all of a case but its values.
 
+    `attrs` holds only the attributes that differ from their defaults.
     A dynamic program is exported with the `symbolic` shapes, then run at `shapes`.
     """
 
     op: str
     dtype: str
-    shapes: tuple[Shape, ...]
-    attrs: tuple[tuple[str, Any], ...] = ()
+    shapes: Shapes
+    attrs: tuple[tuple[str, AttrValue], ...] = ()
     mode: str = CALL
     per_channel: bool = False
     symbolic: tuple[str, ...] = ()
@@ -39,7 +49,10 @@ class Program:
     @functools.cached_property
     def id(self) -> str:
         words = [f"{name}={compact(value)}" for name, value in self.attrs]
-        words += ["per_channel"] * self.per_channel + [self.mode] * (self.mode not in (CALL, JIT))
+        if self.per_channel:
+            words.append("per_channel")
+        if self.mode not in (CALL, JIT):
+            words.append(self.mode)
         parts = [self.op, self.dtype, compact(self.shapes), ",".join(words)]
         return "/".join(filter(None, parts))
 
@@ -48,11 +61,13 @@ class Fill(NamedTuple):
     """One of the operator's named fills, or one that `recipe` spells out."""
 
     name: str
-    recipe: tuple[tuple[str, Any], ...] = ()
+    recipe: tuple[tuple[str, AttrValue], ...] = ()
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call of a kernel, from which the same inputs can always be drawn again."""
+
     program: Program
     fill: Fill
     seed: int
@@ -66,7 +81,7 @@ class Case:
         digest = hashlib.blake2b(f"{self.seed}/{self.id}".encode(), digest_size=16).digest()
         return np.random.default_rng(int.from_bytes(digest))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         program = self.program
         return to_json(
             {
@@ -84,7 +99,7 @@ class Case:
         )
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Case":
+    def from_json(cls, data: JsonObject) -> "Case":
         program = Program(
             data["op"],
             data["dtype"],

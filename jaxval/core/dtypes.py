@@ -1,48 +1,29 @@
-"""dtype names, how each is stored, and the parameters of the float formats."""
+"""Element types as values: how each is stored, its bits and range, and a float's format.
+
+Importing ml_dtypes takes half a second, so it is loaded only for the storage of one of its own
+types, or for a type that is not described here.
+"""
 
 import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxval.core.errors import choose
+from jaxval.core.errors import UsageError, choose
+
+CODE_TYPES = {"qasymm8": "uint8", "qasymm8_signed": "int8"}
+"""Each quantized type, and the integers that store its codes. A new type is one more row."""
 
 FLOATS = ("float32", "float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-QUANTIZED = ("qasymm8", "qasymm8_signed")
-
-_CODES = {"qasymm8": "uint8", "qasymm8_signed": "int8"}
-_NAMES = (*FLOATS, *FLOAT8, "int32", "bool", *QUANTIZED)
-
-
-def numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    """Loads ml_dtypes only for a name of its own: under NumPy 2.4 that takes half a second."""
-    try:
-        return np.dtype(dtype)
-    except TypeError:
-        import_module("ml_dtypes")
-        return np.dtype(dtype)
-
-
-class _Storage(Mapping[str, np.dtype[Any]]):
-    def __getitem__(self, name: str) -> np.dtype[Any]:
-        if name not in _NAMES:
-            raise KeyError(name)
-        return numpy_dtype(_CODES.get(name, name))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_NAMES)
-
-    def __len__(self) -> int:
-        return len(_NAMES)
-
-
-STORAGE = _Storage()
+QUANTIZED = tuple(CODE_TYPES)
+DTYPES = (*FLOATS, *FLOAT8, "int32", "bool", *QUANTIZED)
+"""The names that a user may ask to have tested."""
 
 
 @dataclass(frozen=True)
@@ -89,23 +70,8 @@ class FloatFormat:
         return self.tiny == FLOAT32.tiny
 
 
-def is_float(dtype: np.dtype) -> bool:
-    """True for ml_dtypes' floats too, which NumPy does not count as floating."""
-    return "float" in dtype.type.__name__
-
-
-@functools.cache
-def float_format(dtype: DTypeLike) -> FloatFormat:
-    """The format of any NumPy or ml_dtypes float dtype."""
-    info = import_module("ml_dtypes").finfo(dtype)
-    with np.errstate(all="ignore"):
-        infinity, nan = np.array([np.inf, np.nan]).astype(dtype).astype(np.float64)
-    sizes = int(info.bits), info.nmant + 1, float(info.tiny), float(info.max)
-    has = bool(np.isinf(infinity)), bool(np.isnan(nan)), float(info.min) < 0
-    return FloatFormat(np.dtype(dtype).name, *sizes, *has)
-
-
 def ieee_format(name: str, exponent_bits: int, precision: int) -> FloatFormat:
+    """A format laid out as IEEE 754's are, with the top exponent kept for infinity and NaN."""
     top = 2 ** (exponent_bits - 1) - 1
     largest = (2 - 2.0 ** (1 - precision)) * 2.0**top
     return FloatFormat(name, exponent_bits + precision, precision, 2.0 ** (1 - top), largest)
@@ -114,6 +80,10 @@ def ieee_format(name: str, exponent_bits: int, precision: int) -> FloatFormat:
 FLOAT32, TF32 = ieee_format("float32", 8, 24), ieee_format("tf32", 8, 11)
 FLOAT16, BFLOAT16 = ieee_format("float16", 5, 11), ieee_format("bfloat16", 8, 8)
 FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16)}
+_DESCRIBED_FORMATS = FORMATS | {
+    "float8_e4m3fn": FloatFormat("float8_e4m3fn", 8, 4, 2.0**-6, 448.0, has_infinity=False),
+    "float8_e5m2": ieee_format("float8_e5m2", 5, 3),
+}
 
 
 @dataclass(frozen=True)
@@ -121,7 +91,6 @@ class ElementType:
     """What the elements of a tensor are. Ids, files and users refer to one by its `name`."""
 
     name: str
-    storage: np.dtype
     bits: int
     lowest: float
     highest: float
@@ -130,37 +99,113 @@ class ElementType:
     is_quantized: bool = False
     """Whether the elements are codes, to which a scale and a zero point give a meaning."""
 
+    @functools.cached_property
+    def storage(self) -> np.dtype:
+        return numpy_dtype(CODE_TYPES.get(self.name, self.name))
+
     @property
     def is_float(self) -> bool:
         return self.format is not None
 
+    @property
+    def integer_range(self) -> tuple[int, int]:
+        """The lowest and the highest integer or code."""
+        return int(self.lowest), int(self.highest)
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest element, which are the infinities where there are any."""
+        if self.format and self.format.has_infinity:
+            return -math.inf, math.inf
+        return self.lowest, self.highest
+
 
 @functools.cache
-def element_type(dtype: str | np.dtype) -> ElementType:
+def element_type(dtype: DTypeLike) -> ElementType:
     """The type of a NumPy or ml_dtypes dtype, of its name, or of a name such as `qasymm8`."""
-    if isinstance(dtype, str) and dtype in _CODES:
-        return replace(element_type(_CODES[dtype]), name=dtype, is_quantized=True)
-    storage = numpy_dtype(dtype)
-    if storage == np.bool_:
-        return ElementType("bool", storage, 1, 0, 1)
-    if is_float(storage):
-        format = FORMATS.get(storage.name) or float_format(storage)
-        return ElementType(storage.name, storage, format.bits, format.lowest, format.max, format)
-    lowest, highest = code_range(storage)
-    return ElementType(storage.name, storage, (highest - lowest).bit_length(), lowest, highest)
+    if isinstance(dtype, str) and dtype in CODE_TYPES:
+        return replace(element_type(CODE_TYPES[dtype]), name=dtype, is_quantized=True)
+    name = dtype if isinstance(dtype, str) and dtype in DTYPES else numpy_dtype(dtype).name
+    if name == "bool":
+        return ElementType(name, 1, 0, 1)
+    if name in _DESCRIBED_FORMATS or is_float(numpy_dtype(dtype)):
+        format = _DESCRIBED_FORMATS.get(name) or float_format(numpy_dtype(dtype))
+        return ElementType(name, format.bits, format.lowest, format.max, format)
+    try:
+        info = _library_of(dtype).iinfo(dtype)
+    except (TypeError, ValueError):
+        raise UsageError(f"dtype {name} is not a float, an integer or bool") from None
+    return ElementType(name, int(info.bits), int(info.min), int(info.max))
 
 
-def dtype_name(dtype: Any) -> str:
-    """The jaxval name of a dtype given by name, or as a NumPy, JAX or PyTorch dtype."""
+def code_type(name: object) -> ElementType:
+    """The quantized type that a user has named."""
+    return element_type(choose("dtype", name, CODE_TYPES))
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    """The one of DTYPES that a user gave by name, or as a NumPy, JAX or PyTorch dtype."""
     if not isinstance(dtype, str):
         try:
             dtype = np.dtype(dtype).name
         except TypeError:
             dtype = str(dtype).removeprefix("torch.")
-    return choose("dtype", dtype, STORAGE)
+    return choose("dtype", dtype, DTYPES)
 
 
-def code_range(dtype: Any) -> tuple[int, int]:
-    """The lowest and highest value of an integer storage dtype."""
-    info = (np if np.dtype(dtype).kind in "iu" else import_module("ml_dtypes")).iinfo(dtype)
-    return int(info.min), int(info.max)
+def numpy_dtype(dtype: DTypeLike) -> np.dtype:
+    """`np.dtype`, for the names of ml_dtypes too."""
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        import_module("ml_dtypes")
+        return np.dtype(dtype)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Takes any dtype, even one with no ElementType. NumPy does not count bfloat16 as floating."""
+    return "float" in dtype.type.__name__
+
+
+@functools.cache
+def float_format(dtype: DTypeLike) -> FloatFormat:
+    """The format of a float dtype, as NumPy or ml_dtypes reports it."""
+    storage = numpy_dtype(dtype)
+    info = _library_of(storage).finfo(storage)
+    with np.errstate(all="ignore"):
+        infinity, nan = np.array([np.inf, np.nan]).astype(storage).astype(np.float64)
+    return FloatFormat(
+        storage.name,
+        int(info.bits),
+        precision=info.nmant + 1,
+        tiny=float(info.tiny),
+        max=float(info.max),
+        has_infinity=bool(np.isinf(infinity)),
+        has_nan=bool(np.isnan(nan)),
+        is_signed=float(info.min) < 0,
+    )
+
+
+def _library_of(dtype: DTypeLike) -> ModuleType:
+    """NumPy or ml_dtypes, whichever defines `dtype` and so knows its limits."""
+    return import_module(np.dtype(dtype).type.__module__)
+
+
+def code_range(dtype: str | np.dtype | type) -> tuple[int, int]:
+    return element_type(dtype).integer_range
+
+
+class _Storage(Mapping[str, np.dtype]):
+    def __getitem__(self, name: str) -> np.dtype:
+        if name not in DTYPES:
+            raise KeyError(name)
+        return element_type(name).storage
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(DTYPES)
+
+    def __len__(self) -> int:
+        return len(DTYPES)
+
+
+STORAGE = _Storage()

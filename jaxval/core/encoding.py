@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxval.core.attributes import Attrs, AttrValue
 from jaxval.core.errors import UsageError
 from jaxval.core.quantized import QuantInfo
 
@@ -13,10 +14,11 @@ Json: TypeAlias = Any
 JsonObject = dict[str, Json]
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> Json:
     """Tuples become lists, a QuantInfo an object, and NaN or infinity a string."""
     if isinstance(value, QuantInfo):
-        return {name: np.asarray(part).tolist() for name, part in vars(value).items()}
+        scale, zero_point = np.asarray(value.scale), np.asarray(value.zero_point)
+        return {"scale": scale.tolist(), "zero_point": zero_point.tolist()}
     if isinstance(value, dict):
         return {name: to_json(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
@@ -26,7 +28,7 @@ def to_json(value: Any) -> Any:
     return value
 
 
-def attribute_from_json(value: Any) -> Any:
+def attribute_from_json(value: Json) -> AttrValue:
     """The hashable attribute that `to_json` was given."""
     if isinstance(value, dict):
         return QuantInfo(value["scale"], value["zero_point"])
@@ -35,11 +37,11 @@ def attribute_from_json(value: Any) -> Any:
     return tuple(map(attribute_from_json, value)) if isinstance(value, list) else value
 
 
-def attributes_from_json(values: dict[str, Any]) -> dict[str, Any]:
+def attributes_from_json(values: JsonObject) -> Attrs:
     return {name: attribute_from_json(value) for name, value in values.items()}
 
 
-def check_format(found: Any, newest: int, source: object) -> None:
+def check_format(found: object, newest: int, source: object) -> None:
     """Refuses a stored file that this release cannot be sure to read whole."""
     if type(found) is not int or found < 1:
         raise UsageError(f"{source} has no valid format version")
@@ -49,7 +51,7 @@ def check_format(found: Any, newest: int, source: object) -> None:
         )
 
 
-def compact(value: Any) -> str:
+def compact(value: object) -> str:
     """A value as it appears in a case id: `2x3`, or `0x1_2x2` for nested tuples."""
     if isinstance(value, QuantInfo):
         pairs = np.broadcast(value.scale, value.zero_point)

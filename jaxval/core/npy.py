@@ -3,7 +3,7 @@
 import math
 import tokenize
 import warnings
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -11,18 +11,19 @@ from numpy.lib import format as npy_format
 from jaxval.core.errors import Violation
 
 MAGIC = npy_format.MAGIC_PREFIX
-_LONGEST_HEADER = 10_000
+_LONGEST_HEADER = 10_000  # NumPy's own limit
+# By the two bytes of the format's version.
 _HEADER_READERS = {
-    (1, 0): npy_format.read_array_header_1_0,
-    (2, 0): npy_format.read_array_header_2_0,
-    (3, 0): npy_format.read_array_header_2_0,  # differs only in the field names of records
+    bytes([1, 0]): npy_format.read_array_header_1_0,
+    bytes([2, 0]): npy_format.read_array_header_2_0,
+    bytes([3, 0]): npy_format.read_array_header_2_0,  # differs only in records' field names
 }
 
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
     is_fortran: bool
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 def read_header(file: IO[bytes], size: int) -> Header:
@@ -30,7 +31,7 @@ def read_header(file: IO[bytes], size: int) -> Header:
     if file.read(len(MAGIC)) != MAGIC:
         raise Violation("unreadable", "is not a .npy file" if size else "is empty")
     try:
-        reader = _HEADER_READERS[tuple(file.read(2))]  # type: ignore[index]
+        reader = _HEADER_READERS[file.read(2)]
         with warnings.catch_warnings(action="ignore"):
             header = Header(*reader(_Limited(file)))
     except (LookupError, TypeError, ValueError, SyntaxError, tokenize.TokenError, RecursionError):
@@ -52,7 +53,7 @@ def read_values(file: IO[bytes], header: Header) -> np.ndarray:
     return values.astype(header.dtype.newbyteorder("="), order="C")
 
 
-def require_size(size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def require_size(size: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
     needed = math.prod(shape) * dtype.itemsize
     if size != needed:
         kind = "truncated" if size < needed else "oversized"
@@ -62,7 +63,7 @@ def require_size(size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Non
 
 
 class _Limited:
-    """NumPy reads as much header as a file claims to have, and only then finds it too long."""
+    """Refuses a long read. NumPy would read a header of any claimed length before it objects."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -6,7 +6,9 @@ from pathlib import Path, PurePosixPath
 
 # A shorter value, such as `1` or `bfloat16`, is no secret and may stand in a text by chance.
 SHORTEST_SECRET = 9
-_NAME_OF_A_SECRET, _SHORTEST_NAMED_SECRET = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL"), 5
+# A variable whose name says that it is a secret is hidden even if it is shorter.
+_NAME_OF_A_SECRET = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL")
+_SHORTEST_NAMED_SECRET = 5
 _PATH = re.compile(
     r"""(?<=["'])(/[^"'\n/]+/[^"'\n]*)(?=["'])"""  # within quotes, a path may hold spaces
     # Otherwise it starts a word, or follows a compiler's flag such as -I.
@@ -17,14 +19,14 @@ _LIBRARY_FOLDER = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d
 
 def public(text: str) -> str:
     """`text` with `$NAME` for each value of the environment, and with no absolute path."""
-    secrets = {
-        spelling: name
-        for name, value in os.environ.items()
-        if len(value)
-        >= (_SHORTEST_NAMED_SECRET if _NAME_OF_A_SECRET.search(name) else SHORTEST_SECRET)
-        for spelling in (value, repr(value)[1:-1], repr(os.fsencode(value))[2:-1])
-        if spelling in text and not _is_place(value)
-    }
+    secrets = {}
+    for name, value in os.environ.items():
+        shortest = _SHORTEST_NAMED_SECRET if _NAME_OF_A_SECRET.search(name) else SHORTEST_SECRET
+        if len(value) >= shortest:
+            # A message may hold the value itself, or the inside of its repr as text or as bytes.
+            for spelling in (value, repr(value)[1:-1], repr(os.fsencode(value))[2:-1]):
+                if spelling in text and not _is_place(value):
+                    secrets[spelling] = name
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, f"${secrets[secret]}")
     return without_paths(text)
@@ -39,7 +41,7 @@ def without_paths(text: str) -> str:
 
 
 def short_path(path: str | os.PathLike[str]) -> str:
-    """From its package or the working directory if it lies in one, and otherwise just its name."""
+    """A path relative to its installed package or the working directory, or else just its name."""
     text, here = os.fspath(path), Path.cwd()
     if library := _LIBRARY_FOLDER.match(text):
         return text[library.end() :]

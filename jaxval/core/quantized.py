@@ -1,21 +1,35 @@
-"""Quantized tensors: 8-bit codes, and the scale and zero point that give them a meaning."""
+"""Quantized tensors: integer codes, and the scale and zero point that give them a meaning."""
 
+import functools
 import sys
+import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Union,
+    overload,
+)
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxval.core.dtypes import FLOAT32, QUANTIZED, STORAGE, numpy_dtype
+from jaxval.core.dtypes import CODE_TYPES, FLOAT32, ElementType, element_type, numpy_dtype
 from jaxval.core.errors import UsageError, require
 
 if TYPE_CHECKING:
     import jax
 
-_QUANTIZED_NAMES = {STORAGE[name].name: name for name in QUANTIZED}
+_NAME_BY_STORAGE = {storage: name for name, storage in CODE_TYPES.items()}
 # Keeps `code - zero_point` exact in float32.
 _ZERO_POINT_LIMIT = 2**23
+_REGISTERING = threading.Lock()
 
 
 class Array(Protocol):
@@ -27,10 +41,12 @@ class Array(Protocol):
     def dtype(self) -> object: ...
 
 
-ArrayT = TypeVar("ArrayT", bound=Array, covariant=True)
+ArrayT = TypeVar("ArrayT", bound=Array)
 
 
 class Affine(NamedTuple):
+    """A scale and a zero point that broadcast against a tensor."""
+
     scale: Any
     zero_point: Any
 
@@ -48,7 +64,7 @@ class QuantInfo:
     zero_point: Any = 0
 
     def __post_init__(self) -> None:
-        _register_with_jax()
+        register_with_jax()
         if not _is_traced(self.scale):
             object.__setattr__(self, "scale", _checked_scale(self.scale))
         if not _is_traced(self.zero_point):
@@ -63,14 +79,14 @@ class QuantInfo:
     def is_traced(self) -> bool:
         return _is_traced(self.scale) or _is_traced(self.zero_point)
 
-    def along(self, axis: int, ndim: int) -> "Affine":
+    def along(self, axis: int, ndim: int) -> Affine:
         """The scale and the zero point, shaped to broadcast along one of `ndim` axes."""
         shape = [-1 if i == axis % ndim else 1 for i in range(ndim)]
         return Affine(
             *(x.reshape(shape) if np.ndim(x) else x for x in (self.scale, self.zero_point))
         )
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[tuple[float, ...], ...]:
         return tuple(tuple(np.ravel(x).tolist()) for x in (self.scale, self.zero_point))
 
     def __eq__(self, other: object) -> bool:
@@ -88,10 +104,10 @@ class QArray(Generic[ArrayT]):
     qinfo: QuantInfo
 
     def __post_init__(self) -> None:
-        require(
-            _storage_name(self.values) in _QUANTIZED_NAMES,
-            f"values must be a uint8 or int8 array, got {_storage_name(self.values)}",
-        )
+        storage = _storage_name(self.values)
+        if storage not in _NAME_BY_STORAGE:
+            wanted = " or ".join(_NAME_BY_STORAGE)
+            raise UsageError(f"values must be a {wanted} array, got {storage}")
         if not isinstance(self.qinfo, QuantInfo):
             raise UsageError(f"qinfo must be a QuantInfo, got {self.qinfo!r}")
 
@@ -103,7 +119,7 @@ class QArray(Generic[ArrayT]):
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
         raise TypeError("a QArray is not a plain array: read its .values and .qinfo")
 
 
@@ -113,47 +129,93 @@ HostTensor: TypeAlias = np.ndarray | QArray[np.ndarray]
 DeviceTensor: TypeAlias = Union["jax.Array", "QArray[jax.Array]"]
 
 
-def values_of(tensor: Any) -> Any:
+def values_of(tensor: ArrayT | QArray[ArrayT]) -> ArrayT:
     """The array itself, or the codes of a QArray."""
     return tensor.values if isinstance(tensor, QArray) else tensor
 
 
-def with_values(tensor: Any, values: Any) -> Any:
+def with_values(tensor: Tensor, values: ArrayT) -> ArrayT | QArray[ArrayT]:
     """`values`, under the quantization of `tensor` if it has any."""
     return QArray(values, tensor.qinfo) if isinstance(tensor, QArray) else values
 
 
-def on_host(tensor: Any) -> Any:
+@overload
+def on_host(tensor: QArray) -> QArray[np.ndarray]: ...
+@overload
+def on_host(tensor: Array) -> np.ndarray: ...
+def on_host(tensor: Tensor) -> HostTensor:
     """A NumPy, JAX or PyTorch tensor, or a QArray of one, in NumPy. It may share memory."""
+    if not isinstance(tensor, QArray):
+        return _in_numpy(tensor)
+    # A QuantInfo that JAX has rebuilt holds device arrays.
+    scale, zero_point = tensor.qinfo.scale, tensor.qinfo.zero_point
+    is_plain = type(zero_point) is int and isinstance(scale, float | np.ndarray)
+    qinfo = tensor.qinfo if is_plain else QuantInfo(scale, zero_point)
+    return QArray(_in_numpy(tensor.values), qinfo)
+
+
+def dtype_of(tensor: object) -> str:
+    """A tensor's dtype name, such as `float32`, or `qasymm8` for a QArray of uint8."""
     if isinstance(tensor, QArray):
-        # A QuantInfo that JAX has rebuilt holds device arrays.
-        scale, zero_point = tensor.qinfo.scale, tensor.qinfo.zero_point
-        is_plain = type(zero_point) is int and isinstance(scale, float | np.ndarray)
-        return QArray(
-            on_host(tensor.values), tensor.qinfo if is_plain else QuantInfo(scale, zero_point)
-        )
+        return _NAME_BY_STORAGE[_storage_name(tensor.values)]
+    return _storage_name(tensor)
+
+
+def type_of(tensor: Tensor) -> ElementType:
+    return element_type(dtype_of(tensor))
+
+
+def require_8_bits(what: str, tensors: Iterable[Tensor]) -> None:
+    """Refuses codes of another width, for an algorithm that holds only for 8 bits."""
+    for codes in (type_of(x) for x in tensors if isinstance(x, QArray)):
+        require(codes.bits == 8, f"{what} is only for 8-bit codes, not {codes.name}")
+
+
+def register_with_jax() -> None:
+    """Makes QArray and QuantInfo pytrees, so that one compiled program serves every scale.
+
+    It does nothing until the program has loaded JAX, since one that needs no JAX must not pay.
+    """
+    if sys.modules.get("jax"):
+        with _REGISTERING:
+            _register_once(QuantInfo, ("scale", "zero_point"))
+            _register_once(QArray, ("values", "qinfo"))
+
+
+@functools.cache
+def _register_once(cls: type, fields: tuple[str, ...]) -> None:
+    import jax
+
+    def flatten(node: object) -> tuple[list[object], None]:
+        return [getattr(node, name) for name in fields], None
+
+    def unflatten(_: None, leaves: Iterable[object]) -> object:
+        # JAX rebuilds trees around placeholders, which the constructor would refuse.
+        node: object = object.__new__(cls)
+        node.__dict__.update(zip(fields, leaves))
+        return node
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+
+def _in_numpy(array: Array) -> np.ndarray:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensor, torch.Tensor):
-        return np.asarray(tensor)
+    if torch is None or not isinstance(array, torch.Tensor):
+        return np.asarray(array)
     # NumPy has no bfloat16 or float8 that PyTorch knows of, so the bits travel as integers.
-    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    return bits.cpu().numpy().view(numpy_dtype(_storage_name(tensor)))
+    bits = array.detach().view(getattr(torch, f"int{8 * array.element_size()}"))
+    return bits.cpu().numpy().view(numpy_dtype(_storage_name(array)))
 
 
-def dtype_of(tensor: Any) -> str:
-    """A tensor's dtype name: `qasymm8` or `qasymm8_signed` for a QArray."""
-    name = _storage_name(values_of(tensor))
-    return _QUANTIZED_NAMES[name] if isinstance(tensor, QArray) else name
-
-
-def _storage_name(array: Any) -> str:
+def _storage_name(array: object) -> str:
+    """The name of an array's dtype in any library. For a message, anything else gives its class."""
     dtype = getattr(array, "dtype", None)
     if isinstance(dtype, np.dtype):
         return dtype.type.__name__  # dtype.name is slow enough to show in profiles
     return type(array).__name__ if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def _checked_scale(scale: Any) -> Any:
+def _checked_scale(scale: ArrayLike) -> float | np.ndarray:
     try:
         with np.errstate(over="ignore"):
             rounded = np.array(scale, np.float32)
@@ -166,7 +228,7 @@ def _checked_scale(scale: Any) -> Any:
     return rounded if rounded.ndim else float(rounded)
 
 
-def _checked_zero_point(zero_point: Any, scales: tuple[int, ...]) -> Any:
+def _checked_zero_point(zero_point: ArrayLike, scales: tuple[int, ...]) -> int | np.ndarray:
     """Zero points that are all the same read back as one integer."""
     array = np.asarray(zero_point)
     items = array.ravel().tolist()
@@ -180,12 +242,6 @@ def _checked_zero_point(zero_point: Any, scales: tuple[int, ...]) -> Any:
     return int(items[0]) if min(items) == max(items) else array.astype(np.int32)
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.core.Tracer)
-
-
-def _register_with_jax() -> None:
-    # Programs that have loaded JAX expect a pytree; the others must not be made to load it.
-    if sys.modules.get("jax") and "jaxval.quant.pytree" not in sys.modules:
-        import_module("jaxval.quant.pytree")

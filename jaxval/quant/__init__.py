@@ -1,6 +1,6 @@
 """Quantization in JAX: affine codes, fake quantization and fixed-point requantization."""
 
-from jaxval.quant import pytree as _pytree  # noqa: F401
+from jaxval.core.quantized import register_with_jax
 from jaxval.quant.affine import dequantize, quantize
 from jaxval.quant.fake import fake_quant, quantized
 from jaxval.quant.fixed_point import requantize, split_multiplier
@@ -16,3 +16,6 @@ __all__ = [
     "round_to_integer",
     "split_multiplier",
 ]
+
+# A QuantInfo that was made before JAX was loaded has not done this.
+register_with_jax()
