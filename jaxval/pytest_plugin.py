@@ -1,19 +1,22 @@
 """The pytest plugin. It loads in every session, so it imports nothing until a test uses jaxval."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from jaxval.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from xdist.workermanage import WorkerController
+
     from jaxval.testing.feed import Feed, ProgramTest
 
 _FEEDS = pytest.StashKey[list["Feed"]]()
-_WORKER_HEADINGS = pytest.StashKey[dict[str, None]]()
+_WORKER_HEADINGS = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_FEEDS], config.stash[_WORKER_HEADINGS] = [], {}
+    config.stash[_FEEDS], config.stash[_WORKER_HEADINGS] = [], []
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     for name in ("device", "suite", "seed"):
@@ -44,13 +47,13 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     names = {test.feed: item.nodeid for test, item in tests}
     config.stash[_FEEDS] = list(names)
     for feed, name in names.items():
-        feed.selected.clear()
+        feed.supply.selected.clear()
         if worker := getattr(config, "workerinput", None):
             base = config.option.basetemp if worker.get("jaxval_shares") else None
             folder = base and Path(base).parent / f"jaxval-{worker['testrunuid']}"
-            feed.run_beside_others(Sharing(folder, name) if folder else None)
+            feed.supply.run_under_xdist(Sharing(folder, name) if folder else None)
     for test, _ in tests:
-        test.select()
+        test.feed.supply.select(test.id)
 
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
@@ -58,46 +61,47 @@ def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Ite
     feeds = config.stash[_FEEDS]
     if not feeds or config.option.collectonly or hasattr(config, "workerinput"):
         return []
-    is_next = _program_test(items[0]) is not None
+    supply, is_next = feeds[0].supply, _program_test(items[0]) is not None
     try:
-        feeds[0].open(only_to_ask=not is_next)
+        supply.open(only_to_ask=not is_next)
     except UsageError as refusal:
         return [f"jaxval: {refusal}"]
     if not is_next:
-        feeds[0].close()
-    return _lines([feeds[0].heading])
+        supply.close()
+    return _lines([supply.heading])
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     feeds = session.config.stash[_FEEDS]
     for feed in feeds:
-        feed.close()
+        feed.supply.close()
     if hasattr(session.config, "workeroutput"):
-        session.config.workeroutput["jaxval"] = [feed.heading for feed in feeds if feed.heading]
-        session.config.workeroutput["jaxval"] += _omissions(feeds)
+        headings = [feed.supply.heading for feed in feeds]
+        session.config.workeroutput["jaxval"] = headings + _omissions(feeds)
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
+def pytest_configure_node(node: "WorkerController") -> None:
     # Under `--dist each` the point is that every worker gives its own verdict.
     is_local = bool(node.gateway.spec.popen)
     node.workerinput["jaxval_shares"] = is_local and node.config.option.dist != "each"
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_testnodedown(node: Any) -> None:
-    headings = getattr(node, "workeroutput", {}).get("jaxval", ())
-    node.config.stash[_WORKER_HEADINGS].update(dict.fromkeys(headings))
+def pytest_testnodedown(node: "WorkerController") -> None:
+    node.config.stash[_WORKER_HEADINGS] += getattr(node, "workeroutput", {}).get("jaxval", ())
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+def pytest_terminal_summary(
+    terminalreporter: "pytest.TerminalReporter", config: pytest.Config
+) -> None:
     """Under xdist only the workers see the device, so it is named at the end."""
     for line in _lines([*config.stash[_WORKER_HEADINGS], *_omissions(config.stash[_FEEDS])]):
         terminalreporter.write_line(line)
 
 
 def _omissions(feeds: Iterable["Feed"]) -> list[str]:
-    return [line for feed in feeds for line in feed.omissions if feed.heading]
+    return [line for feed in feeds for line in feed.omissions]
 
 
 def _lines(headings: Iterable[str]) -> list[str]:
@@ -111,5 +115,6 @@ def _program_test(item: pytest.Item) -> "ProgramTest | None":
     if hasattr(item, "callspec"):
         found = item.callspec.params.get("program")
     else:
-        found = getattr(getattr(getattr(item, "cls", None), item.name, None), "program", None)
+        method = inspect.getattr_static(getattr(item, "cls", None), item.name, None)
+        found = getattr(method, "program", None)
     return found if isinstance(found, ProgramTest) else None

@@ -1,7 +1,8 @@
 """Turns a kernel, or jaxval's own operators, into tests for pytest and absltest.
 
 There is one test for each program: an operator at one dtype, shape and set of attributes. It
-judges every fill of that program.
+judges every fill of that program. `feed.py` decides a test's outcome, and `supply.py` gets it its
+results.
 """
 
 import os
@@ -9,7 +10,6 @@ import re
 import sys
 import unittest
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from jaxval.catalog import Operator
 from jaxval.core.errors import require
@@ -23,7 +23,7 @@ Operators = str | Operator | Iterable[str | Operator] | None
 
 
 def for_pytest(
-    op: Operators = None, kernel: Kernel | str | None = None, **options: Any
+    op: Operators = None, kernel: Kernel | str | None = None, **options: object
 ) -> Callable[..., None]:
     """A parametrized test function. Assign it to a name that starts with `test`.
 
@@ -37,9 +37,8 @@ def for_pytest(
     @pytest.mark.parametrize("program", feed.tests, ids=[test.id for test in feed.tests])
     def test(program: ProgramTest, request: pytest.FixtureRequest) -> None:
         __tracebackhide__ = True
-        feed.close_by(request.node.parent.addfinalizer)
         try:
-            program.run()
+            feed.run(program, request.node.parent.addfinalizer)
         except KnownToFail as known:
             pytest.xfail(str(known))
         except unittest.SkipTest as skip:
@@ -48,7 +47,7 @@ def for_pytest(
     return test
 
 
-def for_absl(op: Operators = None, kernel: Kernel | str | None = None, **options: Any) -> Any:
+def for_absl(op: Operators = None, kernel: Kernel | str | None = None, **options: object) -> object:
     """Test methods for a TestCase. In its body, assign them to a name that starts with `test`.
 
     The arguments are those of `for_pytest`.
@@ -73,17 +72,15 @@ def main(*classes: type[unittest.TestCase]) -> unittest.TestResult | None:
     return unittest.TextTestRunner(sys.stdout).run(tests)
 
 
-def _feed(op: Operators, kernel: Kernel | str | None, options: dict[str, Any]) -> Feed:
-    defaults: dict[str, Any] = {
-        name: value
-        for name in ("device", "suite", "seed")
-        if (value := os.environ.get(f"JAXVAL_{name.upper()}"))
-    }
-    if "seed" in defaults:
-        seed = defaults["seed"]
+def _feed(op: Operators, kernel: Kernel | str | None, options: dict[str, object]) -> Feed:
+    defaults: dict[str, object] = {}
+    for name in ("device", "suite"):
+        if value := os.environ.get(f"JAXVAL_{name.upper()}"):
+            defaults[name] = value
+    if seed := os.environ.get("JAXVAL_SEED"):
         require(re.fullmatch(r"-?\d+", seed), f"JAXVAL_SEED must be an integer, got {seed!r}")
         defaults["seed"] = int(seed)
-    isolate = options.pop("isolate", kernel is None)
+    isolate = bool(options.pop("isolate", kernel is None))
     return Feed(settings_from_keywords(op, kernel, defaults | options), isolate)
 
 
@@ -98,6 +95,7 @@ class _Methods:
         require(issubclass(owner, unittest.TestCase), f"{owner.__name__} must be a TestCase")
         delattr(owner, prefix)
         for test in self._feed.tests:
+            # With m for minus and p for point, so that -1, 1 and 0.1 get different names.
             name = f"{prefix}_" + re.sub(r"\W+", "_", test.id.replace("-", "m").replace(".", "p"))
             while name in vars(owner):
                 name += "_"
@@ -105,19 +103,17 @@ class _Methods:
 
 
 class _Method:
-    """A loader makes an instance for each test that it selects, and that binds the method."""
+    """A test method that notices being selected: only then does a loader bind it to an instance."""
 
     def __init__(self, test: ProgramTest, name: str) -> None:
         def method(case: unittest.TestCase) -> None:
             __tracebackhide__ = True
-            test.feed.close_by(case.addClassCleanup)
-            test.run()
+            test.feed.run(test, case.addClassCleanup)
 
         method.__name__ = name
-        vars(method)["program"] = test
-        self._test, self._function = test, method
+        self.program, self._function = test, method
 
     def __get__(self, instance: object, owner: type) -> Callable[..., None]:
         if instance is not None:
-            self._test.select()
+            self.program.feed.supply.select(self.program.id)
         return self._function.__get__(instance, owner)

@@ -17,7 +17,8 @@ class Coverage:
         self._failed: set[str] = set()
         programs = [series.program for series in self._not_run]
         self._named = {"op": settings.named_ops or (), "dtype": settings.dtypes}
-        # What is in the plan is asked for once a test has met it. Another process may get it.
+        # A named operator or dtype counts as asked for only once a test here has met it, since its
+        # tests may go to another process. One that has no test at all counts from the start.
         planned = {"op": {p.op for p in programs}, "dtype": {p.dtype for p in programs}}
         self._grounds = Grounds({kind: set(self._named[kind]) - planned[kind] for kind in planned})
 
@@ -34,9 +35,9 @@ class Coverage:
     def gaps(
         self, after: Series, has_test: Callable[[str], bool], run: Callable[[Series], list[Result]]
     ) -> list[Gap]:
-        """Those that remain after every program that might close them has been `run`.
+        """Runs more programs, those most like `after` first, and returns the gaps that remain.
 
-        There are none to tell once a program that `has_test` has failed.
+        There are none to tell once a program that `has_test` has failed: its test says enough.
         """
 
         def distance(series: Series) -> tuple[bool, bool, bool]:
@@ -46,7 +47,9 @@ class Coverage:
         def remaining() -> list[Gap]:
             return [] if any(map(has_test, self._failed)) else self._grounds.gaps
 
-        for series in sorted(self._not_run, key=distance) if remaining() else ():
+        if not remaining():
+            return []
+        for series in sorted(self._not_run, key=distance):
             self.add(series, run(series))
             if not remaining():
                 break

@@ -19,9 +19,8 @@ class Sharing(NamedTuple):
     name: str
 
     def results(self, batch: Plan, compute: Callable[[], list[Result]]) -> list[Result]:
-        ids = [self.name, *(case.id for case in batch.cases())]
-        self.folder.mkdir(exist_ok=True)
-        path = self.folder / hashlib.sha256("\n".join(ids).encode()).hexdigest()
+        """The first worker that asks for a batch computes it. The others wait, and read it."""
+        path = self._path(*(case.id for case in batch.cases()))
         with path.with_suffix(".lock").open("w") as file:
             lock(file, wait=True)
             if not path.exists():
@@ -32,10 +31,12 @@ class Sharing(NamedTuple):
 
     def claim(self, subject: str, claimant: str) -> str:
         """The first claimant of `subject`, among all the workers."""
-        self.folder.mkdir(exist_ok=True)
-        name = hashlib.sha256(f"{self.name}\n{subject}".encode()).hexdigest()
-        with (self.folder / name).open("a+", encoding="utf-8") as file:
+        with self._path(subject).open("a+", encoding="utf-8") as file:
             lock(file, wait=True)
             file.write(f"{claimant}\n")
             file.seek(0)
             return file.readline().rstrip("\n")
+
+    def _path(self, *words: str) -> Path:
+        self.folder.mkdir(exist_ok=True)
+        return self.folder / hashlib.sha256("\n".join([self.name, *words]).encode()).hexdigest()
