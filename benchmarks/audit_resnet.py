@@ -65,13 +65,10 @@ def main():
             audit = jaxval.audit(resnet18, weights, picture(options.size))
         seconds = time.perf_counter() - started
         print(f"\n{precision or 'default'} precision, {seconds:.0f} s: {audit!r}")
-        for finding in audit.failures:
-            print(
-                f"  {finding.result.id} at {finding.source}: {finding.result.share:.1f}x its bound"
-            )
-        for (name, cause), count in Counter(
-            (f.primitive, f.result.cause) for f in audit.failures
-        ).items():
+        for failure in audit.failures:
+            print(f"  {failure.id} at {failure.source}: {failure.share:.1f}x its bound")
+        causes = Counter((failure.primitive, failure.cause) for failure in audit.failures)
+        for (name, cause), count in causes.items():
             print(f"  {count} of {audit.judged[name]} {name}: {cause or 'no known cause'}")
 
 

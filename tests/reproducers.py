@@ -6,7 +6,7 @@ import textwrap
 import uuid
 from unittest import mock
 
-from jaxval.runner import investigate
+from jaxval.runner import saved_cases
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
@@ -26,7 +26,7 @@ def first_failure(**options):
     session = Session(Settings(**options))
     plan = make_plan(session.settings, session.interfaces)
     failure = next(r for case in plan.cases() for r in session.results([(case,)]) if r.failed)
-    return session, investigate.shrunk(session, failure)
+    return session, saved_cases.shrunk(session, failure)
 
 
 def neg_failure(kernel, **options):

@@ -1,28 +1,21 @@
 """`check` and `compare`."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
 
 from jaxval import catalog
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
-from jaxval.core.encoding import compact
-from jaxval.core.grounds import Grounds
-from jaxval.core.quantized import on_host
-from jaxval.core.result import ERROR, INCONCLUSIVE, Result
+from jaxval.core.attributes import AttrValue
+from jaxval.core.quantized import Tensor, on_host
+from jaxval.core.result import Result
 from jaxval.report.report import Report
 from jaxval.report.text import GROUPS_SHOWN
 from jaxval.runner.known import KnownSource
 from jaxval.runner.run import IsolatedRun, LocalRun
-from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings, settings_from_keywords
+from jaxval.runner.settings import DEFAULT_TIMEOUT, Settings, settings_from_arguments
 from jaxval.targets.direct import fetch
 from jaxval.targets.naming import Kernel
-from jaxval.verdict.diagnosis import Evidence
-from jaxval.verdict.judge import checked_arrays, judge
-from jaxval.verdict.matching import Matcher
-
-_LARGEST_DIAGNOSED = 2**22
+from jaxval.verdict.judge import judge_alone
 
 
 def check(
@@ -30,7 +23,7 @@ def check(
     kernel: Kernel | None = None,
     *,
     target: str | None = None,
-    dtypes: Any = None,
+    dtypes: object = None,
     arrays: str | None = None,
     seed: int = 0,
     suite: str = "quick",
@@ -45,7 +38,7 @@ def check(
     isolate: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     workers: int | None = None,
-    **pins: Any,
+    **pins: AttrValue,
 ) -> Report:
     """Runs `kernel`, or `jaxval.ops.<op>`, on a suite of cases and judges every output.
 
@@ -64,26 +57,8 @@ def check(
         isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
         pins: attributes that keep one value in every case.
     """
-    keywords = {
-        "target": target,
-        "dtypes": dtypes,
-        "arrays": arrays,
-        "seed": seed,
-        "suite": suite,
-        "subnormals": subnormals,
-        "operands": operands,
-        "algorithm": algorithm,
-        "device": device,
-        "opt_in": opt_in,
-        "known": known,
-        "cache": cache,
-        "pack": pack,
-        "timeout": timeout,
-        "workers": workers,
-    }
-    return run_to_report(
-        settings_from_keywords([op], kernel, keywords | pins), isolate or bool(target)
-    )
+    settings = settings_from_arguments([op], kernel, locals(), pins)
+    return run_to_report(settings, isolate or bool(target))
 
 
 def run_to_report(settings: Settings, isolate: bool = False) -> Report:
@@ -91,33 +66,22 @@ def run_to_report(settings: Settings, isolate: bool = False) -> Report:
         order = {case.id: index for index, case in enumerate(run.plan.cases())}
         results = sorted(run.results(), key=lambda result: order[result.id])
         report = Report(run.header, results, run.shrunk, run.unshrunk)
-        for group in report.groups[:GROUPS_SHOWN] if isolate else ():
-            report.shrunk(group.leader)
+        if isolate:  # shrink while the workers are still there
+            for group in report.groups[:GROUPS_SHOWN]:
+                report.shrunk(group.leader)
     return report
 
 
 def compare(
     op: str | Operator,
-    actual: Any,
-    *inputs: Any,
+    actual: object,
+    *inputs: Tensor | None,
     subnormals: str = "any",
     operands: str | None = None,
     algorithm: str | None = None,
-    **attrs: Any,
+    **attrs: AttrValue,
 ) -> Result:
     """Judges an output that you already have, given the inputs and attributes that made it."""
     operator, model = catalog.lookup(op), Model(subnormals, operands, algorithm)
     call = operator.bind(inputs, attrs)
-    call, output = call.with_inputs(*map(on_host, call.inputs)), fetch(actual)
-    name = f"{operator.name}/{call.dtype}/{compact(call.shapes)}/given"
-    layout = call.attrs.get("layout", "")
-    blank = Result(name, operator.name, call.dtype, ERROR, ordinary=True, layout=layout)
-    result = Matcher().marked(judge(blank, operator, call, output, model), operator, call, output)
-    if result.ok and (gaps := Grounds().add(replace(result, ordinary=True)).gaps):
-        return replace(result, status=INCONCLUSIVE, detail=gaps[0].what)
-    if result.mismatch is None or call.elements > _LARGEST_DIAGNOSED:
-        return result
-    outputs = checked_arrays(output, operator.output_specs(call))
-    return replace(
-        result, cause=Evidence(operator, call, outputs, model, result.mismatch.wrong).cause()
-    )
+    return judge_alone(operator, call.with_inputs(*map(on_host, call.inputs)), fetch(actual), model)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,25 +11,27 @@ from jaxval.api.checking import run_to_report
 from jaxval.bounds.model import Model
 from jaxval.cases.inputs import Input
 from jaxval.core.case import JIT
-from jaxval.core.dtypes import code_range
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import choose, require
-from jaxval.core.quantized import QArray, on_host
+from jaxval.core.quantized import Array, QArray, on_host
 from jaxval.frontends.calling import Convention, FlatKernel
 from jaxval.frontends.spec import Spec
 from jaxval.frontends.structure import ROOT
 from jaxval.report.report import Report
 from jaxval.runner.known import KnownSource
-from jaxval.runner.settings import DEFAULT_TIMEOUT, settings_from_keywords
+from jaxval.runner.settings import DEFAULT_TIMEOUT, listed, settings_from_arguments
 from jaxval.targets.libraries import library_used_by
 from jaxval.targets.naming import Kernel, kernel_address
 
+Leaf = Input | Array
+"""An input of the user's: a description, a `jax.ShapeDtypeStruct` or an array."""
 _OPT_INS = ("nonfinite", "overflow", JIT)
 
 
 def check_function(
     kernel: Kernel,
-    spec: Callable[..., Any],
-    *inputs: Any,
+    spec: Callable[..., object],
+    *inputs: object,
     gradients: bool = False,
     arrays: str | None = None,
     seed: int = 0,
@@ -60,38 +61,29 @@ def check_function(
     for name, function in (("kernel", kernel), ("spec", spec)):
         require(callable(function), f"{name} must be callable, got {type(function).__name__}")
     choose("suite", suite, ("quick", "full"))
-    opted = [
-        choose("opt_in", n, _OPT_INS) for n in ([opt_in] if isinstance(opt_in, str) else opt_in)
-    ]
+    opted = [choose("opt_in", name, _OPT_INS) for name in listed(opt_in)]
     leaves = _array_leaves(inputs)
     is_torch = any(str(leaf.dtype).startswith("torch.") for leaf in leaves)
     arrays = arrays or library_used_by(kernel, "torch" if is_torch else None)
     require(not gradients or arrays != "numpy", "gradients need a JAX or a PyTorch kernel")
     described, given = _described(leaves)
     convention = Convention.of(inputs, _is_array, gradients)
-    extras = [name for name in opted if name != JIT] + ["subnormal"] * (subnormals == "keep")
+    extras = [name for name in opted if name != JIT]
+    if subnormals == "keep":
+        extras.append("subnormal")
     model = Model(subnormals, operands, algorithm)
     narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
     traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
-    keywords = model.declared() | {
-        "arrays": arrays,
-        "seed": seed,
-        "suite": suite,
-        "device": device,
-        "opt_in": [JIT] * (JIT in opted),
-        "known": known,
-        "cache": cache,
-        "timeout": timeout,
-        "workers": workers,
-    }
-    settings = settings_from_keywords([traced.record()], _adapted(kernel, traced), keywords)
+    # The spec has taken the other opt-ins, which are fills.
+    arguments = locals() | {"opt_in": [JIT] if JIT in opted else []}
+    settings = settings_from_arguments([traced.record()], _adapted(kernel, traced), arguments, {})
     omitted = tuple(_left_out(leaves, traced))
     return run_to_report(
         replace(settings, address=kernel_address(kernel), left_out=omitted), isolate
     )
 
 
-def _left_out(leaves: list[Any], spec: Spec) -> Iterator[str]:
+def _left_out(leaves: list[Leaf], spec: Spec) -> Iterator[str]:
     pairs = zip(leaves, spec.inputs)
     if any(str(x.dtype).endswith("float64") and y.dtype != np.float64 for x, y in pairs):
         yield "float64, as such arrays are narrowed to float32 unless jax_enable_x64 is on"
@@ -107,15 +99,15 @@ def _adapted(kernel: Kernel, spec: Spec) -> Kernel:
     return FlatKernel(kernel, convention, len(spec.program(spec.sketches[0].sizes).outputs))
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
-def _is_int64(leaf: Any) -> bool:
+def _is_int64(leaf: Leaf) -> bool:
     return str(leaf.dtype).removeprefix("torch.") == "int64"
 
 
-def _array_leaves(inputs: Any) -> list[Any]:
+def _array_leaves(inputs: object) -> list[Leaf]:
     leaves = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, QArray))
     require(
         not any(isinstance(x, QArray) for x in leaves),
@@ -132,13 +124,13 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     return narrow
 
 
-def _require_fit(values: list[Any], dtype: Any) -> None:
-    low, high = code_range(dtype)
-    fits = all(low <= value <= high for value in values)
+def _require_fit(values: list[float], dtype: np.dtype) -> None:
+    element = element_type(dtype)
+    fits = all(element.lowest <= value <= element.highest for value in values)
     require(fits, f"an input has values past {dtype}, which need jax_enable_x64")
 
 
-def _described(leaves: list[Any]) -> tuple[list[Input], dict[int, np.ndarray]]:
+def _described(leaves: list[Leaf]) -> tuple[list[Input], dict[int, np.ndarray]]:
     """Each array as the spec takes it, and by position the values of those that have any."""
     described, given = [], {}
     for i, leaf in enumerate(leaves):

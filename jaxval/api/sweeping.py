@@ -3,42 +3,43 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from jaxval.bounds.model import Model
 from jaxval.cases.generate import make_call
 from jaxval.catalog import Operator
-from jaxval.core.attributes import parse_qinfo
-from jaxval.core.call import Call, storage_of
+from jaxval.core.attributes import AttrValue, parse_qinfo
+from jaxval.core.call import Call
 from jaxval.core.case import FITTED, Case, Fill
-from jaxval.core.dtypes import QUANTIZED, code_range, is_float
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.core.grounds import Grounds
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, PASS, Result
 from jaxval.runner.pool import Pool
 from jaxval.runner.process import Crash
 from jaxval.runner.session import Session
-from jaxval.runner.settings import Settings
+from jaxval.runner.settings import Settings, settings_from_arguments
 from jaxval.sweeps.domain import Domain, is_elementwise, on_values
 from jaxval.sweeps.feed import KernelFailed
 from jaxval.sweeps.passes import Pass
 from jaxval.sweeps.result import Sweep
 from jaxval.targets.direct import Target
 from jaxval.targets.naming import Kernel, kernel_name
-from jaxval.verdict.judge import from_exception, judge
+from jaxval.verdict.judge import judge
+from jaxval.verdict.outcomes import from_exception
 
 Progress = Callable[[int, int], None]
+# A few values are repeated up to this length, so that they take a kernel's vector path.
 _SHORTEST_VECTOR = 256
+_ORDINARY_FLOATS = (-8, 8)
 
 
 def sweep(
     op: str | Operator,
     kernel: Kernel | str | None = None,
     *,
-    dtype: Any,
+    dtype: object,
     arrays: str | None = None,
     stride: int = 1,
     device: str | None = None,
@@ -48,35 +49,28 @@ def sweep(
     screen: bool = True,
     progress: Progress | None = None,
     isolate: bool = False,
-    **pins: Any,
+    **pins: AttrValue,
 ) -> Sweep:
     """Runs `kernel`, or `jaxval.ops.<op>`, on every value of `dtype` and judges each output.
 
     Args:
-        stride: tries every so-manieth bit pattern, and the special values.
+        stride: tries one bit pattern in so many, and the special values.
         qinfo: of a quantized input. By default, each that the operator's fills use.
         screen: False has NumPy judge every input of a 32-bit dtype, which is far slower.
         progress: is called with the number of inputs done, and their total.
         isolate: runs in a worker process, where a crash is an `error`.
         pins: the operator's attributes, where they are not to have their defaults.
     """
-    settings = Settings(
-        ops=(op,),
-        kernel=kernel,
-        dtypes=(dtype,),
-        pins=pins,
-        seed=seed,
-        model=Model(subnormals),
-        arrays=arrays,
-        device=device,
-    )
+    settings = settings_from_arguments([op], kernel, locals() | {"dtypes": [dtype]}, pins)
     if isolate:
         require(progress is None, "progress cannot be followed from another process")
         return isolated(settings, run_sweep, stride, qinfo, screen, None)
     return run_sweep(Session(settings), stride, qinfo, screen, progress)
 
 
-def isolated(settings: Settings, function: Callable[..., Sweep], stride: int, *args: Any) -> Sweep:
+def isolated(
+    settings: Settings, function: Callable[..., Sweep], stride: int, *args: object
+) -> Sweep:
     """`function` in a worker, so that a kernel that ends its process is an error."""
     pool = Pool(replace(settings, timeout=math.inf))
     try:
@@ -102,7 +96,7 @@ def run_sweep(
     )
     domain, target = Domain(dtype, int(stride)), session.target(name)
     templates = _templates(settings, target, qinfo)
-    result.quantizations = len(templates) * (dtype in QUANTIZED)
+    result.quantizations = len(templates) if domain.element.is_quantized else 0
     result.grounds = Grounds(due=len(templates))
     passes = [Pass(target, each, domain, settings.model, settings.seed) for each in templates]
     blank = Result(name, name, dtype, ERROR, ordinary=True)
@@ -133,9 +127,9 @@ def _blank(settings: Settings, device: str, platform: str, stride: int) -> Sweep
 
 def _on_ordinary_inputs(each: Pass, blank: Result) -> Result:
     """Shows whether the bound is narrow enough for the sweep to have meant anything."""
-    storage = each.domain.storage
-    ends = (-8, 8) if is_float(storage) else code_range(storage)
-    values = np.linspace(*ends, _SHORTEST_VECTOR).astype(storage)
+    element = each.domain.element
+    low, high = _ORDINARY_FLOATS if element.is_float else (element.lowest, element.highest)
+    values = np.linspace(low, high, _SHORTEST_VECTOR).astype(element.storage)
     call = on_values(each.template, values)
     return judge(blank, each.target.operator, call, each.outputs(values), each.model)
 
@@ -157,13 +151,15 @@ def _templates(settings: Settings, target: Target, qinfo: QuantInfo | None) -> l
     attrs = operator.defaults | scope.fixed(operator, target.interface)
     for name in operator.attribute_names:
         require(name in attrs, f"{operator.name} has no default for {name}: pin it, as {name}=...")
-    require(qinfo is None or dtype in QUANTIZED, f"qinfo is for quantized dtypes, not {dtype}")
-    x: Any = np.zeros(_SHORTEST_VECTOR, storage_of(dtype))
-    if dtype in QUANTIZED:
-        x = QArray(x, parse_qinfo("qinfo", qinfo or QuantInfo(1.0)))
+    element = element_type(dtype)
+    require(qinfo is None or element.is_quantized, f"qinfo is for quantized dtypes, not {dtype}")
+    zeros = np.zeros(_SHORTEST_VECTOR, element.storage)
+    x: HostTensor = zeros
+    if element.is_quantized:
+        x = QArray(zeros, parse_qinfo("qinfo", qinfo or QuantInfo(1.0)))
     template = Call((x,), attrs)
     require(is_elementwise(operator, template), refusal)
-    if qinfo or dtype not in QUANTIZED:
+    if qinfo or not element.is_quantized:
         return [template]
     if "out_qinfo" in target.interface.attributes and not attrs.get("out_qinfo"):
         attrs = attrs | {"out_qinfo": FITTED}

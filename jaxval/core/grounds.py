@@ -15,6 +15,7 @@ from jaxval.core.result import (
     FLAT,
     INCONCLUSIVE,
     KNOWN,
+    MOVED,
     PASS,
     SHARP,
     SHOWN,
@@ -28,7 +29,11 @@ from jaxval.core.result import (
 Named = Mapping[str, Iterable[str]]
 """What the user asked for by name, under the field of a result that holds it: `dtype`, say."""
 
-_LEAST_SHARE = 1 / 10
+AUDIT = "audit"
+"""The suite that the header of an audit names."""
+OTHER_INPUTS = "Give it other inputs, like those that it really gets, or smaller ones."
+
+_LEAST_SHARE_JUDGED = 1 / 10
 _NARROW = (
     "Narrow the check to what the kernel takes: list its dtypes (--dtype), pin attributes (--pin), "
     "take out of its signature those that it declines, or give check_function sizes, not names."
@@ -55,7 +60,7 @@ class _Part:
     marks: set[str] = field(default_factory=set)
     ordinary_marks: set[str] = field(default_factory=set)
     constants: tuple[float, float] = (-math.inf, math.inf)
-    """Those that would pass every case."""
+    """The lowest and the highest constant that would pass every case. They cross if none would."""
     cases: int = 0
 
     def add(self, grade: Grade, is_ordinary: bool) -> None:
@@ -79,7 +84,7 @@ class _Part:
 
 
 @dataclass
-class _Evidence:
+class _Subject:
     """What the cases of one operator in one dtype show."""
 
     parts: dict[str, _Part] = field(default_factory=lambda: defaultdict(_Part))
@@ -114,19 +119,22 @@ class Grounds:
         self._named: dict[tuple[str, str], Counter[str]] = {
             (kind, name): Counter() for kind, names in (named or {}).items() for name in names
         }
-        self._evidence: dict[str, _Evidence] = defaultdict(_Evidence)
+        self._subjects: dict[str, _Subject] = defaultdict(_Subject)
         self._declined: set[str] = set()
         self._others: dict[Gap, None] = {}
 
     def add(self, *results: Result) -> Self:
         for result in results:
+            if result.grades and result.grades[0].mark == MOVED:
+                self._due -= 1
+                continue
             self._counts[result.status] += 1
             for key in (("op", result.op), ("dtype", result.dtype), ("layout", result.layout)):
                 if key in self._named:
                     self._named[key][result.status] += 1
             subject = "" if self._pooled else f"{result.op} ({result.dtype})"
             if result.status in (PASS, INCONCLUSIVE):
-                self._evidence[subject].add(result)
+                self._subjects[subject].add(result)
             elif result.status == UNSUPPORTED:
                 self._declined.add(subject)
         return self
@@ -149,7 +157,7 @@ class Grounds:
 
     @property
     def gaps(self) -> list[Gap]:
-        """The most basic first."""
+        """Why the results are not ok even if none failed, with the most basic reason first."""
         found = (*self._wide_bounds(), *self._shortfalls())
         return [*self._others, *(Gap(gap.what, self._advice or gap.advice) for gap in found)]
 
@@ -157,7 +165,7 @@ class Grounds:
     def trivial(self) -> list[str]:
         """The operators and dtypes in which no ordinary case says anything."""
         return [
-            name for name, each in self._evidence.items() if name and not each.has_ordinary_grade
+            name for name, each in self._subjects.items() if name and not each.has_ordinary_grade
         ]
 
     @property
@@ -171,23 +179,24 @@ class Grounds:
     def _wide_bounds(self) -> Iterator[Gap]:
         doubted = {
             subject: parts
-            for subject, evidence in self._evidence.items()
+            for subject, evidence in self._subjects.items()
             if evidence.has_ordinary_grade
             and (parts := evidence.unjudged(subject in self._declined))
         }
         for subject, parts in doubted.items():
-            prefix = f"{subject}: " * (len(self._evidence) > 1)
-            if all(self._evidence[subject].parts[part].ordinary_marks == {TIGHT} for part in parts):
+            prefix = f"{subject}: " if len(self._subjects) > 1 else ""
+            if all(self._subjects[subject].parts[part].ordinary_marks == {TIGHT} for part in parts):
                 what = (
                     f"a constant would pass for {listing(parts, 3)} in every case that was judged"
                 )
                 yield Gap(prefix + what, _NARROW)
             else:
                 yield Gap(f"{prefix}the bound is too wide to judge {listing(parts, 3)}", _SHORTEN)
-        if not doubted and not any(each.has_ordinary_grade for each in self._evidence.values()):
+        if not doubted and not any(each.has_ordinary_grade for each in self._subjects.values()):
             yield Gap("nothing passed on ordinary inputs", "" if self._declined else _TRIVIAL)
 
     def _shortfalls(self) -> Iterator[Gap]:
+        """Where too few cases were judged. If one name covers the whole run, it is told once."""
         short = {
             (kind, name): counts
             for (kind, name), counts in self._named.items()
@@ -222,7 +231,7 @@ def _judged(counts: Counter[str]) -> int:
 
 
 def _is_short(counts: Counter[str]) -> bool:
-    return _judged(counts) < max(_LEAST_SHARE * counts.total(), 1)
+    return _judged(counts) < max(_LEAST_SHARE_JUDGED * counts.total(), 1)
 
 
 def _shortfall(counts: Counter[str], opening: str, whose: str) -> Gap:

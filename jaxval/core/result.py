@@ -1,10 +1,10 @@
 """The verdict on one case."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from jaxval.core.case import Case
-from jaxval.core.encoding import attribute_from_json, to_json
+from jaxval.core.encoding import JsonObject, attribute_from_json, to_json
 
 PASS, FAIL, ERROR = "pass", "fail", "error"
 UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
@@ -12,7 +12,26 @@ STATUSES = (PASS, FAIL, ERROR, UNSUPPORTED, INCONCLUSIVE, KNOWN)
 
 # docs/verdicts.md defines these.
 SHARP, TIGHT, FLAT, CLOSE, WIDE, SHOWN = "sharp", "tight", "flat", "close", "wide", "shown"
+MOVED = "moved"
+"""Marks a step of an audit that only moves elements, and so is no evidence for ok."""
 THE_OUTPUT = "the output"
+
+
+class Judged:
+    """Anything with a verdict: it is true only if it is ok, and its text tells why not."""
+
+    @property
+    def ok(self) -> bool:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def assert_ok(self) -> None:
+        """Raises an AssertionError that tells what is wrong, unless it is ok."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
 
 
 class Grade(NamedTuple):
@@ -48,23 +67,24 @@ class Mismatch:
     picture: Picture | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
+        where = f", {self.where}" if self.where else ""
         return (
-            f"{self.wrong} of {self.size} elements are wrong{self.where and ', '}{self.where}\n"
+            f"{self.wrong} of {self.size} elements are wrong{where}\n"
             f"worst at index {list(self.index)}: got {self.actual:.9g}, "
             f"expected {self.expected:.9g}, bound {self.bound:.3g}"
         )
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Mismatch":
-        numbers: dict[str, Any] = {
-            name: float(data[name]) for name in ("actual", "expected", "bound")
-        }
+    def from_json(cls, data: JsonObject) -> "Mismatch":
+        numbers: JsonObject = {name: float(data[name]) for name in ("actual", "expected", "bound")}
         picture = data.get("picture") and Picture(*attribute_from_json(data["picture"]))
         return cls(**{**data, **numbers, "index": tuple(data["index"]), "picture": picture})
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Judged):
+    """The verdict on one case. Its `status` is one of those that docs/checking.md lists."""
+
     id: str
     op: str
     dtype: str
@@ -95,22 +115,16 @@ class Result:
     """What sets a failure apart from others with its reason: `in the gradient of x`."""
     inputs: str = field(default="", repr=False)
     """For a failure, what the inputs were, in words."""
+    source: str = ""
+    """In an audit, where the step is in the model: its file, line and function."""
 
     @property
     def ok(self) -> bool:
         return self.status == PASS
 
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def assert_ok(self) -> None:
-        __tracebackhide__ = True
-        if not self.ok:
-            raise AssertionError(str(self))
-
     @property
     def all_grades(self) -> tuple[Grade, ...]:
-        return self.grades or (Grade(THE_OUTPUT, SHARP),) * self.ok
+        return (Grade(THE_OUTPUT, SHARP),) if self.ok and not self.grades else self.grades
 
     @property
     def failed(self) -> bool:
@@ -119,25 +133,28 @@ class Result:
     @property
     def message(self) -> str:
         """Everything known about the outcome, a fact a line."""
-        lines = [
-            self.inputs,
-            self.detail,
-            str(self.mismatch or ""),
-            self.cause and f"likely cause: {self.cause}",
-            f"matches arithmetic {', '.join(self.arithmetics)} exactly" * bool(self.arithmetics),
-        ]
+        lines = [self.source and f"at {self.source}", self.inputs, self.detail]
+        if self.mismatch:
+            lines.append(str(self.mismatch))
+        if self.cause:
+            lines.append(f"likely cause: {self.cause}")
+        if self.arithmetics:
+            lines.append(f"matches arithmetic {', '.join(self.arithmetics)} exactly")
         return "\n".join(filter(None, [*lines, *self.notes]))
+
+    def with_note(self, note: str) -> Self:
+        return replace(self, notes=(*self.notes, note))
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [f"{self.status}: {self.id}", self.message]))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         data = to_json(vars(self) | {"mismatch": self.mismatch and vars(self.mismatch)})
         return data | {"case": self.case and self.case.to_json()}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Result":
-        parsed: dict[str, Any] = {
+    def from_json(cls, data: JsonObject) -> "Result":
+        parsed: JsonObject = {
             "mismatch": data["mismatch"] and Mismatch.from_json(data["mismatch"]),
             "case": data["case"] and Case.from_json(data["case"]),
             "notes": tuple(data["notes"]),

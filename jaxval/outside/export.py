@@ -1,9 +1,9 @@
 """Writes the cases of a suite as .npy files with a manifest."""
 
 import json
+import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from jaxval.cases.saved import describe_tensor
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.case import DYNAMIC, IN_PLACE, JIT, RUNTIME, Case
-from jaxval.core.encoding import to_json
+from jaxval.core.encoding import JsonObject, to_json
 from jaxval.core.errors import choose, require
+from jaxval.core.quantized import HostTensor
 from jaxval.core.version import VERSION
 from jaxval.outside import manifest
 from jaxval.runner.journal import require_unused
@@ -53,7 +54,7 @@ def export_cases(
         entries.write(json.dumps(header).removesuffix("}") + ', "cases": [')
         for number, case in enumerate(plan.cases()):
             entry = _write_case(folder, f"{number:05}", operators[case.program.op], case)
-            entries.write("," * bool(number) + "\n" + json.dumps(entry))
+            entries.write((",\n" if number else "\n") + json.dumps(entry))
             lines.write(f"format={manifest.FORMAT} {manifest.case_line(entry)}\n")
         entries.write("\n]}\n")
     unfinished.rename(folder / manifest.MANIFEST)
@@ -71,19 +72,18 @@ def _interfaces(
     }
     for mode in (JIT, IN_PLACE, DYNAMIC, RUNTIME):
         require(mode not in settings.opt_in, f"{mode} is not for kernels outside Python")
-    limit: dict[str, Any] = {} if most_inputs is None else {"most_inputs": most_inputs}
-    for op in operators.values() if most_inputs is not None else ():
-        needed = sum(not op.is_optional(i) for i in range(len(op.input_parameters)))
-        require(limit["most_inputs"] >= needed, f"{op.name} has at least {needed} inputs")
+    most_inputs = sys.maxsize if most_inputs is None else most_inputs
     interfaces = {}
     for name, op in operators.items():
+        needed = sum(not op.is_optional(i) for i in range(len(op.input_parameters)))
+        require(most_inputs >= needed, f"{op.name} has at least {needed} inputs")
         rare = op.extras if attributes is None else ()
         varied = frozenset(supported.intersection(op.attribute_names).difference(rare))
-        interfaces[name] = Interface(varied, "numpy", **limit)
+        interfaces[name] = Interface(varied, "numpy", most_inputs=most_inputs)
     return interfaces
 
 
-def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> dict[str, Any]:
+def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> JsonObject:
     made = make_call(operator, case)
     call = operator.bind(made.inputs, made.attrs)
     specs = operator.output_specs(call)
@@ -94,14 +94,14 @@ def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> dict
     # A kernel that has never heard of a rare attribute need not hear of its default.
     unused = [name for name in operator.extras if call.attrs[name] == operator.defaults[name]]
     attrs = {name: value for name, value in call.attrs.items() if name not in unused}
-    suffixes = [str(i) * (len(specs) > 1) for i in range(len(specs))]
+    names = [f"out{i}" for i in range(len(specs))] if len(specs) > 1 else ["out"]
     return {
         "id": case.id,
         "op": operator.name,
         "dtype": case.program.dtype,
         "attrs": to_json(attrs),
         "inputs": inputs,
-        "outputs": [_describe_output(stem, f"out{s}", spec) for s, spec in zip(suffixes, specs)],
+        "outputs": [_describe_output(stem, name, spec) for name, spec in zip(names, specs)],
         "checksum": manifest.checksum(call),
         "case": case.to_json(),
     }
@@ -115,14 +115,14 @@ def _input_names(operator: Operator, call: Call) -> list[str]:
     return [f"{n}{i - names.index(n)}" if n == several else n for i, n in enumerate(names)]
 
 
-def _write_input(folder: Path, stem: str, name: str, tensor: Any) -> dict[str, Any]:
+def _write_input(folder: Path, stem: str, name: str, tensor: HostTensor) -> JsonObject:
     file, values = f"{manifest.INPUTS}/{stem}_{name}.npy", manifest.little_endian(tensor)
     np.save(folder / file, values, allow_pickle=False)
     offset = (folder / file).stat().st_size - values.nbytes
     return {"name": name, "file": file, "offset": offset, **describe_tensor(tensor)}
 
 
-def _describe_output(stem: str, name: str, spec: OutputSpec) -> dict[str, Any]:
+def _describe_output(stem: str, name: str, spec: OutputSpec) -> JsonObject:
     path = f"{manifest.OUTPUTS}/{stem}_{name}"
     return {
         "name": name,

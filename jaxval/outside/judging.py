@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
+from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import Violation, require
 from jaxval.core.privacy import short_path
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
@@ -17,12 +17,12 @@ from jaxval.outside.outputs import MISSING, read_output
 from jaxval.reproducer.script import recorded_script
 from jaxval.runner.declining import declined_by_value
 from jaxval.targets.device import Device, describe_environment
-from jaxval.verdict.diagnosis import Evidence
-from jaxval.verdict.examine import Arrays
-from jaxval.verdict.judge import from_exception, judge, pending, reconciled
+from jaxval.verdict.agreement import reconciled
+from jaxval.verdict.contract import Arrays, as_returned
+from jaxval.verdict.diagnosis import Diagnoser, Leads
+from jaxval.verdict.judge import judge
 from jaxval.verdict.matching import Matcher
-
-_LARGEST_DIAGNOSED = 2**22
+from jaxval.verdict.outcomes import from_exception, pending
 
 
 class Judging:
@@ -34,6 +34,7 @@ class Judging:
         self._kernel = f"<outputs in {short_path(outputs or self.manifest.path.parent)}>"
         self.unusable: list[str] = []
         """What is wrong with each output file so far that could not be judged."""
+        self._matcher, self._causes = Matcher(), set[str]()
 
     def results(self) -> Iterator[Result]:
         entries = self.manifest.entries.values()
@@ -41,9 +42,12 @@ class Judging:
             yield from self._of_one_program(list(alike))
 
     @property
-    def header(self) -> dict[str, Any]:
+    def header(self) -> JsonObject:
         """What `run.json` says of this run."""
-        settings = self.manifest.settings | {"kernel": self._kernel, "model": self._model.declared()}
+        settings = self.manifest.settings | {
+            "kernel": self._kernel,
+            "model": self._model.declared(),
+        }
         return describe_environment(Device("files", "another program", "numpy")) | {
             "arrays": "files",
             "seed": settings["seed"],
@@ -54,7 +58,8 @@ class Judging:
 
     def _of_one_program(self, entries: list[Entry]) -> list[Result]:
         """The kernel cannot be asked again, so only its other answers can show why it declined."""
-        results = list(map(self._result, entries))
+        diagnoser = Diagnoser(Leads(self._causes), is_one_of_many=True)
+        results = [self._result(entry, diagnoser) for entry in entries]
         kinds = [(entry.attrs, [x.get("qinfo") for x in entry.inputs]) for entry in entries]
         taken = [kind for kind, result in zip(kinds, results) if result.digest]
         for i, result in enumerate(results):
@@ -62,28 +67,21 @@ class Judging:
                 results[i] = declined_by_value(replace(result, status=ERROR, reason="declined"))
         return reconciled(results, entries[0].operator)
 
-    def _result(self, entry: Entry) -> Result:
+    def _result(self, entry: Entry, diagnoser: Diagnoser) -> Result:
         operator, call = entry.operator, self.manifest.call(entry)
         blank = pending(operator, entry.case)
         try:
             outputs = self._read(entry, call)
         except (Violation, NotImplementedError) as error:
             result = from_exception(blank, error)
-            self.unusable += [result.detail] * result.failed
+            if result.failed:
+                self.unusable.append(result.detail)
             return replace(result, status=ERROR) if result.reason == MISSING else result
-        output: Any = outputs if len(outputs) > 1 else outputs[0]
-        result = judge(blank, operator, call, output, self._model)
-        result = Matcher().marked(result, operator, call, output)
-        if result.mismatch is None:
-            return result
-        evidence = Evidence(
-            operator, call, outputs, self._model, result.mismatch.wrong, is_one_of_many=True
-        )
-        return replace(
-            result,
-            detail=f"in {PurePosixPath(entry.outputs[0]).with_suffix('')}",
-            cause=evidence.cause() if call.elements <= _LARGEST_DIAGNOSED else "",
-        )
+        output = as_returned(outputs)
+        result = judge(blank, operator, call, output, self._model, self._matcher, diagnoser)
+        if result.mismatch:
+            return replace(result, detail=f"in {PurePosixPath(entry.outputs[0]).with_suffix('')}")
+        return result
 
     def _read(self, entry: Entry, call: Call) -> Arrays:
         folder = self._outputs or self.manifest.path.parent

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,12 @@ from jaxval import catalog
 from jaxval.cases.saved import describe_tensor, portable, reading, restored
 from jaxval.catalog import Operator
 from jaxval.core import npy
+from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call
 from jaxval.core.case import Case
-from jaxval.core.encoding import attributes_from_json, check_format, to_json
+from jaxval.core.encoding import Json, JsonObject, attributes_from_json, check_format, to_json
 from jaxval.core.errors import UsageError, Violation, require
+from jaxval.core.quantized import HostTensor
 
 FORMAT = 1
 MANIFEST, CASE_LIST, INPUTS, OUTPUTS = "manifest.json", "cases.txt", "inputs", "outputs"
@@ -31,8 +32,8 @@ class Entry:
 
     case: Case
     operator: Operator
-    attrs: dict[str, Any]
-    inputs: tuple[dict[str, Any], ...]
+    attrs: Attrs
+    inputs: tuple[JsonObject, ...]
     outputs: tuple[str, ...]
     checksum: str
 
@@ -40,7 +41,7 @@ class Entry:
 @dataclass(frozen=True)
 class Manifest:
     path: Path
-    settings: dict[str, Any]
+    settings: JsonObject
     entries: dict[str, Entry]
     left_out: list[str]
 
@@ -59,7 +60,7 @@ class Manifest:
                 len(entries) == len(data["cases"]) == data["count"] > 0,
                 f"it lists {len(entries)} different cases, and {data['count']} were exported",
             )
-            settings: dict[str, Any] = {"suite": str(data["suite"]), "seed": int(data["seed"])}
+            settings: JsonObject = {"suite": str(data["suite"]), "seed": int(data["seed"])}
             settings["ops"] = list(dict.fromkeys(e.operator.name for e in entries.values()))
             asked = {name: list(map(str, each)) for name, each in data.get("asked", {}).items()}
             settings |= {name: asked.get(name, []) for name in NAMED}
@@ -77,7 +78,7 @@ class Manifest:
             require(checksum(call) == entry.checksum, "its inputs or attributes have been changed")
             return call
 
-    def _input(self, about: dict[str, Any]) -> Any:
+    def _input(self, about: JsonObject) -> HostTensor:
         path = inside(self.path.parent, about["file"])
         require(path.is_file(), f"{about['file']} is missing")
         try:
@@ -89,7 +90,7 @@ class Manifest:
             raise UsageError(f"{about['file']} {violation.detail}") from None
 
 
-def _entry(folder: Path, data: dict[str, Any]) -> Entry:
+def _entry(folder: Path, data: JsonObject) -> Entry:
     case = Case.from_json(data["case"])
     hash(case)  # refuses a list or an object where a name belongs
     require(case.id == data["id"], f"case {data['id']} has been changed")
@@ -119,19 +120,19 @@ def checksum(call: Call) -> str:
     return f"{crc:08x}"
 
 
-def little_endian(tensor: Any) -> np.ndarray:
+def little_endian(tensor: HostTensor) -> np.ndarray:
     values = portable(tensor)
     return values.astype(values.dtype.newbyteorder("<"), order="C", copy=False)
 
 
-def case_line(entry: dict[str, Any]) -> str:
+def case_line(entry: JsonObject) -> str:
     """A manifest's case as `key=value` words, for a program with no JSON parser."""
     tensors = {tensor["name"]: tensor for tensor in (*entry["inputs"], *entry["outputs"])}
     fields = {"op": entry["op"], "dtype": entry["dtype"], **entry["attrs"], **tensors}
     return " ".join(_words(fields))
 
 
-def _words(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _words(fields: JsonObject, prefix: str = "") -> Iterator[str]:
     for key, value in fields.items():
         if isinstance(value, dict):
             yield from _words(value, prefix if key == "qinfo" else f"{prefix}{key}.")
@@ -139,7 +140,7 @@ def _words(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}={_flat(value)}"
 
 
-def _flat(value: Any) -> str:
+def _flat(value: Json) -> str:
     if isinstance(value, list):
         return ",".join(map(_flat, value))
     return str(int(value) if isinstance(value, bool) else value)

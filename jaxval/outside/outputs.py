@@ -29,7 +29,8 @@ def read_output(folder: Path, name: str, spec: OutputSpec) -> np.ndarray:
     try:
         return _read(folder / found[0], spec)
     except Violation as violation:
-        reason = violation.reason + " output" * (not violation.reason.startswith("wrong"))
+        reason = violation.reason
+        reason = reason if reason.startswith("wrong") else f"{reason} output"
         raise Violation(reason, f"{found[0]} {violation.detail}") from None
     except OSError as error:
         raise Violation("unreadable output", f"{found[0]}: {error.strerror}") from None

@@ -27,6 +27,8 @@ class _Before(NamedTuple):
 
 
 class Diff:
+    """Reads both runs once. The text calls the old one A and the new one B."""
+
     def __init__(self, old: StoredRun, new: StoredRun) -> None:
         self._old, self._new = old, new
         self.changes: dict[str, list[tuple[str, str]]] = defaultdict(list)
@@ -75,7 +77,7 @@ class Diff:
             ops = {op for op, _ in self._changed}
             keys = {key for key in self._compared if key[0] in ops}
             yield text.grid(keys, lambda key: f"{self._changed[key]}/{self._compared[key]}")
-        told = (NEW, *[LOST] * bool(self.changes[LOST]), FIXED, BITS)
+        told = (NEW, LOST, FIXED, BITS) if self.changes[LOST] else (NEW, FIXED, BITS)
         counts = ", ".join(f"{len(self.changes[kind])} {kind}" for kind in told)
         yield "\n".join([*self._caveats(), f"{text.counted(self._common)} compared: {counts}"])
 

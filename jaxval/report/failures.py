@@ -5,12 +5,13 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxval import catalog
 from jaxval.cases.saved import SavedCase
+from jaxval.core.dtypes import is_float
 from jaxval.core.encoding import compact
 from jaxval.core.privacy import public
 from jaxval.core.quantized import QArray, values_of
@@ -40,7 +41,8 @@ class Failure(NamedTuple):
         lines = list(_tiny_inputs(saved))
         if saved.call.shapes == case.program.shapes and not lines:
             return ""
-        lines += [str(saved.result.mismatch)] * bool(saved.result.mismatch)
+        if saved.result.mismatch:
+            lines.append(str(saved.result.mismatch))
         sizes = saved.description or compact(saved.call.shapes)
         body = textwrap.indent("\n".join(lines), "  ")
         return f"shrunk to {sizes}\n{body}".rstrip()
@@ -55,10 +57,10 @@ def _tiny_inputs(saved: SavedCase) -> Iterator[str]:
         yield f"{name} = {_nested(values_of(tensor))}{qinfo}"
 
 
-def _nested(values: Any) -> str:
+def _nested(values: np.ndarray) -> str:
     if np.ndim(values):
         return f"[{', '.join(map(_nested, values))}]"
-    return f"{float(values):.9g}" if "float" in values.dtype.name else str(values)
+    return f"{float(values):.9g}" if is_float(values.dtype) else str(values)
 
 
 def group_text(failure: Failure, brief: bool = False) -> str:
@@ -83,8 +85,7 @@ def commands_for(saved: SavedCase, path: Path, within: Path | None = None) -> Co
     words = ["jaxval", "replay", case, *catalog.load_options([saved.result.op])]
     words += ["--kernel", saved.address] if saved.address else []
     replay = shlex.join(words)
-    is_exact = (saved.address or saved.kernel is None) and not (
-        is_page and public(replay) != replay
-    )
-    first = ("replay", replay) if is_exact else ("saved case", case)
-    return (first, ("reproducer", shlex.join(["python", source])))[: 1 + script.is_file()]
+    is_exact = saved.address or saved.kernel is None
+    is_private = is_page and public(replay) != replay
+    first = ("replay", replay) if is_exact and not is_private else ("saved case", case)
+    return (first, ("reproducer", shlex.join(["python", source]))) if script.is_file() else (first,)

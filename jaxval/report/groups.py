@@ -1,19 +1,20 @@
 """Sorts failures into groups, so that one fault is told once and no fault is told as another."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jaxval.cases.generate import ORDINARY_FILLS
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.encoding import compact
-from jaxval.core.result import Mismatch, Result
+from jaxval.core.grounds import listing
+from jaxval.core.result import Result
+from jaxval.verdict.agreement import AS_ZEROS, WITH_WRONG_SIGN
 
 _EXAMPLES = 10
 _DTYPES = (*FLOATS, *QUANTIZED, "int32")
-_AT_SPECIAL_VALUES = "at NaN, infinity or the sign of zero"
-_ZEROS, _FLIPPED = "as zeros", "with the wrong sign"
+_FEWEST_FOR_A_PATTERN = 3
+Key = TypeVar("Key")
 
 
 def dtype_order(dtype: str) -> tuple[int, str]:
@@ -28,7 +29,7 @@ class Fault(NamedTuple):
     cause: str
     symptom: str
     on_codes: bool
-    """Codes take a path of their own through a kernel. One cause or exception may span both."""
+    """Wrong codes and wrong floats come from different paths, unless one cause explains both."""
 
     @classmethod
     def of(cls, result: Result) -> "Fault":
@@ -39,40 +40,9 @@ class Fault(NamedTuple):
 
     @classmethod
     def roughly(cls, result: Result) -> "Fault":
-        """Without what may show in one program and not in the next: a cause, zeros, a sign."""
-        symptom = result.symptom.removesuffix(_ZEROS).removesuffix(_FLIPPED).rstrip()
+        """The fault without its cause and symptom, which one program may show and another not."""
+        symptom = result.symptom.removesuffix(AS_ZEROS).removesuffix(WITH_WRONG_SIGN).rstrip()
         return cls.of(replace(result, cause="", symptom=symptom))
-
-
-def agreed_causes(results: list[Result]) -> list[Result]:
-    """The results of one program, less any cause that fits too few of its wrong outputs.
-
-    A trait of the kernel shows on every fill that goes wrong, and a coincidence on one.
-    """
-    counts = Counter(result.cause for result in results if result.mismatch)
-    doubted = {cause for cause, count in counts.items() if cause and count <= counts[""]}
-    return [replace(r, cause="") if r.cause in doubted else r for r in results]
-
-
-def with_symptoms(results: list[Result]) -> list[Result]:
-    """The results of one program. If all go wrong in one telling way, that is its own fault."""
-    manners = {_manner(result.mismatch) for result in results if result.mismatch}
-    # A fault that shows on finite values shows on special ones too.
-    (manner, *others) = manners - {_AT_SPECIAL_VALUES} or manners or {""}
-    if others or not manner:
-        return results
-    return [
-        replace(r, symptom=f"{r.symptom} {manner}".lstrip()) if r.mismatch else r for r in results
-    ]
-
-
-def _manner(mismatch: Mismatch) -> str:
-    actual, expected = mismatch.actual, mismatch.expected
-    if actual == expected or not math.isfinite(actual - expected):
-        return _AT_SPECIAL_VALUES
-    if abs(actual + expected) <= mismatch.bound and actual:
-        return _FLIPPED
-    return "" if actual else _ZEROS
 
 
 @dataclass(frozen=True)
@@ -83,12 +53,14 @@ class Group:
     """The plainest of them."""
     count: int
     dtypes: set[str]
-    shared: set[tuple[str, Any]]
+    shared: set[tuple[str, object]]
     """What all of their cases have in common."""
     examples: list[str]
     """The first few ids."""
     pictured: Result | None
     """The one whose picture shows most. The plainest is often too small to show anything."""
+    sources: set[str]
+    """In an audit, the places of their steps."""
 
     @classmethod
     def of(cls, result: Result) -> "Group":
@@ -97,7 +69,7 @@ class Group:
             attrs = result.case.program.attrs
             traits = {("fill", result.case.fill.name), *(a for a in attrs if a[0] != "out_qinfo")}
         pictured = result if result.mismatch and result.mismatch.picture else None
-        return cls(result, 1, {result.dtype}, traits, [result.id], pictured)
+        return cls(result, 1, {result.dtype}, traits, [result.id], pictured, {result.source})
 
     def merged(self, other: "Group") -> "Group":
         pictured = [each for each in (self.pictured, other.pictured) if each is not None]
@@ -108,6 +80,7 @@ class Group:
             self.shared & other.shared,
             sorted([*self.examples, *other.examples])[:_EXAMPLES],
             max(pictured, key=_clarity, default=None),
+            self.sources | other.sources,
         )
 
     @property
@@ -116,19 +89,23 @@ class Group:
 
     @property
     def title(self) -> str:
-        cases = f"{self.count} case{'s' * (self.count > 1)}"
+        cases = f"{self.count} cases" if self.count > 1 else "1 case"
         dtypes = ", ".join(sorted(self.dtypes, key=dtype_order))
         symptom = self.key.symptom and f", {self.key.symptom}"
         return f"{self.leader.op} ({dtypes}): {self.leader.reason} in {cases}{symptom}"
 
     @property
     def pattern(self) -> str:
-        if not self.shared or self.count < 3:
+        """What the cases have in common, in words."""
+        if self.leader.source:
+            places = listing(sorted(self.sources), _EXAMPLES)
+            return f"the steps are at {places}" if len(self.sources) > 1 else ""
+        if not self.shared or self.count < _FEWEST_FOR_A_PATTERN:
             return ""
         return "all with " + ", ".join(sorted(f"{name}={compact(v)}" for name, v in self.shared))
 
 
-def gather(groups: dict[Any, Group], key: Any, group: Group) -> None:
+def gather(groups: dict[Key, Group], key: Key, group: Group) -> None:
     groups[key] = groups[key].merged(group) if key in groups else group
 
 
@@ -152,10 +129,10 @@ def ranked(groups: list[Group]) -> list[Group]:
 
     Within a turn, those with a likely cause come first, and then the largest.
     """
-    turns: Counter[tuple[Any, ...]] = Counter()
+    turns: Counter[Fault] = Counter()
     placed = []
     for group in sorted(groups, key=lambda g: (not g.leader.cause, -g.count, g.leader.id)):
-        kind = group.key[1:]
+        kind = group.key._replace(op="")
         turns[kind] += 1
         placed.append((turns[kind], group))
     return [group for _, group in sorted(placed, key=lambda pair: pair[0])]

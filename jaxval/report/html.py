@@ -4,9 +4,10 @@ import html
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib.resources import files
-from typing import Any
 
+from jaxval.core.encoding import Json, JsonObject
 from jaxval.core.result import Result
 from jaxval.report import text
 from jaxval.report.failures import Failure
@@ -35,7 +36,7 @@ def _escaped(value: object) -> str:
     return value if isinstance(value, Markup) else html.escape(text.printable(str(value)))
 
 
-def page(header: dict[str, Any], summary: Summary, failures: Iterable[Failure]) -> str:
+def page(header: JsonObject, summary: Summary, failures: Iterable[Failure]) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
@@ -47,7 +48,7 @@ def page(header: dict[str, Any], summary: Summary, failures: Iterable[Failure]) 
 
 
 def fragment(
-    header: dict[str, Any], summary: Summary, failures: Iterable[Failure], links: bool = False
+    header: JsonObject, summary: Summary, failures: Iterable[Failure], links: bool = False
 ) -> Markup:
     """For a notebook, where several reports share one page and so cannot have `links`."""
     title, _, subtitle = text.heading(header).partition("\n")
@@ -81,7 +82,8 @@ def _grid(summary: Summary, anchors: dict[tuple[str, str], str]) -> Iterator[Mar
     dtypes = sorted({dtype for _, dtype in summary.cells}, key=dtype_order)
     lines = sorted({(op, layout) for op, layout, _ in summary.layout_cells})
     has_layouts = any(layout for _, layout in lines)
-    head = ["operator", *["layout"] * has_layouts, *(d.replace("_", "_\u200b") for d in dtypes)]
+    head = ["operator", "layout"] if has_layouts else ["operator"]
+    head += [dtype.replace("_", "_\u200b") for dtype in dtypes]  # a long name may break there
     rows = [
         element(
             "tr",
@@ -123,14 +125,8 @@ def _cell(tally: Tally | None, anchor: str | None) -> Markup:
 def _group(failure: Failure, index: int, links: bool) -> Markup:
     group, leader = failure.group, failure.group.leader
     cause = leader.cause and element("div", f"Likely cause: {leader.cause}", class_="cause")
-    told = [
-        leader.id,
-        leader.inputs,
-        leader.detail,
-        str(leader.mismatch or ""),
-        *leader.notes,
-        failure.shrunk_text,
-    ]
+    # The cause has its own place, and the arithmetics are among the notes of the whole run.
+    told = [leader.id, replace(leader, cause="", arithmetics=()).message, failure.shrunk_text]
     others = [name for name in group.examples if name != leader.id]
     words = element(
         "div",
@@ -197,7 +193,7 @@ def _map(rows: Sequence[str]) -> Markup:
     )
 
 
-def _environment(header: dict[str, Any]) -> Markup:
+def _environment(header: JsonObject) -> Markup:
     rows = [
         element("tr", element("th", name), element("td", _described(value)))
         for name, value in header.items()
@@ -207,7 +203,7 @@ def _environment(header: dict[str, Any]) -> Markup:
     return element("details", summary, element("table", *rows))
 
 
-def _described(value: Any) -> str:
+def _described(value: Json) -> str:
     if not isinstance(value, dict):
         return value if isinstance(value, str) else json.dumps(value)
     return ", ".join(f"{name}: {json.dumps(item)}" for name, item in value.items())

@@ -1,9 +1,9 @@
 """A run as JUnit XML, a result at a time."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 from xml.sax.saxutils import escape, quoteattr
 
+from jaxval.core.encoding import JsonObject
 from jaxval.core.result import ERROR, FAIL, PASS, Result
 from jaxval.report.summary import Summary
 from jaxval.report.text import heading, printable
@@ -13,7 +13,7 @@ _FAILURES_TOLD = 1000
 _TAGS = {FAIL: "failure", ERROR: "error"}
 
 
-def document(header: dict[str, Any], summary: Summary, results: Iterable[Result]) -> Iterator[str]:
+def document(header: JsonObject, summary: Summary, results: Iterable[Result]) -> Iterator[str]:
     counts = summary.total.counts
     # A run can be bad with no case to blame. CI must not show that as green.
     is_blameless = not (summary.grounds.ok or summary.grounds.failed)

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
+from jaxval.core.encoding import JsonObject
 from jaxval.core.result import Result
 from jaxval.report import html, junit, text
 from jaxval.report.failures import Commands, Failure, commands_for, group_text
@@ -22,14 +22,15 @@ _GROUPS_NAMED = 24
 
 
 class Overview:
-    """`shrink` runs the kernel again, so it waits until a failure is shown or saved.
+    """The summary of a run, with a saved case for each group of failures.
 
-    The groups past the first few are saved by `unshrunk`, if that is given.
+    The runner makes those cases. `shrink` is slow, so it is asked only when a failure is shown or
+    saved, and only for the first few groups. The others come from `unshrunk`, if that is given.
     """
 
     def __init__(
         self,
-        header: dict[str, Any],
+        header: JsonObject,
         summary: Summary,
         shrink: CaseMaker,
         unshrunk: CaseMaker | None = None,
@@ -58,13 +59,13 @@ class Overview:
             if saved := make(group.leader):
                 folder = folder or Path(tempfile.mkdtemp(prefix="jaxval-"))
                 with writing(failure_path(folder, group.leader)):
-                    self._is_at(save_failure(folder, saved), saved)
+                    self._note_saved_at(save_failure(folder, saved), saved)
 
     def find_failures(self, folder: Path) -> None:
         """Points the replay commands at the cases that are in `folder` already."""
         for group in self.groups:
             if saved := self._unshrunk(group.leader):
-                self._is_at(failure_path(folder, group.leader), saved)
+                self._note_saved_at(failure_path(folder, group.leader), saved)
 
     def write_reports(self, folder: Path, results: Iterable[Result]) -> None:
         """Adds the saved failures, the JUnit file and the page to the folder of a run."""
@@ -94,7 +95,7 @@ class Overview:
     def _repr_html_(self) -> str:
         return html.fragment(self.header, self.summary, self._failures())
 
-    def _is_at(self, path: Path, saved: SavedCase) -> None:
+    def _note_saved_at(self, path: Path, saved: SavedCase) -> None:
         without_arrays = replace(saved, call=Call((), {}), outputs=(), attachment=None)
         self._commands[saved.result.id] = functools.partial(commands_for, without_arrays, path)
 

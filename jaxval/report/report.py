@@ -3,32 +3,33 @@
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 from jaxval.core.dtypes import QUANTIZED
-from jaxval.core.result import Result
+from jaxval.core.encoding import JsonObject
+from jaxval.core.result import Judged, Result
 from jaxval.report.overview import CaseMaker, Overview
 from jaxval.report.summary import Summary
 from jaxval.runner.journal import Journal, saved_failure
 from jaxval.runner.stored import StoredRun, distinct
 
 
-class Report(Overview):
-    """An overview that also holds every result."""
+class Report(Overview, Judged):
+    """Every result of a run, with their failures in groups. Print it, save it or assert it."""
 
     def __init__(
         self,
-        header: dict[str, Any],
+        header: JsonObject,
         results: Iterable[Result],
         shrink: CaseMaker,
         unshrunk: CaseMaker | None = None,
     ) -> None:
         results = list(results)
         super().__init__(header, Summary.of(results, header), shrink, unshrunk)
-        self.results = list(map(self.summary.vetted, results))
+        self.results = list(map(self.summary.causes.vetted, results))
 
     @classmethod
-    def load(cls, folder: str | PathLike[str]) -> "Report":
+    def load(cls, folder: str | PathLike[str]) -> Self:
         """The report of a saved run. One that was broken off opens too, and is not `ok`."""
         stored = StoredRun(Path(folder))
         results = distinct(stored.results(), stored.folder)
@@ -47,7 +48,7 @@ class Report(Overview):
     def arithmetics(self) -> tuple[str, ...]:
         """The named arithmetics that give every code of every quantized case that was judged."""
         quantized = (result for result in self.results if result.dtype in QUANTIZED)
-        return Summary.of(quantized).total.agreement.exact
+        return Summary.of(quantized).total.matches.exact
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes what `jaxval run --out` does."""
@@ -63,8 +64,5 @@ class Report(Overview):
             self.save_failures()
             raise AssertionError(str(self))
 
-    def __bool__(self) -> bool:
-        return self.ok
-
     def __repr__(self) -> str:
-        return f"<Report {self.summary.verdict}>"
+        return f"<{type(self).__name__} {self.summary.verdict}>"

@@ -1,27 +1,33 @@
 """Counts and groups of failures, kept in memory that does not grow with the results."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from jaxval.core.grounds import Grounds, Named
+from jaxval.core.encoding import JsonObject
+from jaxval.core.grounds import AUDIT, OTHER_INPUTS, Gap, Grounds
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED, Result
 from jaxval.report.groups import Fault, Group, gather, ranked
 from jaxval.runner.known import KnownFailure, KnownIndex
+from jaxval.verdict.agreement import CauseCount
 
-_TELLING_SHARE = 1 / 4
 _REASONS_KEPT = 64
 
 
-def named_in(settings: Mapping[str, Any]) -> Named:
-    """What the user asked for by name, from the `settings` of `run.json`."""
+def _grounds_of(header: JsonObject, is_shard: bool) -> Grounds:
+    """The rule for ok, as it applies to the run that `header` describes."""
+    settings, due = header.get("settings", {}), header.get("cases", 0)
     keys = {"op": "named_ops", "dtype": "dtypes", "layout": "layouts"}
-    return {kind: settings.get(key, ()) for kind, key in keys.items()}
+    named = {kind: settings.get(key, ()) for kind, key in keys.items()}
+    is_audit = settings.get("suite") == AUDIT
+    grounds = Grounds(named, due, is_shard or is_audit, OTHER_INPUTS if is_audit else "")
+    for gap in header.get("gaps", ()):
+        grounds.add_gap(Gap(*gap))
+    return grounds
 
 
 @dataclass
-class Agreement:
+class Matches:
     """How the codes of some results stand to the named arithmetics."""
 
     judged: int = 0
@@ -40,21 +46,23 @@ class Agreement:
 
     def __str__(self) -> str:
         partial = sorted(self.matched.keys() - self.refuted - set(self.exact))
-        told = [", ".join(self.exact) + " exactly"] * bool(self.exact) + [
-            f"{name} exactly in the {self.matched[name]} of {self.judged} cases that it defines"
-            for name in partial
-        ]
+        told = [f"{', '.join(self.exact)} exactly"] if self.exact else []
+        for name in partial:
+            share = f"{self.matched[name]} of {self.judged}"
+            told.append(f"{name} exactly in the {share} cases that it defines")
         return f"matches arithmetic {'; '.join(told)}" if told else "matches no named arithmetic"
 
 
 @dataclass
 class Tally:
+    """Some results, counted by status."""
+
     counts: Counter[str] = field(default_factory=Counter)
     worst_share: float = 0.0
-    agreement: Agreement = field(default_factory=Agreement)
+    matches: Matches = field(default_factory=Matches)
 
     def add(self, result: Result) -> None:
-        self.agreement.add(result)
+        self.matches.add(result)
         self.counts[result.status] += 1
         if result.status != INCONCLUSIVE:
             self.worst_share = max(self.worst_share, result.share)
@@ -75,15 +83,15 @@ class Tally:
 
 
 class Summary:
-    def __init__(self, header: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, header: JsonObject | None = None) -> None:
         """`header` is what `run.json` holds."""
-        settings = header["settings"] if header else {}
-        self._due = header.get("cases", 0) if header else 0
-        self._is_shard = (settings.get("shard") or (1, 1))[1] > 1
-        self.grounds = Grounds(named_in(settings), self._due, pooled=self._is_shard)
-        self.left_out: list[str] = header.get("left_out", []) if header else []
+        header = header or {}
+        settings, self._due = header.get("settings", {}), header.get("cases", 0)
+        self._is_shard = bool(settings.get("shard")) and settings["shard"][1] > 1
+        self.grounds = _grounds_of(header, self._is_shard)
+        self.left_out: list[str] = header.get("left_out", [])
         """What no case tries."""
-        self._unexplained = ""
+        self._first_declined_silently = ""
         self.declined: Counter[str] = Counter()
         """The kernel's reasons, the first few of them."""
         self.known = {KnownFailure(*entry): Tally() for entry in settings.get("known", ())}
@@ -98,11 +106,10 @@ class Summary:
         """Remarks on the results that did not fail."""
         self._groups: dict[tuple[Fault, str, str], Group] = {}
         """By dtype and symptom too, until their causes have been vetted."""
-        self._causes: Counter[tuple[str, str, str]] = Counter()
-        self._wrong: Counter[tuple[str, str]] = Counter()
+        self.causes = CauseCount()
 
     @classmethod
-    def of(cls, results: Iterable[Result], header: Mapping[str, Any] | None = None) -> "Summary":
+    def of(cls, results: Iterable[Result], header: JsonObject | None = None) -> "Summary":
         summary = cls(header)
         for result in results:
             summary.add(result)
@@ -116,31 +123,27 @@ class Summary:
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self.grounds.add(result)
         if result.status == UNSUPPORTED:
-            self._unexplained = self._unexplained or result.id * (not result.detail)
-            reason = (
-                result.detail.partition("\n")[0] or f"no reason given, as for {self._unexplained}"
-            )
-            if reason in self.declined or len(self.declined) < _REASONS_KEPT:
-                self.declined[reason] += 1
+            self._count_declined(result)
         if result.failed:
             group = Group.of(result)
             gather(self._groups, (group.key, result.dtype, result.symptom), group)
-            self._causes[result.op, result.dtype, result.cause] += 1
-            self._wrong[result.op, result.dtype] += result.mismatch is not None
+            self.causes.add(result)
         else:
             self.notes.update(result.notes)
 
-    def vetted(self, result: Result) -> Result:
-        """`result`, less a cause that fits so few of the kernel's wrong outputs as to be chance."""
-        count = self._causes[result.op, result.dtype, result.cause]
-        is_rare = 0 < count < _TELLING_SHARE * self._wrong[result.op, result.dtype]
-        return replace(result, cause="") if result.cause and is_rare else result
+    def _count_declined(self, result: Result) -> None:
+        if not (result.detail or self._first_declined_silently):
+            self._first_declined_silently = result.id
+        reason = result.detail.partition("\n")[0]
+        reason = reason or f"no reason given, as for {self._first_declined_silently}"
+        if reason in self.declined or len(self.declined) < _REASONS_KEPT:
+            self.declined[reason] += 1
 
     @property
     def groups(self) -> list[Group]:
         merged: dict[Fault, Group] = {}
         for group in self._groups.values():
-            vetted = replace(group, leader=self.vetted(group.leader))
+            vetted = replace(group, leader=self.causes.vetted(group.leader))
             gather(merged, vetted.key, vetted)
         return ranked(list(merged.values()))
 
@@ -161,4 +164,4 @@ class Summary:
             return f"FAILED: {self.total}"
         if gaps := grounds.gaps:
             return f"NOT OK: {gaps[0].what} ({self.total})"
-        return f"ok: {self.total}" + " in this shard" * self._is_shard
+        return f"ok: {self.total} in this shard" if self._is_shard else f"ok: {self.total}"

@@ -4,8 +4,8 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
 
+from jaxval.core.encoding import JsonObject
 from jaxval.core.grounds import gap_lines, listing
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED
 from jaxval.report.groups import dtype_order
@@ -14,7 +14,7 @@ from jaxval.report.summary import Summary, Tally
 GROUPS_SHOWN = 8
 """So many groups of failures are shrunk and shown whole. The others get a line each."""
 WIDTH = 80
-_REASONS_SHOWN = 3
+_REASONS_SHOWN, _LONGEST_REASON = 3, 300
 _SHORT_DTYPES = {
     "qasymm8": "qu8",
     "qasymm8_signed": "qs8",
@@ -34,10 +34,10 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, noun: str = "case") -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def heading(header: dict[str, Any]) -> str:
+def heading(header: JsonObject) -> str:
     """`header` is what `run.json` holds."""
     settings, device, library = header["settings"], header["device"], header.get("arrays")
     facts = [f"{name} {settings[name]}" for name in ("suite", "seed") if name in settings]
@@ -58,7 +58,7 @@ def table(summary: Summary) -> str:
     for (_, dtype), tally in summary.cells.items():
         counts[dtype] += tally.counts
     shown = [s for s in STATUSES if summary.total.counts[s] or s in (PASS, FAIL)]
-    rows = [["operator" + "s" * (len(ops) > 1), "dtype", *shown]]
+    rows = [["operators" if len(ops) > 1 else "operator", "dtype", *shown]]
     for dtype in sorted(counts, key=dtype_order):
         having = [op for op in ops if (op, dtype) in summary.cells]
         label = ops[0] if len(ops) == 1 else str(len(having))
@@ -86,12 +86,14 @@ def outcome(tally: Tally) -> str:
 def grid(keys: Collection[tuple[str, str]], cell: Callable[[tuple[str, str]], str]) -> str:
     """Operators down and dtypes across."""
     ops, dtypes = sorted({op for op, _ in keys}), sorted({d for _, d in keys}, key=dtype_order)
+    # float32 becomes f32, bfloat16 bf16 and int32 i32.
     short = [_SHORT_DTYPES.get(d) or re.sub(r"loat|nt(?=\d)", "", d) for d in dtypes]
     rows = [[op, *(cell((op, d)) if (op, d) in keys else "" for d in dtypes)] for op in ops]
     return _aligned([["operator", *short], *rows], 1)
 
 
 def _aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
+    """A table whose first `labels` columns are flush left, and the others flush right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "
     return "\n".join(
@@ -110,9 +112,9 @@ def share_text(share: float) -> str:
 def arithmetics(summary: Summary) -> Iterator[str]:
     dtypes: dict[tuple[str, str], list[str]] = {}
     for op, dtype in sorted(summary.cells):
-        agreement = summary.cells[op, dtype].agreement
-        if agreement.matched or agreement.refuted:
-            dtypes.setdefault((op, str(agreement)), []).append(dtype)
+        matches = summary.cells[op, dtype].matches
+        if matches.matched or matches.refuted:
+            dtypes.setdefault((op, str(matches)), []).append(dtype)
     return (f"{op} ({', '.join(names)}) {words}" for (op, words), names in dtypes.items())
 
 
@@ -125,7 +127,7 @@ def notes(summary: Summary) -> Iterator[str]:
         yield f"note ({counted(count)}): {note}"
     yield from stale_entries(summary)
     if unused := [entry.pattern for entry, tally in summary.known.items() if not tally.counts]:
-        rest = f" and {len(unused) - 3} more" * (len(unused) > 3)
+        rest = f" and {len(unused) - 3} more" if unused[3:] else ""
         yield f"note: no case of this run matches the known failure {', '.join(unused[:3])}{rest}"
 
 
@@ -139,9 +141,9 @@ def omissions(summary: Summary) -> Iterator[str]:
             dtype for (_, dtype), tally in summary.cells.items() if tally.status != UNSUPPORTED
         }
         dtypes = sorted({dtype for _, dtype in summary.cells} - taken, key=dtype_order)
-        whole = f", all of {listing(dtypes, len(dtypes))} among them" * bool(dtypes)
+        whole = f", all of {listing(dtypes, len(dtypes))} among them" if dtypes else ""
         common = summary.declined.most_common(_REASONS_SHOWN)
-        reasons = "".join(f"\n  {count}: {reason[:300]}" for reason, count in common)
+        reasons = "".join(f"\n  {count}: {reason[:_LONGEST_REASON]}" for reason, count in common)
         yield f"{counted(count)} that the kernel declined{whole}{reasons}"
     if count := summary.total.counts[INCONCLUSIVE]:
         yield f"{counted(count, 'inconclusive case')}, in which a trivial output would pass too"

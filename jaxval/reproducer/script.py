@@ -25,7 +25,7 @@ from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.literals import array_source, comment, dtype_source, value_source
 from jaxval.reproducer.syntax import Unwritable
 from jaxval.targets import configuration
-from jaxval.verdict.elements import allowed_ranges, assess
+from jaxval.verdict.elements import allowed_ranges, compare_elements
 from jaxval.verdict.examine import enclosures
 
 MOST_ELEMENTS = 2**21
@@ -147,7 +147,9 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
 def _zero_signs(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> Any:
     """1 or -1 where the verdict takes a zero of that sign only."""
     positive, negative = (
-        assess(np.full(spec.shape, zero, spec.storage), enclosure, spec, saved.model).wrong
+        compare_elements(
+            np.full(spec.shape, zero, spec.storage), enclosure, spec, saved.model
+        ).wrong
         for zero in (0.0, -0.0)
     )
     return np.int8(0 if negative is None else negative) - (0 if positive is None else positive)

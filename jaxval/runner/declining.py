@@ -8,15 +8,14 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxval.core.call import Call
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import KERNEL_ERRORS
-from jaxval.core.quantized import QArray, values_of, with_values
+from jaxval.core.quantized import Array, HostTensor, QArray, values_of, with_values
 from jaxval.core.result import Result
 from jaxval.targets.direct import Target, to_device
 
@@ -27,10 +26,12 @@ _BY_VALUE = (
 
 
 def declined_by_value(error: Result) -> Result:
-    return replace(error, notes=(*error.notes, _BY_VALUE))
+    return error.with_note(_BY_VALUE)
 
 
-def takes_other_values(run: Callable[[Call], Any], declined: Call, accepted: Call | None) -> bool:
+def takes_other_values(
+    run: Callable[[Call], object], declined: Call, accepted: Call | None
+) -> bool:
     """Whether the kernel runs on the values of a call that it `accepted`, or on plain ones."""
     donors = [list(map(_plain, declined.inputs))]
     if accepted and accepted.shapes == declined.shapes:
@@ -42,7 +43,7 @@ def takes_other_values(run: Callable[[Call], Any], declined: Call, accepted: Cal
     return False
 
 
-def _plain(tensor: Any) -> np.ndarray:
+def _plain(tensor: HostTensor) -> np.ndarray:
     """Ones, but for masks and integers: an index that is not among its own might not be valid."""
     values = values_of(tensor)
     if isinstance(tensor, QArray) or is_float(values.dtype):
@@ -65,9 +66,9 @@ def is_blind_to_codes(target: Target, call: Call) -> bool:
     if real is None or other is None or _course(real) != _course(other):
         return False
     if isinstance(real, AttributeError) and isinstance(real.obj, QArray):
-        # `x.valeus` is missing from both as well, but from a plain array too.
+        # A misspelt attribute is missing from both too. It must be one that a plain array has.
         return hasattr(real.obj.values, real.name or "")
-    # What fails for a reason of its own does not name the type, which differs between the two.
+    # An error about the argument's type names that type, so its two messages differ.
     return str(real) != str(other)
 
 
@@ -75,7 +76,7 @@ def is_blind_to_codes(target: Target, call: Call) -> bool:
 class _StandIn:
     """All that a QArray has in common with an array."""
 
-    _codes: Any
+    _codes: Array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,7 +86,7 @@ class _StandIn:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
         raise TypeError("this is not a plain array")
 
 
@@ -104,6 +105,7 @@ def _raised(target: Target, call: Call) -> BaseException | None:
 
 
 def _course(error: BaseException) -> tuple[type, list[tuple[str, int]]]:
+    """The type of an exception and the lines that led to it, without those of the two classes."""
     steps = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     own = (__file__, sys.modules[QArray.__module__].__file__)
     return type(error), [step for step in steps if step[0] not in own]

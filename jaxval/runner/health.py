@@ -5,7 +5,7 @@ After an illegal address on a GPU, every later call fails too, and none of those
 
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxval.core.errors import KERNEL_ERRORS, UsageError
 from jaxval.targets.device import Device
@@ -14,8 +14,8 @@ ADVICE = (
     "Start a new process (in a notebook, restart its kernel), and pass isolate=True so that such "
     "a fault costs one case"
 )
-# The errors after which, by CUDA's documentation, a process has to be started again. Their
-# words count only while no call has worked, since there is then none to repeat.
+# The errors after which, by CUDA's documentation, a process has to be started again. An error's
+# text is read only while no call has worked, since there is then none to repeat.
 _STICKY = re.compile(
     r"illegal[ _](memory access|address|instruction)|misaligned[ _]address|device-side assert"
     r"|unspecified launch failure|LAUNCH_FAILED",
@@ -24,12 +24,14 @@ _STICKY = re.compile(
 
 
 class Health:
+    """After a kernel has raised, tests the device and repeats a call that worked before."""
+
     _culprit: ClassVar[str] = ""
     """The last case that did it, for the checks that come later in this process."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._control: tuple[int, Callable[[], Any]] | None = None
+        self._control: tuple[int, Callable[[], object]] | None = None
         """The smallest call that has worked, and its size."""
         self.is_lost = self.was_lost_before = False
         self.last_case = ""
@@ -40,12 +42,12 @@ class Health:
             culprit = Health._culprit or "something that ran earlier"
             raise UsageError(f"{culprit} has left this process unable to run the kernel. {ADVICE}")
 
-    def has_worked(self, call: Callable[[], Any], size: int) -> None:
+    def has_worked(self, call: Callable[[], object], size: int) -> None:
         if size and (self._control is None or size < self._control[0]):
             self._control = size, call
 
     def has_raised(self, error: BaseException, subject: str) -> None:
-        """Finds out whether that was the end. `subject` says what was being run."""
+        """Finds out whether `error` has left the process unusable. `subject` was being run."""
         if self.is_lost:
             return
         is_sticky = self._control is None and _STICKY.search(str(error))

@@ -1,11 +1,10 @@
 """What a run does not try, mostly since the kernel's signature has no place for it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from jaxval.catalog import Operator
 from jaxval.catalog.record import QUANTIZATION
-from jaxval.core.encoding import compact
+from jaxval.core.encoding import JsonObject, compact
 from jaxval.runner.machine import has_idle_gpu
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
@@ -18,15 +17,15 @@ _UNTOLD = (*QUANTIZATION, "mixed_precision")
 def left_out(settings: Settings, interfaces: Mapping[str, Interface]) -> list[str]:
     """A line for each omission. With several operators, each line starts with its own."""
     operators, lines = settings.operators(), list(settings.left_out)
+    pinned = {*settings.pins, "layout"} if settings.layouts else {*settings.pins}
     for name, interface in interfaces.items():
         lacking = load_runtime(settings.target).held(name) if settings.target else {}
-        pinned = {*settings.pins, *["layout"] * bool(settings.layouts)}
-        found = _omissions(operators[name], interface, lacking, pinned)
-        lines += [f"{name}: " * (len(interfaces) > 1) + line for line in found]
+        prefix = f"{name}: " if len(interfaces) > 1 else ""
+        lines += [prefix + line for line in _omissions(operators[name], interface, lacking, pinned)]
     return lines
 
 
-def unused_gpu(settings: Settings, environment: Mapping[str, Any]) -> list[str]:
+def unused_gpu(settings: Settings, environment: JsonObject) -> list[str]:
     """A line if the run is on the CPU only because its library was built for no other device."""
     library, is_on_cpu = environment["arrays"], environment["device"]["platform"] == "cpu"
     is_meant = settings.device or library == "numpy" or not is_on_cpu or not has_idle_gpu()
@@ -34,7 +33,7 @@ def unused_gpu(settings: Settings, environment: Mapping[str, Any]) -> list[str]:
 
 
 def _omissions(
-    operator: Operator, interface: Interface, lacking: Mapping[str, Any], pinned: set[str]
+    operator: Operator, interface: Interface, lacking: Mapping[str, object], pinned: set[str]
 ) -> Iterator[str]:
     held = {
         name: default

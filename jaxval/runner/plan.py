@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from jaxval.catalog import Operator
-from jaxval.core.call import Shape, storage_of
+from jaxval.core.call import Shape
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Program, Series
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.core.memory import require_memory
 from jaxval.runner.known import require_no_stray_space
@@ -20,12 +21,18 @@ Batch = tuple[Case, ...]
 
 _PROGRAMS_IN_A_BATCH = 16
 _ELEMENTS_IN_A_BATCH = 2**22
+_FEW_FILLS = 4
+_SHAPES_OF_AN_EXPORT = 3
 # The float64 draw, its temporaries, and the copy that the kernel gets.
 _BYTES_TO_GENERATE = 32
+# On the device, on the host, and the copy that a diagnosis keeps.
+_COPIES_OF_THE_OUTPUT = 3
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Each group of programs, with their fills, becomes one batch."""
+
     groups: tuple[tuple[Series, ...], ...]
     seed: int
     interfaces: Mapping[str, Interface] = field(default_factory=dict, compare=False)
@@ -82,8 +89,9 @@ def _require_room(operator: Operator, series: Series) -> None:
     output: Shape = operator.output_shape(
         *program.shapes, **operator.defaults | dict(program.attrs)
     )
-    itemsize = storage_of(program.dtype).itemsize
-    estimate = program.elements * _BYTES_TO_GENERATE + 3 * itemsize * math.prod(output)
+    itemsize = element_type(program.dtype).storage.itemsize
+    estimate = program.elements * _BYTES_TO_GENERATE
+    estimate += _COPIES_OF_THE_OUTPUT * itemsize * math.prod(output)
     require_memory(f"case {program.id}", estimate)
 
 
@@ -102,23 +110,30 @@ def _scheduled(listed: list[Series]) -> tuple[tuple[Series, ...], ...]:
 
 
 def _grouped(listed: Iterable[Series]) -> Iterator[tuple[Series, ...]]:
-    """A pack runs once for each fill of its fullest member, so like goes with like."""
+    """A pack runs as often as its program with the most fills, so like goes with like."""
 
-    def kind(series: Series) -> tuple[int, bool]:
-        rank = {IN_PLACE: 2, DYNAMIC: 1}.get(series.program.mode, 0)
-        return rank, not rank and len(series.fills) <= 4
+    def kind(series: Series) -> tuple[bool, bool, bool]:
+        in_place, is_dynamic = series.program.mode == IN_PLACE, series.program.mode == DYNAMIC
+        has_few_fills = not (in_place or is_dynamic) and len(series.fills) <= _FEW_FILLS
+        return in_place, is_dynamic, has_few_fills
 
-    for (rank, _), alike in itertools.groupby(sorted(listed, key=kind), kind):
+    for _, alike in itertools.groupby(sorted(listed, key=kind), kind):
         group: list[Series] = []
         elements = 0
         for series in alike:
             size = series.program.elements * len(series.fills)
-            is_packed = series.program.mode != CALL and rank < 2
-            # The three shapes of an export stay together.
-            most = _PROGRAMS_IN_A_BATCH - rank if is_packed else _PROGRAMS_IN_A_BATCH // 2
+            most = _most_in_a_batch(series.program)
             if group and (len(group) >= most or elements + size > _ELEMENTS_IN_A_BATCH):
                 yield tuple(group)
                 group, elements = [], 0
             group.append(series)
             elements += size
         yield tuple(group)
+
+
+def _most_in_a_batch(program: Program) -> int:
+    if program.mode in (CALL, IN_PLACE):  # these are not packed, so a large batch gains nothing
+        return _PROGRAMS_IN_A_BATCH // 2
+    if program.mode == DYNAMIC:  # the shapes of one export stay together
+        return _PROGRAMS_IN_A_BATCH - _PROGRAMS_IN_A_BATCH % _SHAPES_OF_AN_EXPORT
+    return _PROGRAMS_IN_A_BATCH

@@ -1,20 +1,22 @@
 """Runs a saved case again."""
 
+import functools
 from dataclasses import replace
 
 from jaxval import catalog
-from jaxval.api.checking import compare
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, JIT
 from jaxval.core.errors import require
 from jaxval.core.result import ERROR, Result
-from jaxval.runner.investigate import attempt
 from jaxval.runner.pool import Pool
 from jaxval.runner.process import Crash
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
+from jaxval.runner.trial import retried
 from jaxval.targets.naming import Kernel
+from jaxval.verdict.contract import as_returned
+from jaxval.verdict.judge import judge_alone
 
 
 def replay_case(
@@ -26,7 +28,7 @@ def replay_case(
     """A file names its kernel for people to read. Only the caller's `kernel` is ever imported."""
     original = saved.result
     if saved.attachment:
-        from jaxval.frontends.stored import revived
+        from jaxval.frontends.stored import revived  # it loads JAX
 
         operator, kernel = revived(saved, kernel)
     else:
@@ -37,21 +39,21 @@ def replay_case(
             saved.outputs,
             f"the case holds no output: name its kernel, {saved.kernel}, with --kernel",
         )
-        output = saved.outputs if len(saved.outputs) > 1 else saved.outputs[0]
-        result = compare(operator, output, *call.inputs, **saved.model.declared(), **call.attrs)
+        result = judge_alone(operator, call, as_returned(saved.outputs), saved.model)
         note = f"this judges the saved output of {saved.kernel}; --kernel runs a kernel again"
         if not result.failed and original.failed:
             result = original  # the fault was not in the output: a changed input, say
-        return replace(result, id=original.id, notes=(*result.notes, note))
+        return replace(result, id=original.id, source=original.source).with_note(note)
     require(original.case, "the file does not say how its case was run")
     assert original.case
     if kernel and not saved.kernel and original.case.program.mode == JIT:
+        # Our own operator was jitted, but a user's kernel is simply called.
         program = replace(original.case.program, mode=CALL)
         original = replace(original, case=replace(original.case, program=program))
     settings = Settings(
         ops=(operator,),
         kernel=kernel,
-        dtypes=(original.dtype,),
+        dtypes=() if saved.attachment else (original.dtype,),
         model=saved.model,
         arrays=arrays or (saved.arrays if kernel and saved.kernel else None),
         device=device,
@@ -59,12 +61,13 @@ def replay_case(
     )
     pool = Pool(settings)
     try:
-        return pool.with_session(_attempt, original, call)
+        return pool.with_session(_run_again, original, call)
     except Crash as crash:
         return Result(original.id, original.op, original.dtype, ERROR, crash.reason, str(crash))
     finally:
         pool.close()
 
 
-def _attempt(session: Session, original: Result, call: Call) -> Result:
-    return attempt(session, original, call)[0]
+def _run_again(session: Session, original: Result, call: Call) -> Result:
+    assert original.case
+    return retried(functools.partial(session.trial, original.case.program), original, call)[0]

@@ -1,12 +1,12 @@
 """One run, in this process or in workers, behind one interface."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 from jaxval.cases.saved import SavedCase
+from jaxval.core.encoding import JsonObject
 from jaxval.core.result import Result
-from jaxval.runner import investigate
+from jaxval.runner import saved_cases
 from jaxval.runner.health import ADVICE
 from jaxval.runner.known import KnownIndex
 from jaxval.runner.machine import default_workers, gpus_to_share, usable_cores
@@ -26,16 +26,16 @@ class Run:
     """Lists the cases and finds the device. Use it as a context manager."""
 
     plan: Plan
-    environment: dict[str, Any]
+    environment: JsonObject
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.workers: dict[str, dict[str, Any]] = {}
+        self.workers: dict[str, JsonObject] = {}
         """By name, the environment of each GPU or cluster worker that has given results."""
-        cache_limit()
+        cache_limit()  # refuses a bad limit now, and not at the end of the run
 
     @property
-    def header(self) -> dict[str, Any]:
+    def header(self) -> JsonObject:
         """What `run.json` says of this run."""
         settings = self.settings
         omitted = unused_gpu(settings, self.environment) + left_out(settings, self.plan.interfaces)
@@ -61,20 +61,20 @@ class Run:
 
     def unshrunk(self, failure: Result) -> SavedCase:
         interface = self.plan.interfaces[failure.op]
-        return investigate.unshrunk(self.settings, failure, interface, self.environment)
+        return saved_cases.unshrunk(self.settings, failure, interface, self.environment)
 
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         raise NotImplementedError
 
     def _credited(
-        self, worker: str, environment: dict[str, Any], results: list[Result]
+        self, worker: str, environment: JsonObject, results: list[Result]
     ) -> list[Result]:
         """Records the worker. If it is unlike the one in the header, its failures name it."""
         self.workers[worker] = environment
         if environment == self.environment:
             return results
         note = f"ran on {environment['device']['name']} (worker {worker})"
-        return [replace(r, notes=(*r.notes, note)) if r.failed else r for r in results]
+        return [r.with_note(note) if r.failed else r for r in results]
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +84,8 @@ class Run:
 
 
 class LocalRun(Run):
+    """Runs the kernel in this process."""
+
     def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
         super().__init__(settings)
         self._session = Session(settings)
@@ -91,7 +93,7 @@ class LocalRun(Run):
         self.environment = self._session.environment
 
     def shrunk(self, failure: Result) -> SavedCase:
-        return investigate.shrunk(self._session, failure)
+        return saved_cases.shrunk(self._session, failure)
 
     def _results(self, batches: Iterable[Batch]) -> Iterator[Result]:
         # Threads slow down whatever autotunes on a GPU.
@@ -103,10 +105,12 @@ class LocalRun(Run):
         if self._session.health.last_case != result.id:
             return result
         note = f"this case left the process unable to run the kernel, so the check stops. {ADVICE}"
-        return replace(result, notes=(*result.notes, note))
+        return result.with_note(note)
 
 
 class IsolatedRun(Run):
+    """Runs the kernel in worker processes, where a crash costs one case."""
+
     def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
         super().__init__(settings)
         gpus = [] if settings.device == "cpu" else gpus_to_share()
@@ -154,6 +158,6 @@ class IsolatedRun(Run):
 def shrunk_in(pool: Pool, failure: Result) -> SavedCase | None:
     """None if the failure kills workers, or if shrinking it does."""
     try:
-        return None if failure.reason in DEATHS else pool.with_session(investigate.shrunk, failure)
+        return None if failure.reason in DEATHS else pool.with_session(saved_cases.shrunk, failure)
     except Crash:
         return None

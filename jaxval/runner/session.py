@@ -5,17 +5,17 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
 
 from jaxval.cases.generate import make_call
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, Case, Program
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.result import Result
 from jaxval.runner.health import Health
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
-from jaxval.runner.trial import Leads, Trial
+from jaxval.runner.trial import Caller, Trial
 from jaxval.targets import configuration
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
@@ -24,7 +24,8 @@ from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
 from jaxval.targets.runtimes import load_runtime
 from jaxval.targets.torch_compile import forget_compiled
-from jaxval.verdict.judge import reconciled
+from jaxval.verdict.agreement import reconciled
+from jaxval.verdict.diagnosis import Leads
 from jaxval.verdict.matching import Matcher
 
 
@@ -33,7 +34,7 @@ class Prepared:
     """The calls of a batch, and the outputs of those that ran in a pack."""
 
     calls: dict[Case, Call]
-    packed: dict[Case, Any] = field(default_factory=dict)
+    packed: dict[Case, object] = field(default_factory=dict)
 
 
 def kernel_interfaces(settings: Settings) -> dict[str, Interface]:
@@ -53,6 +54,8 @@ def _kernels(settings: Settings) -> dict[str, Kernel | None]:
 
 
 class Session:
+    """A kernel that has been loaded, on a device that has been found."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.operators = settings.operators()
@@ -63,9 +66,8 @@ class Session:
         if self.device.library == "torch":
             forget_compiled()
         packages = load_runtime(settings.target).packages if settings.target else ()
-        self.environment: dict[str, Any] = describe_environment(self.device, packages) | {
-            "arrays": self.device.library
-        }
+        self.environment = describe_environment(self.device, packages)
+        self.environment["arrays"] = self.device.library
 
     @contextlib.contextmanager
     def surroundings(self) -> Iterator[None]:
@@ -82,8 +84,12 @@ class Session:
         kernel = operator.kernel() if kernel is None else kernel
         return Target(operator, kernel, self.interfaces[op], self.device)
 
-    def trial(self, program: Program, leads: Leads | None = None) -> Trial:
-        return Trial(self.settings, self.target(program.op), program, leads or Leads(), self.health)
+    def trial(self, program: Program, leads: Leads) -> Trial:
+        settings, target = self.settings, self.target(program.op)
+        is_users = not (target.interface.own or settings.target)
+        is_unasked = is_users and not settings.dtypes and element_type(program.dtype).is_quantized
+        caller = Caller(target, program, self.health)
+        return Trial(caller, settings.model, leads, has_unasked_codes=is_unasked)
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""
@@ -98,24 +104,24 @@ class Session:
                 batch, prepared = queue.pop(0)
                 queue += itertools.islice(started, 1)
                 ready = prepared()
-                if self.health.is_lost:  # by a pack, in which no one case can be blamed
+                if self.health.is_lost:  # a pack did it, so no one case can be blamed
                     self.health.require()
                 yield from self.judged(batch, ready, matcher=matcher)
 
     def _starting(self, batch: Batch, pool: ThreadPoolExecutor | None) -> Callable[[], Prepared]:
+        """Starts to prepare `batch` if there is a `pool`. The function returned finishes that."""
         if not self.packs(batch):
             return lambda: Prepared({})
         return pool.submit(self.prepare, batch).result if pool else lambda: self.prepare(batch)
 
     def packs(self, batch: Batch) -> bool:
-        first = batch[0].program
-        return (
-            self.settings.pack and first.mode not in (CALL, IN_PLACE) and first != batch[-1].program
-        )
+        """Whether `batch` has several programs that can be compiled as one."""
+        first, last = batch[0].program, batch[-1].program
+        return self.settings.pack and first.mode not in (CALL, IN_PLACE) and first != last
 
     def prepare(self, batch: Batch) -> Prepared:
         """Runs the programs of `batch` as one pack, once for each round of fills."""
-        from jaxval.targets.compiled import Pack
+        from jaxval.targets.compiled import Pack  # it loads JAX
 
         target = self.target(batch[0].program.op)
         prepared = Prepared({case: make_call(target.operator, case) for case in batch})
@@ -143,20 +149,22 @@ class Session:
 
         `starting` is told the index of each case as it is taken up.
         """
-        indices, matcher, leads = itertools.count(), matcher or Matcher(), Leads()
+        indices, leads = itertools.count(), Leads()
+        # Our own operators are not matched, since they are told which arithmetic to follow.
+        matcher = None if self.interfaces[batch[0].program.op].own else matcher or Matcher()
         for program, cases in _by_program(batch).items():
-            trial, held = self.trial(program, leads), []
+            trial, results = self.trial(program, leads), []
             for case in cases:
                 starting(next(indices))
                 call = prepared.calls.get(case) or make_call(trial.operator, case)
-                held.append(trial.result(case, call, prepared.packed.get(case), matcher))
+                results.append(trial.result(case, call, prepared.packed.get(case), matcher))
                 if self.health.was_lost_before:
                     self.health.require()
                 if self.health.is_lost:
                     self.health.last_case = case.id
-                    yield from reconciled(held, trial.operator)
+                    yield from reconciled(results, trial.operator)
                     return
-            yield from reconciled(held, trial.operator)
+            yield from reconciled(results, trial.operator)
 
 
 def _by_program(batch: Batch) -> dict[Program, list[Case]]:

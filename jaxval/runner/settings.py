@@ -1,15 +1,16 @@
 """Everything that a user can ask of a run, checked before anything compiles."""
 
-import operator as builtin_operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from operator import index as as_integer
+from typing import Any, SupportsIndex
 
 from jaxval import catalog
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
+from jaxval.core.attributes import AttrValue
 from jaxval.core.dtypes import dtype_name
-from jaxval.core.encoding import to_json
+from jaxval.core.encoding import JsonObject, to_json
 from jaxval.core.errors import choose, require, unknown
 from jaxval.core.privacy import public
 from jaxval.runner.known import KnownFailure, load_known
@@ -22,20 +23,24 @@ from jaxval.targets.naming import Kernel, kernel_address, kernel_name
 from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 
 DEFAULT_TIMEOUT = 60.0
+_MODEL_OPTIONS = ("subnormals", "operands", "algorithm")
+_PLAIN_OPTIONS = ("target", "suite", "arrays", "device", "cache", "pack", "timeout", "workers")
+_OPTIONS = (*_MODEL_OPTIONS, *_PLAIN_OPTIONS, "dtypes", "seed", "opt_in", "known")
+"""The keywords of `jaxval.check` that go into its settings."""
 _NOT_RECORDED = ("address", "loaded", "switches", "module_state", "left_out")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     ops: tuple[str | Operator, ...] = ()
-    """None at all is the whole catalogue."""
+    """If there are none, the whole catalogue."""
     kernel: Kernel | str | None = None
     """A function, `module:function`, or None for each operator's own implementation."""
     target: str | None = None
     """A runtime whose kernels are checked. It has its own operators and dtypes by default."""
     dtypes: tuple[str, ...] = ()
     layouts: tuple[str, ...] = ()
-    pins: Mapping[str, Any] = field(default_factory=dict)
+    pins: Mapping[str, AttrValue] = field(default_factory=dict)
     suite: str = "quick"
     size: int = 1
     """How many times `full` draws its varied programs."""
@@ -67,13 +72,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         choose("suite", self.suite, SUITES)
-        for argument, value, valid in (
-            ("arrays", self.arrays, LIBRARIES),
-            ("device", self.device, ("cpu", "gpu")),
-            *(("opt_in", name, OPT_INS) for name in self.opt_in),
-        ):
-            if value is not None:
-                choose(argument, value, valid)
+        if self.arrays is not None:
+            choose("arrays", self.arrays, LIBRARIES)
+        if self.device is not None:
+            choose("device", self.device, ("cpu", "gpu"))
+        for name in self.opt_in:
+            choose("opt_in", name, OPT_INS)
         require(type(self.seed) is int, f"seed must be an integer, got {self.seed!r}")
         require(self.size >= 1, f"size must be at least 1, got {self.size}")
         require(self.workers is None or self.workers >= 1, "workers must be at least 1")
@@ -108,10 +112,10 @@ class Settings:
         """What is asked of one operator: a scope for each layout, or none if it is left out."""
         if any(name not in operator.attribute_names for name in self.pins):
             return []
-        named = self.pins.get("arithmetic")
-        if named not in operator.arithmetics and any(
-            named in other.arithmetics for other in self.operators().values()
-        ):
+        # An arithmetic that no operator of the run has is refused below, when it is parsed.
+        arithmetic = self.pins.get("arithmetic")
+        is_of_the_run = any(arithmetic in each.arithmetics for each in self.operators().values())
+        if is_of_the_run and arithmetic not in operator.arithmetics:
             return []
         pins, usual = operator.parse(self.pins), operator.dtypes
         if self.target:
@@ -129,7 +133,7 @@ class Settings:
             if dtypes
         ]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         described = {
             "ops": list(self.operators()),
             "kernel": None if self.kernel is None else public(kernel_name(self.kernel)),
@@ -174,30 +178,44 @@ class Settings:
                     raise unknown(owner + argument, name, valid)
 
 
-def settings_from_keywords(
-    ops: Any, kernel: Kernel | str | None, keywords: dict[str, Any]
+def settings_from_arguments(
+    ops: object,
+    kernel: Kernel | str | None,
+    arguments: Mapping[str, Any],
+    pins: Mapping[str, AttrValue],
 ) -> Settings:
-    """`keywords` are those of `jaxval.check`. Any that it does not name pin an attribute."""
-    pins = dict(keywords)
+    """Takes the options of `jaxval.check` from `arguments`, and ignores anything else there.
 
-    def taken(*names: str) -> dict[str, Any]:
-        return {name: pins.pop(name) for name in names if name in pins}
+    An entry point hands over its `locals()`, so that only its signature lists its options.
+    """
 
-    dtypes, seed = pins.pop("dtypes", None), pins.pop("seed", 0)
-    require(dtypes is None or _listed(dtypes), "dtypes is empty")
-    require(ops is None or _listed(ops), "no operator is named")
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: arguments[name] for name in names if name in arguments}
+
+    dtypes, seed = arguments.get("dtypes"), arguments.get("seed", 0)
+    require(dtypes is None or listed(dtypes), "dtypes is empty")
+    require(ops is None or listed(ops), "no operator is named")
     return Settings(
-        ops=() if ops is None else _listed(ops),
+        ops=() if ops is None else listed(ops),
         kernel=kernel,
-        dtypes=() if dtypes is None else _listed(dtypes),
-        seed=builtin_operator.index(seed) if hasattr(seed, "__index__") else seed,
-        model=Model(**taken("subnormals", "operands", "algorithm")),
-        opt_in=_listed(pins.pop("opt_in", ())),
-        known=load_known(pins.pop("known", None)),
-        **taken("target", "suite", "arrays", "device", "cache", "pack", "timeout", "workers"),
+        dtypes=() if dtypes is None else listed(dtypes),
+        seed=as_integer(seed) if isinstance(seed, SupportsIndex) else seed,
+        model=Model(**given(_MODEL_OPTIONS)),
+        opt_in=listed(arguments.get("opt_in", ())),
+        known=load_known(arguments.get("known")),
         pins=pins,
+        **given(_PLAIN_OPTIONS),
     )
 
 
-def _listed(value: Any) -> tuple[Any, ...]:
+def settings_from_keywords(
+    ops: object, kernel: Kernel | str | None, keywords: Mapping[str, object]
+) -> Settings:
+    """`keywords` are those of `jaxval.check`. Any that it does not name pin an attribute."""
+    pins = {name: value for name, value in keywords.items() if name not in _OPTIONS}
+    return settings_from_arguments(ops, kernel, keywords, pins)
+
+
+def listed(value: object) -> tuple[Any, ...]:
+    """An option that takes one value or several."""
     return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

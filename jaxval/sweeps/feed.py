@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.errors import KERNEL_ERRORS
-from jaxval.core.quantized import dtype_of
+from jaxval.core.quantized import Array, dtype_of
 from jaxval.sweeps.domain import Domain, on_values
 from jaxval.sweeps.screen import device_inputs
 from jaxval.targets.direct import Target, call_directly, fetch
-from jaxval.verdict.judge import checked_arrays
+from jaxval.verdict.contract import checked_arrays
 
 
 class KernelFailed(Exception):
@@ -28,7 +28,7 @@ def host_outputs(target: Target, call: Call) -> np.ndarray:
         raise KernelFailed from error
 
 
-def screening_device(target: Target) -> Any:
+def screening_device(target: Target) -> jax.Device:
     """The JAX device nearest to the kernel's outputs."""
     if target.device.library == "jax":
         return target.device.handle
@@ -53,7 +53,7 @@ def device_outputs(
             raise KernelFailed from error
 
 
-def _inputs(target: Target, domain: Domain, start: int, count: int) -> Any:
+def _inputs(target: Target, domain: Domain, start: int, count: int) -> Array:
     library = target.device.library
     if library == "numpy":
         return domain.run(start, count)
@@ -68,7 +68,7 @@ def _is_array_like(output: Any, count: int, dtype: str) -> bool:
     return tuple(getattr(output, "shape", ())) == (count,) and dtype_of(output) == dtype
 
 
-def _as_jax(output: Any, device: Any) -> jax.Array:
+def _as_jax(output: Any, device: jax.Device) -> jax.Array:
     """Other libraries' arrays are copied, since the kernel may reuse them."""
     if isinstance(output, jax.Array):
         return jax.device_put(output, device)

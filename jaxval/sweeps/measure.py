@@ -1,7 +1,7 @@
 """The catalogue's verdict on each of some outputs, with its error in ULP. All in NumPy."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.quantized import QuantInfo, values_of
-from jaxval.verdict.elements import assess
+from jaxval.verdict.elements import compare_elements
 from jaxval.verdict.examine import enclosures
 
 
@@ -32,6 +32,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Measured:
+    """Some inputs and their outputs. Each array has an element for each of them."""
+
     call: Call
     grid: Grid
     enclosure: Enclosure
@@ -48,7 +50,7 @@ class Measured:
         return values_of(self.call.inputs[0])
 
     @np.errstate(invalid="ignore")
-    def point(self, i: Any) -> Point:
+    def point(self, i: int) -> Point:
         x = self.inputs[i : i + 1]
         bits = f"0x{x.view(f'u{x.itemsize}')[0]:0{2 * x.itemsize}x}"
         status = "fail" if self.is_wrong[i] else "flushed" if self.is_flushed[i] else "pass"
@@ -64,7 +66,7 @@ def measure(operator: Operator, call: Call, output: np.ndarray, model: Model) ->
 
     def verdict(model: Model) -> tuple[Enclosure, np.ndarray]:
         (enclosure,) = enclosures(operator, call, specs, model)
-        wrong = assess(output, enclosure, specs[0], model).wrong
+        wrong = compare_elements(output, enclosure, specs[0], model).wrong
         return enclosure, np.zeros(output.shape, bool) if wrong is None else wrong
 
     strict = replace(model, subnormals="keep")
@@ -89,7 +91,12 @@ def measure(operator: Operator, call: Call, output: np.ndarray, model: Model) ->
         is_flushed = is_flushed | is_lost
     qinfos = (getattr(call.inputs[0], "qinfo", None), specs[0].qinfo)
     return Measured(
-        *(call, grid, enclosure, actual, expected, error),
+        call=call,
+        grid=grid,
+        enclosure=enclosure,
+        actual=actual,
+        expected=expected,
+        error=error,
         is_nearest=is_nearest & ~is_wrong,
         is_wrong=is_wrong,
         is_flushed=is_flushed & ~is_wrong,

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -17,15 +17,17 @@ from jaxval.sweeps.clearance import cleared
 from jaxval.sweeps.domain import Domain, on_values
 from jaxval.sweeps.measure import Measured, measure
 from jaxval.sweeps.screen import Blocks, Function, float64_function, make_screen
-from jaxval.sweeps.tally import Tally
+from jaxval.sweeps.tally import SweepTally
 from jaxval.targets.direct import Target
 
-Job = Callable[[], Tally]
+Piece = Callable[[], SweepTally]
+"""A part of NumPy's work, which any thread may do."""
 
 _BLOCK_SPAN = 2**14
 """Bit patterns in a block: 1/512 of a binade, over which a bound changes little."""
 _SHORTEST_BLOCK = 64
 _RUN = {"cpu": 2**20, "gpu": 2**26}
+"""How many inputs the kernel gets in one call."""
 _NUMPY_PIECE = 2**16
 _BLOCKS_COUNTED = 256
 """The failures in so many failing blocks are counted. The verdict needs only one."""
@@ -42,10 +44,10 @@ class Pass:
     seed: int
     _failing_blocks: int = 0
 
-    def tallies(self, may_screen: bool) -> Iterator[Tally]:
+    def tallies(self, may_screen: bool) -> Iterator[SweepTally]:
         """The kernel runs in the calling thread, and NumPy beside it on every core."""
         block = _BLOCK_SPAN >> (self.domain.stride - 1).bit_length()
-        is_worthwhile = self.domain.storage.itemsize == 4 and block >= _SHORTEST_BLOCK
+        is_worthwhile = self.domain.element.bits == 32 and block >= _SHORTEST_BLOCK
         function = None
         if may_screen and is_worthwhile:
             function = float64_function(self.target.operator, self.template)
@@ -57,14 +59,14 @@ class Pass:
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
         return feed.host_outputs(self.target, on_values(self.template, inputs))
 
-    def _unscreened(self) -> Iterator[Job]:
+    def _unscreened(self) -> Iterator[Piece]:
         size = self.domain.size
         count = min(_RUN["cpu"], 1 << (size - 1).bit_length())
         for start in range(0, size, count):
             inputs = self.domain.run(start, count)
             yield from self._counting(inputs[: size - start], self.outputs(inputs)[: size - start])
 
-    def _screened(self, function: Function, block: int) -> Iterator[Job]:
+    def _screened(self, function: Function, block: int) -> Iterator[Piece]:
         domain, rng = self.domain, np.random.default_rng(self.seed % 2**64)
         one = np.ones(1, domain.storage)
         signed_zero = self.measured(one, one).enclosure.signed_zero
@@ -75,11 +77,11 @@ class Pass:
             outputs = feed.device_outputs(self.target, self.template, domain, start, count)
             random = rng.integers(block, size=count // block, dtype=np.uint32)
             blocks = screen(np.uint32(start), outputs, random)
-            yield from self._confirming(jax.device_get(blocks), start, block, outputs)
+            yield from self._confirming(blocks, start, block, outputs)
 
     def _confirming(
         self, blocks: Blocks, start: int, block: int, outputs: jax.Array
-    ) -> Iterator[Job]:
+    ) -> Iterator[Piece]:
         """Judges the samples of a run's blocks, then every input of those left in doubt."""
         size = self.domain.size
         firsts = start + block * np.arange(len(blocks.score))
@@ -97,14 +99,16 @@ class Pass:
             numbers = numbers[numbers < size]
             yield from self._counting(self.domain.at(numbers), fetched[: len(numbers)])
 
-    def _sampled(self, blocks: Blocks, numbers: np.ndarray, block: int) -> tuple[Tally, np.ndarray]:
+    def _sampled(
+        self, blocks: Blocks, numbers: np.ndarray, block: int
+    ) -> tuple[SweepTally, np.ndarray]:
         """The tally of the blocks that their samples settle, and a mask of the others."""
         samples = self.measured(self.domain.at(numbers.reshape(-1)), blocks.outputs.reshape(-1))
         is_failing = samples.is_wrong.reshape(numbers.shape).any(1)
         is_uncounted = is_failing & (self._failing_blocks + is_failing.cumsum() > _BLOCKS_COUNTED)
         self._failing_blocks += int(is_failing.sum())
         is_settled = cleared(blocks, samples) | is_uncounted
-        tally = Tally(
+        tally = SweepTally(
             tried=block * int(is_settled.sum()),
             nearest=int(blocks.nearest[is_settled].sum()),
             flushed=int(blocks.flushed[is_settled].sum()),
@@ -114,9 +118,9 @@ class Pass:
         tally.note(samples)
         return tally, ~is_settled
 
-    def _counting(self, inputs: np.ndarray, outputs: np.ndarray) -> Iterator[Job]:
-        def count(part: slice) -> Tally:
-            tally = Tally()
+    def _counting(self, inputs: np.ndarray, outputs: np.ndarray) -> Iterator[Piece]:
+        def count(part: slice) -> SweepTally:
+            tally = SweepTally()
             tally.count(self.measured(inputs[part], outputs[part]))
             return tally
 
@@ -140,12 +144,12 @@ def _take_rows(outputs: jax.Array, rows: jax.Array, block: int) -> jax.Array:
     return outputs.reshape(-1, block)[rows]
 
 
-def _side_by_side(jobs: Iterable[Job]) -> Iterator[Tally]:
+def _side_by_side(pieces: Iterable[Piece]) -> Iterator[SweepTally]:
     threads = usable_cores()
     with ThreadPoolExecutor(threads) as pool:
-        running: collections.deque = collections.deque()
-        for job in jobs:
-            running.append(pool.submit(job))
+        running: collections.deque[Future[SweepTally]] = collections.deque()
+        for piece in pieces:
+            running.append(pool.submit(piece))
             while running and (len(running) > 2 * threads or running[0].done()):
                 yield running.popleft().result()
         yield from (future.result() for future in running)

@@ -3,19 +3,20 @@
 from dataclasses import dataclass, field
 
 from jaxval.core.grounds import Grounds
-from jaxval.core.result import PASS, Result
+from jaxval.core.result import PASS, Judged, Result
 from jaxval.sweeps.measure import Point
-from jaxval.sweeps.tally import Tally
+from jaxval.sweeps.tally import SweepTally
+from jaxval.sweeps.text import sweep_text
 
 
 @dataclass
-class Sweep:
+class Sweep(Judged):
     op: str
     dtype: str
     kernel: str
     device: str
     stride: int
-    tally: Tally = field(default_factory=Tally)
+    tally: SweepTally = field(default_factory=SweepTally)
     special_values: list[Point] = field(default_factory=list)
     quantizations: int = 0
     status: str = PASS
@@ -59,18 +60,8 @@ class Sweep:
         if why.failed:
             self.grounds.add(why)
 
-    def assert_ok(self) -> None:
-        __tracebackhide__ = True
-        if not self.ok:
-            raise AssertionError(str(self))
-
-    def __bool__(self) -> bool:
-        return self.ok
-
     def __repr__(self) -> str:
         return f"<Sweep {self.op} {self.dtype}: {self.status} on {self.tried:,} inputs>"
 
     def __str__(self) -> str:
-        from jaxval.report.sweep import sweep_text
-
         return sweep_text(self)

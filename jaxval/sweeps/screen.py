@@ -6,7 +6,7 @@ simplify one against the other. It decides nothing: see `clearance`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,20 +35,20 @@ _IS_NEAREST, _IS_FLUSHED, _TAG = 1 << _COLUMN_BITS, 2 << _COLUMN_BITS, (4 << _CO
 class Blocks(NamedTuple):
     """A row for each block. Its samples are its worst, first and last inputs, and a random one."""
 
-    score: Any
-    nearest: Any
-    flushed: Any
-    columns: Any
+    score: np.ndarray
+    nearest: np.ndarray
+    flushed: np.ndarray
+    columns: np.ndarray
     """Where the samples lie in the block."""
-    outputs: Any
-    expected: Any
+    outputs: np.ndarray
+    expected: np.ndarray
     """The screen's own float64 value at each sample."""
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def device_inputs(domain: Domain, count: int, start: Any) -> jax.Array:
+def device_inputs(domain: Domain, count: int, start: np.uint32) -> jax.Array:
     """`Domain.run`, made on the device."""
-    return _inputs(domain, start + lax.iota(np.uint32, count))
+    return _inputs(domain, lax.iota(np.uint32, count) + start)
 
 
 @with_64_bits
@@ -72,13 +72,13 @@ def float64_function(operator: Operator, template: Call) -> Function | None:
 
 def make_screen(
     function: Function, domain: Domain, block: int, may_flush: bool, signed_zero: bool
-) -> Callable[[Any, Any, Any], Blocks]:
+) -> Callable[[np.uint32, jax.Array, np.ndarray], Blocks]:
     """A function of a run's first input number, its outputs, and a random column of each block."""
 
     def expected_at(numbers: jax.Array) -> jax.Array:
         return function(_widened(_inputs(domain, numbers)))
 
-    def screen(start: jax.Array, outputs: jax.Array, random: jax.Array) -> Blocks:
+    def screen(start: jax.Array, outputs: jax.Array, random: jax.Array) -> tuple[jax.Array, ...]:
         outputs = outputs.reshape(-1, block)
         row, column = (lax.broadcasted_iota(np.uint32, outputs.shape, axis) for axis in (0, 1))
         expected = expected_at(start + row * block + column)
@@ -91,10 +91,11 @@ def make_screen(
         keys = _bits(jnp.where(score < _LARGEST_SCORE, score, _LARGEST_SCORE) + 1) & ~_TAG
         keys = lax.bitcast_convert_type(keys | tag | column, np.float64)
         top, tags = _bits(keys.max(1)), _bits(keys).astype(np.int32)
+        # One sum counts both flags: the nearest in its low 16 bits, and the flushed above them.
         counts = ((tags & _IS_NEAREST) >> _COLUMN_BITS | (tags & _IS_FLUSHED) >> 1).sum(1, np.int32)
         worst = (top & (block - 1)).astype(np.uint32)
         columns = jnp.stack([worst, 0 * worst, 0 * worst + (block - 1), random], 1)
-        return Blocks(
+        return (
             lax.bitcast_convert_type(top & ~_TAG, np.float64) - 1,
             counts & 0xFFFF,
             counts >> 16,
@@ -103,7 +104,8 @@ def make_screen(
             expected_at(start + row[:, :1] * block + columns),
         )
 
-    return with_64_bits(jax.jit(screen))
+    compiled = with_64_bits(jax.jit(screen))
+    return lambda *arguments: Blocks(*jax.device_get(compiled(*arguments)))
 
 
 def _float_score(
@@ -111,6 +113,8 @@ def _float_score(
 ) -> tuple[jax.Array, jax.Array]:
     """The error in ULP, infinite for a mismatch of another kind, and where a zero is a flush."""
     size = jnp.abs(expected)
+    # 1 / ULP is built from float64's bits: 52 of fraction, under an exponent with a bias of 1023.
+    # float32 has 23 bits of fraction, and exponents from -126 to 127.
     exponent = jnp.clip(_bits(size) >> 52, 1023 - 126, 1023 + 127)
     per_ulp = lax.bitcast_convert_type((2 * 1023 + 23 - exponent) << 52, np.float64)
     steps, exact_steps = actual * per_ulp, expected * per_ulp

@@ -8,6 +8,7 @@ from jaxval.sweeps.measure import Measured, Point
 
 FAILURES_KEPT = 5
 LOWEST_EXPONENT, BINADES = -149, 277
+"""Those of float32, subnormals included. Every other dtype's lie among them."""
 
 
 def _no_binades() -> np.ndarray:
@@ -15,7 +16,7 @@ def _no_binades() -> np.ndarray:
 
 
 @dataclass
-class Tally:
+class SweepTally:
     tried: int = 0
     nearest: int = 0
     flushed: int = 0
@@ -48,9 +49,10 @@ class Tally:
         wrong = np.flatnonzero(measured.is_wrong)
         if wrong.size > FAILURES_KEPT:
             wrong = wrong[np.argsort(-error[wrong], kind="stable")[:FAILURES_KEPT]]
-        worst = np.argmax(np.where(is_excused, -1.0, error))
+        worst = int(np.argmax(np.where(is_excused, -1.0, error)))
         self._keep(
-            None if is_excused[worst] else measured.point(worst), list(map(measured.point, wrong))
+            None if is_excused[worst] else measured.point(worst),
+            [measured.point(int(i)) for i in wrong],
         )
         x = measured.inputs.astype(np.float64)
         shown = np.isfinite(x) & (x != 0)
@@ -58,7 +60,7 @@ class Tally:
         np.maximum.at(self.errors.reshape(-1), cells, error[shown])
         self.failing.reshape(-1)[cells[measured.is_wrong[shown]]] = True
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "SweepTally") -> None:
         for name in ("tried", "nearest", "flushed", "wrong", "uncounted", "judged"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self._keep(other.worst, other.failures)

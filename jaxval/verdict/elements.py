@@ -1,11 +1,10 @@
-"""Holds an output against its enclosure, element by element."""
+"""Compares one block of an output with its enclosure, element by element."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.enclosure import Enclosure, Span
 from jaxval.bounds.grid import Array, FloatGrid, Grid, grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
 from jaxval.core.call import OutputSpec
@@ -13,25 +12,31 @@ from jaxval.core.call import OutputSpec
 
 class Element(NamedTuple):
     share: float
+    """Its error over its bound."""
     at: tuple[int, ...]
     actual: float
     expected: float
     bound: float
 
 
-@dataclass(frozen=True)
-class Assessment:
-    wrong: Any
+NO_ELEMENT = Element(0.0, (), 0.0, 0.0, 0.0)
+
+
+class BlockComparison(NamedTuple):
+    wrong: np.ndarray | None
     """A mask of the elements out of bounds, or None if there are none."""
     worst: Element
     zero_passes: bool
+    """Whether a block of zeros would be within bounds too."""
     saturated: bool
 
 
-def assess(output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Model) -> Assessment:
-    """`output` has the shape and dtype of `spec`. For codes, `enclosure` is in units of codes."""
+def compare_elements(
+    output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Model
+) -> BlockComparison:
+    """`output` has the dtype of `spec`. For codes, `enclosure` is in units of codes."""
     if not output.size:
-        return Assessment(None, Element(0.0, (), 0.0, 0.0, 0.0), True, False)
+        return BlockComparison(None, NO_ELEMENT, zero_passes=True, saturated=False)
     grid = grid_of(spec.storage)
     actual = output.astype(np.float64)
     ranges = allowed_ranges(enclosure, grid, model)
@@ -42,7 +47,7 @@ def assess(output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Mo
         right = output == enclosure.integers
     wrong = None if right.all() else ~right
     zero = grid.limit(np.float64(spec.affine.zero_point)) if spec.qinfo else 0.0
-    return Assessment(
+    return BlockComparison(
         wrong,
         _worst(actual, enclosure, grid, wrong),
         zero_passes=bool(_inside(zero, ranges).all()),
@@ -50,40 +55,45 @@ def assess(output: np.ndarray, enclosure: Enclosure, spec: OutputSpec, model: Mo
     )
 
 
-def allowed_ranges(enclosure: Enclosure, grid: Grid, model: Model) -> list[tuple[Any, Any, Any]]:
-    """(lowest, highest, where) for each span, once it is rounded to the output's dtype."""
+assess = compare_elements
+
+
+def allowed_ranges(enclosure: Enclosure, grid: Grid, model: Model) -> list[Span]:
+    """The enclosure's spans once they are rounded to the output's dtype."""
     ranges = [
-        (nearest_below(low, grid), nearest_above(high, grid), where)
+        Span(nearest_below(low, grid), nearest_above(high, grid), where)
         for low, high, where in enclosure.spans
     ]
     if isinstance(grid, FloatGrid) and model.flushes(grid.format):
         tiny = grid.format.tiny
-        ranges += [(0, 0, at & (low < tiny) & (high > -tiny)) for low, high, at in enclosure.spans]
+        for low, high, where in enclosure.spans:
+            ranges.append(Span(0, 0, where & (low < tiny) & (high > -tiny)))
     return ranges
 
 
-def _inside(actual: Array, ranges: list[tuple[Any, Any, Any]]) -> Any:
-    nan = np.isnan(actual)
-    inside: Any = np.False_
+def _inside(actual: Array, ranges: list[Span]) -> np.ndarray:
+    """A mask of the elements that lie in any of the `ranges`, of which there is at least one."""
+    nan, inside = np.isnan(actual), None
     for low, high, where in ranges:
         hit = (low <= actual) & (actual <= high)
         if nan.any():
             hit = hit | (nan & np.isnan(low))
         hit = hit if where is True else hit & where
-        inside = hit if inside is np.False_ else inside | hit
+        inside = hit if inside is None else inside | hit
         if inside.all():
             break
-    return inside
+    return np.asarray(inside)
 
 
-def _wrong_zero(actual: Array, enclosure: Enclosure) -> Any:
+def _wrong_zero(actual: Array, enclosure: Enclosure) -> np.ndarray:
+    """A mask of the zeros with the wrong sign, where no other span leaves the sign open."""
     wrong = (actual == 0) & (enclosure.value == 0)
     for span in enclosure.others:
         wrong = wrong & ~np.asarray(span.where)
     return wrong & (np.signbit(actual) != np.signbit(enclosure.value))
 
 
-def _worst(actual: Array, enclosure: Enclosure, grid: Grid, wrong: Any) -> Element:
+def _worst(actual: Array, enclosure: Enclosure, grid: Grid, wrong: np.ndarray | None) -> Element:
     """The wrong element with the largest share of its bound or, if none is wrong, the right one."""
     value = np.broadcast_to(enclosure.value, actual.shape)
     expected = value if isinstance(grid, FloatGrid) else grid.limit(value)
@@ -110,6 +120,7 @@ def _worst(actual: Array, enclosure: Enclosure, grid: Grid, wrong: Any) -> Eleme
 
 
 def _saturated(value: Array, grid: Grid, spec: OutputSpec) -> bool:
+    """Whether every exact value overflows, or rounds to the first or the last code."""
     if isinstance(grid, FloatGrid):
         return bool(np.all((np.abs(value) > grid.format.max) & np.isfinite(value)))
     inner = (value > grid.lowest + 0.5) & (value < grid.highest - 0.5)

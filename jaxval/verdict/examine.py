@@ -1,10 +1,11 @@
-"""Holds a whole output against the reference and its bound, a block at a time."""
+"""Compares whole outputs with the reference and its bound, a block at a time."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import EllipsisType
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,72 +15,77 @@ from jaxval.bounds.model import Model
 from jaxval.bounds.sharpness import Sample, sampled
 from jaxval.catalog import Operator
 from jaxval.catalog.blocks import BLOCK_ELEMENTS
-from jaxval.core.call import Call, OutputSpec
+from jaxval.core.call import Call, OutputSpec, Shape
+from jaxval.core.errors import UsageError
 from jaxval.core.quantized import values_of
 from jaxval.core.result import Grade
-from jaxval.verdict.elements import Assessment, Element, assess
+from jaxval.verdict.contract import Arrays
+from jaxval.verdict.elements import NO_ELEMENT, BlockComparison, Element, compare_elements
 
-Arrays = tuple[np.ndarray, ...]
+T = TypeVar("T")
 Rounding = Callable[[Enclosure, OutputSpec], Enclosure]
-Positions = tuple[Any, ...]
-"""For each axis of the output, the range or the array of the indices that a block covers."""
+Positions = tuple[range | np.ndarray, ...]
+"""For each axis of the output, the indices that a block covers."""
+Index = EllipsisType | tuple[slice | np.ndarray, ...]
 
 
 @dataclass
-class Finding:
-    worst: Element = field(default_factory=lambda: Element(0.0, (), 0.0, 0.0, 0.0))
+class Comparison:
+    """What the blocks of all the outputs show. Of several wrong outputs, it keeps the first."""
+
+    worst: Element = NO_ELEMENT
+    wrong: np.ndarray | None = None
+    """A mask of the elements out of bounds, or None if there are none."""
     output: int = 0
     """Which of the outputs `worst` and `wrong` belong to."""
-    wrong: np.ndarray | None = None
     saturated: bool = True
-    telling: set[int] = field(default_factory=set)
-    """The outputs in which zeros would not pass."""
+    rejecting_zeros: set[int] = field(default_factory=set)
+    """The outputs in which all zeros would fail."""
     samples: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     """By output, a few elements of each block, by which its bound is graded."""
     branches: tuple[Grade, ...] = ()
 
-    def add(
-        self, part: Assessment, output: int, shape: tuple[int, ...], at: Positions | None
-    ) -> None:
-        self.telling |= set() if part.zero_passes else {output}
-        self.saturated &= part.saturated
-        if self.wrong is not None and (part.wrong is None or output != self.output):
+    def add(self, block: BlockComparison, output: int, shape: Shape, at: Positions | None) -> None:
+        if not block.zero_passes:
+            self.rejecting_zeros.add(output)
+        self.saturated &= block.saturated
+        if self.wrong is not None and (block.wrong is None or output != self.output):
             return
-        is_first_wrong = part.wrong is not None and self.wrong is None
-        if is_first_wrong or part.worst.share > self.worst.share:
-            index = tuple(int(p[i]) for p, i in zip(at, part.worst.at)) if at else part.worst.at
-            self.worst, self.output = part.worst._replace(at=index), output
-        if part.wrong is not None:
+        is_first_wrong = block.wrong is not None and self.wrong is None
+        if is_first_wrong or block.worst.share > self.worst.share:
+            index = tuple(int(p[i]) for p, i in zip(at, block.worst.at)) if at else block.worst.at
+            self.worst, self.output = block.worst._replace(at=index), output
+        if block.wrong is not None:
             self.wrong = np.zeros(shape, bool) if self.wrong is None else self.wrong
-            self.wrong[_index(at)] = part.wrong
+            self.wrong[_index(at)] = block.wrong
 
 
 @np.errstate(all="ignore")
-def examine(
+def compare_outputs(
     operator: Operator,
     call: Call,
     outputs: Arrays,
     model: Model,
     rounding: Rounding | None = None,
     sample: bool = False,
-) -> Finding:
+) -> Comparison:
     """`outputs` have the right shapes and dtypes. `rounding` stands in for rounding to nearest."""
-    specs = operator.output_specs(call)
-    finding = Finding()
-    # A norm-wise bound belongs to the whole image, so it cannot be cut.
-    whole = model.algorithm or len({output.shape for output in outputs}) > 1
-    blocks = [(call, None)] if whole else _blocks(operator, call, outputs[0].shape, None)
+    specs, found = operator.output_specs(call), Comparison()
+    # An algorithm's bound is on the norm of the whole image, so it cannot be cut.
+    is_whole = model.algorithm or len({output.shape for output in outputs}) > 1
+    blocks = [(call, None)] if is_whole else _blocks(operator, call, outputs[0].shape, None)
     for block, at in blocks:
-        for i, (enclosure, spec) in enumerate(
-            zip(enclosures(operator, block, specs, model), specs)
-        ):
+        for i, enclosure in enumerate(enclosures(operator, block, specs, model)):
+            spec, output = specs[i], outputs[i][_index(at)]
             enclosure = rounding(enclosure, spec) if rounding else enclosure
-            output = outputs[i][_index(at)]
-            finding.add(assess(output, enclosure, spec, model), i, spec.shape, at)
-            if sample and finding.wrong is None:
-                finding.samples[i].append(sampled(enclosure, output.shape, spec))
-                finding.branches += enclosure.branches
-    return finding
+            found.add(compare_elements(output, enclosure, spec, model), i, spec.shape, at)
+            if sample and found.wrong is None:
+                found.samples[i].append(sampled(enclosure, output.shape, spec))
+                found.branches += enclosure.branches
+    return found
+
+
+examine = compare_outputs
 
 
 def enclosures(
@@ -93,18 +99,36 @@ def enclosures(
     return [in_codes(real, spec.affine) if spec.qinfo else real for real, spec in zip(reals, specs)]
 
 
-def as_tuple(value: Any) -> tuple[Any, ...]:
+@np.errstate(all="ignore")
+def relative_error(operator: Operator, call: Call, output: np.ndarray, model: Model) -> float:
+    """The norm of the first output's error, over the norm of its exact value."""
+    exact = enclosures(operator, call, operator.output_specs(call), model)[0].value
+    return float(np.linalg.norm(output.astype(np.float64) - exact) / np.linalg.norm(exact))
+
+
+def is_valid(operator: Operator, call: Call) -> bool:
+    """Whether the operator still defines a call whose attributes or inputs have been changed."""
+    try:
+        operator.check(call.shapes, call.attrs)
+        operator.check_values(call)
+    except UsageError:
+        return False
+    return True
+
+
+def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def blocks_of(operator: Operator, call: Call, shape: tuple[int, ...]) -> Iterator[tuple[Call, Any]]:
+def blocks_of(operator: Operator, call: Call, shape: Shape) -> Iterator[tuple[Call, Index]]:
     """Smaller calls, each with the index of its part in the output of `shape`."""
     return ((block, _index(at)) for block, at in _blocks(operator, call, shape, None))
 
 
 def _blocks(
-    operator: Operator, call: Call, shape: tuple[int, ...], at: Positions | None
+    operator: Operator, call: Call, shape: Shape, at: Positions | None
 ) -> Iterator[tuple[Call, Positions | None]]:
+    """Cuts `call`, which gives the part `at` of the output, until each piece is small enough."""
     positions = at or tuple(map(range, shape))
     pieces = (call.elements + math.prod(map(len, positions))) // BLOCK_ELEMENTS
     parts = list(operator.split(call, pieces)) if pieces > 1 else []
@@ -113,14 +137,15 @@ def _blocks(
         return
     for part, axis, chosen in parts:
         along = positions[axis]
-        is_listed = isinstance(along, range) and not isinstance(chosen, slice)
-        narrowed = along.start + chosen if is_listed else along[chosen]
-        yield from _blocks(
-            operator, part, shape, (*positions[:axis], narrowed, *positions[axis + 1 :])
-        )
+        if isinstance(along, range) and not isinstance(chosen, slice):
+            narrowed = along.start + chosen  # a range cannot be indexed by an array
+        else:
+            narrowed = along[chosen]
+        inner = (*positions[:axis], narrowed, *positions[axis + 1 :])
+        yield from _blocks(operator, part, shape, inner)
 
 
-def _index(at: Positions | None) -> Any:
+def _index(at: Positions | None) -> Index:
     if at is None:
         return ...
     return tuple(slice(p.start, p.stop) if isinstance(p, range) else p for p in at)

@@ -15,6 +15,7 @@ _NOUNS = {
 }
 # A pattern is named only if errors strewn at random would show it less often than this.
 _CHANCE = 0.02
+_DEEPEST_BORDER = 3
 
 
 def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, ...] = ()) -> str:
@@ -26,6 +27,7 @@ def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, .
     axes = layout if is_image else None
 
     def is_telling(share: float) -> bool:
+        """Whether it is unlikely that every error lies in this `share` of the elements."""
         return share < 1 and (count * math.log(share) < math.log(_CHANCE))
 
     places = []
@@ -33,7 +35,9 @@ def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, .
         hit = np.flatnonzero(wrong.any(axis=tuple(i for i in range(wrong.ndim) if i != axis)))
         if is_telling((hit[-1] - hit[0] + 1) / size):
             nouns = _NOUNS.get(axes[axis]) if axes else None
-            places.append(_run(hit[0], hit[-1], size, nouns, names[axis] if names else "", axis))
+            places.append(
+                _stretch(hit[0], hit[-1], size, nouns, names[axis] if names else "", axis)
+            )
     border = axes and _border(wrong, spatial_axes(axes))
     if border and is_telling(border[1]):
         return " and ".join([f"all on the border, {border[0]} deep", *(f"in {p}" for p in places)])
@@ -45,9 +49,10 @@ def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, .
     return "scattered"
 
 
-def _run(
+def _stretch(
     first: int, last: int, size: int, nouns: tuple[str, str] | None, name: str, axis: int
 ) -> str:
+    """The indices from `first` to `last` of an axis, in words."""
     one, many = nouns or ("index", "indices")
     suffix = "" if nouns else f" of {name or f'axis {axis}'}"
     if first == 0 or last == size - 1:
@@ -58,7 +63,7 @@ def _run(
 
 def _border(wrong: np.ndarray, axes: tuple[int, ...]) -> tuple[int, float] | None:
     """The depth of the thinnest border that holds every error, and its share of the elements."""
-    for depth in range(1, 4):
+    for depth in range(1, _DEEPEST_BORDER + 1):
         inner = [
             slice(depth, -depth) if i in axes and n > 1 else slice(None)
             for i, n in enumerate(wrong.shape)

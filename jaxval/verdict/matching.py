@@ -1,62 +1,46 @@
 """Which named arithmetics give the very codes that a kernel gave."""
 
 import functools
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
-from jaxval.core.errors import UsageError
-from jaxval.core.quantized import values_of
-from jaxval.core.result import Result
-from jaxval.verdict.examine import blocks_of
+from jaxval.verdict.examine import blocks_of, is_valid
 
 
 class Matcher:
-    """Drops an arithmetic once it is refuted for an operator and a dtype.
+    """Stops trying an arithmetic once it is refuted for an operator and a dtype.
 
-    One serves cases whose order is fixed: a whole run in one process, but in a worker one batch,
-    so that no result depends on how the batches are shared out.
+    Results must not depend on how batches are shared out. So one matcher serves a whole run in a
+    single process, but only one batch in a worker.
     """
 
     def __init__(self) -> None:
         self._refuted: set[tuple[str, str, str]] = set()
 
-    def marked(self, result: Result, operator: Operator, call: Call, output: Any) -> Result:
-        """`result`, with its `arithmetics` and `refuted`, if its output was one of codes."""
-        if not result.digest or not operator.output_qinfo(call):
-            return result
+    def match(
+        self, operator: Operator, call: Call, codes: np.ndarray
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of the arithmetics that define this call, those that give `codes`, and the others."""
+
+        @functools.cache
+        def gives_codes(name: str) -> bool:
+            blocks = blocks_of(operator, call.with_attrs(arithmetic=name), codes.shape)
+            return all(
+                np.array_equal(operator.reference(*block.inputs, **block.attrs).values, codes[at])
+                for block, at in blocks
+            )
+
         matched, refuted = [], []
-        gives = functools.cache(
-            lambda name: _gives(operator, call.with_attrs(arithmetic=name), output)
-        )
         for name in operator.arithmetics:
-            if not _is_defined(operator, call.with_attrs(arithmetic=name)):
+            if not is_valid(operator, call.with_attrs(arithmetic=name)):
                 continue
             key = operator.name, call.dtype, name
             stand_in = operator.alike[0] if name in operator.alike else name
-            if key not in self._refuted and gives(stand_in):
+            if key not in self._refuted and gives_codes(stand_in):
                 matched.append(name)
             else:
                 refuted.append(name)
                 self._refuted.add(key)
-        return replace(result, arithmetics=tuple(matched), refuted=tuple(refuted))
-
-
-def _is_defined(operator: Operator, call: Call) -> bool:
-    try:
-        operator.check(call.shapes, call.attrs)
-        operator.check_values(call)
-    except UsageError:
-        return False
-    return True
-
-
-def _gives(operator: Operator, call: Call, output: Any) -> bool:
-    codes = values_of(output)
-    return all(
-        np.array_equal(operator.reference(*block.inputs, **block.attrs).values, codes[index])
-        for block, index in blocks_of(operator, call, codes.shape)
-    )
+        return tuple(matched), tuple(refuted)

@@ -1,15 +1,18 @@
 """Wrong ways to round or saturate, each as the enclosure that a kernel with it would fit."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import FloatGrid, grid_of
 from jaxval.core.call import OutputSpec
-from jaxval.core.dtypes import FORMATS
+from jaxval.core.dtypes import FLOAT16, element_type
 from jaxval.verdict.examine import Rounding
+
+# In codes: the kernel's own arithmetic may put a value this close to a whole code on either side.
+_NUDGE = 1e-3
 
 
 def truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
@@ -19,11 +22,8 @@ def truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
     largest = grid.format.max
 
     def cut(x: np.ndarray) -> np.ndarray:
-        return np.where(
-            np.isfinite(x),
-            np.clip(np.trunc(x / grid.spacing(x)) * grid.spacing(x), -largest, largest),
-            x,
-        )
+        toward_zero = np.trunc(x / grid.spacing(x)) * grid.spacing(x)
+        return np.where(np.isfinite(x), np.clip(toward_zero, -largest, largest), x)
 
     beyond = np.abs(enclosure.value) > largest
     nearer_zero = replace(enclosure, low=cut(enclosure.low), high=cut(enclosure.high))
@@ -31,34 +31,40 @@ def truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
 
 
 def clamped(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
-    largest = FORMATS[spec.dtype].max if spec.dtype in FORMATS else np.inf
+    element = element_type(spec.dtype)
+    largest = element.highest if element.is_float else np.inf
     for low, high, where in enclosure.spans:
         enclosure = enclosure.also(largest, largest, where & (high > largest))
         enclosure = enclosure.also(-largest, -largest, where & (low < -largest))
     return enclosure
 
 
-def _code_truncation(whole: Any, about_zero_point: bool) -> Rounding:
+def flushed_float16(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
+    may_be_subnormal = (enclosure.low < FLOAT16.tiny) & (enclosure.high > -FLOAT16.tiny)
+    return enclosure.also(0.0, 0.0, may_be_subnormal)
+
+
+def _code_truncation(whole: Callable[[np.ndarray], np.ndarray], about_zero_point: bool) -> Rounding:
     def rounding(codes: Enclosure, spec: OutputSpec) -> Enclosure:
         origin = spec.affine.zero_point if about_zero_point else 0
-        low, high = (whole(codes.value - origin + nudge) + origin for nudge in (-1e-3, 1e-3))
+        low, high = (whole(codes.value - origin + nudge) + origin for nudge in (-_NUDGE, _NUDGE))
         nan = np.isnan(codes.value)
         return replace(codes, low=np.where(nan, -np.inf, low), high=np.where(nan, np.inf, high))
 
     return rounding
 
 
-CODE_TRUNCATIONS = (
-    _code_truncation(np.floor, False),
-    _code_truncation(np.trunc, True),
-    _code_truncation(np.trunc, False),
-)
+CODE_TRUNCATIONS = [
+    _code_truncation(np.floor, about_zero_point=False),
+    _code_truncation(np.trunc, about_zero_point=True),
+    _code_truncation(np.trunc, about_zero_point=False),
+]
 
 
 def wrapped(codes: Enclosure, spec: OutputSpec) -> Enclosure:
-    lowest = np.iinfo(spec.storage).min
-    result = codes
+    element, result = element_type(spec.dtype), codes
+    period = 2**element.bits
     for end in (codes.low, codes.high):
-        turns = 256 * np.floor((end - lowest + 0.5) / 256)
+        turns = period * np.floor((end - element.lowest + 0.5) / period)
         result = result.also(codes.low - turns, codes.high - turns, np.isfinite(end))
     return result

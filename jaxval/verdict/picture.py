@@ -5,10 +5,12 @@ import numpy as np
 from jaxval.core.result import Picture
 
 _BINS, _ROWS = 32, 16
+# The mask is read in pieces, since the indices of its wrong elements take far more memory than it.
 _CHUNK = 2**20
 
 
 def picture_of(wrong: np.ndarray, layout: str | None, axis_names: tuple[str, ...] = ()) -> Picture:
+    # A scalar or a vector gets leading axes of size 1, which the picture leaves out again.
     shape = (1,) * (2 - wrong.ndim) + wrong.shape
     names = tuple(layout) if layout and len(layout) == len(shape) else ()
     given, numbers = dict(enumerate(axis_names)), range(wrong.ndim - len(shape), wrong.ndim)

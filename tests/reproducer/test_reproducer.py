@@ -10,11 +10,11 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jaxval.reproducer import literals, runtime
-from jaxval.runner import investigate
+from jaxval.runner import saved_cases
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.verdict.judge import pending
+from jaxval.verdict.outcomes import pending
 from tests import reproducers
 from tests.reproducers import COPIED, IMPORTED, first_failure
 
@@ -153,7 +153,7 @@ class ReproducerTest(reproducers.TestCase):
         session = Session(Settings(ops=("pool2d",), dtypes=("qasymm8",), cache=False))
         case = next(make_plan(session.settings, session.interfaces).cases())
         operator = session.operators["pool2d"]
-        saved = investigate.unshrunk(
+        saved = saved_cases.unshrunk(
             session.settings,
             pending(operator, case),
             session.interfaces["pool2d"],

@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 
 from jaxval.core.case import DYNAMIC
 from jaxval.reproducer import choice
-from jaxval.runner import investigate
+from jaxval.runner import saved_cases
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
@@ -144,7 +144,7 @@ class PrivacyTest(reproducers.TestCase):
         session = Session(Settings(ops=("matmul",), dtypes=("float32",), suite="full"))
         cases = make_plan(session.settings, session.interfaces).cases()
         (result,) = session.results([(next(c for c in cases if c.program.mode == DYNAMIC),)])
-        saved = investigate.unshrunk(
+        saved = saved_cases.unshrunk(
             session.settings, result, session.interfaces["matmul"], session.environment
         )
         self.assertIn(EXPORTED, saved.reproducer)

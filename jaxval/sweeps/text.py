@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxval.core.encoding import compact
 from jaxval.core.result import INCONCLUSIVE
 from jaxval.sweeps.measure import Point
-from jaxval.sweeps.result import Sweep
-from jaxval.sweeps.tally import LOWEST_EXPONENT, Tally
+from jaxval.sweeps.tally import LOWEST_EXPONENT, SweepTally
+
+if TYPE_CHECKING:
+    from jaxval.sweeps.result import Sweep
 
 _WIDTH, _HEIGHT, _MARGIN = 70, 6, 9
 _LARGEST_LINEAR = 32
+"""A plot of larger errors than so many ULP gets a logarithmic scale."""
 
 
-def sweep_text(sweep: Sweep) -> str:
+def sweep_text(sweep: "Sweep") -> str:
     failures = ["worst failures:", *_points(sweep.failures)] if sweep.failures else []
     specials = ["special values:", *_points(sweep.special_values)] if sweep.special_values else []
     parts = [
@@ -29,12 +33,13 @@ def sweep_text(sweep: Sweep) -> str:
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
-def _figures(sweep: Sweep) -> Iterator[str]:
-    tally = sweep.tally
-    strided = f", at a stride of {sweep.stride:,}" * (sweep.stride > 1)
-    plural = "s" * (sweep.quantizations > 1)
-    under = f", under {sweep.quantizations} quantization{plural}" * bool(sweep.quantizations)
-    yield f"inputs             {sweep.tried:,}{strided}{under}"
+def _figures(sweep: "Sweep") -> Iterator[str]:
+    tally, inputs = sweep.tally, f"{sweep.tried:,}"
+    if sweep.stride > 1:
+        inputs += f", at a stride of {sweep.stride:,}"
+    if count := sweep.quantizations:
+        inputs += f", under {count} {'quantizations' if count > 1 else 'quantization'}"
+    yield f"inputs             {inputs}"
     yield f"judged by NumPy    {min(tally.judged, sweep.tried):,}"
     if worst := sweep.worst:
         yield f"worst error        {worst.error:.3g} ULP at {_number(worst.input)} ({worst.bits})"
@@ -44,14 +49,14 @@ def _figures(sweep: Sweep) -> Iterator[str]:
         yield f"flushed subnormals {tally.flushed:,}, which subnormals='any' accepts"
 
 
-def _verdict(sweep: Sweep) -> str:
+def _verdict(sweep: "Sweep") -> str:
     if sweep.ok:
         return f"ok: all {sweep.tried:,} inputs are within bounds"
     if sweep.status == INCONCLUSIVE:
         return f"NOT OK: {sweep.grounds.gaps[0].what}"
     if sweep.detail or not sweep.failures:
         return f"{sweep.status.upper()}: stopped after {sweep.tried:,} inputs"
-    least = "at least " * bool(sweep.tally.uncounted)
+    least = "at least " if sweep.tally.uncounted else ""
     return f"FAILED: {least}{sweep.wrong:,} of {sweep.tried:,} outputs are wrong"
 
 
@@ -71,7 +76,7 @@ def _number(value: float) -> str:
     return f"{value:.10g}" if 1e9 <= abs(value) <= 2**31 else f"{value:.9g}"
 
 
-def _plots(tally: Tally) -> Iterator[str]:
+def _plots(tally: SweepTally) -> Iterator[str]:
     (used,) = np.nonzero((tally.errors >= 0).any(0))
     if not used.size:
         return

@@ -1,0 +1,136 @@
+"""From a failure to a saved case: its inputs, shrunk if the kernel may run, and a reproducer."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from jaxval.cases.generate import make_call
+from jaxval.cases.saved import SavedCase
+from jaxval.catalog import Operator
+from jaxval.core.call import Call
+from jaxval.core.case import DYNAMIC, IN_PLACE
+from jaxval.core.encoding import JsonObject, compact
+from jaxval.core.quantized import HostTensor, QArray, values_of, with_values
+from jaxval.core.result import Result
+from jaxval.reproducer.choice import tested_script, untested_script
+from jaxval.runner.session import Session
+from jaxval.runner.settings import Settings
+from jaxval.runner.shrink import shrink
+from jaxval.runner.trial import TrialMaker, retried
+from jaxval.targets import configuration
+from jaxval.targets.device import Device
+from jaxval.targets.direct import Target
+from jaxval.targets.interface import Interface
+from jaxval.targets.naming import kernel_name
+from jaxval.verdict.diagnosis import Leads
+
+
+def unshrunk(
+    settings: Settings, failure: Result, interface: Interface, environment: JsonObject
+) -> SavedCase:
+    """The case as it was generated. The kernel is neither imported nor called."""
+    saved = _generated(settings, failure, environment)
+    operator = settings.operators()[failure.op]
+    kernel = settings.kernel_for(failure.op)
+    kernel = operator.kernel() if kernel is None else kernel
+    device = Device(**environment["device"], library=interface.arrays)
+    # A script that is not tested needs no more of a kernel than its name.
+    target = Target(operator, kernel, interface, device)  # type: ignore[arg-type]
+    with configuration.adopted(saved.configuration):
+        saved = _described(saved, operator)
+        return replace(saved, reproducer=untested_script(target, saved))
+
+
+def shrunk(session: Session, failure: Result) -> SavedCase:
+    """The smallest call found that fails for the same reason, and by the same cause."""
+    assert failure.case
+    program = failure.case.program
+    # Exports and donated buffers hold for their own shapes only.
+    may_reshape = program.mode not in (DYNAMIC, IN_PLACE)
+    with session.surroundings():
+        saved = _generated(session.settings, failure, session.environment)
+        new_trial = functools.partial(session.trial, program)
+        saved = minimized(saved, new_trial, session.settings.pins, may_reshape)
+        return with_script(saved, session.target(failure.op), may_call=not session.health.is_lost)
+
+
+def minimized(
+    saved: SavedCase, new_trial: TrialMaker, fixed: Collection[str], may_reshape: bool
+) -> SavedCase:
+    """`saved` with a smaller call, and what that gave. The attributes in `fixed` stay."""
+    failure, first = saved.result, new_trial(Leads())
+
+    def fails_alike(call: Call) -> bool:
+        nonlocal saved
+        # Once the process is unusable every smaller case fails too, and that proves nothing.
+        if first.caller.health.is_lost:
+            return False
+        result, output = retried(new_trial, failure, call)
+        if not _is_same_fault(failure, result):
+            return False
+        saved = replace(saved, result=result, call=call, outputs=_copied(output))
+        return True
+
+    if fails_alike(saved.call):
+        shrink(first.operator, saved.call, fails_alike, fixed, may_reshape)
+    return saved
+
+
+def with_script(saved: SavedCase, target: Target, may_call: bool) -> SavedCase:
+    saved = _described(saved, target.operator)
+    script = tested_script if may_call else untested_script
+    return replace(saved, reproducer=script(target, saved))
+
+
+def _generated(settings: Settings, failure: Result, environment: JsonObject) -> SavedCase:
+    assert failure.case
+    call = make_call(settings.operators()[failure.op], failure.case)
+    kernel = settings.kernel_for(failure.op)
+    return SavedCase(
+        failure,
+        call,
+        (),
+        settings.model,
+        None if kernel is None else kernel_name(kernel),
+        environment["arrays"],
+        address=kernel if isinstance(kernel, str) else settings.address,
+        configuration=configuration.among(environment["flags"]),
+    )
+
+
+def _described(saved: SavedCase, operator: Operator) -> SavedCase:
+    """`saved`, with what only its operator can say about the final call."""
+    call, defaults = saved.call, operator.defaults
+    words = [operator.describe_sizes(call.shapes) or compact(call.shapes)]
+    for name, value in call.attrs.items():
+        if name not in defaults or value != defaults[name]:
+            words.append(f"{name}={compact(value)}")
+    return replace(
+        saved,
+        attachment=operator.attachment(call, saved.model),
+        input_names=tuple(map(operator.input_name, range(len(call.inputs)))),
+        description=", ".join(words),
+    )
+
+
+def _is_same_fault(original: Result, result: Result) -> bool:
+    if (result.status, result.reason) != (original.status, original.reason):
+        return False
+    if original.cause and result.cause != original.cause:
+        return False
+    return original.mismatch is not None or _last_words(result) == _last_words(original)
+
+
+def _last_words(result: Result) -> str:
+    """The end of a message without its numbers, which tells one exception from another."""
+    return "".join(filter(str.isalpha, result.detail.rpartition("\n")[2]))
+
+
+def _copied(output: object) -> tuple[HostTensor, ...]:
+    """Nothing if it is not arrays. A kernel may write to the same buffer in its next call."""
+    outputs = output if isinstance(output, tuple) else (output,)
+    if not all(isinstance(each, np.ndarray | QArray) for each in outputs):
+        return ()
+    return tuple(with_values(each, np.array(values_of(each))) for each in outputs)
