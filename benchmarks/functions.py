@@ -11,9 +11,9 @@ import numpy as np
 
 import jaxval
 from jaxval.frontends.tracing import trace
-from jaxval.graph.analysis import analysed
+from jaxval.graph.analysis import prepare
+from jaxval.graph.context import Context
 from jaxval.graph.evaluate import enclose
-from jaxval.graph.values import Context
 from tests.function_corpus import ENTRIES, attention, norms
 
 HEADS = [(8, 1024, 64)] * 3
@@ -74,7 +74,7 @@ def speed():
     rng = np.random.default_rng(0)
     for name, (spec, plain, shapes) in TIMED.items():
         arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-        program = analysed(trace(spec, *arrays)[0])
+        program = prepare(trace(spec, *arrays)[0])
 
         def widened(plain=plain, arrays=arrays):
             return plain(*(x.astype(np.float64) for x in arrays))

@@ -1,16 +1,15 @@
-"""From real results to 8-bit codes, under any scheme that rounds to nearest."""
+"""From real results to codes, under any scheme that rounds to nearest."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from jaxval.bounds.budgets import roundings
 from jaxval.bounds.enclosure import Enclosure, Span, finite_only
 from jaxval.bounds.grid import Array, binade
-from jaxval.core.dtypes import FLOAT32
 from jaxval.core.quantized import Affine, QArray, QuantInfo
 
-# Up to three to make the multiplier, one to convert the integer, the product, the zero point.
-REQUANTIZATION_ERROR = 6 * FLOAT32.unit
+REQUANTIZATION_ERROR = roundings("requantization")
 
 
 def in_codes(real: Enclosure, qinfo: QuantInfo | Affine) -> Enclosure:

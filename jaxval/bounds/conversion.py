@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxval.bounds.budgets import roundings
 from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, FloatGrid, is_power_of_two
 from jaxval.bounds.model import Model
@@ -26,7 +27,7 @@ def enclose_dequantized(x: QArray, axis: int = -1) -> Enclosure:
     """scale * (code - zero_point) in float32, or the difference of the two products."""
     value, (scale, zero_point) = real_values(x, axis), x.qinfo.along(axis, x.ndim)
     offset = abs(zero_point) * np.float64(scale)
-    return around(value, 2 * FLOAT32.unit * (np.abs(value) + offset))
+    return around(value, roundings("dequantization") * (np.abs(value) + offset))
 
 
 def enclose_requantized(x: QArray) -> Enclosure:

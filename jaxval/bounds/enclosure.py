@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxval.bounds.grid import Array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.core.result import Grade
 
 
@@ -106,7 +106,7 @@ class Enclosure:
 
 
 def exactly(value: Array, signed_zero: bool = False) -> Enclosure:
-    value = np.asarray(value, np.float64)
+    value = as_array(value, np.float64)
     return Enclosure(value, value, value, signed_zero=signed_zero)
 
 

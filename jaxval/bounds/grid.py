@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jaxval.core.dtypes import FloatFormat, code_range, float_format, is_float
+from jaxval.core.dtypes import FloatFormat, element_type
 
 Array = Any
 """A float64 array, or a scalar that broadcasts as one."""
@@ -15,9 +16,24 @@ _EXPONENT_BITS = np.int64(0x7FF << 52)
 _HIGHEST_BINADE = 2.0**1000  # keeps the spacing at infinity finite
 
 
+def as_array(x: Array, dtype: DTypeLike | None = None) -> Array:
+    """As `np.asarray`, but an array of another library stays where it is.
+
+    The bounds call NumPy's functions only, so any array that overrides them can hold the values.
+    """
+    if isinstance(x, np.ndarray) or not hasattr(x, "__array_function__"):
+        return np.asarray(x, dtype)
+    return x if dtype is None else x.astype(dtype)
+
+
+def is_finite_everywhere(sizes: Array) -> bool:
+    """For values that are not negative. It takes one pass, and no array of flags."""
+    return bool(np.max(sizes, initial=0) < np.inf)
+
+
 def binade(x: Array) -> Array:
     """The largest power of two that is at most |x|."""
-    return (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+    return (as_array(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
 
 
 def ulp(x: Array, format: FloatFormat) -> Array:
@@ -53,10 +69,11 @@ Grid = FloatGrid | IntegerGrid
 
 
 @functools.cache
-def grid_of(dtype: np.dtype[Any]) -> Grid:
-    if is_float(dtype):
-        return FloatGrid(float_format(dtype))
-    return IntegerGrid(0, 1) if dtype == np.bool_ else IntegerGrid(*code_range(dtype))
+def grid_of(dtype: np.dtype) -> Grid:
+    element = element_type(dtype)
+    if element.format:
+        return FloatGrid(element.format)
+    return IntegerGrid(int(element.lowest), int(element.highest))
 
 
 def is_power_of_two(x: Array) -> Array:

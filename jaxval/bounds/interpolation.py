@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxval.bounds.budgets import STEPS, roundings
 from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, binade
 from jaxval.bounds.model import Model
@@ -15,10 +16,7 @@ from jaxval.core.dtypes import FLOAT32, FloatFormat
 from jaxval.reference.arrays import along
 from jaxval.reference.resampling import Samples, interpolate, pick
 
-# The step, an approximate division by it (four), the offset, and the half that rounds (two).
-_POSITION_ROUNDINGS = 8
-# For each of two axes: the weight, its complement or a difference (two), two products and a sum.
-BLENDING_ROUNDINGS = 12
+BLENDING_ROUNDINGS = STEPS["blending"].amount
 
 
 def position_error(samples: Samples) -> Array:
@@ -27,7 +25,7 @@ def position_error(samples: Samples) -> Array:
     if step == binade(step) and len(positions) < 2 ** (FLOAT32.precision - 2):
         return np.zeros_like(positions)
     offset = 0.5 * (positions[0] != 0)
-    return _POSITION_ROUNDINGS * FLOAT32.unit * (np.abs(positions) + offset)
+    return roundings("position") * (np.abs(positions) + offset)
 
 
 def enclose_nearest(

@@ -7,9 +7,16 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure, around
 from jaxval.bounds.grid import Array, binade
 from jaxval.bounds.model import Model
-from jaxval.bounds.operands import Ball
+from jaxval.bounds.operands import Ball, radius_of
 from jaxval.bounds.sums import Combine
 from jaxval.core.dtypes import FloatFormat
+
+
+def rounding_drift(factors: Ball, combine: Combine, accumulator: FloatFormat) -> Array:
+    """How far rounding may move the logarithm of each product. A power of two rounds nothing."""
+    size = np.abs(factors.value)
+    rounds = (np.isfinite(size) & (size != binade(size))) | (radius_of(factors) > 0)
+    return accumulator.unit * np.maximum(combine(rounds.astype(np.float64)) - 1, 0)
 
 
 def enclose_product(
@@ -23,8 +30,7 @@ def enclose_product(
     size = np.abs(factors.value)
     has_zero, has_infinity = count(size == 0) > 0, count(size == np.inf) > 0
     size = np.where((size > 0) & (size < np.inf), size, 1.0)
-    # Multiplying by a power of two rounds nothing.
-    drift = accumulator.unit * np.maximum(count(size != binade(size)) - 1, 0)
+    drift = rounding_drift(factors, combine, accumulator)
     if factors.radius is not None:
         drift = drift + combine(factors.radius / size)
     logs = np.log(size)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.budgets import evaluation_error
 from jaxval.bounds.codes import REQUANTIZATION_ERROR, double_rounding_slack
-from jaxval.bounds.elementary import evaluation_error
 from jaxval.bounds.enclosure import Enclosure, around, exactly, finite_only
 from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, narrowed, operand, radius_of
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import QArray, QuantInfo, dtype_of
 from jaxval.reference.binary import FUNCTIONS, Function
 from jaxval.reference.quantization import centered, real_values
 
@@ -87,7 +87,9 @@ def enclose_squared_difference(x: Any, y: Any, format: FloatFormat, model: Model
     """The difference is rounded to `format` before it is squared."""
     difference = enclose_addition("sub", x, y, model, _SQUARED_DIFFERENCE_BITS)
     rounded = difference.widened(lambda end: format.unit * np.abs(end))
-    squared = rounded.image(np.square, lambda _, square: FLOAT32.unit * square, [0.0])
+    # A square that is stored in another type is rounded to float32 on the way.
+    share = 0.0 if dtype_of(x) == FLOAT32.name else FLOAT32.unit
+    squared = rounded.image(np.square, lambda _, square: share * square, [0.0])
     step = difference.multiplier
     return squared if step is None else replace(squared, multiplier=step**2)
 

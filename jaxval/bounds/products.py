@@ -12,7 +12,7 @@ from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.bounds.sums import Combine, enclose_sum, terms_of
-from jaxval.core.dtypes import FLOAT8, FLOAT32, FloatFormat
+from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.reference.products import over_channels
 from jaxval.reference.quantization import centered
 
@@ -21,7 +21,8 @@ _FLOAT8_ACCUMULATOR = replace(FLOAT32, name="fp8 accumulator", precision=11)
 
 
 def product_accumulator(dtype: str, mixed_precision: bool) -> FloatFormat:
-    if dtype in FLOAT8 and not mixed_precision:
+    element = element_type(dtype)
+    if element.is_float and element.bits <= 8 and not mixed_precision:
         return _FLOAT8_ACCUMULATOR
     return accumulator(dtype, mixed_precision)
 

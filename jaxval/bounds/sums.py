@@ -1,23 +1,38 @@
-"""Sums of terms or of products, added in any order."""
+"""Sums of terms or of products, added in any order. docs/bounds.md has the derivations."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.bounds.enclosure import Enclosure, around, finite_only
-from jaxval.bounds.grid import Array, is_power_of_two
+from jaxval.bounds.budgets import STEPS, evaluation_error, roundings
+from jaxval.bounds.enclosure import Enclosure, around
+from jaxval.bounds.grid import Array, as_array, is_finite_everywhere, is_power_of_two
 from jaxval.bounds.model import Model
-from jaxval.bounds.operands import Ball, radius_of
-from jaxval.core.dtypes import FloatFormat
+from jaxval.bounds.operands import Ball
+from jaxval.core.call import Shape
+from jaxval.core.dtypes import FLOAT32, FloatFormat
 
 Combine = Callable[..., Array]
 """Sums products of one element of each operand, as the operator does: a window sum, a matmul."""
 
-# A reciprocal and a product, or a division, for each of three axes in turn.
-_SCALING_ROUNDINGS = 6
+# A truncating adder with two guard bits can lose this many times a small term.
+_GUARD = 4
+# So many elements are enough to see that a tensor's mantissas are too long for exact sums.
+_SAMPLE = 64
 _MANTISSA_BITS = np.int64(2**52 - 1)
+# What divides a tensor of zeros: larger than any value, yet finite in a product of three.
+_ANY_QUANTUM = 2.0**300
+
+
+class Scaling(NamedTuple):
+    """A sum is multiplied or divided afterwards, so a kernel may do that to each term instead."""
+
+    format: FloatFormat
+    is_exact: bool = False
+    """Whether the factor is a power of two."""
 
 
 class Terms(NamedTuple):
@@ -27,11 +42,13 @@ class Terms(NamedTuple):
     """Σ|term|"""
     count: Array
     """How many terms are not zero."""
-    quantum: Array
+    quantum: float
     """A power of two that divides every term, or zero."""
     inherited: Array = 0.0
     """The error that the operands bring with them."""
     products: bool = False
+    running_error: Array = 0.0
+    """What a running mean of the terms may lose, in units of u."""
 
     def merged(self, other: "Terms") -> "Terms":
         """The terms of both, in one sum."""
@@ -43,43 +60,113 @@ class Terms(NamedTuple):
             self.products or other.products,
         )
 
+    def scaled(self, scaling: Scaling | None, accumulator: FloatFormat) -> "Terms":
+        """The terms once a kernel has moved a factor onto each, which rounds it and the term."""
+        if scaling is None or scaling.is_exact:
+            return self
+        extra_terms = 1 + scaling.format.unit / roundings("addition", accumulator)
+        return self._replace(count=self.count + extra_terms, quantum=0.0)
 
-def terms_of(combine: Combine, operands: Sequence[Ball], most: Array) -> Terms:
+
+def terms_of(
+    combine: Combine, operands: Sequence[Ball], most: Array, accumulator: FloatFormat = FLOAT32
+) -> Terms:
     """The terms of `combine(*operands)`, which has at `most` so many in each sum."""
-    sizes = [finite_only(np.abs(ball.value), ball.value) for ball in operands]
+    sizes, radii = zip(*map(_finite_parts, operands))
     magnitude = combine(*sizes)
-    quantum, inherited = 0.0, 0.0
-    if all(ball.radius is None for ball in operands):
-        quantum = math.prod(map(common_quantum, sizes))
+    quantum, inherited, reaches = 0.0, 0.0, list(sizes)
+    if all(radius is None for radius in radii):
+        quantum = _quantum(sizes, accumulator)
     else:
-        sizes = [size + radius_of(ball) for size, ball in zip(sizes, operands)]
-        inherited = np.maximum(combine(*sizes) - magnitude, 0.0)
-    dense = all(size.all() for size in sizes)
-    count = most if dense else combine(*((size != 0).astype(np.float64) for size in sizes))
+        reaches = [size if r is None else size + r for size, r in zip(sizes, radii)]
+        inherited = _spoiled(np.maximum(combine(*reaches) - magnitude, 0.0), combine, operands)
+    count = most
+    if not all(reach.all() for reach in reaches):
+        count = combine(*((reach != 0).astype(np.float64) for reach in reaches))
     return Terms(magnitude, count, quantum, inherited, len(operands) > 1)
+
+
+def terms_along(
+    x: Ball, axes: Shape, accumulator: FloatFormat, scaling: Scaling | None = None
+) -> Terms:
+    """The terms of sums over whole axes, which are kept with a size of 1."""
+    add_up = functools.partial(np.sum, axis=axes, keepdims=True)
+    size, radius = _finite_parts(x)
+    magnitude, inherited = add_up(size), 0.0 if radius is None else add_up(radius)
+    stays_exact = radius is None and (scaling is None or scaling.is_exact)
+    quantum = _quantum([size], accumulator) if stays_exact else 0.0
+    reach, total = size if radius is None else size + radius, magnitude + inherited
+    # A term of the other sign, however small, takes a whole step off a sum that is truncated.
+    is_mixed = (np.min(x.value, axes, keepdims=True, initial=0) < 0) & (
+        np.max(x.value, axes, keepdims=True, initial=0) > 0
+    )
+    count: Array = np.count_nonzero(reach, axes, keepdims=True) if is_mixed.any() else 0
+    if not is_mixed.all():
+        # Adding a term of the same sign costs at most itself, so a small one counts as less.
+        step = roundings("addition", accumulator) / _GUARD * total + FLOAT32.smallest
+        count = np.where(is_mixed, count, add_up(np.minimum(reach, step)) / step)
+    running_error = _running_error(reach, axes, total) if scaling else 0.0
+    terms = Terms(magnitude, count, quantum, _spoiled(inherited, add_up, [x]), False, running_error)
+    return terms.scaled(scaling, accumulator)
+
+
+def _running_error(sizes: Array, axes: Shape, magnitude: Array) -> Array:
+    """Step k rounds a mean that stands for at most min(k * largest, magnitude), zeros or not."""
+    length = math.prod(sizes.shape[axis] for axis in axes)
+    largest = np.max(sizes, axes, keepdims=True, initial=FLOAT32.smallest)
+    return magnitude * (length - magnitude / (2 * largest) + STEPS["running mean"].amount)
+
+
+def _finite_parts(ball: Ball) -> tuple[Array, Array]:
+    """The magnitudes and the radii, with zero for whatever is not finite."""
+    size, radius = as_array(np.abs(ball.value)), ball.radius
+    if not is_finite_everywhere(size):
+        size = np.where(np.isfinite(size), size, 0.0)
+    if radius is None:
+        return size, None
+    if not is_finite_everywhere(radius):
+        radius = np.where(np.isfinite(radius), radius, 0.0)
+    return size, np.broadcast_to(radius, size.shape)
+
+
+def _spoiled(error: Array, combine: Combine, operands: Sequence[Ball]) -> Array:
+    """`error`, but infinite wherever `combine` reads an element of which nothing is known."""
+    for position, ball in enumerate(operands):
+        if ball.radius is not None and not is_finite_everywhere(ball.radius):
+            marks = [np.ones(np.shape(each.value)) for each in operands]
+            marks[position] = marks[position] * np.isinf(ball.radius)
+            error = np.where(combine(*marks) > 0, np.inf, error)
+    return error
+
+
+def _quantum(sizes: Sequence[Array], accumulator: FloatFormat) -> float:
+    """A power of two that divides every term, or zero where a sample rules out an exact sum."""
+    samples = [size.flat[:_SAMPLE] for size in sizes]
+    span = math.prod(np.max(sample, initial=0) / common_quantum(sample) for sample in samples)
+    return 0.0 if span > 2.0**accumulator.precision else math.prod(map(common_quantum, sizes))
 
 
 def common_quantum(sizes: Array) -> float:
     """The largest power of two that divides all of the finite, non-negative `sizes`."""
-    sizes = np.asarray(sizes)
+    sizes = as_array(sizes)
     bits = sizes.view(np.int64)
-    lowest_bit = np.where(
-        bits & _MANTISSA_BITS, sizes - (bits & (bits - 1)).view(np.float64), sizes
-    )
-    return float(np.min(lowest_bit, where=bits != 0, initial=2.0**300))
+    without_lowest_bit = (bits & (bits - 1)).view(np.float64)
+    lowest_bit = np.where(bits & _MANTISSA_BITS, sizes - without_lowest_bit, sizes)
+    return float(np.min(lowest_bit, where=bits != 0, initial=_ANY_QUANTUM))
 
 
 def summation_error(terms: Terms, accumulator: FloatFormat, model: Model) -> Array:
     """The most that a sum of `terms` can be off by, in any order, rounding or truncating."""
     steps = np.where(terms.count > 1, terms.count, 0) + terms.products
-    rounding = (2 * accumulator.unit) * steps * (terms.magnitude + terms.inherited)
-    if np.any(terms.quantum):
-        exact = terms.magnitude <= 2.0 ** (accumulator.precision - 2) * terms.quantum
-        rounding = np.where(exact, 0.0, rounding)
-    underflow = model.underflow(accumulator)
-    if np.any(may_underflow := terms.quantum < underflow):
-        rounding = rounding + (2 * underflow) * terms.count * may_underflow
-    return rounding + terms.inherited
+    rounding = roundings("addition", accumulator) * steps * (terms.magnitude + terms.inherited)
+    if terms.quantum:
+        # Two bits are kept spare, for hardware that aligns a block of terms before it adds them.
+        is_exact = terms.magnitude <= 2.0 ** (accumulator.precision - 2) * terms.quantum
+        rounding = np.where(is_exact, 0.0, rounding)
+    if terms.quantum < (underflow := model.underflow(accumulator)):
+        rounding = rounding + 2 * underflow * terms.count
+    # fmax passes over the NaN that no steps times an infinite error has left.
+    return np.fmax(rounding, accumulator.unit * terms.running_error) + terms.inherited
 
 
 def enclose_sum(
@@ -90,10 +177,9 @@ def enclose_sum(
     peak = terms.magnitude + radius
     if np.all(peak < accumulator.max) and not np.any(terms.inherited):
         return around(total, radius)
-    # An operand that overflowed as it was narrowed leaves nothing known.
-    radius = np.where(np.isnan(radius), np.inf, radius)
     finite = np.isfinite(total)
     signed = np.where(finite, total, 0.0)
+    # The terms of each sign add up to half of Σ|term| ± the total.
     up, down = ((terms.magnitude + s) / 2 + radius >= accumulator.max for s in (signed, -signed))
     # An infinite term meets an overflow of the other sign, or a factor that became zero.
     may_vanish = terms.products and np.any(terms.inherited)
@@ -102,14 +188,20 @@ def enclose_sum(
     return enclosure.also(-np.inf, -np.inf, down & finite).also_nan(up & down | spoiled)
 
 
+def scaling_by(divisor: Array, accumulator: FloatFormat) -> Scaling:
+    """For an operator that is a mean."""
+    return Scaling(accumulator, bool(np.all(is_power_of_two(divisor))))
+
+
 def enclose_mean(
     mean: Array, terms: Terms, divisor: Array, accumulator: FloatFormat, model: Model
 ) -> Enclosure:
-    """The sum of `terms` over `divisor`, whether the sum or each term is divided."""
-    scaling = _SCALING_ROUNDINGS * accumulator.unit * terms.magnitude
+    """The sum of `terms` over `divisor`. The terms allow for being divided one by one."""
+    underflow = 0.0
     if terms.quantum < np.max(divisor, initial=1) * accumulator.tiny:
-        scaling = scaling + model.underflow(accumulator) * terms.count * divisor
-    # The quotients of exact terms are no longer exact, unless the divisor is a power of two.
-    terms = terms._replace(quantum=np.where(is_power_of_two(divisor), terms.quantum, 0.0))
-    total = enclose_sum(mean * divisor, terms, accumulator, model, scaling)
-    return total.scaled(1 / divisor)
+        underflow = model.underflow(accumulator) * terms.count * divisor
+    total = enclose_sum(mean * divisor, terms, accumulator, model, underflow)
+    # The sum is rounded. In a half type, so are the divisor and its reciprocal.
+    share = accumulator.unit * (1 if accumulator == FLOAT32 else 3)
+    quotient = total.scaled(1 / divisor)
+    return quotient.widened(lambda end: share * np.abs(end) + evaluation_error("div", end))

@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
+from jaxval.bounds.budgets import STEPS
 from jaxval.bounds.grid import Array
 from jaxval.bounds.model import OPERAND_FORMATS, Model
 from jaxval.core.dtypes import FloatFormat
 
 # The largest entry of |A^T| (max|G| * sum|B^T|) for F(4, 3) on the points 0, ±1, ±2 and infinity.
 _WINOGRAD_GROWTH = 88 / 3
-_WINOGRAD_STEPS_PER_AXIS = 16
-_FFT_STEPS_PER_LEVEL = 16
 
 
 def transform_error(
@@ -32,13 +31,14 @@ def transform_error(
     if model.algorithm == "fft":
         points = math.prod(2 * size for size in extent)
         size = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(w, axis=1))
-        steps = _FFT_STEPS_PER_LEVEL * math.log2(points) + 2 * channels
+        steps = STEPS["fft level"].amount * math.log2(points) + 2 * channels
         growth = float(points) ** 2
     else:
         axes = min(len(taps), 2)
         growth = _WINOGRAD_GROWTH**axes
         size = growth * np.outer(x.max(axis=1, initial=0), w.sum(axis=1))
-        steps = _WINOGRAD_STEPS_PER_AXIS * axes + 2 * channels * math.prod(taps[:-axes])
+        steps = STEPS["winograd axis"].amount * axes + 2 * channels * math.prod(taps[:-axes])
+    # Both transformed operands may be truncated.
     narrowing = 4 * OPERAND_FORMATS[model.operands].unit if model.operands else 0.0
     inputs = np.add.outer(x.sum(axis=1), w.sum(axis=1))
     underflow = model.underflow(accumulator) * growth * steps * (1 + inputs)

@@ -5,7 +5,7 @@ from random import Random
 
 from jaxval.cases.generate import filled_alike
 from jaxval.catalog import common, unary
-from jaxval.catalog.formulas import activation_bound
+from jaxval.catalog.activation_formulas import activation_bound
 from jaxval.catalog.record import Invalid, Sketch
 from jaxval.core.activations import DEFAULT_PARAMETERS, parse_activation
 from jaxval.core.attributes import parse_flag

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds.activations import enclose_activation
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.products import enclose_code_products, enclose_products
@@ -15,6 +14,7 @@ from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
 from jaxval.catalog import blocks, common, convolution_sketches, products
+from jaxval.catalog.activation_formulas import activated
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
@@ -138,7 +138,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
     format = accumulator(call.dtype, attrs["mixed_precision"])
     if call.dtype in QUANTIZED:
         total = enclose_code_products(call.inputs, combine, channels)
-        return enclose_activation(total, attrs["activation"], format, model)
+        return activated(total, call, model)
     extra, spoiled = _transform_error(call, format, model) if model.algorithm else (0.0, False)
     count = _terms(call.shapes, attrs)
     total = enclose_products(call.inputs, combine, channels, count, format, model, extra)
@@ -148,7 +148,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
         inside = combine(np.ones(x.shape), not_finite.astype(np.float64))
         everywhere = _filters(not_finite, x.shape, attrs).reshape(-1, count).sum(axis=1)
         total = total.also_nan(inside < over_channels(everywhere, inside, channels))
-    return enclose_activation(total, attrs["activation"], format, model)
+    return activated(total, call, model)
 
 
 def _transform_error(call: Call, format: FloatFormat, model: Model) -> tuple[Any, Any]:

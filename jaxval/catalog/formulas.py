@@ -1,122 +1,223 @@
-"""What the records of operators that are bounded step by step share."""
+"""Softmax, the norms and attention as graphs, which the same rules bound as any spec.
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+Each is written as the textbook has it. docs/bounds-reductions.md says what that lets a kernel do.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxval.bounds import balls, composites
-from jaxval.bounds.activations import enclose_activation
-from jaxval.bounds.composites import Steps
 from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.operands import Ball, operand
+from jaxval.bounds.operands import operand
 from jaxval.catalog.record import Operator
-from jaxval.core.activations import resolve_activation
-from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOAT32, FORMATS
-from jaxval.core.quantized import QArray, values_of, with_values
+from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
+from jaxval.core.quantized import QArray, dtype_of
+from jaxval.graph.context import Context
+from jaxval.graph.evaluate import enclosure, evaluate
+from jaxval.graph.formula import Symbol, prepared_formula
+from jaxval.graph.values import Value, combined
 from jaxval.reference import weighting
-from jaxval.reference.arrays import along
 from jaxval.reference.normalization import channel_axis, grouped, trailing_axes
 
+Formula = Callable[..., Symbol]
+"""Takes inputs of the dtype that a kernel works in, the tensors' dtype as `stored`, and attrs."""
 
-def formula_operator(reference: Any, **fields: Any) -> Operator:
-    """An operator whose result may be `radius` away from its reference's."""
 
-    radius = _RADII[reference.__name__]
+def formula_operator(reference: Callable[..., Any], **fields: Any) -> Operator:
+    """The record of the operator that has the name of `reference`."""
+    name = reference.__name__
 
     def bound(call: Call, model: Model) -> Enclosure:
-        format = accumulator(call.dtype, call.attrs["mixed_precision"])
-        steps = Steps(format, FORMATS.get(call.dtype, FLOAT32), model)
-        return balls.enclosure(Ball(operator.real_result(call), radius(call, steps)))
+        if name == "attention":
+            return _attention_bound(call, model)
+        attrs = {key: value for key, value in call.attrs.items() if key not in _NOT_IN_FORMULAS}
+        return formula_bound(_FORMULAS[name], call, model, **attrs)
 
-    operator = Operator(name=reference.__name__, reference=reference, bound=bound, **fields)
-    return operator
-
-
-def _per_channel(call: Call) -> list[np.ndarray]:
-    rank = len(call.shapes[0])
-    return [along(channel_axis(call.attrs["layout"], rank), each, rank) for each in call.inputs[1:]]
+    return Operator(name=name, reference=reference, bound=bound, **fields)
 
 
-def _group_radius(call: Call, steps: Steps) -> Array:
-    x = call.inputs[0]
-    shape, over = grouped(x.shape, call.attrs.get("groups"), call.attrs["layout"])
-    in_groups = operand(with_values(x, values_of(x).reshape(shape)), steps.model)
-    y = composites.standardized(in_groups, over, call.attrs["epsilon"], steps)
-    y = Ball(y.value.reshape(x.shape), y.radius.reshape(x.shape))
-    return composites.affine(y, _per_channel(call), steps, in_storage=True).radius
+def formula_bound(formula: Formula, call: Call, model: Model, **attrs: Hashable) -> Enclosure:
+    inputs, working = [_known(x, model) for x in call.inputs], _working_format(call)
+    for position, x in enumerate(call.inputs):
+        if dtype_of(x) != call.dtype and working != FLOAT32:  # a float32 parameter is narrowed
+            inputs[position] = inputs[position]._replace(pending=working)
+    result = formula_value(formula, inputs, call, model, **attrs)
+    return enclosure(result, stored_dtype(call), Context(model))
 
 
-def _batch_radius(call: Call, steps: Steps) -> Array:
-    mean, variance, *parameters = _per_channel(call)
-    centered = steps.difference(*(operand(x, steps.model) for x in (call.inputs[0], mean)))
-    y = composites.over_deviation(
-        centered, operand(variance, steps.model), call.attrs["epsilon"], steps
+def formula_value(
+    formula: Formula, inputs: Sequence[Value], call: Call, model: Model, **attrs: Hashable
+) -> Value:
+    """What is known of `formula(*inputs, **attrs)`, at the precision that `call` asks for."""
+    working = _working_format(call).name
+    described = tuple(
+        (x.value.shape, element_type("bool" if x.value.dtype == bool else working).storage)
+        for x in inputs
     )
-    return composites.affine(y, parameters, steps, in_storage=False).radius
-
-
-def _length_radius(call: Call, steps: Steps) -> Array:
-    x = operand(call.inputs[0], steps.model)
-    return composites.unit_length(x, call.attrs["axis"], call.attrs["epsilon"], steps).radius
-
-
-def _radius(call: Call, steps: Steps) -> Array:
-    attrs, (mask,) = call.attrs, call.inputs[3:] or (None,)
-    q, k, v = weighting.by_head(call.inputs[:3], attrs["layout"])
-    keys, values = operand(k.swapaxes(2, 3), steps.model), operand(v, steps.model)
-    scale = weighting.score_scale(attrs["scale"], q.shape)
-    parts = [
-        composites.attention(
-            operand(q[:, :, rows], steps.model), keys, values, bias, scale, attrs["softcap"], steps
-        ).radius
-        for rows, bias in weighting.query_blocks(q.shape, k.shape[2], mask, attrs["causal"])
-    ]
-    return np.moveaxis(np.concatenate(parts, 2), 1, attrs["layout"].index("H"))
-
-
-def activation_bound(call: Call, model: Model) -> Enclosure:
-    (x,), chosen = call.inputs, call.attrs["activation"]
-    argument = operand(x, model).enclosure()
-    format = accumulator(call.dtype, call.attrs["mixed_precision"])
-    result = enclose_activation(argument, chosen, format, model)
-    name, a, _ = resolve_activation(chosen)
-    # A fixed-point kernel rescales the codes on each straight piece.
-    if isinstance(x, QArray) and name in _CLAMPS:
-        return replace(result, multiplier=x.qinfo.scale)
-    if isinstance(x, QArray) and name == "leaky_relu":
-        return replace(result, multiplier=x.qinfo.scale * np.where(argument.value < 0, abs(a), 1))
+    prepared = prepared_formula(
+        _rounded_at_the_end, described, inner=formula, stored=stored_dtype(call), **attrs
+    )
+    (result,) = evaluate(prepared, inputs, Context(model))
     return result
 
 
-_CLAMPS = ("identity", "relu", "bounded_relu", "lu_bounded_relu", "abs")
+def stored_dtype(call: Call) -> np.dtype:
+    """Codes are dequantized to float32."""
+    element = element_type(call.dtype)
+    return np.dtype(np.float32) if element.is_quantized else element.storage
 
 
-def _trailing(ball: Any, call: Call, steps: Steps) -> Array:
-    x, *parameters = call.inputs
-    over = trailing_axes(call.attrs["axis"], len(x.shape))
-    y = ball(operand(x, steps.model), over, call.attrs["epsilon"], steps)
-    return composites.affine(y, parameters, steps, in_storage=True).radius
+def _working_format(call: Call) -> FloatFormat:
+    return accumulator(call.dtype, call.attrs.get("mixed_precision", True))
 
 
-def _softmax(ball: Any, call: Call, steps: Steps) -> Array:
-    x = operand(call.inputs[0], steps.model)
-    return ball(x, call.attrs["axis"], call.attrs["scale"], steps).radius
+def _rounded_at_the_end(*inputs: Symbol, inner: Formula, stored: np.dtype, **attrs: Any) -> Symbol:
+    return inner(*inputs, stored=stored, **attrs).astype(stored)
 
 
-_RADII: dict[str, Callable[[Call, Steps], Array]] = {
-    "layer_norm": partial(_trailing, composites.standardized),
-    "rms_norm": partial(_trailing, composites.unit_power),
-    "batch_norm": _batch_radius,
-    "instance_norm": _group_radius,
-    "group_norm": _group_radius,
-    "l2_normalize": _length_radius,
-    "softmax": partial(_softmax, composites.softmax),
-    "log_softmax": partial(_softmax, composites.log_softmax),
-    "attention": _radius,
+def _known(x: np.ndarray | QArray, model: Model) -> Value:
+    return Value(*operand(x, model))
+
+
+def _shifted(scores: Symbol, axis: int) -> Symbol:
+    return scores - scores.reduce("max", (axis,))
+
+
+def _softmax(x: Symbol, *, axis: int, scale: float, stored: np.dtype) -> Symbol:
+    weights = _shifted(x * scale, axis).apply("exp")
+    return weights / weights.reduce("sum", (axis,))
+
+
+def _log_softmax(x: Symbol, *, axis: int, scale: float, stored: np.dtype) -> Symbol:
+    shifted = _shifted(x * scale, axis)
+    return shifted - shifted.apply("exp").reduce("sum", (axis,)).apply("log")
+
+
+def _attention(
+    q: Symbol,
+    k: Symbol,
+    v: Symbol,
+    is_hidden: Symbol,
+    *bias: Symbol,
+    scale: float,
+    softcap: float | None,
+    stored: np.dtype,
+) -> Symbol:
+    scores = q.dot(k, -1, batch=2) * scale
+    if softcap:
+        scores = (scores / softcap).apply("tanh") * softcap
+    for each in bias:
+        scores = scores + each
+    weights = _shifted(is_hidden.where(-np.inf, scores), -1).apply("exp")
+    # The weights may be narrowed for the product, and the total may add up the narrowed ones.
+    shares = weights / weights.rounded_to(stored).reduce("sum", (-1,))
+    return shares.rounded_to(stored).dot(v, -2, batch=2)
+
+
+def _attention_bound(call: Call, model: Model) -> Enclosure:
+    """A few queries at a time, so that the scores are never whole."""
+    attrs, mask = call.attrs, call.inputs[3] if len(call.inputs) > 3 else None
+    q, k, v = weighting.by_head(call.inputs[:3], attrs["layout"])
+    keys, values = _known(k, model), _known(v, model)
+    options = {"scale": weighting.score_scale(attrs["scale"], q.shape), "softcap": attrs["softcap"]}
+    is_finite = np.isfinite(k).all((2, 3), keepdims=True) & np.isfinite(v).all(
+        (2, 3), keepdims=True
+    )
+    parts = []
+    for rows, bias in weighting.query_blocks(q.shape, k.shape[2], mask, attrs["causal"]):
+        is_hidden = np.atleast_1d(bias == -np.inf)
+        inputs = [_known(q[:, :, rows], model), keys, values, Value(is_hidden)]
+        if mask is not None and mask.dtype != bool:
+            inputs.append(Value(np.where(is_hidden, 0.0, bias)))
+        part = formula_value(_attention, inputs, call, model, **options)
+        if is_hidden.any() or not k.shape[2]:
+            part = _with_hidden_keys(part, is_hidden.all(-1, keepdims=True), is_finite)
+        parts.append(part)
+    heads = attrs["layout"].index("H")
+    result = combined(lambda *blocks: np.moveaxis(np.concatenate(blocks, 2), 1, heads), parts)
+    return enclosure(result, stored_dtype(call), Context(model))
+
+
+def _with_hidden_keys(x: Value, sees_nothing: ArrayLike, is_finite: np.ndarray) -> Value:
+    """A query that sees nothing gives zero. A hidden NaN may be skipped, or may spread."""
+    x = combined(lambda a, zero: np.where(sees_nothing, zero, a), [x, Value(np.zeros(()))])
+    if is_finite.all():
+        return x
+    unknown = Value(x.value, np.full(x.value.shape, np.inf))
+    return combined(lambda a, b: np.where(is_finite, a, b), [x, unknown])
+
+
+def _over_deviation(x: Symbol, variance: Symbol, epsilon: float) -> Symbol:
+    return x / (variance + epsilon).apply("sqrt")
+
+
+def _standardized(x: Symbol, axes: Shape, epsilon: float) -> Symbol:
+    centered = x - x.mean(axes)
+    return _over_deviation(centered, (centered * centered).mean(axes), epsilon)
+
+
+def _affine(y: Symbol, parameters: Sequence[Symbol], stored: np.dtype) -> Symbol:
+    """Times a scale and plus a bias, if given. ONNX returns to the tensors' dtype before each."""
+    for apply, parameter in zip((Symbol.__mul__, Symbol.__add__), parameters):
+        y = apply(y.rounded_to(stored), parameter)
+    return y
+
+
+def _layer_norm(
+    x: Symbol, *parameters: Symbol, axis: int, epsilon: float, stored: np.dtype
+) -> Symbol:
+    y = _standardized(x, trailing_axes(axis, len(x.shape)), epsilon)
+    return _affine(y, parameters, stored)
+
+
+def _rms_norm(x: Symbol, *scale: Symbol, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
+    y = _over_deviation(x, (x * x).mean(trailing_axes(axis, len(x.shape))), epsilon)
+    return _affine(y, scale, stored)
+
+
+def _along_channels(x: Symbol, vectors: Sequence[Symbol], layout: str) -> list[Symbol]:
+    following = len(x.shape) - 1 - channel_axis(layout, len(x.shape))
+    return [each.reshape(each.shape + (1,) * following) for each in vectors]
+
+
+def _group_norm(
+    x: Symbol,
+    *parameters: Symbol,
+    groups: int | None = None,
+    layout: str,
+    epsilon: float,
+    stored: np.dtype,
+) -> Symbol:
+    shape, axes = grouped(x.shape, groups, layout)
+    y = _standardized(x.reshape(shape), axes, epsilon).reshape(x.shape)
+    return _affine(y, _along_channels(x, parameters, layout), stored)
+
+
+def _batch_norm(
+    x: Symbol, *vectors: Symbol, layout: str, epsilon: float, stored: np.dtype
+) -> Symbol:
+    mean, variance, *parameters = _along_channels(x, vectors, layout)
+    return _affine(_over_deviation(x - mean, variance, epsilon), parameters, x.dtype)
+
+
+def _l2_normalize(x: Symbol, *, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
+    # The floor goes under the root, where it keeps the interval of a zero row positive.
+    floor = x.like(epsilon)
+    return x / (x * x).reduce("sum", (axis,)).apply("max", floor * floor).apply("sqrt")
+
+
+_NOT_IN_FORMULAS = ("mixed_precision", "out_qinfo", "arithmetic")
+_FORMULAS: dict[str, Formula] = {
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "instance_norm": _group_norm,
+    "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
+    "l2_normalize": _l2_normalize,
 }

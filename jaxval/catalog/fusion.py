@@ -1,11 +1,12 @@
 """Chains of operators that are compiled as one program, and judged as a whole.
 
-A chain is a sum of products, then steps that never fall as their first input rises, or
-activations. So the bounds of the operators, at the two ends of what may reach them, bound it.
+A float chain is bounded as one graph. In a quantized one, each stage after the sum of products is
+an activation or never falls as its input rises, so it is bounded at the two ends of that input.
 """
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from random import Random
@@ -14,19 +15,22 @@ from typing import Any
 import numpy as np
 
 from jaxval import catalog
-from jaxval.bounds.activations import enclose_activation
 from jaxval.bounds.codes import in_codes
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import Request, tensor
+from jaxval.catalog.activation_formulas import activate, activated
+from jaxval.catalog.formulas import formula_bound
 from jaxval.catalog.record import QUANTIZATION, Attrs, Operator, Shapes, Sketch
 from jaxval.core.activations import DEFAULT_PARAMETERS
-from jaxval.core.attributes import Choice, spatial_axes
-from jaxval.core.call import Call, Shape, storage_of
+from jaxval.core.attributes import Choice, spatial_axes, weight_layout
+from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import FLOAT32, FLOATS, QUANTIZED
 from jaxval.core.errors import require
 from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.graph.formula import Symbol
+from jaxval.graph.vocabulary import Window
 from jaxval.reference.quantization import real_values
 
 _CHAINS = (
@@ -109,13 +113,33 @@ class Chain:
         require(not self.adds or sums == following, f"addend does not broadcast to {sums}")
 
     def bound(self, call: Call, model: Model) -> Enclosure:
+        if not isinstance(call.lead, QArray):
+            return formula_bound(self._formula, call, model, attrs=tuple(call.attrs.items()))
         low = exact = high = call.inputs[0]
         for stage, rest in self.calls(call.inputs[1:], call.attrs):
             result = _image(stage, rest, low, high, model)
             exact = stage.reference(exact, *rest.inputs, **rest.attrs)
             if stage is not self.stages[-1]:
-                low, high = _stored(result, call, model)
-        return replace(result, value=_real(exact))
+                low, high = _stored(result, call.lead)
+        return replace(result, value=real_values(exact))
+
+    def _formula(
+        self, x: Symbol, *others: Symbol, attrs: tuple[tuple[str, Any], ...], stored: np.dtype
+    ) -> Symbol:
+        """Each stage may hand on its result rounded to the tensors' dtype, or unrounded."""
+        for stage, call in self.calls(others, dict(attrs)):
+            shape = tuple(stage.output_shape(x.shape, *call.shapes, **call.attrs))
+            if stage is self.head:
+                x = _product(x, call.inputs[0], shape, call.attrs)
+            elif stage is self.pool:
+                x = _pooled(x.rounded_to(stored), shape, call.attrs)
+            elif stage.name == "add":
+                x = x.rounded_to(stored) + call.inputs[0]
+            else:
+                x = activate(
+                    x.rounded_to(stored), activation=call.attrs["activation"], stored=stored
+                )
+        return x
 
     def sketches(self) -> Iterator[Sketch]:
         random = Random("+".join(stage.name for stage in self.stages))
@@ -176,41 +200,56 @@ class Chain:
         return next(self.calls((), attrs))[1].attrs
 
 
-def _image(stage: Operator, rest: Call, low: Any, high: Any, model: Model) -> Enclosure:
+def _product(x: Symbol, w: Symbol, shape: Shape, attrs: Attrs) -> Symbol:
+    if "layout" not in attrs:
+        return x.dot(w, -1)
+    layout, taps = attrs["layout"], weight_layout(attrs["layout"])
+    of_images = (layout.index("N"), layout.index("C"), *spatial_axes(layout))
+    of_weights = (taps.index("O"), taps.index("I"), *spatial_axes(taps))
+    sizes = tuple(w.shape[axis] for axis in spatial_axes(taps))
+    return x.step(
+        "conv",
+        w,
+        shape=shape,
+        orders=(of_images, of_weights, of_images),
+        window=Window(
+            sizes, attrs["stride"], attrs["padding"], (1,) * len(sizes), attrs["dilation"]
+        ),
+        feature_groups=attrs.get("groups", 1) or x.shape[layout.index("C")],
+        batch_groups=1,
+    )
+
+
+def _pooled(x: Symbol, shape: Shape, attrs: Attrs) -> Symbol:
+    by_axis = dict(zip(spatial_axes(attrs["layout"]), attrs["window"]))
+    sizes, ones = tuple(by_axis.get(axis, 1) for axis in range(len(shape))), (1,) * len(shape)
+    window = Window(sizes, sizes, ((0, 0),) * len(shape), ones, ones)
+    if attrs["kind"] == "max":
+        return x.step("reduce_window_max", shape=shape, window=window)
+    return x.step("reduce_window_sum", shape=shape, window=window) / math.prod(sizes)
+
+
+def _image(stage: Operator, rest: Call, low: QArray, high: QArray, model: Model) -> Enclosure:
     """What `stage` may give, if its first input lies anywhere from `low` to `high`."""
+    call = rest.with_inputs(low, *rest.inputs)
     if stage.name == "activation":
-        middle = (_real(low) + _real(high)) / 2
-        ends = Enclosure(middle, _real(low), _real(high))
+        least, most = real_values(low), real_values(high)
+        ends = Enclosure((least + most) / 2, least, most)
         # Codes are dequantized in float32.
-        ends = ends.widened(lambda x: FLOAT32.unit * np.abs(x) * isinstance(low, QArray))
-        return enclose_activation(ends, rest.attrs["activation"], FLOAT32, model)
-    bottom: Any = stage.bound(rest.with_inputs(low, *rest.inputs), model)
+        return activated(ends.widened(lambda x: FLOAT32.unit * np.abs(x)), call, model)
+    bottom: Any = stage.bound(call, model)
     if low is high:
         return bottom
     top: Any = stage.bound(rest.with_inputs(high, *rest.inputs), model)
     return Enclosure(bottom.value, bottom.low, top.high)
 
 
-def _real(x: Any) -> Any:
-    return real_values(x) if isinstance(x, QArray) else np.asarray(x, np.float64)
-
-
-def _stored(result: Enclosure, call: Call, model: Model) -> tuple[Any, Any]:
-    """The least and the most that a stage may hand on. A fused float need not be rounded."""
-    storage = storage_of(call.dtype)
+def _stored(result: Enclosure, like: QArray) -> tuple[QArray, QArray]:
+    """The least and the most codes that a stage may hand on."""
+    storage, codes = like.values.dtype, in_codes(result, like.qinfo)
     grid = grid_of(storage)
-    if isinstance(call.lead, QArray):
-        qinfo = call.lead.qinfo
-        codes = in_codes(result, qinfo)
-        low, high = nearest_below(codes.low, grid), nearest_above(codes.high, grid)
-        return QArray(low.astype(storage), qinfo), QArray(high.astype(storage), qinfo)
-    flushes = model.flushes(FLOAT32) * FLOAT32.tiny
-
-    def outward(end: Any, sign: int) -> Any:
-        end = np.where((np.abs(end) < flushes) & (sign * end < 0), 0.0, end)
-        return (sign * np.ceil(sign * end / grid.spacing(end)) * grid.spacing(end)).astype(storage)
-
-    return outward(result.low, -1), outward(result.high, 1)
+    low, high = nearest_below(codes.low, grid), nearest_above(codes.high, grid)
+    return QArray(low.astype(storage), like.qinfo), QArray(high.astype(storage), like.qinfo)
 
 
 @functools.cache

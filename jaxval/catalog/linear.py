@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds.activations import enclose_activation
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.products import enclose_code_products, enclose_products, product_accumulator
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
 from jaxval.catalog import blocks, common, products
+from jaxval.catalog.activation_formulas import activated
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
@@ -86,7 +86,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
         total = enclose_products(
             call.inputs, combine, -1, _terms(call.shapes, attrs), format, model
         )
-    return enclose_activation(total, attrs.get("activation"), format, model)
+    return activated(total, call, model)
 
 
 def _inputs(request: Request) -> tuple[Any, ...]:

@@ -2,34 +2,45 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxval.bounds.codes import averaged_codes
 from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.operands import operand
-from jaxval.bounds.sums import Combine, Terms, enclose_mean, enclose_sum, terms_of
+from jaxval.bounds.operands import Ball, operand
+from jaxval.bounds.sums import (
+    Combine,
+    Terms,
+    enclose_mean,
+    enclose_sum,
+    scaling_by,
+    terms_along,
+    terms_of,
+)
 from jaxval.catalog.blocks import reduced_parts
 from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray
 
 
 def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape = ()) -> Enclosure:
-    """Sums of elements of the first input. A tensor is cut along `whole_axes` if it is large."""
+    """`add_up` of the first input. `whole_axes` are those that it sums from end to end, if any."""
     x = call.inputs[0]
-    if call.dtype == "int32":
+    element = element_type(call.dtype)
+    if not (element.is_float or element.is_quantized):
         return exactly(add_up(x))
-    total, count, all_terms = 0.0, 0.0, []
-    for part in reduced_parts(x, whole_axes):
-        ball = operand(part, model)
-        total = total + add_up(ball.value)
-        counted = add_up(np.ones(part.shape))
-        count = count + counted
-        all_terms.append(terms_of(add_up, [ball], counted))
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    count = math.prod(x.shape[i] for i in whole_axes) if whole_axes else add_up(np.ones(x.shape))
+    total, all_terms = 0.0, []
+    for part, share in _parts(x, whole_axes, model):
+        total = total + add_up(part.value)
+        if whole_axes and share == 1:
+            all_terms.append(_shaped(terms_along(part, whole_axes, format), np.shape(total)))
+        else:
+            all_terms.append(terms_of(add_up, [part], count * share))
     terms = functools.reduce(Terms.merged, all_terms)
     enclosure = enclose_sum(np.asarray(total), terms, format, model)
     return averaged_codes(enclosure, x, 1, count) if isinstance(x, QArray) else enclosure
@@ -38,25 +49,40 @@ def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape =
 def enclose_average(
     call: Call,
     model: Model,
-    average: Callable[[Any], Any],
+    average: Combine,
     combine: Combine,
-    divisor: Any,
+    divisor: Array,
     whole_axes: Shape = (),
     factors: int = 1,
 ) -> Enclosure:
     """The mean of the first input, or of its squares if `factors` is 2.
 
-    `average` is the reference for that. A tensor is cut along `whole_axes` if it is large.
+    `average` is the reference for that, and `combine` for the sums.
     """
     x = call.inputs[0]
-    mean, all_terms = 0.0, []
-    for part in reduced_parts(x, whole_axes):
-        ball = operand(part, model)
-        weight = math.prod(part.shape[axis] / x.shape[axis] for axis in whole_axes)
-        mean = mean + weight * average(ball.value)
-        all_terms.append(terms_of(combine, [ball] * factors, divisor * weight))
     format = accumulator(call.dtype, call.attrs.get("mixed_precision", True))
+    scaling = scaling_by(divisor, format)
+    mean, all_terms = 0.0, []
+    for part, share in _parts(x, whole_axes, model):
+        mean = mean + share * average(part.value)
+        if whole_axes and share == 1 and factors == 1:
+            terms = _shaped(terms_along(part, whole_axes, format, scaling), np.shape(mean))
+        else:
+            terms = terms_of(combine, [part] * factors, divisor * share).scaled(scaling, format)
+        all_terms.append(terms)
     terms = functools.reduce(Terms.merged, all_terms)
     enclosure = enclose_mean(np.asarray(mean), terms, divisor, format, model)
     is_linear_in_codes = isinstance(x, QArray) and factors == 1
     return averaged_codes(enclosure, x, divisor) if is_linear_in_codes else enclosure
+
+
+def _parts(x: np.ndarray | QArray, axes: Shape, model: Model) -> Iterator[tuple[Ball, float]]:
+    """`x`, cut along `axes` if it is large. Each piece comes with its share of every sum."""
+    size = math.prod(x.shape)
+    for part in reduced_parts(x, axes):
+        yield operand(part, model), math.prod(part.shape) / size if size else 1
+
+
+def _shaped(terms: Terms, shape: Shape) -> Terms:
+    """Without the axes of size 1 that `shape` lacks."""
+    return Terms._make(np.reshape(part, shape) if np.ndim(part) else part for part in terms)

@@ -8,7 +8,7 @@ from jaxval.core.call import Shape
 from jaxval.core.dtypes import is_float
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import Convention
-from jaxval.graph.program import Program
+from jaxval.graph.program import Graph
 
 
 class Labels(NamedTuple):
@@ -24,7 +24,7 @@ def labelled(
     inputs: Sequence[Input],
     names: Sequence[str],
     convention: Convention,
-    programs: Sequence[Program],
+    programs: Sequence[Graph],
 ) -> Labels:
     """`programs` are the spec at each of its sizes."""
     outputs = [

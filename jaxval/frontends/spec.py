@@ -28,11 +28,11 @@ from jaxval.frontends.sizes import assignments
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.frontends.structure import Place, placed
 from jaxval.frontends.tracing import trace
-from jaxval.graph.analysis import analysed
-from jaxval.graph.branches import Branches
+from jaxval.graph.analysis import Prepared, prepare
+from jaxval.graph.context import Context
 from jaxval.graph.evaluate import enclose, require_supported
-from jaxval.graph.program import Program, summed_terms
-from jaxval.graph.values import Context
+from jaxval.graph.program import Graph
+from jaxval.graph.vocabulary import summed_terms
 
 HEADROOM = 2.0**20
 # In elements computed: what all of a program's plans may cost, and the later phases of its combs.
@@ -61,11 +61,12 @@ class Spec:
     untraced: list[str] = field(default_factory=list)
     """The sizes that `sketches` has had to leave out."""
     _places: tuple[Place, ...] = ()
-    _programs: dict[Shapes, Program] = field(default_factory=dict)
+    _programs: dict[Shapes, Graph] = field(default_factory=dict)
+    _prepared: dict[Shapes, Prepared] = field(default_factory=dict)
     _last: tuple[Any, Model, tuple[Enclosure, ...]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_programs": {}, "_last": None}
+        return vars(self) | {"_programs": {}, "_prepared": {}, "_last": None}
 
     def record(self) -> Operator:
         name = getattr(self.function, "__name__", "spec")
@@ -110,7 +111,7 @@ class Spec:
                 alike.setdefault(fills.meaning(each), []).append(self._labels.inputs[i])
         return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
 
-    def program(self, shapes: Shapes) -> Program:
+    def program(self, shapes: Shapes) -> Graph:
         """For the inputs, and for the cotangents too if `shapes` has those."""
         if shapes not in self._programs:
             count = len(self.inputs)
@@ -135,11 +136,13 @@ class Spec:
         model = replace(model, subnormals="any") if self.model.subnormals == "any" else model
         if self._last is None or self._last[0] is not call.inputs or self._last[1] != model:
             is_roomy = "overflow" not in self.extras and not self._is_all_given
-            headroom, branches = HEADROOM if is_roomy else 1.0, Branches()
-            context = Context(model, headroom, self.convention.gradients, watch=branches.watch)
+            headroom = HEADROOM if is_roomy else 1.0
+            context = Context(model, headroom, self.convention.gradients, grades_branches=True)
+            if call.shapes not in self._prepared:
+                self._prepared[call.shapes] = prepare(self.program(call.shapes))
             self._last = None
-            first, *others = enclose(self.program(call.shapes), call.inputs, context)
-            self._last = call.inputs, model, (replace(first, branches=branches.graded()), *others)
+            enclosures = enclose(self._prepared[call.shapes], call.inputs, context)
+            self._last = call.inputs, model, enclosures
         return self._last[2]
 
     @functools.cached_property
@@ -176,10 +179,10 @@ class Spec:
         self._places = tuple(place for place, _ in placed(returned))
         return returned
 
-    def _traced(self, structs: list[Any]) -> Program:
+    def _traced(self, structs: list[Any]) -> Graph:
         try:
             flat = functools.partial(self.convention.call, self._noting_places)
-            program, _ = trace(flat, *structs, is_spec=True)
+            program = trace(flat, *structs, is_spec=True).graph
         except Exception as error:
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in structs)
             message = f"JAX cannot trace the spec on {shapes}: {type(error).__name__}: {error}"
@@ -188,7 +191,7 @@ class Spec:
         require_supported(program)
         slots = [*program.inputs, *(slot for step in program.all_steps() for slot in step.outputs)]
         require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
-        return analysed(program)
+        return program
 
     def _cotangents(self, shapes: Shapes) -> list[Any]:
         floats = [slot for slot in self.program(shapes).outputs if is_float(slot.dtype)]
@@ -248,11 +251,11 @@ def _constant(value: str, *unused: Any) -> str:
     return value
 
 
-def _work(program: Program) -> float:
+def _work(program: Graph) -> float:
     total = 0.0
     for step in program.steps:
         size = math.prod(step.shape)
-        is_view = step.name in ("broadcast_in_dim", "reshape", "transpose")
+        is_view = step.name in ("broadcast", "reshape", "transpose")
         total += size * (not is_view) + size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
         total += step.params.get("length", 1) * sum(map(_work, step.bodies))
     return total

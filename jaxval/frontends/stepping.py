@@ -1,26 +1,27 @@
 """Runs a JAX function on the device a primitive at a time, and shows each to a visitor."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
+from jaxval.frontends.primitives import step_name
 from jaxval.frontends.stored import flat_record
 from jaxval.frontends.tracing import trace
-from jaxval.graph.analysis import PRODUCTS
-from jaxval.graph.control import scan_parts, while_parts
-from jaxval.graph.evaluate import enclose, unsupported
-from jaxval.graph.program import Program, Step, summed_terms
-from jaxval.graph.rules import movement
-from jaxval.graph.values import Context
+from jaxval.graph.analysis import prepare
+from jaxval.graph.context import Context
+from jaxval.graph.evaluate import enclose
+from jaxval.graph.program import Graph, Step
+from jaxval.graph.vocabulary import MOVES, PRODUCTS, loop_parts, summed_terms
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,12 @@ class Primitive:
     """One step of a function. A step in a loop is an equal value at each turn."""
 
     _step: Step
+    _equation: JaxprEqn = field(compare=False)
 
     @property
     def name(self) -> str:
         """As JAX calls it."""
-        return self._step.name
+        return self._equation.primitive.name
 
     @property
     def source(self) -> str:
@@ -41,11 +43,12 @@ class Primitive:
     @property
     def refusal(self) -> str:
         """Why it cannot be judged, or nothing if it can."""
-        return next(filter(None, map(unsupported, Program(steps=[self._step]).all_steps())), "")
+        steps = Graph((), (self._step,), ()).all_steps()
+        return next((step.params["why"] for step in steps if step.name == "opaque"), "")
 
     @property
     def only_moves(self) -> bool:
-        return self._step.name in movement.RULES
+        return step_name(self.name) in MOVES
 
     @property
     def is_product(self) -> bool:
@@ -63,13 +66,13 @@ class Primitive:
         if step.name == "cumsum":
             return step.shape[step.params["axis"]]
         if step.name == "reduce_window_sum":
-            return math.prod(step.params["window_dimensions"])
+            return math.prod(step.params["window"].sizes)
         return summed_terms(step)
 
-    def run(self, operands: Sequence[Any]) -> list[Any]:
-        return run_on_device(self._step, list(operands))
+    def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        return run_on_device(self._equation, operands)
 
-    def call(self, operands: Sequence[Any]) -> Call:
+    def call(self, operands: Sequence[jax.Array]) -> Call:
         # The runner takes a call's dtype from its inputs, so a step with none gets one.
         return Call(tuple(map(np.asarray, operands)) or (np.zeros((), self._step.dtype),), {})
 
@@ -78,60 +81,65 @@ class Primitive:
         # A step may read a tensor twice, as x @ x does, and a probe changes just one of the two.
         inputs = tuple(slot._replace(number=-1 - i) for i, slot in enumerate(self._step.inputs))
         step = replace(self._step, inputs=inputs)
-        program = Program(step.inputs, {}, [step], step.outputs)
         specs = tuple(OutputSpec(slot.shape, slot.dtype.name) for slot in step.outputs)
+        prepared = prepare(Graph(inputs, (step,), step.outputs))
 
-        def bound(call: Call, model: Model) -> Any:
-            return enclose(program, call.inputs[: len(inputs)], Context(model, half_sums=False))
+        def bound(call: Call, model: Model) -> tuple[Enclosure, ...]:
+            return enclose(prepared, call.inputs[: len(inputs)], Context(model, half_sums=False))
 
         dtypes = [slot.dtype for slot in inputs] or [step.dtype]
-        record = flat_record(step.name, dtypes, lambda call: specs, bound)
+        record = flat_record(self.name, dtypes, lambda call: specs, bound)
         return replace(record, terms=lambda shapes, attrs: summed_terms(step))
 
 
-Visitor = Callable[[Primitive, list[Any], list[Any]], None]
+Visitor = Callable[[Primitive, list[jax.Array], list[jax.Array]], None]
 """Is shown a primitive, its operands and its results, which are on the device."""
 
 
-def run_in_steps(function: Callable[..., Any], arrays: Sequence[Any], visit: Visitor) -> Any:
+def run_in_steps(function: Callable[..., Any], arrays: Sequence[jax.Array], visit: Visitor) -> Any:
     """What `function(*arrays)` returns. Loops and branches are followed, and not shown whole."""
-    program, returned = trace(function, *arrays)
-    return jax.tree.unflatten(jax.tree.structure(returned), _run(program, arrays, visit))
+    graph, returned, equations = trace(function, *arrays)
+    outputs = _Stepper(equations, visit).run(graph, arrays)
+    return jax.tree.unflatten(jax.tree.structure(returned), outputs)
 
 
-def _run(program: Program, inputs: Sequence[Any], visit: Visitor) -> list[Any]:
-    return program.run(inputs, jax.device_put, functools.partial(_apply, visit))
+class _Stepper(NamedTuple):
+    equations: Mapping[Step, JaxprEqn]
+    visit: Visitor
+
+    def run(self, graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        return graph.run(inputs, jax.device_put, self._apply)
+
+    def _apply(self, step: Step, operands: list[jax.Array]) -> list[jax.Array]:
+        if step.name == "cond":
+            index = int(np.clip(operands[0], 0, len(step.bodies) - 1))
+            return self.run(step.bodies[index], operands[1:])
+        if step.name == "scan":
+            return self._scan(step, operands)
+        if step.name == "while" and not step.bodies[0].outputs[0].shape:
+            test_constants, constants, carry = loop_parts(step, operands)
+            while self.run(step.bodies[0], [*test_constants, *carry])[0]:
+                carry = self.run(step.bodies[1], [*constants, *carry])
+            return carry
+        primitive = Primitive(step, self.equations[step])
+        outputs = primitive.run(operands)
+        self.visit(primitive, operands, outputs)
+        return outputs
+
+    def _scan(self, step: Step, operands: list[jax.Array]) -> list[jax.Array]:
+        constants, carry, scanned = loop_parts(step, operands)
+        order, rows = -1 if step.params["reverse"] else 1, []
+        for i in range(step.params["length"])[::order]:
+            results = self.run(step.bodies[0], [*constants, *carry, *(x[i] for x in scanned)])
+            carry = results[: len(carry)]
+            rows.append(results[len(carry) :])
+        if not rows:
+            return [*carry, *(jnp.zeros(y.shape, y.dtype) for y in step.outputs[len(carry) :])]
+        return [*carry, *map(jnp.stack, zip(*rows[::order]))]
 
 
-def _apply(visit: Visitor, step: Step, operands: list[Any]) -> list[Any]:
-    if step.name == "cond":
-        index = int(np.clip(operands[0], 0, len(step.bodies) - 1))
-        return _run(step.bodies[index], operands[1:], visit)
-    if step.name == "scan":
-        return _scan(step, operands, visit)
-    if step.name == "while" and not step.bodies[0].outputs[0].shape:
-        test_constants, constants, carry = while_parts(step, operands)
-        while _run(step.bodies[0], [*test_constants, *carry], visit)[0]:
-            carry = _run(step.bodies[1], [*constants, *carry], visit)
-        return carry
-    outputs = run_on_device(step, operands)
-    visit(Primitive(step), operands, outputs)
-    return outputs
-
-
-def _scan(step: Step, operands: list[Any], visit: Visitor) -> list[Any]:
-    constants, carry, scanned = scan_parts(step, operands)
-    order, rows = -1 if step.params["reverse"] else 1, []
-    for i in range(step.params["length"])[::order]:
-        results = _run(step.bodies[0], [*constants, *carry, *(x[i] for x in scanned)], visit)
-        carry = results[: len(carry)]
-        rows.append(results[len(carry) :])
-    if not rows:
-        return [*carry, *(jnp.zeros(y.shape, y.dtype) for y in step.outputs[len(carry) :])]
-    return [*carry, *map(jnp.stack, zip(*rows[::order]))]
-
-
-def run_on_device(step: Step, operands: list[Any]) -> list[Any]:
+def run_on_device(equation: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
     # A primitive that holds a function, as shard_map does, is bound with other parameters.
-    result = step.primitive.bind(*operands, **step.primitive.get_bind_params(step.params))
-    return list(result) if step.primitive.multiple_results else [result]
+    primitive = equation.primitive
+    result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else [result]

@@ -1,124 +1,132 @@
-"""From a JAX function to a program: calls are inlined, and steps that do nothing are dropped."""
+"""From a JAX function to a graph: calls are inlined, and steps that lead nowhere are dropped."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxval.graph.program import Program, Slot, Step
+from jaxval.frontends.primitives import Untranslatable, translated
+from jaxval.graph.building import Builder
+from jaxval.graph.program import Graph, Slot, Step
 
 _CALLS = (
     *("jit", "pjit", "call", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"),
     "composite",
 )
+_CALLED = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
+_BODIES = {
+    "cond": ("branches",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    **dict.fromkeys(("scan", "reduce", "reduce_window"), ("jaxpr",)),
+}
 # JAX 0.12 computes this part of erf's derivative by splitting bits, which no bound can follow.
 _PLAIN_FORMS = {"exp_neg_sq": lambda x: jax.lax.exp(-jax.lax.square(x))}
 _PRINTS = ("debug_callback", "debug_print")
-_CALLED = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
-_BODIES = {
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "scan": ("jaxpr",),
-    "reduce": ("jaxpr",),
-    "reduce_window": ("jaxpr",),
-}
 
 
-def trace(function: Callable[..., Any], *inputs: Any, is_spec: bool = False) -> tuple[Program, Any]:
-    """The program, and the pytree of shapes that `function` returns.
+class Traced(NamedTuple):
+    graph: Graph
+    returned: Any
+    """The pytree of shapes that the function returns."""
+    equations: Mapping[Step, JaxprEqn]
+    """What JAX calls each step, and runs for it."""
 
-    Of a spec only the meaning counts, so it gets the plain forms of JAX's own functions.
-    """
+
+def trace(function: Callable[..., object], *inputs: object, is_spec: bool = False) -> Traced:
+    """Of a spec only the meaning counts, so it gets the plain forms of JAX's own functions."""
     traced = jax.jit(function).trace(*inputs)
+    tracer = _Tracer(is_spec)
     # The low-level jaxpr has the expansions of such primitives as searchsorted.
-    return _lowered(traced.lojax.jaxpr, "", is_spec), traced.out_info
+    graph = tracer.graph(Builder(), traced.lojax.jaxpr, "")
+    return Traced(graph, traced.out_info, tracer.equations)
 
 
-def _lowered(jaxpr: Any, source: str, is_spec: bool) -> Program:
-    builder = _Builder(is_spec)
-    program = builder.program
-    program.inputs = tuple(builder.slot(var.aval) for var in _opened(jaxpr)[0].invars)
-    program.outputs = builder.inline(jaxpr, program.inputs, source)
-    needed, kept = set(program.outputs), []
-    for step in reversed(program.steps):
-        if step.has_effects or needed.intersection(step.outputs):
-            needed.update(step.inputs)
-            kept.append(step)
-    program.steps = kept[::-1]
-    program.constants = {slot: x for slot, x in program.constants.items() if slot in needed}
-    return program
-
-
-class _Builder:
+class _Tracer:
     def __init__(self, is_spec: bool) -> None:
-        self.program, self._is_spec = Program(), is_spec
-        self._numbers = itertools.count()
-        self._scalars: dict[tuple[Any, bytes], Slot] = {}
+        self._is_spec = is_spec
+        self.equations: dict[Step, JaxprEqn] = {}
+        self._with_effects: set[Step] = set()
+        """These do more than give results, as a write to a reference does."""
 
-    def slot(self, aval: Any) -> Slot:
-        return Slot(next(self._numbers), getattr(aval, "shape", ()), getattr(aval, "dtype", _NONE))
+    def graph(self, builder: Builder, called: Jaxpr | ClosedJaxpr, source: str) -> Graph:
+        inputs = [_slot(builder, var) for var in _opened(called)[0].invars]
+        outputs = self._inline(builder, called, inputs, source)
+        return builder.finish(inputs, outputs, kept=self._with_effects)
 
-    def constant(self, value: Any, aval: Any) -> Slot:
-        """Equal scalars share a slot, so that the analysis sees them as one."""
-        slot = self.slot(aval)
-        is_key = jax.dtypes.issubdtype(slot.dtype, jax.dtypes.extended)
-        array = value if is_key else np.asarray(value).astype(slot.dtype, copy=False)
-        if not slot.shape and not is_key:
-            slot = self._scalars.setdefault((slot.dtype, array.tobytes()), slot)
-        self.program.constants[slot] = array
-        return slot
-
-    def inline(self, called: Any, inputs: Sequence[Slot], caller: str) -> tuple[Slot, ...]:
+    def _inline(
+        self, builder: Builder, called: Jaxpr | ClosedJaxpr, inputs: Sequence[Slot], caller: str
+    ) -> tuple[Slot, ...]:
         """`caller` is the line of the call, for the steps that have none of their own."""
         jaxpr, constants = _opened(called)
         is_library = _is_library(jaxpr) and caller
-        slots = {var: self.constant(x, var.aval) for var, x in zip(jaxpr.constvars, constants)}
+        slots = {var: _constant(builder, x, var) for var, x in zip(jaxpr.constvars, constants)}
         slots.update(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(var: Any) -> Slot:
-            return self.constant(var.val, var.aval) if isinstance(var, Literal) else slots[var]
+        def read(var: Var | Literal) -> Slot:
+            return _constant(builder, var.val, var) if isinstance(var, Literal) else slots[var]
 
         for eqn in jaxpr.eqns:
             source = caller if is_library else source_info_util.summarize(eqn.source_info) or caller
-            results = self._add(eqn, tuple(map(read, eqn.invars)), source)
-            slots.update(zip(eqn.outvars, results))
+            add = self._add_call if eqn.primitive.name in _CALLS else self._add_step
+            slots.update(zip(eqn.outvars, add(builder, eqn, tuple(map(read, eqn.invars)), source)))
         return tuple(map(read, jaxpr.outvars))
 
-    def _add(self, eqn: Any, inputs: tuple[Slot, ...], source: str) -> tuple[Slot, ...]:
-        name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS:
-            called = next(params[key] for key in _CALLED if key in params)
-            jaxpr, _ = _opened(called)
-            plain = _PLAIN_FORMS.get(jaxpr.debug_info.func_name)
-            if plain and self._is_spec and _is_library(jaxpr):
-                shapes = (jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in inputs)
-                called = jax.make_jaxpr(plain)(*shapes)
-            return self.inline(called, inputs, source)
-        bodies = params["branches"] if name == "cond" else map(params.get, _BODIES.get(name, ()))
-        outputs = tuple(self.slot(var.aval) for var in eqn.outvars)
-        if name == "scan" and "ft_in" in params:
-            constants, carried, _ = map(len, params["ft_in"].unpack())
-            params = params | {"num_consts": constants, "num_carry": carried}
-        step = Step(name, inputs, outputs, params, source, eqn.primitive)
-        step.bodies = tuple(_lowered(body, source, self._is_spec) for body in bodies)
-        inner = (each.has_effects for body in step.bodies for each in body.steps)
-        step.has_effects = any(inner) if step.bodies else bool(eqn.effects) and name not in _PRINTS
-        self.program.steps.append(step)
+    def _add_call(
+        self, builder: Builder, eqn: JaxprEqn, inputs: tuple[Slot, ...], source: str
+    ) -> tuple[Slot, ...]:
+        called = next(eqn.params[key] for key in _CALLED if key in eqn.params)
+        jaxpr, _ = _opened(called)
+        plain = _PLAIN_FORMS.get(jaxpr.debug_info.func_name)
+        if plain and self._is_spec and _is_library(jaxpr):
+            called = jax.make_jaxpr(plain)(
+                *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+            )
+        return self._inline(builder, called, inputs, source)
+
+    def _add_step(
+        self, builder: Builder, eqn: JaxprEqn, inputs: tuple[Slot, ...], source: str
+    ) -> tuple[Slot, ...]:
+        primitive, params = eqn.primitive.name, dict(eqn.params)
+        called = [params.pop(key) for key in _BODIES.get(primitive, ())]
+        called = called[0] if primitive == "cond" else called
+        bodies = tuple(self.graph(builder.for_body(), each, source) for each in called)
+        outputs = tuple(_slot(builder, var) for var in eqn.outvars)
+        try:
+            name, normalized = translated(primitive, params, inputs, outputs)
+        except Untranslatable as why:
+            name, normalized = "opaque", {"why": f"the primitive {primitive!r}{why}"}
+        step = Step(name, inputs, outputs, normalized, bodies, source)
+        builder.add(step)
+        self.equations[step] = eqn
+        inner = (each in self._with_effects for body in bodies for each in body.steps)
+        if any(inner) if bodies else eqn.effects and primitive not in _PRINTS:
+            self._with_effects.add(step)
         return outputs
 
 
-_NONE = np.dtype(object)
+def _slot(builder: Builder, var: Var) -> Slot:
+    """A token has neither a shape nor a dtype."""
+    return builder.slot(
+        getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", np.dtype(object))
+    )
 
 
-def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+def _constant(builder: Builder, value: Any, var: Any) -> Slot:
+    """A random key stays JAX's own. Only an opaque step can read it."""
+    is_key = jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
+    array = value if is_key else np.asarray(value).astype(var.aval.dtype, copy=False)
+    return builder.constant(array)
 
 
-def _is_library(jaxpr: Any) -> bool:
+def _opened(called: Any) -> tuple[Jaxpr, Sequence[object]]:
+    return getattr(called, "jaxpr", called), getattr(called, "consts", ())
+
+
+def _is_library(jaxpr: Jaxpr) -> bool:
     """JAX's own functions are traced once, so their steps carry the line of their first caller."""
     filename = jaxpr.debug_info.func_filename or ""
     return filename.startswith(jax.__path__[0])

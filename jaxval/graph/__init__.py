@@ -1,6 +1,6 @@
-"""Evaluates a traced JAX function in NumPy float64, with an error bound for every element.
+"""Programs on tensors, and their evaluation in NumPy float64 with a bound on every element.
 
-`tracing` turns a jaxpr into a `Program`, `analysis` marks where a kernel may rearrange it, and
-`evaluate` runs it through `rules`. Only `tracing` imports JAX. docs/functions.md has the
-derivations.
+A front end, or a `formula`, builds a `Graph` from the steps in `vocabulary`. `prepare` rewrites it
+and finds each step's `leeway`. `enclose` then runs it through the `rules`.
+Nothing here imports JAX. docs/bounds-specs.md has the derivations.
 """

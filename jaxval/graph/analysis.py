@@ -1,160 +1,184 @@
-"""Marks the steps that a right kernel may rearrange, and untangles correlated comparisons."""
+"""Finds the ways in which a right kernel may depart from each step of a graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 from jaxval.bounds.grid import is_power_of_two
-from jaxval.core.call import Shape
-from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.graph.program import Program, Slot, Step, summed_terms
-from jaxval.graph.stored_casts import mark_stored_casts
+from jaxval.bounds.sums import Scaling
+from jaxval.core.dtypes import FLOAT32
+from jaxval.graph.chains import chained
+from jaxval.graph.context import Leeway
+from jaxval.graph.program import Graph, Slot, Step
+from jaxval.graph.rewriting import rewritten
+from jaxval.graph.vocabulary import ADDITIONS, MOVES, summed_terms
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
-_CASTS = ("convert_element_type",)
-_RESHAPES = ("reshape", "broadcast_in_dim")
+_ADDITIONS = (*ADDITIONS, "softmax_shift")
+_MULTIPLICATIONS = ("mul", "mask")
+_EXPONENTIALS = ("exp", "online_exp", "exp2", "logistic")
+# A factor, or another term, may be moved across these.
 _TRANSPARENT = (
-    *_RESHAPES,
-    *("transpose", "squeeze", "slice", "dynamic_slice", "rev", "concatenate", "stack", "split"),
-    *("convert_element_type", "reduce_precision", "copy", "stop_gradient", "select_n", "neg"),
-    *("max", "min", "clamp"),
+    *("reshape", "broadcast", "transpose", "slice", "dynamic_slice", "reverse", "concatenate"),
+    *("stack", "split", "cast", "reduce_precision", "identity", "select", "neg", "max", "min"),
+    "clamp",
 )
-ADDITIONS = ("add", "add_any", "sub")
-_EXPONENTIALS = ("exp", "exp2", "logistic")
 
 
-def analysed(program: Program) -> Program:
-    mark_stored_casts(program, program.outputs)
-    return _with_rearrangements(program)
+class Prepared(NamedTuple):
+    """A graph as it is evaluated."""
+
+    graph: Graph
+    leeways: Mapping[int, Leeway]
+    """By the number of a step's first output."""
 
 
-def _with_rearrangements(program: Program) -> Program:
-    for step in program.steps:
+def prepare(graph: Graph) -> Prepared:
+    graph = rewritten(graph)
+    return Prepared(chained(graph), MappingProxyType(dict(leeways(graph, graph.outputs))))
+
+
+def leeways(
+    graph: Graph, returned: Iterable[Slot], is_body: bool = False
+) -> Iterator[tuple[int, Leeway]]:
+    """For the steps of `graph` and of its bodies. Its caller is handed the slots `returned`."""
+    returned = set(returned)
+    seen, last = _seen(graph, returned), _last(graph, returned)
+    scalings, regroupings, terms = _scalings(graph), _regroupings(graph), _terms(graph)
+    stored, computed = _stored_casts(graph, seen), _computed(graph)
+    for step in graph.steps:
+        slot = step.outputs[0]
+        yield (
+            slot.number,
+            Leeway(
+                scalings.get(step),
+                regroupings[step],
+                tuple(terms.get(operand, 1) for operand in step.inputs),
+                is_stored=step in stored,
+                is_last=slot in last,
+                is_first=not is_body and computed.isdisjoint(step.inputs),
+            ),
+        )
         for body in step.bodies:
-            _with_rearrangements(body)
-    _compare_with_rivals(program)
-    _mark_scaled_sums(program)
-    _mark_additions(program)
-    _find_softmax(program)
-    return program
+            pairs = zip(body.outputs, step.outputs) if step.name in ("scan", "cond") else ()
+            handed_on = (inner for inner, outer in pairs if outer in seen)
+            yield from leeways(body, handed_on, is_body=True)
 
 
-def _mark_scaled_sums(program: Program) -> None:
+def _scalings(graph: Graph) -> dict[Step, Scaling]:
     """A factor may be moved inside a sum: q may be scaled first, or a mean kept running."""
-    scalings: defaultdict[Slot, list[tuple[FloatFormat, bool]]] = defaultdict(list)
-    for step in reversed(program.steps):
-        later = [each for slot in step.outputs for each in scalings[slot]]
-        step.scaled = max((format for format, _ in later), key=lambda f: f.unit, default=None)
-        step.scales_exactly = all(is_exact for _, is_exact in later)
-        for slot, format, is_exact in _scaled_operands(program, step):
-            scalings[slot].append((format, is_exact))
+    by_slot: defaultdict[Slot, list[Scaling]] = defaultdict(list)
+    by_step = {}
+    for step in reversed(graph.steps):
+        if later := [each for slot in step.outputs for each in by_slot[slot]]:
+            narrowest = max((each.format for each in later), key=lambda format: format.unit)
+            by_step[step] = Scaling(narrowest, all(each.is_exact for each in later))
+        for slot, scaling in _scaled_operands(graph, step, by_step.get(step)):
+            by_slot[slot].append(scaling)
+    return by_step
 
 
-def _scaled_operands(program: Program, step: Step) -> Iterator[tuple[Slot, FloatFormat, bool]]:
-    """Each with the format in which it may be scaled, and whether that is by a power of two."""
+def _scaled_operands(
+    graph: Graph, step: Step, of_result: Scaling | None
+) -> Iterator[tuple[Slot, Scaling]]:
     if not step.is_float:
         return
     wide = min(FLOAT32, step.format, key=lambda format: format.unit)
-    if step.name in ("mul", "div"):
-        pairs = [step.inputs, step.inputs[::-1]] if step.name == "mul" else [step.inputs]
+    if step.name in (*_MULTIPLICATIONS, "div"):
+        pairs = [step.inputs] if step.name == "div" else [step.inputs, step.inputs[::-1]]
         for slot, factor in pairs:
-            constant = None if factor.shape else program.constants.get(factor)
-            is_exact = constant is not None and is_power_of_two(float(constant))
-            yield slot, wide if factor.shape or is_exact else step.format, is_exact
+            constant = None if factor.shape else graph.constants.get(factor)
+            is_exact = constant is not None and bool(is_power_of_two(float(constant)))
+            # A scalar is folded into an operand in that operand's type. A tensor is applied late.
+            format = wide if factor.shape or is_exact else step.format
+            yield slot, Scaling(format, is_exact)
     elif step.name in _EXPONENTIALS:
-        yield step.inputs[0], wide, False
-    elif step.scaled and step.name in (*_TRANSPARENT, *ADDITIONS):
-        yield from ((slot, step.scaled, step.scales_exactly) for slot in step.inputs)
+        yield step.inputs[0], Scaling(wide)  # by log2(e)
+    elif of_result and step.name in (*_TRANSPARENT, *_ADDITIONS):
+        yield from ((slot, of_result) for slot in step.inputs)
 
 
-def _mark_additions(program: Program) -> None:
-    """An addition may be regrouped with the next one, or start the accumulator of a long sum."""
-    units: dict[Slot, float] = {}
-    for step in reversed(program.steps):
-        step.regrouped = max((units.get(slot, 0.0) for slot in step.outputs), default=0.0)
-        unit = step.regrouped * (step.name in _TRANSPARENT)
-        if step.is_float and step.name in ADDITIONS:
+def _regroupings(graph: Graph) -> dict[Step, float]:
+    """For each step, the unit roundoff of the narrowest addition that its result goes into."""
+    by_slot: defaultdict[Slot, float] = defaultdict(float)
+    by_step = {}
+    for step in reversed(graph.steps):
+        by_step[step] = max(by_slot[slot] for slot in step.outputs)
+        unit = by_step[step] if step.name in _TRANSPARENT else 0.0
+        if step.is_float and step.name in _ADDITIONS:
             unit = step.format.unit
         elif step.is_float and summed_terms(step) > 1:
             unit = min(step.format.unit, FLOAT32.unit)
-        units |= {slot: max(unit, units.get(slot, 0.0)) for slot in step.inputs}
+        for slot in step.inputs:
+            by_slot[slot] = max(unit, by_slot[slot])
+    return by_step
+
+
+def _terms(graph: Graph) -> dict[Slot, int]:
+    """How many terms have been summed into each slot, as one accumulator could hold them."""
     terms: dict[Slot, int] = {}
-    for step in program.steps:
-        counts = tuple(terms.get(slot, 1) for slot in step.inputs)
-        if step.name in ("add", "add_any"):
-            step.terms, count = counts, sum(counts)
-        elif step.name in _TRANSPARENT or (step.name == "mul" and not _all_shaped(step)):
+    for step in graph.steps:
+        counts = [terms.get(slot, 1) for slot in step.inputs]
+        has_scalar_factor = step.name == "mul" and not all(slot.shape for slot in step.inputs)
+        if step.name == "add":
+            count = sum(counts)
+        elif step.name in _TRANSPARENT or has_scalar_factor:
             count = max(counts)
         else:
             count = summed_terms(step)
         terms |= dict.fromkeys(step.outputs, count)
+    return terms
 
 
-def _all_shaped(step: Step) -> bool:
-    return all(slot.shape for slot in step.inputs)
+def _last(graph: Graph, returned: set[Slot]) -> set[Slot]:
+    """The slots that are returned with nothing but moves and casts on the way."""
+    last = set(returned)
+    for step in reversed(graph.steps):
+        if (step.name in MOVES or step.name == "cast") and not last.isdisjoint(step.outputs):
+            last.update(step.inputs)
+    return last
 
 
-def _find_softmax(program: Program) -> None:
-    """exp(x - shift), where nothing reads the result but its sum and the division by that."""
-    readers: defaultdict[Slot, list[Step | None]] = defaultdict(list)
-    for step in program.steps:
-        for slot in step.inputs:
-            readers[slot].append(step)
-    for slot in program.outputs:
-        readers[slot].append(None)
-
-    def uses(step: Step, through: tuple[str, ...]) -> Iterator[tuple[Step, Slot]]:
-        for reader in readers[step.outputs[0]]:
-            if reader and reader.name in through:
-                yield from uses(reader, through)
-            else:
-                yield reader or Step("output", (), (), {}), step.outputs[0]
-
-    def is_shift(step: Step) -> bool:
-        exps = [use for use, _ in uses(step, _CASTS)]
-        if [use.name for use in exps] != ["exp"]:
-            return False
-        pairs = sorted(uses(exps[0], _CASTS), key=lambda pair: pair[0].name)
-        if [use.name for use, _ in pairs] != ["div", "reduce_sum"]:
-            return False
-        (division, numerator), (total, _) = pairs
-        kept = _kept(step.shape, total.params["axes"])
-        return (
-            list(uses(total, (*_CASTS, *_RESHAPES))) == [(division, division.inputs[1])]
-            and division.inputs[0] == numerator
-            and division.inputs[1].shape == step.inputs[1].shape == kept
-        )
-
-    for step in program.steps:
-        if step.name == "sub" and step.is_float and is_shift(step):
-            step.name = "softmax_shift"
+def _computed(graph: Graph) -> set[Slot]:
+    """The slots that are more than inputs or constants, moved or cast."""
+    computed: set[Slot] = set()
+    for step in graph.steps:
+        if not (step.name in MOVES or step.name == "cast") or not computed.isdisjoint(step.inputs):
+            computed.update(step.outputs)
+    return computed
 
 
-def _kept(shape: Shape, axes: Shape) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+def _seen(graph: Graph, returned: set[Slot]) -> set[Slot]:
+    """The slots whose very bits others can see, as they are returned or taken apart."""
+    seen = set(returned)
+    for step in reversed(graph.steps):
+        if step.name == "bitcast" or (_keeps_bits(step) and not seen.isdisjoint(step.outputs)):
+            seen.update(step.inputs)
+    return seen
 
 
-def _compare_with_rivals(program: Program) -> None:
-    """The derivative of a maximum asks whether x equals it. Both carry the same error."""
-    makers = {slot: step for step in program.steps for slot in step.outputs}
+def _stored_casts(graph: Graph, seen: set[Slot]) -> set[Step]:
+    """The casts whose result is `seen` and is computed with too.
 
-    def maker(slot: Slot, through: tuple[str, ...]) -> Step | None:
-        step = makers.get(slot)
-        return maker(step.inputs[0], through) if step and step.name in through else step
+    Whoever reads a returned scale must find the one that the other outputs were made with.
+    """
+    computed_with: set[Slot] = set()
+    for step in reversed(graph.steps):
+        if not _keeps_bits(step) or not computed_with.isdisjoint(step.outputs):
+            computed_with.update(step.inputs)
+    # A spec may write the same cast twice, once to return it and once to use it.
+    alike = defaultdict(list)
+    for step in graph.steps:
+        if step.name == "cast" and not _keeps_bits(step):
+            alike[step.inputs, step.dtype].append(step)
+    stored: set[Step] = set()
+    for casts in alike.values():
+        results = {cast.outputs[0] for cast in casts}
+        if results & seen and results & computed_with:
+            stored.update(casts)
+    return stored
 
-    for step in program.steps:
-        if step.name == "eq":
-            x, extreme = step.inputs[0], maker(step.inputs[1], _RESHAPES)
-            if extreme is None or x not in extreme.inputs:
-                continue
-            if extreme.name in ("max", "min") and extreme.outputs[0] == step.inputs[1]:
-                rival = extreme.inputs[1 - extreme.inputs.index(x)]
-                step.name, step.inputs = "ge" if extreme.name == "max" else "le", (x, rival)
-            elif extreme.name in ("reduce_max", "reduce_min"):
-                axes = extreme.params["axes"]
-                if step.inputs[1].shape == _kept(x.shape, axes):
-                    step.name, step.inputs = "is_extreme", (x,)
-                    step.params = {"axes": axes, "sign": 1 if extreme.name == "reduce_max" else -1}
-        elif step.name == "reduce_sum" and step.is_float:
-            found = maker(step.inputs[0], _CASTS)
-            if found and found.name == "is_extreme" and found.params["axes"] == step.params["axes"]:
-                step.name = "count_extremes"
+
+def _keeps_bits(step: Step) -> bool:
+    """A widening cast does not count: a kernel may leave out a cast that is undone."""
+    return step.name in MOVES or (step.name == "cast" and step.inputs[0].dtype == step.dtype)

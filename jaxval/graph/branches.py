@@ -8,13 +8,16 @@ from collections import Counter
 
 import numpy as np
 
-from jaxval.bounds.grid import Array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.sharpness import CANCELLED, picked, spaced
 from jaxval.core.privacy import without_paths
 from jaxval.core.result import SHOWN, WIDE, Grade
-from jaxval.graph.analysis import ADDITIONS, PRODUCTS
 from jaxval.graph.program import Step
 from jaxval.graph.values import Value
+from jaxval.graph.vocabulary import (
+    ADDITIONS,
+    PRODUCTS,
+)
 
 _SAMPLE = 64
 # A term below this share of the sum, or below two roundings of it, does not matter.
@@ -31,11 +34,12 @@ class Branches:
         self._grades: dict[_Key, str | None] = {}
 
     def watch(self, step: Step, terms: list[Value], total: Value) -> None:
-        if step.name in (*ADDITIONS, *PRODUCTS) and step.is_float and total.value.size:
-            if step.name in ADDITIONS:
-                self._watch_sum(step, terms, total)
-            else:
-                self._watch_product(step, total)
+        if not (step.is_float and total.value.size):
+            return
+        if step.name in ADDITIONS:
+            self._watch_sum(step, terms, total)
+        elif step.name in PRODUCTS:
+            self._watch_product(step, total)
 
     def _watch_product(self, step: Step, result: Value) -> None:
         """A deep part may also join the output through a scatter, a broadcast or a factor."""
@@ -86,5 +90,5 @@ class Branches:
 
 def _is_whole(term: Value, shape: tuple[int, ...]) -> bool:
     """A term that is broadcast, such as a row's mean, is no branch."""
-    array = np.asarray(term.value)
+    array = as_array(term.value)
     return array.shape == shape and all(s or n == 1 for s, n in zip(array.strides, shape))

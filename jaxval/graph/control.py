@@ -8,31 +8,20 @@ import numpy as np
 
 from jaxval.core.dtypes import is_float
 from jaxval.graph.chains import run_chain
-from jaxval.graph.program import Program, Slot, Step
+from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rules.windows import window_view
 from jaxval.graph.values import Value, combined, ends, hull, unknown
+from jaxval.graph.vocabulary import (
+    loop_parts,
+)
 
-Run = Callable[[Program, Sequence[Value]], list[Value]]
+Run = Callable[[Graph, Sequence[Value]], list[Value]]
 # A loop that may still be running so long after the exact one has ended could return anything.
 _MOST_DOUBTFUL_TURNS = 64
 
 
-def scan_parts(step: Step, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The constants, the first carry and the scanned operands."""
-    start = step.params["num_consts"]
-    stop = start + step.params["num_carry"]
-    return list(operands[:start]), list(operands[start:stop]), list(operands[stop:])
-
-
-def while_parts(step: Step, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The constants of the test, those of the body, and the first carry."""
-    start = step.params["cond_nconsts"]
-    stop = start + step.params["body_nconsts"]
-    return list(operands[:start]), list(operands[start:stop]), list(operands[stop:])
-
-
 def _scan(step: Step, run: Run, *operands: Value) -> list[Value]:
-    constants, carry, scanned = scan_parts(step, operands)
+    constants, carry, scanned = loop_parts(step, operands)
     order = -1 if step.params["reverse"] else 1
     rows = []
     for i in range(step.params["length"])[::order]:
@@ -45,7 +34,7 @@ def _scan(step: Step, run: Run, *operands: Value) -> list[Value]:
 
 
 def _while(step: Step, run: Run, *operands: Value) -> list[Value]:
-    test_constants, constants, carry = while_parts(step, operands)
+    test_constants, constants, carry = loop_parts(step, operands)
     test, body = step.bodies
     (going,) = run(test, [*test_constants, *carry])
     if going.value.shape:
@@ -66,7 +55,7 @@ def _while(step: Step, run: Run, *operands: Value) -> list[Value]:
 
 def _batched_while(step: Step, run: Run, *operands: Value) -> list[Value]:
     """Under `vmap` each element has its own test, and keeps its carry once that fails."""
-    test_constants, constants, carry = while_parts(step, operands)
+    test_constants, constants, carry = loop_parts(step, operands)
     is_doubtful = False
     while True:
         (going,) = run(step.bodies[0], [*test_constants, *carry])
@@ -92,7 +81,7 @@ def _cond(step: Step, run: Run, index: Value, *operands: Value) -> list[Value]:
 
 def _reduce(step: Step, run: Run, *operands: Value) -> list[Value]:
     """With the user's own function, which is taken to apply in order."""
-    axes, count = step.params["dimensions"], len(operands) // 2
+    axes, count = step.params["axes"], len(operands) // 2
     front = tuple(range(len(axes)))
     moved = [x.map(lambda array: np.moveaxis(array, axes, front)) for x in operands[:count]]
     return _folded(step, run, moved, operands[count:], len(axes))
@@ -102,7 +91,9 @@ def _reduce_window(step: Step, run: Run, *operands: Value) -> list[Value]:
     count, rank = len(operands) // 2, len(step.shape)
 
     def windows(array: Any, fill: Any) -> Any:
-        return np.moveaxis(window_view(array, step.params, fill), range(-rank, 0), range(rank))
+        return np.moveaxis(
+            window_view(array, step.params["window"], fill), range(-rank, 0), range(rank)
+        )
 
     moved = [combined(windows, pair) for pair in zip(operands[:count], operands[count:])]
     padded = _folded(step, run, moved, operands[count:], rank)

@@ -1,9 +1,9 @@
-"""A traced function as a flat list of steps, and the loop that runs one."""
+"""A program as a frozen list of steps, and the loop that runs one."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,77 +12,61 @@ from jaxval.core.call import Shape
 from jaxval.core.dtypes import FloatFormat, float_format, is_float
 
 T = TypeVar("T")
+Params = Mapping[str, Any]
+"""Hashable values that need no library but NumPy. `vocabulary` lists them for each step."""
+
 # The reference is itself float64, so a float64 step is granted a few bits for the two of them.
 _FLOAT64_PRECISION = 50
 
 
 class Slot(NamedTuple):
-    """A tensor that a program holds."""
+    """A tensor that a graph holds. No other in the graph or in its bodies has its `number`."""
 
     number: int
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Step:
     name: str
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    params: dict[str, Any]
-    source: str = ""
-    primitive: Any = None
-    bodies: tuple["Program", ...] = ()
+    params: Params = field(default_factory=dict)
+    bodies: tuple["Graph", ...] = ()
     """The branches of a `cond`, the test and body of a `while`, the body of a `scan`."""
-    scaled: FloatFormat | None = None
-    """For a sum: the format in which a kernel may scale its terms instead of its result."""
-    scales_exactly: bool = False
-    """For a sum: it is scaled by powers of two alone, so exact terms stay exact."""
-    regrouped: float = 0.0
-    """For an addition: the share of its operands that another grouping may lose."""
-    terms: tuple[int, ...] = (1, 1)
-    """For an addition: how many terms have been summed into each operand."""
-    is_stored: bool = False
-    """For a cast: other steps read its result, and it is returned or taken apart into bits."""
-    has_effects: bool = False
-    """It does more than give results, as a write to a reference does, so it is never dropped."""
+    source: str = ""
+    """The line of the user's code that it comes from."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "params", MappingProxyType(dict(self.params)))
 
     @property
     def shape(self) -> Shape:
         return self.outputs[0].shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self.outputs[0].dtype
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return is_float(self.dtype)
 
-    @property
+    @functools.cached_property
     def format(self) -> FloatFormat:
         return format_of(self.dtype)
 
 
-def summed_terms(step: Step) -> int:
-    """How many terms go into each output of a sum, a product of matrices or a convolution."""
-    if step.name == "reduce_sum":
-        return math.prod(step.inputs[0].shape[axis] for axis in step.params["axes"])
-    if step.name == "dot_general":
-        axes = step.params["dimension_numbers"][0][0]
-        return math.prod(step.inputs[0].shape[axis] for axis in axes)
-    if step.name == "conv_general_dilated":
-        axes = step.params["dimension_numbers"].rhs_spec[1:]
-        return math.prod(step.inputs[1].shape[axis] for axis in axes)
-    return 1
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Slot, ...]
+    constants: Mapping[Slot, np.ndarray] = field(default_factory=dict)
 
-
-@dataclass(eq=False)
-class Program:
-    inputs: tuple[Slot, ...] = ()
-    constants: dict[Slot, np.ndarray] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
-    outputs: tuple[Slot, ...] = ()
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "constants", MappingProxyType(dict(self.constants)))
 
     def all_steps(self) -> Iterator[Step]:
         """Those of its loops and branches too."""
@@ -91,13 +75,31 @@ class Program:
             for body in step.bodies:
                 yield from body.all_steps()
 
-    def broadcast(self, shape: Shape) -> "Program":
-        """A program on scalars, applied to each element of tensors of `shape`."""
-        steps = [
+    def maker(self, slot: Slot, through: Sequence[str] = ()) -> Step | None:
+        """The step that gives `slot`, passing back over steps of the names `through`."""
+        step = self._makers.get(slot)
+        return self.maker(step.inputs[0], through) if step and step.name in through else step
+
+    def readers(
+        self, slot: Slot, through: Sequence[str] = ()
+    ) -> Iterator[tuple[Step | None, Slot]]:
+        """Each step that reads `slot`, passing on over those of the names `through`.
+
+        Each comes with the slot that it reads. None stands for the graph's caller.
+        """
+        for step in self._readers.get(slot, ()):
+            if step and step.name in through:
+                yield from self.readers(step.outputs[0], through)
+            else:
+                yield step, slot
+
+    def broadcast(self, shape: Shape) -> "Graph":
+        """A graph on scalars, applied to each element of tensors of `shape`."""
+        steps = (
             replace(step, outputs=tuple(slot._replace(shape=shape) for slot in step.outputs))
             for step in self.steps
-        ]
-        return replace(self, steps=steps)
+        )
+        return replace(self, steps=tuple(steps))
 
     def run(
         self,
@@ -116,6 +118,18 @@ class Program:
         return [held[slot.number] for slot in self.outputs]
 
     @functools.cached_property
+    def _makers(self) -> dict[Slot, Step]:
+        return {slot: step for step in self.steps for slot in step.outputs}
+
+    @functools.cached_property
+    def _readers(self) -> dict[Slot, list[Step | None]]:
+        readers: dict[Slot, list[Step | None]] = {slot: [None] for slot in self.outputs}
+        for step in self.steps:
+            for slot in step.inputs:
+                readers.setdefault(slot, []).append(step)
+        return readers
+
+    @functools.cached_property
     def _spent(self) -> list[set[int]]:
         later, spent = {slot.number for slot in self.outputs}, []
         for step in reversed(self.steps):
@@ -125,6 +139,6 @@ class Program:
 
 
 @functools.cache
-def format_of(dtype: np.dtype[Any]) -> FloatFormat:
+def format_of(dtype: np.dtype) -> FloatFormat:
     format = float_format(dtype)
     return replace(format, precision=min(format.precision, _FLOAT64_PRECISION))

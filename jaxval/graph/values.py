@@ -1,21 +1,17 @@
-"""What the interpreter knows of a tensor, and the step from a ball to an interval and back."""
+"""What is known of a tensor, and the step from a ball to an interval and back."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxval.bounds import balls
 from jaxval.bounds.enclosure import finite_only
-from jaxval.bounds.grid import Array
-from jaxval.bounds.model import Model
+from jaxval.bounds.grid import Array, as_array, is_finite_everywhere
 from jaxval.bounds.operands import Ball
 from jaxval.core.call import Shape
-from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.graph.overflow import finite_range, has_infinity, overflow_of, saturated
+from jaxval.core.dtypes import FloatFormat
 
 Ends = tuple[Array, Array]
 # A radius below this is an allowance for underflow, and not a sign of a wide ball.
@@ -50,83 +46,13 @@ class Value(NamedTuple):
         return self.map(lambda x: x if np.shape(x) == shape else np.broadcast_to(x, shape))
 
 
-@dataclass(frozen=True)
-class Context:
-    model: Model = field(default_factory=Model)
-    headroom: float = 1.0
-    """An intermediate within this factor of overflow may overflow in a rearranged kernel."""
-    open_ties: bool = False
-    """Whether an exact tie may go either way, as a derivative at a kink may."""
-    half_sums: bool = True
-    """Whether a reduction written in a half type may accumulate in it."""
-    saturates: bool = True
-    """Whether a format with no infinity holds an overflow as its largest value, or as NaN."""
-    overflows: set[FloatFormat] = field(default_factory=set)
-    """Gathers the formats for which that has mattered."""
-    watch: Callable[..., None] | None = None
-    """Is shown each step, its operands and its first result."""
-
-    def settled(self, x: Value) -> Value:
-        """`x` with its pending rounding paid for."""
-        format = x.pending
-        if format is None:
-            return x
-        if x.is_exact and format == FLOAT32 and _fits_float32(x.value):
-            return Value(x.value)
-        ceiling = format.max / (self.headroom if format.max > 2.0**100 else 1)
-        if not has_infinity(format):
-            return self._without_infinity(x, format)
-        if x.limits is None:
-            ball = balls.rounded(x.ball, format, self.model)
-            if np.max(ball.radius, initial=0) < ceiling * format.unit:
-                return Value(*ball)
-            if not np.any((np.abs(x.value) + ball.radius >= ceiling) & np.isfinite(x.value)):
-                return Value(*ball)
-        least, most = ends(x)
-        low, high = widened((least, most), format.unit, self.model.underflow(format))
-        if ceiling < format.max:
-            may_fall, may_rise = low < -ceiling, high > ceiling
-        else:
-            lowest, highest = finite_range(format)
-            may_fall, may_rise = least <= lowest, most >= highest
-            low, high = _not_past_the_largest(low, high, x, format)
-        if format.name.startswith("float8"):  # hardware casts to these saturate
-            low, high = np.minimum(low, format.max), np.maximum(high, -format.max)
-        low, high = np.where(may_fall, -np.inf, low), np.where(may_rise, np.inf, high)
-        return between(x.value, low, high, x)
-
-    def _without_infinity(self, x: Value, format: FloatFormat) -> Value:
-        """What may overflow is clamped to the range, or is lost where an overflow counts as NaN."""
-        (least, most), (lowest, highest) = ends(x), finite_range(format)
-        low, high = widened((least, most), format.unit, self.model.underflow(format))
-        low, high = _not_past_the_largest(low, high, x, format)
-        lost = np.False_ if np.isnan(overflow_of(format)) else np.isnan(x.value)
-        if np.any(overflows := (least <= lowest) | (most >= highest)):
-            low = np.where(least >= highest, format.max, np.maximum(low, lowest))
-            high = np.where(most <= lowest, saturated(most, format), np.minimum(high, highest))
-            low, high = np.minimum(low, high), np.maximum(low, high)
-            if np.isnan(overflow_of(format)):
-                self.overflows.add(format)
-                lost = overflows & (not self.saturates)
-        value = saturated(x.value, format)
-        low, high = np.minimum(low, value), np.maximum(high, value)
-        return between(value, np.where(lost, np.nan, low), high, x, unknown(0.0, lost))
-
-
-def _not_past_the_largest(low: Array, high: Array, x: Value, format: FloatFormat) -> Ends:
-    """Rounding is monotonic, so it takes nothing beyond the largest value that was not there."""
-    least, most = ends(x)
-    floor, ceiling = np.minimum(least, -format.max), np.maximum(most, format.max)
-    return np.maximum(low, floor), np.minimum(high, ceiling)
-
-
 def ends(x: Value) -> Ends:
     if x.limits is not None:
         return x.limits
     if x.radius is None:
         return x.value, x.value
     radius = x.radius
-    if not np.max(radius, initial=0) < np.inf:
+    if not is_finite_everywhere(radius):
         radius = np.where(np.isinf(radius), np.nan, radius)
     return x.value - radius, x.value + radius
 
@@ -155,7 +81,7 @@ def between(value: Array, low: Array, high: Array, *operands: Value, jumps: bool
     The ends are kept where a ball would be wide, and for a function that `jumps`.
     """
     radius = np.maximum(np.maximum(high - value, value - low), 0.0)
-    if not np.max(radius, initial=0) < np.inf:
+    if not is_finite_everywhere(radius):
         is_nan = np.isnan(value) & np.isnan(low) & np.isnan(high)
         for operand in operands:
             is_nan = is_nan & ~np.isinf(0.0 if operand.radius is None else operand.radius)
@@ -185,7 +111,7 @@ def hull(chosen: Value, other: Value, where: Any) -> Value:
     high = np.where(where, np.maximum(high + 0.0, other_high), high)
     # A NaN on one side only leaves the outcome open.
     differs = Value(0.0, np.where(where & np.isnan(chosen.value + 0.0), np.inf, 0.0))
-    merged = between(np.asarray(chosen.value), low, high, chosen, differs, jumps=True)
+    merged = between(as_array(chosen.value), low, high, chosen, differs, jumps=True)
     return merged._replace(pending=chosen.pending or other.pending)
 
 
@@ -206,10 +132,3 @@ def combined(function: Callable[..., Array], operands: Sequence[Value]) -> Value
         return result
     lows, highs = zip(*map(ends, operands))
     return result._replace(limits=(function(*lows), function(*highs)))
-
-
-def _fits_float32(values: Array) -> bool:
-    narrow = np.asarray(values).astype(np.float32)
-    if not np.array_equal(narrow, values):
-        return False
-    return not np.any((np.abs(narrow) < FLOAT32.tiny) & (narrow != 0))

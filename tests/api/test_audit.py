@@ -29,7 +29,10 @@ def with_tf32():
     run = stepping.run_on_device
 
     def narrowing(step, operands):
-        if step.name in ("dot_general", "conv_general_dilated") and not step.params["precision"]:
+        if (
+            step.primitive.name in ("dot_general", "conv_general_dilated")
+            and not step.params["precision"]
+        ):
             operands = [jnp.asarray(tf32(x)) for x in operands]
         return run(step, operands)
 

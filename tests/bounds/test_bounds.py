@@ -88,7 +88,10 @@ class SummationOrderTest(parameterized.TestCase):
     def test_zero_terms_do_not_loosen_a_bound(self):
         x = np.zeros((1, 5000), np.float32)
         x[0, :2] = 0.1, 0.7
-        y = steps_away(reference.reduce_mean(x, axes=[1]).astype(np.float32), 16)
+        y = steps_away(reference.reduce_sum(x, axes=[1]).astype(np.float32), 16)
+        self.assertEqual(jaxval.compare("reduce_sum", y, x, axes=[1]).status, "fail")
+        # A running mean rounds at each zero too, but still far less than bfloat16 would.
+        y = reference.reduce_mean(x, axes=[1]).astype(np.float32) * np.float32(1 + 2**-10)
         self.assertEqual(jaxval.compare("reduce_mean", y, x, axes=[1]).status, "fail")
 
     @parameterized.parameters((3e38, "pass"), (np.inf, "pass"), (-np.inf, "fail"), (np.nan, "fail"))

@@ -8,8 +8,8 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxval
+from jaxval.frontends.primitives import Untranslatable, translated
 from jaxval.frontends.tracing import trace
-from jaxval.graph.parameters import refused
 
 A, B = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
 BYTES = np.uint8([0x12, 0xF7, 0x80, 0x3C])
@@ -108,10 +108,10 @@ class RefusedTest(parameterized.TestCase):
             checked(spec, spec, A, B)
 
     def test_so_is_one_that_a_later_jax_adds(self):
-        (step,) = trace(lax.exp, A)[0].steps
-        self.assertEmpty(list(refused(step)))
-        step.params = step.params | {"rounding": "down"}
-        self.assertEqual(list(refused(step)), ["rounding"])
+        (step,) = trace(lax.exp, A).graph.steps
+        self.assertEqual(translated("exp", {}, step.inputs, step.outputs), ("exp", {}))
+        with self.assertRaisesRegex(Untranslatable, "with rounding"):
+            translated("exp", {"rounding": "down"}, step.inputs, step.outputs)
 
 
 class AuditTest(absltest.TestCase):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxval.frontends.primitives import step_name
 from jaxval.graph.rules import RULES
 from tests.random_programs import Program, Step, cut_down, random_program
 
@@ -74,7 +75,7 @@ def test_the_programs_use_most_of_the_supported_primitives(programs):
     for program in programs:
         used |= primitives_of(jax.make_jaxpr(program.function())(*program.inputs.values()))
     assert used >= {"scan", "cond", "while"}
-    assert len(used & set(RULES)) > len(RULES) / 2
+    assert len(set(map(step_name, used)) & set(RULES)) > len(RULES) / 2
 
 
 def test_a_script_repeats_its_seed(programs):

@@ -13,10 +13,10 @@ from jaxval.bounds.model import Model
 from jaxval.core.call import OutputSpec
 from jaxval.frontends.tracing import trace
 from jaxval.graph import control
-from jaxval.graph.analysis import analysed
+from jaxval.graph.analysis import prepare
+from jaxval.graph.context import Context
 from jaxval.graph.evaluate import enclose, require_supported
 from jaxval.graph.rules import RULES
-from jaxval.graph.values import Context
 from jaxval.verdict.elements import assess
 
 SHAPE = (6, 8)
@@ -186,9 +186,9 @@ def inputs(dtype, seed=0):
 
 
 def bounds(function, *arrays):
-    program, _ = trace(function, *arrays)
+    program = trace(function, *arrays).graph
     require_supported(program)
-    return enclose(analysed(program), arrays, Context())
+    return enclose(prepare(program), arrays, Context())
 
 
 @np.errstate(all="ignore")
@@ -228,14 +228,12 @@ class PrimitivesTest(parameterized.TestCase):
 
     def test_every_rule_is_tried(self):
         arrays = inputs("float32")
-        programs = (analysed(trace(f, *arrays)[0]) for f in FUNCTIONS.values())
+        programs = (prepare(trace(f, *arrays).graph).graph for f in FUNCTIONS.values())
         tried = {step.name for program in programs for step in program.all_steps()}
-        # These only hand on their operands, or come from other releases of JAX.
+        # These come from some releases of JAX only.
         optional = {
-            *("copy", "copy_p", "device_put", "name", "real", "sharding_constraint", "reshard"),
-            *("layout_constraint", "empty", "empty2", "fma", "fmuladd", "exp2m1", "log2p1"),
-            *("log2", "one_minus_square", "tile", "stack", "unstack", "lt_to", "le_to", "eq_to"),
-            "polynomial",
+            *("empty", "fma", "exp2m1", "log2p1", "log2", "one_minus_square", "tile", "stack"),
+            *("lt_to", "le_to", "eq_to", "polynomial"),
         }
         self.assertEmpty({*RULES, *control.RULES} - tried - optional - {"chain"})
 

@@ -1,7 +1,4 @@
-"""For each primitive: from what is known of its operands to what is known of its results."""
-
-from collections.abc import Callable
-from typing import Any
+"""For each step: from what is known of its operands to what is known of its results."""
 
 from jaxval.graph.rules import (
     arithmetic,
@@ -14,14 +11,13 @@ from jaxval.graph.rules import (
     ordering,
     products,
     reductions,
+    softmax,
     windows,
 )
+from jaxval.graph.rules.common import Rule
 
 _FAMILIES = (
     *(arithmetic, bits, casts, comparisons, elementary, indexing),
-    *(movement, ordering, products, reductions, windows),
+    *(movement, ordering, products, reductions, softmax, windows),
 )
-RULES: dict[str, Callable[..., Any]] = {
-    name: rule for family in _FAMILIES for name, rule in family.RULES.items()
-}
-"""Each takes the step, the context and the operands."""
+RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

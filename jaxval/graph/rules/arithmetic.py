@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds import balls
-from jaxval.bounds.composites import rescaling_error
+from jaxval.bounds.budgets import inner_share, roundings
 from jaxval.bounds.enclosure import finite_only
-from jaxval.bounds.operands import Ball, radius_of
+from jaxval.bounds.grid import Array
+from jaxval.bounds.operands import radius_of
 from jaxval.graph.blocks import blockwise
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
+from jaxval.graph.rounding import settled
 from jaxval.graph.rules.common import Rule, accumulator, by_kind, elementwise, integer_rule
 from jaxval.graph.values import (
-    Context,
     Value,
     between,
+    combined,
     corners,
     ends,
     is_wide,
@@ -26,55 +29,30 @@ from jaxval.graph.values import (
 
 # A sum of squares stays clear of zero in a ball, unless more of its terms than this are wide.
 _WIDE_SHARE = 0.01
-_MASKED, _UNDERFLOWING = -(2.0**60), 800.0
 
 
-def _add(step: Step, context: Context, a: Value, b: Value) -> Value:
-    allowance = _rearranged(step, a, b)
+def add(step: Step, context: Context, a: Value, b: Value) -> Value:
+    allowance = _rearranged(step, context, a, b)
     if a.limits or b.limits:
         interval = widened(corners(np.add, [a, b]), 0.0, finite_only(allowance, allowance))
         return between(a.value + b.value, *interval, a, b)
     value, radius = balls.add(a.ball, b.ball)
-    if np.ndim(allowance) or allowance:
-        return Value(
-            *balls.mended(value, allowance + radius_of(Ball(value, radius)), a.ball, b.ball)
-        )
-    return Value(value, radius)
+    if not np.ndim(allowance) and not allowance:
+        return Value(value, radius)
+    radius = allowance if radius is None else allowance + radius
+    return Value(*balls.mended(value, radius, a.ball, b.ball))
 
 
-def _rearranged(step: Step, a: Value, b: Value) -> Any:
+def _rearranged(step: Step, context: Context, a: Value, b: Value) -> Array:
     """What it may cost to scale the operands first, or to group them with other terms."""
-    if a.is_exact and b.is_exact and not (step.scaled or step.regrouped or max(step.terms) > 1):
+    leeway, format = context.leeway(step), accumulator(step.format)
+    terms = leeway.terms if step.name == "add" else (1, 1)
+    if a.is_exact and b.is_exact and not (leeway.scaling or leeway.regrouped or max(terms) > 1):
         return 0.0
-    unit = accumulator(step.format).unit
-    shares = [max(step.regrouped, 2 * unit) + 2 * unit * (terms - 1) for terms in step.terms[::-1]]
-    return shares[0] * np.abs(a.value) + shares[1] * np.abs(b.value)
-
-
-def _softmax_shift(step: Step, context: Context, *operands: Value) -> Value:
-    """Softmax is the same for any shift, so an error in that only moves what is rounded."""
-
-    def on_block(x: Value, shift: Value) -> Value:
-        shift = context.settled(shift)
-        radius = None if shift.is_exact else 4 * step.format.unit * shift.radius
-        x = context.settled(_without_masks(x, shift.value))
-        return _add(step, context, x, Value(-shift.value, radius))
-
-    shifted = blockwise(on_block, operands, step.shape)
-    axes = tuple(axis for axis, size in enumerate(step.inputs[1].shape) if size == 1)
-    drift = rescaling_error(np.exp(shifted.value), axes, accumulator(step.format))
-    limits = shifted.limits and widened(shifted.limits, 0.0, drift)
-    return Value(shifted.value, radius_of(shifted.ball) + drift, step.format, limits)
-
-
-def _without_masks(x: Value, shift: Any) -> Value:
-    """A masked score has weight zero, as has an ordinary low one, which takes no special care."""
-    if x.limits or not np.min(x.value, initial=0) < _MASKED:
-        return x
-    low = 2 * np.minimum(shift, 0.0) - _UNDERFLOWING
-    is_masked = x.value + radius_of(x.ball) < np.minimum(low, _MASKED)
-    radius = None if x.is_exact else np.where(is_masked, 0.0, x.radius)
-    return Value(np.where(is_masked, low, x.value), radius, x.pending)
+    share = max(leeway.regrouped, roundings("folding", format))
+    # An accumulator may start from one operand, and then take in the other's terms one by one.
+    of_b, of_a = (share + roundings("addition", format) * (count - 1) for count in terms)
+    return of_a * np.abs(a.value) + of_b * np.abs(b.value)
 
 
 def negated(x: Value) -> Value:
@@ -111,10 +89,21 @@ def _mul(step: Step, context: Context, a: Value, b: Value) -> Value:
     return square(a) if step.inputs[0] == step.inputs[1] else multiply(a, b)
 
 
+def _mask(step: Step, context: Context, x: Value, mask: Value) -> Value:
+    """Where `x` is not finite and is masked, a product gives NaN and a select gives zero."""
+    product = multiply(x, mask)
+    is_open = ~np.isfinite(x.value) & (ends(mask)[0] < 1)
+    if not is_open.any():
+        return product
+    return combined(lambda a, b: np.where(is_open, a, b), [unknown(product.value), product])
+
+
 def _div(step: Step, context: Context, a: Value, b: Value) -> Value:
     if not (a.limits or b.limits):
-        return Value(*balls.divide(a.ball, b.ball, step.format))
-    low, high = widened(corners(np.divide, [a, b]), balls.division_error(step.format))
+        return Value(*balls.divide(a.ball, b.ball, step.format, context.leeway(step).is_last))
+    low, high = widened(
+        corners(np.divide, [a, b]), inner_share("div") + balls.reciprocal_share(step.format)
+    )
     least, most = ends(b)
     crossing = (least <= 0) & (most >= 0) & (least < most)
     doubt = unknown(0.0, crossing)
@@ -122,7 +111,7 @@ def _div(step: Step, context: Context, a: Value, b: Value) -> Value:
 
 
 def _rounded(step: Step, context: Context, x: Value) -> Value:
-    return context.settled(x._replace(pending=step.format))
+    return settled(x._replace(pending=step.format), context)
 
 
 def _integer_pow(step: Step, context: Context, x: Value) -> Value:
@@ -137,19 +126,19 @@ def _integer_pow(step: Step, context: Context, x: Value) -> Value:
             return multiply(rounded(power(n - 1)), x)
         return square(x if n == 2 else rounded(power(n // 2)))
 
-    n = step.params["y"]
+    n = step.params["exponent"]
     return power(n) if n >= 0 else _div(step, context, Value(np.float64(1)), rounded(power(-n)))
 
 
 def _product_plus(step: Step, context: Context, product: Value, c: Value) -> Value:
-    return _add(step, context, _rounded(step, context, product), c)
+    return add(step, context, _rounded(step, context, product), c)
 
 
 def _polynomial(step: Step, context: Context, x: Value, *coefficients: Value) -> Value:
     """By Horner's rule. The constant term comes first."""
     *lower, result = coefficients
     for coefficient in reversed(lower):
-        result = _product_plus(step, context, multiply(context.settled(result), x), coefficient)
+        result = _product_plus(step, context, multiply(settled(result, context), x), coefficient)
         result = result._replace(pending=step.format)
     return result
 
@@ -196,7 +185,7 @@ def _quotient(a: Any, b: Any) -> Any:
 
 
 def _power_of_integers(step: Step, context: Context, x: Value) -> Value:
-    n = step.params.get("y", 2)
+    n = step.params.get("exponent", 2)
     return integer_rule(lambda a: np.power(a, n))(step, context, x)
 
 
@@ -219,11 +208,10 @@ def _both(on_floats: Rule, function: Callable[..., Any]) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "add": _both(elementwise(_add), np.add),
-    "add_any": _both(elementwise(_add), np.add),
-    "sub": _both(elementwise(lambda s, c, a, b: _add(s, c, a, negated(b))), np.subtract),
-    "softmax_shift": _softmax_shift,
+    "add": _both(elementwise(add), np.add),
+    "sub": _both(elementwise(lambda s, c, a, b: add(s, c, a, negated(b))), np.subtract),
     "mul": _both(elementwise(_mul), np.multiply),
+    "mask": elementwise(_mask),
     "div": by_kind(elementwise(_div), integer_rule(_quotient, lambda a, b: np.trunc(a / b), True)),
     "rem": by_kind(
         elementwise(_remainder), integer_rule(lambda a, b: np.where(b == 0, a, np.fmod(a, b)))
@@ -240,10 +228,7 @@ RULES: dict[str, Rule] = {
         integer_rule(lambda x, *cs: functools.reduce(lambda y, c: y * x + c, reversed(cs))),
     ),
     "one_minus_square": elementwise(_one_minus_square),
-    **dict.fromkeys(
-        ("fma", "fmuladd"),
-        elementwise(lambda s, c, x, y, z: _product_plus(s, c, multiply(x, y), z)),
-    ),
+    "fma": elementwise(lambda s, c, x, y, z: _product_plus(s, c, multiply(x, y), z)),
     "and": _bitwise(np.bitwise_and, _truth(np.minimum)),
     "or": _bitwise(np.bitwise_or, _truth(np.maximum)),
     "xor": _bitwise(np.bitwise_xor, _truth(lambda a, b: np.abs(a - b))),

@@ -1,30 +1,30 @@
 """Shifts, counts of bits and bitcasts, at any width from 4 bits to 64."""
 
-import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from jaxval.core.dtypes import is_float
+from jaxval.bounds.grid import as_array
+from jaxval.core.dtypes import element_type, is_float
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
-from jaxval.graph.rules.common import Rule, integer_rule, settled_whole
-from jaxval.graph.values import Context, Value, between, ends, unknown
+from jaxval.graph.rounding import settled_whole
+from jaxval.graph.rules.common import Rule, integer_rule
+from jaxval.graph.values import Value, between, ends, unknown
 
 
-@functools.cache
-def _width(dtype: np.dtype[Any]) -> int:
-    return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+def _width(dtype: np.dtype) -> int:
+    return element_type(dtype).bits
 
 
 def _pattern(x: Any) -> Any:
     """The bits of each element, in the low end of a uint64."""
-    x = np.asarray(x)
+    x = as_array(x)
     return x.view(f"u{x.itemsize}").astype(np.uint64) & np.uint64(2 ** _width(x.dtype) - 1)
 
 
-def _from_pattern(pattern: Any, dtype: np.dtype[Any]) -> Any:
-    low_bits = np.asarray(pattern & np.uint64(2 ** _width(dtype) - 1))
+def _from_pattern(pattern: Any, dtype: np.dtype) -> Any:
+    low_bits = as_array(pattern & np.uint64(2 ** _width(dtype) - 1))
     return low_bits.astype(f"u{dtype.itemsize}").view(dtype)
 
 
@@ -39,9 +39,9 @@ def _shift_right_logical(a: Any, b: Any) -> Any:
 def _shift_right_arithmetic(a: Any, b: Any) -> Any:
     """The top bit is copied down, in an unsigned type too."""
     spare = 64 - _width(a.dtype)
-    signed = np.asarray(_pattern(a) << np.uint64(spare)).view(np.int64) >> spare
+    signed = as_array(_pattern(a) << np.uint64(spare)).view(np.int64) >> spare
     shifted = signed >> np.minimum(_pattern(b), 63).astype(np.int64)
-    return _from_pattern(np.asarray(shifted).view(np.uint64), a.dtype)
+    return _from_pattern(as_array(shifted).view(np.uint64), a.dtype)
 
 
 def _leading_zeros(x: Any) -> Any:
@@ -51,7 +51,7 @@ def _leading_zeros(x: Any) -> Any:
     return _width(x.dtype) - np.bitwise_count(smeared)
 
 
-def _recut(x: Any, dtype: np.dtype[Any]) -> Any:
+def _recut(x: Any, dtype: np.dtype) -> Any:
     """The same bits as elements of `dtype`, along a last axis. The first piece is the lowest."""
     pattern, (narrow, wide) = _pattern(x), sorted(map(_width, (x.dtype, dtype)))
     offsets = np.arange(0, wide, narrow, dtype=np.uint64)
@@ -67,7 +67,7 @@ def _bitcast(step: Step, context: Context, x: Value) -> Value:
     x, source = settled_whole(x, context), step.inputs[0].dtype
 
     def bits(array: Any) -> Any:
-        stored = _recut(np.asarray(array).astype(source), step.dtype)
+        stored = _recut(as_array(array).astype(source), step.dtype)
         return stored.astype(np.float64 if step.is_float else step.dtype)
 
     value = bits(x.value)
@@ -95,5 +95,5 @@ RULES: dict[str, Rule] = {
     ),
     "population_count": integer_rule(lambda x: np.bitwise_count(_pattern(x))),
     "clz": integer_rule(_leading_zeros),
-    "bitcast_convert_type": _bitcast,
+    "bitcast": _bitcast,
 }

@@ -3,15 +3,17 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from jaxval.bounds.grid import FloatGrid, nearest_above, nearest_below
-from jaxval.core.dtypes import FLOAT32, FloatFormat, ieee_format, is_float
-from jaxval.graph.overflow import finite_range, is_unsigned
+from jaxval.bounds.grid import (
+    as_array,
+)
+from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type, ieee_format, is_float
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step, format_of
-from jaxval.graph.rules.common import Rule, settled_whole
-from jaxval.graph.values import Context, Value, between, combined, corners, ends, hull
+from jaxval.graph.rounding import as_stored, settled_whole
+from jaxval.graph.rules.common import Rule
+from jaxval.graph.values import Value, between, corners, ends, hull
 
 
 def literal(array: np.ndarray) -> Value:
@@ -23,6 +25,7 @@ def literal(array: np.ndarray) -> Value:
 
 
 def _is_short(number: float, format: FloatFormat) -> bool:
+    """Whether a number has too few bits to be the result of a rounding."""
     if not math.isfinite(number) or abs(number) == format.max:
         return True
     is_whole = number.is_integer() and abs(number) < 2 ** (format.precision - 1)
@@ -31,31 +34,11 @@ def _is_short(number: float, format: FloatFormat) -> bool:
 
 def _convert(step: Step, context: Context, x: Value) -> Value:
     result = converted(x, step.inputs[0].dtype, step.dtype, context)
-    is_held = step.is_stored and not context.model.skips_stored_casts
-    return _as_stored(result, context) if is_held else result
+    is_held = context.leeway(step).is_stored and not context.model.skips_stored_casts
+    return as_stored(result, context) if is_held else result
 
 
-def _as_stored(x: Value, context: Context) -> Value:
-    """With its pending rounding done as written: to nearest, at this scale, and not left out."""
-    format = x.pending
-    if format is None:
-        return x
-    grid, (lowest, highest), (low, high) = FloatGrid(format), finite_range(format), ends(x)
-    underflows = context.model.flushes(format) & (low < format.tiny) & (high > -format.tiny)
-    is_usual = (lowest < low) & (high < highest) & ~underflows
-    if not np.any(is_usual):
-        return x
-    # Ends that both round to zero would hide that its sign is open, which a bitcast shows.
-    doubt = np.where((low < 0) & (high > 0), FLOAT32.smallest, 0.0)
-    low, high = nearest_below(low, grid) - doubt, nearest_above(high, grid) + doubt
-    spacing = grid.spacing(x.value)
-    stored = between(np.rint(x.value / spacing) * spacing, low, high, x, jumps=True)
-    if np.all(is_usual):
-        return stored
-    return combined(lambda a, b: np.where(is_usual, a, b), [stored, settled_whole(x, context)])
-
-
-def converted(x: Value, source: np.dtype[Any], dtype: np.dtype[Any], context: Context) -> Value:
+def converted(x: Value, source: np.dtype, dtype: np.dtype, context: Context) -> Value:
     if source == dtype:
         return x
     x = settled_whole(x, context)
@@ -71,7 +54,7 @@ def converted(x: Value, source: np.dtype[Any], dtype: np.dtype[Any], context: Co
         doubtful = x.radius > 0
         return between(x.value, np.where(doubtful, 0.0, x.value), np.where(doubtful, 1.0, x.value))
     largest = np.max(np.abs(x.value), initial=0)
-    is_held = largest <= min(2**format.precision, format.max) and not is_unsigned(format)
+    is_held = largest <= min(2**format.precision, format.max) and format.is_signed
     if is_held:
         return x
     if largest > 2**FLOAT32.precision and format.precision < FLOAT32.precision:
@@ -85,7 +68,7 @@ def _narrowed(x: Value, source: FloatFormat, target: FloatFormat) -> Value:
     is_short = x.is_exact and not x.value.shape and _is_short(float(x.value), target)
     if (
         is_short
-        and not is_unsigned(target)
+        and target.is_signed
         and (x.value == 0 or target.tiny <= abs(x.value) <= target.max)
     ):
         return x
@@ -108,18 +91,19 @@ def _to_bool(x: Value) -> Value:
     return Value(value, 1.0 * ((x.radius > 0) & ~(low > 0) & ~(high < 0)))
 
 
-def _to_integer(x: Value, dtype: np.dtype[Any]) -> Value:
+def _to_integer(x: Value, dtype: np.dtype) -> Value:
     """Floats saturate and integers wrap."""
-    info = ml_dtypes.iinfo(dtype)
+    element = element_type(dtype)
+    lowest, highest = int(element.lowest), int(element.highest)
 
     def saturated(array: Any) -> Any:
-        return np.clip(np.trunc(array), info.min, info.max)
+        return np.clip(np.trunc(array), lowest, highest)
 
     if x.value.dtype == np.float64:
         # The largest 64-bit integer is no float64, so it is put in afterwards.
-        is_top, wide = x.value >= info.max, np.uint64 if info.min == 0 else np.int64
+        is_top, wide = x.value >= highest, np.uint64 if lowest == 0 else np.int64
         whole = np.where(is_top, 0, np.nan_to_num(saturated(x.value))).astype(wide)
-        value = np.where(is_top, wide(info.max), whole).astype(dtype)
+        value = np.where(is_top, wide(highest), whole).astype(dtype)
         return Value(value) if x.is_exact else between(value, *corners(saturated, [x]))
     return Value(x.value.astype(dtype), x.radius)
 
@@ -128,14 +112,14 @@ def _nextafter(step: Step, context: Context, x: Value, toward: Value) -> Value:
     x, toward = settled_whole(x, context), settled_whole(toward, context)
 
     def following(a: Any, b: Any) -> Any:
-        narrow = (np.asarray(each).astype(step.dtype) for each in (a, b))
+        narrow = (as_array(each).astype(step.dtype) for each in (a, b))
         return np.nextafter(*narrow).astype(np.float64)
 
     return between(following(x.value, toward.value), *corners(following, [x, toward]), x, toward)
 
 
 RULES: dict[str, Rule] = {
-    "convert_element_type": _convert,
+    "cast": _convert,
     "reduce_precision": _reduce_precision,
     "nextafter": _nextafter,
 }

@@ -6,21 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.grid import as_array
 from jaxval.bounds.operands import radius_of
-from jaxval.core.dtypes import FLOAT32, FloatFormat, code_range
+from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.graph.blocks import blockwise
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
-from jaxval.graph.values import Context, Value, between, corners, unknown
+from jaxval.graph.rounding import settled
+from jaxval.graph.values import Value, between, corners, unknown
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Value | list[Value]]
+"""Takes the step, the context and the operands, and gives the result or a list of them."""
 
 
-def elementwise(rule: Callable[..., Value], rounds: bool = True) -> Rule:
+def elementwise(rule: Callable[..., Value], rounds: bool = True) -> Callable[..., Value]:
     """From `rule(step, context, *settled operands)`, whose float result `rounds` afterwards."""
 
     def applied(step: Step, context: Context, *operands: Value) -> Value:
         def on_block(*parts: Value) -> Value:
-            return rule(step, context, *map(context.settled, parts))
+            return rule(step, context, *(settled(part, context) for part in parts))
 
         result = blockwise(on_block, operands, step.shape)
         return result._replace(pending=step.format) if rounds and step.is_float else result
@@ -34,14 +38,14 @@ def by_kind(on_floats: Rule, on_integers: Rule) -> Rule:
 
 def integer_rule(
     exact: Callable[..., Any], real: Callable[..., Any] | None = None, by_first_only: bool = False
-) -> Rule:
+) -> Callable[..., Value]:
     """`exact` wraps as XLA does. `real` is the same on floats, if monotonic in each operand.
 
     With `by_first_only`, it is monotonic only for as long as the second operand is known.
     """
 
     def rule(step: Step, context: Context, *operands: Value) -> Value:
-        value = np.asarray(exact(*(x.value for x in operands))).astype(step.dtype, copy=False)
+        value = as_array(exact(*(x.value for x in operands))).astype(step.dtype, copy=False)
         if all(x.is_exact for x in operands):
             return Value(value)
         doubtful = functools.reduce(
@@ -51,8 +55,9 @@ def integer_rule(
             return unknown(value, doubtful)
         reals = [x._replace(value=x.value.astype(np.float64)) for x in operands]
         low, high = (np.where(doubtful, end, value) for end in corners(real, reals))
-        least, most = (0, 1) if step.dtype == bool else code_range(step.dtype)
-        lost = (low < least) | (high > most) | (by_first_only and radius_of(operands[1].ball) > 0)
+        element = element_type(step.dtype)
+        lost = (low < element.lowest) | (high > element.highest)
+        lost = lost | (by_first_only and radius_of(operands[1].ball) > 0)
         return between(value, np.where(lost, np.nan, low), high)
 
     return elementwise(rule)
@@ -65,8 +70,3 @@ def accumulator(format: FloatFormat) -> FloatFormat:
 
 def reduction_accumulator(step: Step, context: Context) -> FloatFormat:
     return step.format if context.half_sums else accumulator(step.format)
-
-
-def settled_whole(x: Value, context: Context) -> Value:
-    shape = np.shape(x.value)
-    return blockwise(context.settled, [x], shape).spread(shape) if x.pending else x

@@ -9,9 +9,10 @@ import numpy as np
 from jaxval.bounds.operands import radius_of
 from jaxval.core.dtypes import is_float
 from jaxval.graph.blocks import blockwise
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rules.common import Rule, elementwise
-from jaxval.graph.values import Context, Value, combined, ends, hull, is_unknown
+from jaxval.graph.values import Value, combined, ends, hull, is_unknown
 
 
 def truth(value: Any, doubtful: Any) -> Value:
@@ -77,5 +78,5 @@ RULES: dict[str, Rule] = {
     "le_to": _comparison(lambda a, b: ~_before(b, a)),
     "eq_to": _comparison(lambda a, b: ~_before(a, b) & ~_before(b, a)),
     "is_finite": elementwise(_is_finite),
-    "select_n": _select,
+    "select": _select,
 }

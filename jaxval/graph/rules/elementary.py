@@ -1,22 +1,24 @@
 """Functions of one operand, within their budgets, and the powers and angles of two."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from jaxval.bounds import balls
+from jaxval.bounds.budgets import evaluation_error, inner_share, roundings
 from jaxval.bounds.enclosure import finite_only
-from jaxval.bounds.grid import Array
+from jaxval.bounds.grid import Array, is_finite_everywhere
 from jaxval.bounds.operands import radius_of
 from jaxval.core.dtypes import FLOAT32
+from jaxval.graph.context import Context, Leeway
 from jaxval.graph.program import Step
 from jaxval.graph.rules.arithmetic import magnitude
 from jaxval.graph.rules.common import Rule, by_kind, elementwise, integer_rule
 from jaxval.graph.values import (
-    Context,
+    Ends,
     Value,
     between,
     corners,
@@ -32,6 +34,10 @@ _LN2 = math.log(2)
 _NARROW, _MARGIN = 2.0**-6, 1.04
 # Past every format's range, yet finite: float64's own overflow says nothing about a kernel.
 _HUGE = 1e300
+# A gate below this has closed: any formula gives either the true value or zero.
+_CLOSED = 2.0**-58
+# Keeps a slope above zero where float64 has rounded the function to its limit.
+_LEAST_SLOPE = 2.0**-50
 Formula = Callable[[Array, Array], Array]
 """Of the operand and the result."""
 
@@ -44,62 +50,76 @@ class Function:
     slope: Formula | None = None
     everywhere: bool = False
     even: bool = False
-    scale: Formula = lambda x, y: np.abs(y)
-    """What its budget is a share of."""
+    is_gate: bool = False
+    """As an inner step it may be found by adding to or taking from 1, with an absolute error."""
     exponent: float = 0.0
     """It grows as exp(exponent * |x|), which may be computed as a power of two."""
-    roundings: int = 0
+    is_direct: bool = False
+    """As the only step it must take its argument as it is, whatever its `exponent`."""
+    half_roundings: int = 0
     """XLA expands it into a formula, and in a half type rounds so many steps of that."""
     domain: tuple[float, float] = (-np.inf, np.inf)
 
     def __call__(self, step: Step, context: Context, x: Value) -> Value:
         x = magnitude(x) if self.even else x
+        error = functools.partial(self._error, step, context.leeway(step))
         value = self.evaluate(x.value)
-        error = self._error(step, x.value, value)
         if x.is_exact and not self.exponent:
-            return Value(value, error)
+            return Value(value, error(x.value, value))
         if self.slope and (self.everywhere or np.max(x.radius, initial=0) <= _NARROW):
             moved = _MARGIN * self.slope(x.value, value) * x.radius
-            return Value(*balls.mended(value, error + moved, x.ball))
+            return Value(*balls.mended(value, error(x.value, value) + moved, x.ball))
         low, high = ends(x)
         low = np.maximum(low, 0.0) if self.even else low
-        sides = [self._reach(step, end) for end in (low, high)]
-        lowest, highest = np.minimum(sides[0][0], sides[1][0]), np.maximum(sides[0][1], sides[1][1])
+        first, second = self._reach(low, error), self._reach(high, error)
+        lowest, highest = np.minimum(first[0], second[0]), np.maximum(first[1], second[1])
         # One end outside the domain and one inside leaves NaN and a number both possible.
         doubt = unknown(0.0, (low <= self.domain[1]) & (high >= self.domain[0]))
         return between(value, lowest, highest, x, doubt)
 
-    def _error(self, step: Step, x: Array, y: Array) -> Array:
-        error = balls.relative_budget(step.name) * self.scale(x, y)
-        if self.roundings and step.format.unit > FLOAT32.unit:
-            error = error + self.roundings * step.format.unit * np.abs(y)
+    def _error(self, step: Step, leeway: Leeway, x: Array, y: Array) -> Array:
+        size = np.abs(y)
+        error = _budget(step, leeway, y)
+        if self.is_gate and not leeway.is_last:
+            error = np.where(size > _CLOSED, np.maximum(error, inner_share(step.name)), size)
+        if self.half_roundings and step.format.unit > FLOAT32.unit:
+            error = error + self.half_roundings * step.format.unit * size
         if step.name == "logistic":
             # exp(-x) may overflow, which gives zero.
-            error = error + y * (y * step.format.max < 2)
-        if self.exponent:
-            error = error + np.abs(y) * np.nan_to_num(2 * FLOAT32.unit * self.exponent * np.abs(x))
+            error = np.where(y * step.format.max < 2, np.maximum(error, y), error)
+        if self.exponent and not (self.is_direct and _is_only_step(leeway)):
+            error = error + size * np.nan_to_num(roundings("argument") * self.exponent * np.abs(x))
         return finite_only(error, y)
 
-    def _reach(self, step: Step, x: Array) -> tuple[Array, Array]:
+    def _reach(self, x: Array, error: Formula) -> Ends:
         y = self.evaluate(x)
-        low, high = widened((y, y), 0.0, self._error(step, x, y))
+        low, high = widened((y, y), 0.0, error(x, y))
         if not self.exponent:
             return low, high
-        finite = np.isfinite(x)
-        return np.where(finite, np.minimum(low, _HUGE), low), np.where(
-            finite, np.maximum(high, -_HUGE), high
-        )
+        limit = np.where(np.isfinite(x), _HUGE, np.inf)
+        return np.minimum(low, limit), np.maximum(high, -limit)
 
 
-def _exp(step: Step, context: Context, x: Value) -> Value:
+def _budget(step: Step, leeway: Leeway, y: Array) -> Array:
+    return evaluation_error(step.name, y) if leeway.is_last else inner_share(step.name) * np.abs(y)
+
+
+def _is_only_step(leeway: Leeway) -> bool:
+    """No other step is there for a factor such as log2(e) to be folded into."""
+    return leeway.is_first and leeway.is_last
+
+
+def exp(step: Step, context: Context, x: Value) -> Value:
     if step.name == "exp2":
         x = x.map(lambda array: array * _LN2)
+    elif step.name == "exp" and _is_only_step(context.leeway(step)):
+        return Function(np.exp, exponent=1, is_direct=True)(step, context, x)
     if x.limits is None:
         ball = balls.exp(x.ball, step.format)
         is_narrow = np.max(radius_of(x.ball), initial=0) <= _NARROW and step.format == FLOAT32
-        if np.max(ball.radius, initial=0) < np.inf and (is_narrow or not np.any(is_wide(ball))):
+        if is_finite_everywhere(ball.radius) and (is_narrow or not np.any(is_wide(ball))):
             return Value(*ball)
-    low, high = widened(ends(x), 2 * step.format.unit, balls.relative_budget("exp"))
+    low, high = widened(ends(x), roundings("argument", step.format), inner_share("exp"))
     lowest = np.where(low < np.inf, np.minimum(np.exp(low), _HUGE), low)
     return between(np.exp(x.value), lowest, np.exp(high), x)
 
@@ -117,13 +137,15 @@ def _tan(step: Step, context: Context, x: Value) -> Value:
 
 
 def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
-    """Also as exp(y * log(x)), where the error of the logarithm is magnified."""
-    y = y._replace(value=y.value.astype(np.float64))
+    y, leeway = y._replace(value=y.value.astype(np.float64)), context.leeway(step)
     value = np.power(x.value, y.value)
     exponent = np.nan_to_num(np.abs(y.value * np.log(np.abs(x.value))), nan=0.0, posinf=0.0)
-    share = balls.relative_budget("exp") + exponent * (
-        balls.relative_budget("log") + 3 * FLOAT32.unit
-    )
+    if _is_only_step(leeway):
+        share, error = 0.0, evaluation_error("pow", np.where(np.isfinite(value), value, 0.0))
+    else:
+        # As exp(y * log(x)), which magnifies the error of the logarithm and of the product.
+        magnified = inner_share("log") + FLOAT32.unit + roundings("argument")
+        share, error = inner_share("pow") + exponent * magnified, 0.0
     if not step.inputs[1].shape:
         # XLA makes x * x * x of a cube, and rounds the square.
         share = share + step.format.unit * (y.value == 3)
@@ -133,7 +155,7 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
     low = np.where(crossing, np.where(y.value > 0, np.minimum(low, 0.0), np.nan), low)
     # A power that underflows even float64 is still no exact zero.
     underflows = (value == 0) & (exponent > 0)
-    interval = widened((low, high), share, FLOAT32.smallest * underflows)
+    interval = widened((low, high), share, error + FLOAT32.smallest * underflows)
     return between(value, *interval, x, y, unknown(0.0, crossing))
 
 
@@ -143,9 +165,7 @@ def _atan2(step: Step, context: Context, y: Value, x: Value) -> Value:
     # The angle jumps across the negative axis.
     jumps = (moved >= distance) | ((x.value < 0) & (radius_of(y.ball) > np.abs(y.value)))
     turned = np.where(moved > 0, np.where(jumps, 2 * np.pi, moved / (distance - moved)), 0.0)
-    radius = np.where(moved < np.inf, turned, np.inf) + balls.relative_budget("atan2") * np.abs(
-        value
-    )
+    radius = np.where(moved < np.inf, turned, np.inf) + _budget(step, context.leeway(step), value)
     return Value(*balls.mended(value, radius, x.ball, y.ball))
 
 
@@ -161,12 +181,11 @@ def _staircase(function: Callable[[Array], Array]) -> Rule:
     return elementwise(rule, rounds=False)
 
 
-def _round(step: Step, context: Context, x: Value) -> Any:
+def _round(step: Step, context: Context, x: Value) -> Value | list[Value]:
     def away(array: Array) -> Array:
         return np.trunc(array + np.copysign(0.5, array))
 
-    to_even = step.params["rounding_method"].name == "TO_NEAREST_EVEN"
-    return _staircase(np.rint if to_even else away)(step, context, x)
+    return _staircase(np.rint if step.params["ties_to_even"] else away)(step, context, x)
 
 
 def _sign(x: Array) -> Array:
@@ -185,34 +204,36 @@ def _erf_slope(x: Array, y: Array) -> Array:
 _POSITIVE, _UNIT = (0.0, np.inf), (-1.0, 1.0)
 _FUNCTIONS = {
     "log": Function(np.log, domain=_POSITIVE),
-    "log2": Function(np.log2, roundings=2, domain=_POSITIVE),
+    "log2": Function(np.log2, half_roundings=2, domain=_POSITIVE),
     "log1p": Function(np.log1p, domain=(-1.0, np.inf)),
-    "log2p1": Function(lambda x: np.log1p(x) / _LN2, roundings=2, domain=(-1.0, np.inf)),
-    "expm1": Function(np.expm1, exponent=1, roundings=4),
-    "exp2m1": Function(lambda x: np.expm1(x * _LN2), exponent=_LN2, roundings=5),
+    "log2p1": Function(lambda x: np.log1p(x) / _LN2, half_roundings=2, domain=(-1.0, np.inf)),
+    "expm1": Function(np.expm1, exponent=1, is_direct=True, half_roundings=4),
+    "exp2m1": Function(lambda x: np.expm1(x * _LN2), exponent=_LN2, half_roundings=5),
     "sqrt": Function(np.sqrt, domain=_POSITIVE),
     "rsqrt": Function(lambda x: 1 / np.sqrt(x), domain=_POSITIVE),
     "cbrt": Function(np.cbrt),
-    "tanh": Function(np.tanh, lambda x, y: 1 - y * y + 2.0**-50),
-    # These two are also written as (1 + tanh(x / 2)) / 2 and 1 - erf(x).
-    "logistic": Function(_logistic, lambda x, y: y * (1 - y) + 2.0**-50, scale=_one, roundings=2),
-    "erfc": Function(erfc, _erf_slope, scale=lambda x, y: np.maximum(y, 1.0), roundings=2),
+    "tanh": Function(np.tanh, lambda x, y: 1 - y * y + _LEAST_SLOPE),
+    # The gates are also written as (1 + tanh(x / 2)) / 2 and 1 - erf(x).
+    "logistic": Function(
+        _logistic, lambda x, y: y * (1 - y) + _LEAST_SLOPE * y, is_gate=True, half_roundings=2
+    ),
+    "erfc": Function(erfc, _erf_slope, is_gate=True, half_roundings=2),
     "erf": Function(erf, _erf_slope),
     "sin": Function(np.sin, _one, everywhere=True),
     "cos": Function(np.cos, _one, everywhere=True),
-    "asin": Function(np.arcsin, roundings=4, domain=_UNIT),
-    "acos": Function(np.arccos, roundings=4, domain=_UNIT),
+    "asin": Function(np.arcsin, half_roundings=4, domain=_UNIT),
+    "acos": Function(np.arccos, half_roundings=4, domain=_UNIT),
     "atan": Function(np.arctan),
     "sinh": Function(np.sinh, exponent=1),
     "cosh": Function(np.cosh, even=True, exponent=1),
-    "asinh": Function(np.arcsinh, roundings=5),
-    "acosh": Function(np.arccosh, roundings=5, domain=(1.0, np.inf)),
-    "atanh": Function(np.arctanh, roundings=2, domain=_UNIT),
+    "asinh": Function(np.arcsinh, half_roundings=5),
+    "acosh": Function(np.arccosh, half_roundings=5, domain=(1.0, np.inf)),
+    "atanh": Function(np.arctanh, half_roundings=2, domain=_UNIT),
 }
 FUNCTIONS: dict[str, Rule] = {
     **{name: elementwise(function) for name, function in _FUNCTIONS.items()},
-    "exp": elementwise(_exp),
-    "exp2": elementwise(_exp),
+    "exp": elementwise(exp),
+    "exp2": elementwise(exp),
     "tan": elementwise(_tan),
     "pow": elementwise(_pow),
     "atan2": elementwise(_atan2),

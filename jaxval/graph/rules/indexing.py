@@ -1,29 +1,25 @@
 """Steps that move elements to places given by a tensor. A doubtful index could be any."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxval.bounds import balls
+from jaxval.bounds.grid import Array
 from jaxval.bounds.operands import radius_of
+from jaxval.bounds.sums import Combine
 from jaxval.core.call import Shape
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
-from jaxval.graph.rules.common import Rule, reduction_accumulator, settled_whole
-from jaxval.graph.values import Context, Value, between, combined, ends, hull, unknown
-
-
-class _Layout(NamedTuple):
-    """A gather's or a scatter's dimension numbers."""
-
-    window_axes: Shape
-    """Of the result or the updates."""
-    dropped: Shape
-    """The operand's axes that have no window axis."""
-    indexed: Shape
-    batched: dict[int, int]
-    """From axes of the operand to axes of the indices."""
+from jaxval.graph.rounding import settled_whole
+from jaxval.graph.rules.common import Rule, reduction_accumulator
+from jaxval.graph.rules.reductions import multiplied
+from jaxval.graph.values import Value, between, combined, ends, hull, unknown
+from jaxval.graph.vocabulary import (
+    Indexing,
+)
 
 
 class _Places(NamedTuple):
@@ -32,20 +28,20 @@ class _Places(NamedTuple):
     doubtful: Any
 
 
-def _places(operand: Shape, indices: Value, shape: Shape, layout: _Layout) -> _Places:
+def _places(operand: Shape, indices: Value, shape: Shape, layout: Indexing) -> _Places:
     """Where in the operand each element of the result, or of the updates, lies."""
     grid = np.indices(shape, sparse=True)
     batch_axes = [axis for axis in range(len(shape)) if axis not in layout.window_axes]
     kept = [axis for axis in range(len(operand)) if axis not in layout.dropped]
-    windows = dict(zip(kept, layout.window_axes))
+    windows, batched = dict(zip(kept, layout.window_axes)), dict(layout.batched)
     flat: Any = np.int64(0)
     inside: Any = np.True_
     for axis, size in enumerate(operand):
         position, extent = (
             (grid[windows[axis]], shape[windows[axis]]) if axis in windows else (0, 1)
         )
-        if axis in layout.batched:
-            position = grid[batch_axes[layout.batched[axis]]]
+        if axis in batched:
+            position = grid[batch_axes[batched[axis]]]
         if axis in layout.indexed:
             column = indices.value[..., layout.indexed.index(axis)].astype(np.int64)
             start = np.expand_dims(column, layout.window_axes)
@@ -66,23 +62,17 @@ def _any_of(result: Value, x: Value, where: Any) -> Value:
 
 
 def _gather(step: Step, context: Context, x: Value, indices: Value) -> Value:
-    numbers = step.params["dimension_numbers"]
-    layout = _Layout(
-        numbers.offset_dims,
-        (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims),
-        numbers.start_index_map,
-        dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)),
-    )
+    layout = step.params["indexing"]
     places = _places(x.value.shape, indices, step.shape, layout)
     result = _any_of(x.map(lambda array: array.take(places.flat)), x, places.doubtful)
-    if step.params["mode"].name != "FILL_OR_DROP":
+    if step.params["fill"] is None:
         return result
     stays_inside = places.inside
     for end in () if indices.is_exact else ends(indices):
         stays_inside = stays_inside & _places(x.value.shape, Value(end), step.shape, layout).inside
     if stays_inside.all():
         return result
-    fill = np.asarray(step.params["fill_value"]).astype(x.value.dtype)
+    fill = np.asarray(step.params["fill"]).astype(x.value.dtype)
     result = combined(lambda a, b: np.where(places.inside, a, b), [result, Value(fill)])
     may_leave = places.doubtful & ~stays_inside
     if not may_leave.any():
@@ -91,15 +81,9 @@ def _gather(step: Step, context: Context, x: Value, indices: Value) -> Value:
 
 
 def _scatter(step: Step, context: Context, x: Value, indices: Value, updates: Value) -> Value:
-    numbers = step.params["dimension_numbers"]
-    layout = _Layout(
-        numbers.update_window_dims,
-        (*numbers.inserted_window_dims, *numbers.operand_batching_dims),
-        numbers.scatter_dims_to_operand_dims,
-        dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)),
-    )
+    layout = step.params["indexing"]
     places = _places(step.shape, indices, updates.value.shape, layout)
-    lands = places.inside | (step.params["mode"].name == "CLIP")
+    lands = places.inside | step.params["clips"]
     targets, updates = places.flat[lands], updates.map(lambda array: array[lands])
     result = _SCATTERS[step.name](step, context, x.map(np.ravel), targets, updates)
     if places.doubtful.any():
@@ -130,7 +114,7 @@ def _set(step: Step, context: Context, x: Value, targets: Any, updates: Value) -
     return between(result.value, low, high, result)._replace(pending=result.pending)
 
 
-def _extreme(ufunc: np.ufunc) -> Rule:
+def _extreme(ufunc: np.ufunc) -> Callable[..., Value]:
     def rule(step: Step, context: Context, x: Value, targets: Any, updates: Value) -> Value:
         value = _applied(ufunc, x.value, targets, updates.value)
         low, high = (_applied(ufunc, a + 0.0, targets, b) for a, b in zip(ends(x), ends(updates)))
@@ -140,7 +124,7 @@ def _extreme(ufunc: np.ufunc) -> Rule:
 
 
 def scatter_add(step: Step, context: Context, x: Value, targets: Any, updates: Value) -> Value:
-    if step.name == "scatter-sub":
+    if step.name == "scatter_sub":
         updates = Value(-updates.value, updates.radius, updates.pending)
     x, updates = settled_whole(x, context), settled_whole(updates, context)
     if not step.is_float:
@@ -149,26 +133,29 @@ def scatter_add(step: Step, context: Context, x: Value, targets: Any, updates: V
             return Value(value)
         radii = [np.broadcast_to(radius_of(each.ball), each.value.shape) for each in (x, updates)]
         return Value(value, _applied(np.add, radii[0], targets, radii[1]))
-    every = np.concatenate([np.arange(x.value.size), targets])
-    terms = combined(lambda *parts: np.concatenate(parts), [x, updates])
-
-    def add_up(array: Any) -> Any:
-        return np.bincount(every, array, x.value.size)
-
-    most = add_up(np.ones(len(every)))
-    format = reduction_accumulator(step, context)
-    ball = balls.contraction(add_up, [terms.ball], most, format, context.model, step.scaled)
+    terms, add_up = _with_updates(x, targets, updates)
+    most, format = add_up(np.ones(terms.value.size)), reduction_accumulator(step, context)
+    scaling = context.leeway(step).scaling
+    ball = balls.contraction(add_up, [terms.ball], most, format, context.model, scaling)
     return Value(*ball, step.format)
 
 
-def _multiply(step: Step, context: Context, x: Value, targets: Any, updates: Value) -> Value:
-    x, updates = settled_whole(x, context), settled_whole(updates, context)
-    value = _applied(np.multiply, x.value, targets, updates.value)
-    if not step.is_float:
-        return unknown(value, not (x.is_exact and updates.is_exact))
-    base, factors = (np.abs(each.value) + radius_of(each.ball) for each in (x, updates))
-    reach = _applied(np.multiply, base, targets, factors * (1 + step.format.unit))
-    return Value(*balls.mended(value, reach - np.abs(value)), step.format)
+def _with_updates(x: Value, targets: Array, updates: Value) -> tuple[Value, Combine]:
+    """The elements of both in one line, and what adds up those that go to each place."""
+    places = np.concatenate([np.arange(x.value.size), targets])
+    both = combined(lambda *parts: np.concatenate(parts), [x, updates])
+    return both, lambda array: np.bincount(places, array, x.value.size)
+
+
+def _multiply(step: Step, context: Context, x: Value, targets: Array, updates: Value) -> Value:
+    factors, add_up = _with_updates(
+        settled_whole(x, context), targets, settled_whole(updates, context)
+    )
+
+    def multiply(array: Array) -> Array:
+        return _applied(np.multiply, array[: x.value.size], targets, array[x.value.size :])
+
+    return multiplied(step, context, multiply, add_up, factors)
 
 
 def _window(starts: Sequence[Value], outer: Shape, inner: Shape) -> tuple[Any, ...]:
@@ -196,13 +183,13 @@ def _dynamic_update(step: Step, context: Context, x: Value, update: Value, *star
     return unknown(result.value) if _is_doubtful(starts) else result
 
 
-_SCATTERS: dict[str, Rule] = {
+_SCATTERS: dict[str, Callable[..., Value]] = {
     "scatter": _set,
-    "scatter-add": scatter_add,
-    "scatter-sub": scatter_add,
-    "scatter-mul": _multiply,
-    "scatter-max": _extreme(np.maximum),
-    "scatter-min": _extreme(np.minimum),
+    "scatter_add": scatter_add,
+    "scatter_sub": scatter_add,
+    "scatter_mul": _multiply,
+    "scatter_max": _extreme(np.maximum),
+    "scatter_min": _extreme(np.minimum),
 }
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SCATTERS, _scatter),

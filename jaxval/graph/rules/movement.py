@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rules.common import Rule
-from jaxval.graph.values import Context, Value, combined, unknown
+from jaxval.graph.values import Value, combined, unknown
 
 
 def padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> Any:
@@ -31,25 +32,23 @@ def _moved(function: Callable[..., Any]) -> Rule:
 
 
 def _broadcast(step: Step, x: Any) -> Any:
-    sizes = dict(zip(step.params["broadcast_dimensions"], x.shape))
+    sizes = dict(zip(step.params["axes"], x.shape))
     return np.broadcast_to(x.reshape([sizes.get(i, 1) for i in range(len(step.shape))]), step.shape)
 
 
 def _reshape(step: Step, x: Any) -> Any:
-    order = step.params.get("dimensions")
+    order = step.params["order"]
     return (x if order is None else x.transpose(order)).reshape(step.shape)
 
 
 def _slice(step: Step, x: Any) -> Any:
-    params = step.params
-    strides = params["strides"] or (1,) * x.ndim
-    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+    return x[tuple(map(slice, step.params["starts"], step.params["stops"], step.params["strides"]))]
 
 
 def _split(step: Step, context: Context, x: Value) -> list[Value]:
-    """Also `unstack`, whose pieces each lose the axis."""
-    axis = step.params["axis"]
-    stops = np.cumsum(step.params.get("sizes", [1] * len(step.outputs)))
+    """A piece that lacks the axis takes one element of it."""
+    axis, rank = step.params["axis"], len(step.inputs[0].shape)
+    stops = np.cumsum([y.shape[axis] if len(y.shape) == rank else 1 for y in step.outputs])
 
     def piece(start: int, stop: int, shape: tuple[int, ...]) -> Value:
         index = (*[slice(None)] * axis, slice(start, stop))
@@ -59,7 +58,7 @@ def _split(step: Step, context: Context, x: Value) -> list[Value]:
 
 
 def _iota(step: Step, context: Context) -> Value:
-    axis = step.params["dimension"]
+    axis = step.params["axis"]
     line = np.arange(step.shape[axis]).reshape(-1, *[1] * (len(step.shape) - axis - 1))
     if not step.is_float:
         return Value(line.astype(step.dtype))
@@ -71,33 +70,19 @@ def _empty(step: Step, context: Context) -> Value:
     return unknown(np.zeros(step.shape, np.float64 if step.is_float else step.dtype))
 
 
-def _default_platform(step: Step, context: Context) -> Value:
-    """The branches of `platform_dependent` all compute the same, so the plainest will do."""
-    platforms = step.params["platforms"]
-    plain = (i for i, names in enumerate(platforms) if names is None or "cpu" in names)
-    return Value(np.array(next(plain, 0), step.dtype))
-
-
-_IDENTITIES = (
-    *("copy", "copy_p", "stop_gradient", "device_put", "optimization_barrier", "name", "real"),
-    *("sharding_constraint", "reshard", "layout_constraint"),
-)
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_IDENTITIES, lambda step, context, *operands: list(operands)),
-    "broadcast_in_dim": _moved(_broadcast),
+    "identity": lambda step, context, *operands: list(operands),
+    "broadcast": _moved(_broadcast),
     "reshape": _moved(_reshape),
-    "squeeze": _moved(lambda step, x: x.reshape(step.shape)),
     "transpose": _moved(lambda step, x: x.transpose(step.params["permutation"])),
-    "rev": _moved(lambda step, x: np.flip(x, step.params["dimensions"])),
+    "reverse": _moved(lambda step, x: np.flip(x, step.params["axes"])),
     "slice": _moved(_slice),
-    "tile": _moved(lambda step, x: np.tile(x, step.params["reps"])),
-    "pad": _moved(lambda step, x, fill: padded(x, fill, step.params["padding_config"])),
-    "concatenate": _moved(lambda step, *xs: np.concatenate(xs, step.params["dimension"])),
+    "tile": _moved(lambda step, x: np.tile(x, step.params["repeats"])),
+    "pad": _moved(lambda step, x, fill: padded(x, fill, step.params["padding"])),
+    "concatenate": _moved(lambda step, *xs: np.concatenate(xs, step.params["axis"])),
     "stack": _moved(lambda step, *xs: np.stack(xs, step.params["axis"])),
     "split": _split,
-    "unstack": _split,
     "iota": _iota,
     "empty": _empty,
-    "empty2": _empty,
-    "platform_index": _default_platform,
+    "constant_index": lambda step, context: Value(np.array(step.params["index"], step.dtype)),
 }

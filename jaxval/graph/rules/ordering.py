@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.grid import as_array
 from jaxval.bounds.operands import radius_of
 from jaxval.core.dtypes import FLOAT32
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
-from jaxval.graph.rules.common import Rule, settled_whole
+from jaxval.graph.rounding import settled_whole
+from jaxval.graph.rules.common import Rule
 from jaxval.graph.rules.comparisons import truth
 from jaxval.graph.rules.reductions import monotonic
-from jaxval.graph.values import Context, Value, between, combined, ends, hull, unknown
+from jaxval.graph.values import Value, between, combined, ends, hull, unknown
 
 
 def contenders(x: Value, axes: Any, sign: int) -> Any:
     """The elements that may be the largest along `axes`, or with a `sign` of -1 the smallest."""
-    low, high = (sign * np.asarray(end, np.float64) for end in ends(x)[::sign])
+    low, high = (sign * as_array(end, np.float64) for end in ends(x)[::sign])
     return ~(high < np.max(low, axes, keepdims=True, initial=-np.inf))
 
 
@@ -28,7 +31,7 @@ def is_decided(x: Value, context: Context) -> bool:
 def _arg(sign: int) -> Rule:
     def rule(step: Step, context: Context, x: Value) -> Value:
         (axis,), x = step.params["axes"], settled_whole(x, context)
-        value = np.asarray((np.argmax if sign > 0 else np.argmin)(x.value, axis), step.dtype)
+        value = as_array((np.argmax if sign > 0 else np.argmin)(x.value, axis), step.dtype)
         if x.is_exact:
             return Value(value)
         possible = contenders(x, axis, sign)
@@ -52,8 +55,8 @@ def _is_extreme(step: Step, context: Context, x: Value) -> Value:
 
 def _count_extremes(step: Step, context: Context, x: Value) -> Value:
     """Whichever elements are the extreme, one of them is."""
-    low, high = (np.asarray(np.sum(end, step.params["axes"])) for end in ends(x))
-    value = np.asarray(np.sum(x.value, step.params["axes"]))
+    low, high = (as_array(np.sum(end, step.params["axes"])) for end in ends(x))
+    value = as_array(np.sum(x.value, step.params["axes"]))
     return between(value, np.maximum(low, 1.0), high)._replace(pending=step.format)
 
 
@@ -112,9 +115,9 @@ def _with_subnormals_unsorted(x: Value) -> Value:
 
 
 def _sort(step: Step, context: Context, *operands: Value) -> list[Value]:
-    axis = step.params["dimension"]
+    axis = step.params["axis"]
     moved = [_to_last(x, axis) for x in operands]
-    keys = [settled_whole(x, context) for x in moved[: step.params["num_keys"]]]
+    keys = [settled_whole(x, context) for x in moved[: step.params["keys"]]]
     order = np.lexsort([key.value for key in reversed(keys)], axis=-1)
     is_stable = step.params["is_stable"] and all(key.is_exact for key in keys)
     results = [_sorted_values(moved[0]), *_reordered(keys[0], order, moved[1:], is_stable)]
@@ -123,14 +126,14 @@ def _sort(step: Step, context: Context, *operands: Value) -> list[Value]:
 
 def _top_k(step: Step, context: Context, x: Value) -> list[Value]:
     """The last k of a stable sort of the reversed axis, so that the first of equals wins."""
-    axis, k = step.params.get("axis", -1), step.params["k"]
+    axis, k = step.params["axis"], step.params["k"]
     x = _to_last(x, axis).map(lambda array: array[..., ::-1])
     key = settled_whole(x, context)
     positions = np.arange(x.value.shape[-1], dtype=step.outputs[1].dtype)[::-1]
     order = np.argsort(x.value, -1, kind="stable")
     # XLA ranks -0 below 0, where others call that a tie.
     has_negative_zero = np.any((x.value == 0) & np.signbit(x.value))
-    is_stable = step.params.get("is_stable", True) and not has_negative_zero
+    is_stable = step.params["is_stable"] and not has_negative_zero
     indices = _reordered(key, order, [Value(positions).spread(order.shape)], is_stable)
     results = [_sorted_values(x), *indices]
     # XLA ranks -NaN lowest, and the sign of a NaN that was computed is open.

@@ -10,15 +10,23 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds import balls
+from jaxval.bounds.grid import as_array
 from jaxval.bounds.operands import Ball, narrowed, radius_of
-from jaxval.bounds.sums import Combine
+from jaxval.bounds.sums import Combine, Scaling
 from jaxval.bounds.transforms import transform_error
+from jaxval.core.dtypes import element_type
 from jaxval.graph.blocks import BLOCK, Assembly, Index
-from jaxval.graph.parameters import algorithm_of
-from jaxval.graph.program import Step, format_of, summed_terms
-from jaxval.graph.rules.common import Rule, accumulator, settled_whole
+from jaxval.graph.context import Context
+from jaxval.graph.program import Step, format_of
+from jaxval.graph.rounding import settled_whole
+from jaxval.graph.rules.common import Rule, accumulator
 from jaxval.graph.rules.windows import window_view
-from jaxval.graph.values import Context, Value, between, ends, unknown
+from jaxval.graph.values import Value, between, ends, unknown
+from jaxval.graph.vocabulary import (
+    Precision,
+    Window,
+    summed_terms,
+)
 
 
 def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value) -> Value:
@@ -27,14 +35,17 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
         return Value(value) if a.is_exact and b.is_exact else unknown(value)
     a, b = settled_whole(a, context), settled_whole(b, context)
     format, most = accumulator(step.format), summed_terms(step)
-    if algorithm := algorithm_of(step):
-        format = format_of(algorithm.accumulator)
-        if algorithm.is_tf32 and not context.model.operands:
-            context = replace(context, model=replace(context.model, operands="tf32"))
-    # A sum that is added to something may start from it, and is then no longer exact.
-    scaled = step.scaled or (format if step.regrouped else None)
+    precision, leeway = step.params.get("precision", Precision()), context.leeway(step)
+    if precision.accumulator is not None:
+        format = format_of(precision.accumulator)
+    if precision.is_tf32 and not context.model.operands:
+        context = replace(context, model=replace(context.model, operands="tf32"))
+    scaling = leeway.scaling
+    if leeway.regrouped and (scaling is None or scaling.is_exact):
+        # A sum that is added to something may start from it, and is then no longer exact.
+        scaling = Scaling(format)
     operands = [_operand(step, context, x) for x in (a, b)]
-    ball = balls.contraction(combine, operands, most, format, context.model, scaled)
+    ball = balls.contraction(combine, operands, most, format, context.model, scaling)
     if not (a.limits or b.limits):
         return Value(*ball, step.format)
     value = combine(a.value, b.value)
@@ -43,25 +54,25 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
 
 def _integer_products(combine: Combine, a: Any, b: Any) -> Any:
     """Through float64 where that is exact, since NumPy multiplies integer matrices slowly."""
-    wide = np.float64 if max(a.itemsize, b.itemsize) <= 2 else np.int64
+    wide = np.float64 if max(element_type(x.dtype).bits for x in (a, b)) <= 16 else np.int64
     return combine(a.astype(wide), b.astype(wide)).astype(np.int64)
 
 
 def _operand(step: Step, context: Context, x: Value) -> Ball:
     """A lopsided interval becomes the ball around its middle."""
-    ball = Ball(np.asarray(x.value, np.float64), x.radius)
+    ball = Ball(as_array(x.value, np.float64), x.radius)
     if x.limits:
         (low, high), is_bounded = x.limits, np.isfinite(x.radius + x.value)
         middle, radius = (low + high) / 2, (high - low) / 2
         ball = Ball(np.where(is_bounded, middle, x.value), np.where(is_bounded, radius, x.radius))
-    if context.model.operands and step.scaled:
+    if context.model.operands and context.leeway(step).scaling:
         # Once scaled, even an operand that the narrow format holds is rounded.
         ball = Ball(ball.value, radius_of(ball))
     return narrowed(ball, context.model)
 
 
 def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
-    contracted, batched = step.params["dimension_numbers"]
+    contracted, batched = step.params["contracted"], step.params["batched"]
     left = _matrices(a, batched[0], contracted[0])
     right = _matrices(settled_whole(b, context), batched[1], contracted[1])
     right = right.map(lambda array: array.swapaxes(1, 2))
@@ -92,14 +103,14 @@ def _blocks(batch: int, rows: int, depth: int, columns: int) -> Iterator[Index]:
 
 
 def _convolution(step: Step, context: Context, x: Value, w: Value) -> Value:
-    numbers = step.params["dimension_numbers"]
-    x = settled_whole(x, context).map(lambda array: array.transpose(numbers.lhs_spec))
-    w = settled_whole(w, context).map(lambda array: array.transpose(numbers.rhs_spec))
+    of_input, of_weights, of_result = step.params["orders"]
+    x = settled_whole(x, context).map(lambda array: array.transpose(of_input))
+    w = settled_whole(w, context).map(lambda array: array.transpose(of_weights))
     result = _products(step, context, functools.partial(_correlate, step), x, w)
     if context.model.algorithm and step.is_float:
         result = _transformed(step, context, result, x.value, w.value)
     result = _open_over_padding(step, result, x, w).spread(result.value.shape)
-    return result.map(lambda array: array.transpose(np.argsort(numbers.out_spec)))
+    return result.map(lambda array: array.transpose(np.argsort(of_result)))
 
 
 def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:
@@ -115,38 +126,34 @@ def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:
 def _correlate(step: Step, x: Any, w: Any) -> Any:
     """From (N, C, *spatial) and (O, I, *taps) to (N, O, *spatial), a tap at a time."""
     params, taps = step.params, w.shape[2:]
-    geometry = {
-        "window_dimensions": (1, *taps, 1),
-        "window_strides": (1, *params["window_strides"], 1),
-        "padding": ((0, 0), *params["padding"], (0, 0)),
-        "base_dilation": (1, *params["lhs_dilation"], 1),
-        "window_dilation": (1, *params["rhs_dilation"], 1),
-    }
-    view = window_view(np.ascontiguousarray(np.moveaxis(x, 1, -1)), geometry, 0)
-    batch, outputs, *spatial = (step.shape[axis] for axis in params["dimension_numbers"].out_spec)
-    groups = params["feature_group_count"] * params["batch_group_count"]
+    # The window does not move along the batch and the channels, which come first and last.
+    still = Window((1,), (1,), ((0, 0),), (1,), (1,))
+    window = Window._make((*edge, *part, *edge) for edge, part in zip(still, params["window"]))
+    view = window_view(np.copy(np.moveaxis(x, 1, -1), order="C"), window, 0)
+    batch, outputs, *spatial = (step.shape[axis] for axis in params["orders"][2])
+    groups = params["feature_groups"] * params["batch_groups"]
     rows, depth = batch * math.prod(spatial), w.shape[1]
     total = np.zeros((groups, rows, outputs // groups), x.dtype)
     for tap in np.ndindex(*taps):
         cells = view[(..., 0, *tap, 0)]
-        if params["batch_group_count"] > 1:
+        if params["batch_groups"] > 1:
             cells = cells.reshape(groups, rows, depth)
         else:
             cells = cells.reshape(rows, groups, depth).swapaxes(0, 1)
-        weights = np.ascontiguousarray(w[(..., *tap)]).reshape(groups, outputs // groups, depth)
+        weights = np.copy(w[(..., *tap)], order="C").reshape(groups, outputs // groups, depth)
         total += cells @ weights.swapaxes(1, 2)
     return np.moveaxis(total.swapaxes(0, 1).reshape(batch, *spatial, outputs), -1, 1)
 
 
 def _transformed(step: Step, context: Context, result: Value, x: Any, w: Any) -> Value:
     params, format = step.params, accumulator(step.format)
-    axes = zip(x.shape[2:], params["lhs_dilation"], params["padding"])
+    axes = zip(x.shape[2:], params["window"].input_dilation, params["window"].padding)
     extent = tuple(size * gap + sum(edges) for size, gap, edges in axes)
     error, peak = transform_error(x, w, extent, format, context.model)
     error = np.where(peak < format.max, error, np.inf)
-    if params["batch_group_count"] > 1:
+    if params["batch_groups"] > 1:
         error = error.max(axis=0, keepdims=True)
     return result._replace(radius=radius_of(result.ball) + error[(..., *[None] * len(extent))])
 
 
-RULES: dict[str, Rule] = {"dot_general": _dot, "conv_general_dilated": _convolution}
+RULES: dict[str, Rule] = {"dot": _dot, "conv": _convolution}

@@ -5,16 +5,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from jaxval.bounds import balls
+from jaxval.bounds.budgets import inner_share, roundings
 from jaxval.bounds.enclosure import finite_only
+from jaxval.bounds.grid import as_array
+from jaxval.bounds.multiplication import rounding_drift
 from jaxval.bounds.operands import radius_of
+from jaxval.core.dtypes import element_type
 from jaxval.graph.blocks import blockwise
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
-from jaxval.graph.rules.common import Rule, reduction_accumulator, settled_whole
-from jaxval.graph.values import Context, Value, between, ends, is_unknown, unknown, widened
+from jaxval.graph.rounding import settled, settled_whole
+from jaxval.graph.rules.common import Rule, reduction_accumulator
+from jaxval.graph.values import Value, between, ends, is_unknown, unknown, widened
 
 Reduce = Callable[[Any], Any]
 
@@ -26,7 +31,7 @@ def monotonic(reduce: Reduce, x: Value) -> Value:
         return Value(value, pending=x.pending)
     low, high = (reduce(end) for end in ends(x))
     doubt = [unknown(0.0, np.any(is_unknown(x)))] if np.isnan(low).any() else []
-    return between(np.asarray(value), low, high, *doubt)._replace(pending=x.pending)
+    return between(as_array(value), low, high, *doubt)._replace(pending=x.pending)
 
 
 def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Any) -> Value:
@@ -35,16 +40,17 @@ def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Any) ->
         value = add_up(x.value).astype(step.dtype)
         return Value(value, None if x.is_exact else add_up(x.radius))
     x, format = settled_whole(x, context), reduction_accumulator(step, context)
-    ball = balls.contraction(add_up, [x.ball], most, format, context.model, step.scaled)
+    ball = balls.contraction(
+        add_up, [x.ball], most, format, context.model, context.leeway(step).scaling
+    )
     return Value(*ball, step.format)
 
 
-def extreme_start(dtype: np.dtype[Any], ufunc: np.ufunc) -> Any:
+def extreme_start(dtype: np.dtype, ufunc: np.ufunc) -> float:
     """What a maximum or a minimum of nothing is."""
-    is_max = ufunc is np.maximum
-    if dtype.kind in "fb":
-        return not is_max if dtype.kind == "b" else -np.inf if is_max else np.inf
-    return ml_dtypes.iinfo(dtype).min if is_max else ml_dtypes.iinfo(dtype).max
+    element = element_type(dtype)
+    lowest, highest = (-np.inf, np.inf) if element.is_float else (element.lowest, element.highest)
+    return lowest if ufunc is np.maximum else highest
 
 
 def _by_rows(step: Step, x: Value, rule: Callable[[Value, tuple[int, ...]], Value]) -> Value:
@@ -64,21 +70,19 @@ def _sum(step: Step, context: Context, x: Value) -> Value:
     format = reduction_accumulator(step, context)
 
     def rule(part: Value, axes: tuple[int, ...]) -> Value:
-        part = context.settled(part)
-        ball = balls.total(
-            part.ball, axes, format, context.model, step.scaled is not None, step.scales_exactly
-        )
-        share = 2 * format.unit * (math.prod(part.value.shape[axis] for axis in axes) + 2)
+        part = settled(part, context)
+        ball = balls.total(part.ball, axes, format, context.model, context.leeway(step).scaling)
+        # Each end is summed on its own, and the same share of it covers the additions' errors.
+        length = math.prod(part.value.shape[axis] for axis in axes)
+        share = roundings("addition", format) * (length + 2)
         if part.limits is None or share >= 1:
             return Value(*ball)
         low, high = (
             end.sum(axes) for end in widened(part.limits, share, context.model.underflow())
         )
-        low, high = (
-            np.where(low < -format.max, -np.inf, low),
-            np.where(high > format.max, np.inf, high),
-        )
-        return between(np.asarray(ball.value), low, high, Value(*ball))
+        low = np.where(low < -format.max, -np.inf, low)
+        high = np.where(high > format.max, np.inf, high)
+        return between(as_array(ball.value), low, high, Value(*ball))
 
     return _by_rows(step, x, rule)._replace(pending=step.format)
 
@@ -109,24 +113,25 @@ def _bitwise(ufunc: np.ufunc, on_truth: np.ufunc | None = None) -> Rule:
     return rule
 
 
-def _product(step: Step, context: Context, multiply: Reduce, x: Value, count: int) -> Value:
-    """Another order may overflow or underflow on the way, if some of the factors together do."""
+def multiplied(step: Step, context: Context, multiply: Reduce, add_up: Reduce, x: Value) -> Value:
+    """For any `multiply` of some of the elements into each output. `add_up` sums the same ones."""
     x = settled_whole(x, context)
     value = multiply(x.value)
     if not step.is_float:
         value = value.astype(step.dtype)
         return Value(value) if x.is_exact else unknown(value, np.any(x.radius))
     sizes = np.abs(x.value) + radius_of(x.ball)
-    radius = multiply(sizes) * (1 + step.format.unit) ** count - np.abs(value)
-    largest = multiply(np.maximum(sizes, 1.0))
-    radius = radius + count * context.model.underflow(step.format) * largest
-    return Value(value, np.where(largest < step.format.max, radius, np.inf), step.format)
+    radius = multiply(sizes) * np.exp(rounding_drift(x.ball, add_up, step.format)) - np.abs(value)
+    # Another order may overflow or underflow on the way, if some of the factors together do.
+    largest, count = multiply(np.maximum(sizes, 1.0)), add_up(np.ones(sizes.shape))
+    radius = radius + np.maximum(count - 1, 0) * context.model.underflow(step.format) * largest
+    is_known = np.where(count > 1, largest < step.format.max, np.isfinite(radius))
+    return Value(value, np.where(is_known, radius, np.inf), step.format)
 
 
 def _reduce_prod(step: Step, context: Context, x: Value) -> Value:
-    axes = step.params["axes"]
-    count = math.prod(x.value.shape[axis] for axis in axes)
-    return _product(step, context, functools.partial(np.prod, axis=axes), x, count)
+    multiply, add_up = (functools.partial(f, axis=step.params["axes"]) for f in (np.prod, np.sum))
+    return multiplied(step, context, multiply, add_up, x)
 
 
 def _running(step: Step, ufunc: np.ufunc) -> Reduce:
@@ -142,7 +147,7 @@ def _cumsum(step: Step, context: Context, x: Value) -> Value:
 
 
 def _cumprod(step: Step, context: Context, x: Value) -> Value:
-    return _product(step, context, _running(step, np.multiply), x, step.shape[step.params["axis"]])
+    return multiplied(step, context, _running(step, np.multiply), _running(step, np.add), x)
 
 
 def _cumlogsumexp(step: Step, context: Context, x: Value) -> Value:
@@ -150,7 +155,7 @@ def _cumlogsumexp(step: Step, context: Context, x: Value) -> Value:
     result = monotonic(_running(step, np.logaddexp), settled_whole(x, context))
     sizes = _running(step, np.maximum)(finite_only(np.abs(x.value), x.value))
     counts = _running(step, np.add)(np.ones(step.shape))
-    functions = balls.relative_budget("exp") + balls.relative_budget("log1p")
+    functions = inner_share("exp") + inner_share("log1p")
     error = counts * (step.format.unit * (sizes + np.log(counts) + 3) + functions)
     return Value(result.value, radius_of(result.ball) + error, step.format)
 

@@ -1,55 +1,56 @@
 """Reductions over sliding windows, and the derivatives of their extremes."""
 
+import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxval.bounds.grid import Array
 from jaxval.bounds.operands import radius_of
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
-from jaxval.graph.rules.common import Rule, settled_whole
+from jaxval.graph.rounding import settled_whole
+from jaxval.graph.rules.common import Rule
 from jaxval.graph.rules.indexing import scatter_add
 from jaxval.graph.rules.movement import padded
 from jaxval.graph.rules.ordering import contenders, is_decided
 from jaxval.graph.rules.reductions import extreme_start, monotonic, summed
-from jaxval.graph.values import Context, Value, combined, unknown
+from jaxval.graph.values import Value, combined, unknown
+from jaxval.graph.vocabulary import (
+    Window,
+)
 
 
-def window_view(x: Any, params: Mapping[str, Any], fill: Any) -> Any:
+def window_view(x: Array, window: Window, fill: Array) -> Array:
     """The axes of the output, then those of a window."""
-    ones = (1,) * x.ndim
-    window, strides = params["window_dimensions"], params["window_strides"]
-    gaps, dilation = params.get("base_dilation") or ones, params.get("window_dilation") or ones
-    x = padded(x, fill, [(*edges, gap - 1) for edges, gap in zip(params["padding"], gaps)])
-    extents = [(size - 1) * step + 1 for size, step in zip(window, dilation)]
+    edges = zip(window.padding, window.input_dilation)
+    x = padded(x, fill, [(before, after, gap - 1) for (before, after), gap in edges])
+    extents = [(size - 1) * gap + 1 for size, gap in zip(window.sizes, window.dilation)]
     if any(extent > size for extent, size in zip(extents, x.shape)):
-        counts = [max((n - e) // s + 1, 0) for n, e, s in zip(x.shape, extents, strides)]
-        return np.empty((*counts, *window), x.dtype)
-    steps = tuple(slice(None, None, step) for step in (*strides, *dilation))
+        counts = [max((n - e) // s + 1, 0) for n, e, s in zip(x.shape, extents, window.strides)]
+        return np.empty((*counts, *window.sizes), x.dtype)
+    steps = tuple(slice(None, None, step) for step in (*window.strides, *window.dilation))
     return sliding_window_view(x, extents)[steps]
 
 
-def _over_windows(ufunc: np.ufunc, x: Any, params: Mapping[str, Any], start: Any) -> Any:
-    view, window = window_view(x, params, start), params["window_dimensions"]
+def _over_windows(ufunc: np.ufunc, x: Array, step: Step, start: Array) -> Array:
+    view, window = window_view(x, step.params["window"], start), step.params["window"].sizes
     if math.prod(window) > math.prod(view.shape[: x.ndim]):
         return ufunc.reduce(view, tuple(range(x.ndim, view.ndim)))
-    result = np.full(view.shape[: x.ndim], start, x.dtype)
-    for tap in np.ndindex(*window):
-        ufunc(result, view[(..., *tap)], out=result)
-    return result
+    return functools.reduce(ufunc, (view[(..., *tap)] for tap in np.ndindex(*window)))
 
 
 def _sum(step: Step, context: Context, x: Value) -> Value:
-    most = math.prod(step.params["window_dimensions"])
-    return summed(step, context, lambda a: _over_windows(np.add, a, step.params, 0), x, most)
+    most = math.prod(step.params["window"].sizes)
+    return summed(step, context, lambda a: _over_windows(np.add, a, step, 0), x, most)
 
 
 def _extreme(ufunc: np.ufunc) -> Rule:
     def rule(step: Step, context: Context, x: Value) -> Value:
         def reduce(array: Any) -> Any:
-            return _over_windows(ufunc, array, step.params, extreme_start(array.dtype, ufunc))
+            return _over_windows(ufunc, array, step, extreme_start(array.dtype, ufunc))
 
         return monotonic(reduce, x)
 
@@ -58,10 +59,10 @@ def _extreme(ufunc: np.ufunc) -> Rule:
 
 def _selection(step: Step, context: Context, x: Value) -> tuple[Any, Any, Any]:
     """For each window and tap: its flat position, whether it is chosen, and whether it may be."""
-    sign = 1 if step.params["select_prim"].name == "ge" else -1
+    sign = step.params["sign"]
 
     def taps(array: Any, fill: Any) -> Any:
-        view = window_view(array, step.params, fill)
+        view = window_view(array, step.params["window"], fill)
         return view.reshape(*view.shape[: array.ndim], -1)
 
     x = combined(taps, [settled_whole(x, context), Value(np.float64(-sign * np.inf))])

@@ -1,0 +1,90 @@
+"""Every number that says how far one step of a right kernel may be off, with where it comes from.
+
+The catalogue's bounds and the rules for specs both read this table, as does docs/budgets.md.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jaxval.bounds.grid import Array, ulp
+from jaxval.core.dtypes import FLOAT32, FloatFormat
+
+
+class Budget(NamedTuple):
+    amount: float
+    basis: Literal["derived", "source", "measured"]
+    reason: str
+
+
+def _opencl(ulps: int) -> Budget:
+    return Budget(ulps, "source", "OpenCL's limit for its embedded profile")
+
+
+FUNCTIONS = {
+    **dict.fromkeys(("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt"), _opencl(4)),
+    **dict.fromkeys(("sin", "cos", "asin", "acos", "sinh", "cosh", "asinh", "acosh"), _opencl(4)),
+    **dict.fromkeys(("tan", "atan", "atanh"), _opencl(5)),
+    "atan2": _opencl(6),
+    **dict.fromkeys(("erf", "erfc", "pow"), _opencl(16)),
+    **dict.fromkeys(
+        ("div", "reciprocal"),
+        Budget(4, "derived", "OpenCL allows a reciprocal 3, and a product with it rounds again"),
+    ),
+    **dict.fromkeys(("exp2m1", "log2p1"), Budget(8, "derived", "expm1 or log1p, and a factor")),
+    "logistic": Budget(8, "derived", "exp's 4, and 4 for the sum and the division"),
+    "tanh": Budget(8, "measured", "OpenCL allows 5, but XLA reaches 5.4 on an H100"),
+    "expm1": Budget(8, "measured", "OpenCL allows 4, but XLA reaches 5.5 on a CPU"),
+}
+"""In float32 ULP, before the result is rounded."""
+
+STEPS = {
+    "addition": Budget(2, "derived", "truncation loses twice what rounding to nearest does"),
+    "folding": Budget(2, "derived", "each operand of a sum may be scaled, and then added to"),
+    "argument": Budget(2, "derived", "exp2(x * log2(e)) rounds the constant and the product"),
+    "rescaling": Budget(2, "derived", "an online softmax multiplies a term by a new exponential"),
+    "logsumexp": Budget(4, "derived", "exp(x - log(sum)) rounds a sum, a difference and a product"),
+    "running mean": Budget(8, "derived", "a difference, its division by the count, and a sum"),
+    "requantization": Budget(
+        6, "derived", "three to make the multiplier; the conversion, the product, the zero point"
+    ),
+    "dequantization": Budget(2, "derived", "scale * code - scale * zero point rounds each twice"),
+    "position": Budget(
+        8, "derived", "the step, a division by it (four), the offset, and a half that rounds (two)"
+    ),
+    "blending": Budget(
+        12, "derived", "for each of two axes: a weight, a difference (two), two products and a sum"
+    ),
+    "fft level": Budget(16, "derived", "a sum, a complex product and a twiddle, three times over"),
+    "winograd axis": Budget(16, "derived", "the additions and factors of three transforms"),
+}
+"""In units u of the format that the step works in. One rounding to nearest costs 1."""
+
+
+def roundings(step: str, format: FloatFormat = FLOAT32) -> float:
+    """The budget of a step, as a share of the value that it rounds."""
+    return STEPS[step].amount * format.unit
+
+
+def inner_share(function: str) -> float:
+    """The budget of a function whose result is used again, as a share of that result.
+
+    A kernel may hold such a result at another scale, where one ULP is up to 2u of it.
+    """
+    return 2 * FUNCTIONS[function].amount * FLOAT32.unit
+
+
+def evaluation_error(function: str, y: Array, format: FloatFormat = FLOAT32) -> Array:
+    """The budget of a function whose result `y` is returned.
+
+    The ULP is the one at the far end of the budget, which may lie in the next binade.
+    """
+    ulps: Array = FUNCTIONS[function].amount
+    if function == "exp":
+        # Up here the 2^n of exp(x) = 2^n exp(r) overflows, so a kernel may square exp(x / 2).
+        ulps = np.where(np.abs(y) > format.max / 2**0.5, 2 * ulps, ulps)
+    error = ulps * ulp(y * (1 + 2 * ulps * format.unit), format)
+    if function == "logistic":
+        # Down here the exp of 1 / (1 + exp(-x)) overflows, which gives zero.
+        return np.where(y - error < 1 / format.max, np.maximum(y, error), error)
+    return error
