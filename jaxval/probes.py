@@ -5,29 +5,33 @@ Every input is an argument of the compiled program, so that XLA cannot fold the 
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxval.core.dtypes import FLOAT32, FLOATS, FORMATS, STORAGE, TF32
+from jaxval.core.dtypes import BFLOAT16, FLOAT32, FLOATS, FORMATS, STORAGE, TF32
 from jaxval.core.errors import choose
 from jaxval.targets.device import Device, find_device
 
 Probe = Callable[[], str]
-Function = Callable[..., Any]
+Function = Callable[..., jax.Array | np.ndarray]
 
 _HALVES = ("float16", "bfloat16")
-_FORMAT_NAMES = {f.precision: f.name for f in (FLOAT32, FORMATS["bfloat16"])} | {
-    TF32.precision: "TF32"
+_FORMAT_NAMES = {
+    FLOAT32.precision: "float32",
+    TF32.precision: "TF32",
+    BFLOAT16.precision: "bfloat16",
 }
 _SAMPLES = 2**16
 
 
 def probe(device: str | None = None) -> dict[str, str]:
-    """What the `device` ("cpu" or "gpu", by default the best one) does, by topic."""
+    """Measures what a device does with floats: TF32, subnormals, accumulators and more.
+
+    Returns a sentence for each topic. `device` is "cpu" or "gpu", by default the best one present.
+    """
     return dict(measurements(probed_device(device)))
 
 
@@ -41,7 +45,8 @@ def measurements(device: Device) -> Iterator[tuple[str, str]]:
             with jax.default_device(device.handle):
                 answer = measure()
         except Exception as error:
-            answer = f"not available: {str(error).strip().partition(chr(10))[0][:120]}"
+            first_line = str(error).strip().partition("\n")[0]
+            answer = f"not available: {first_line[:120]}"
         yield topic, answer
 
 
@@ -63,9 +68,11 @@ def _probes() -> Iterator[tuple[str, Probe]]:
     for dtype in _HALVES:
         for name, add_rows in _SUMS.items():
             yield f"{dtype} {name}", bind(accumulator, add_rows, dtype)
-    yield "bfloat16 matmul to float32", bind(drift, bind(jnp.matmul, **_TO_FLOAT32))
-    yield "int8 matmul", bind(integer_products, bind(jnp.matmul, **_TO_INT32))
-    yield "int8 conv", bind(integer_products, bind(_convolve_rows, **_TO_INT32))
+    widening = bind(jnp.matmul, preferred_element_type=np.float32)
+    yield "bfloat16 matmul to float32", bind(drift, widening)
+    for name, multiply in (("matmul", jnp.matmul), ("conv", _convolve_rows)):
+        widening = bind(multiply, preferred_element_type=np.int32)
+        yield f"int8 {name}", bind(integer_products, widening)
     yield "float32 -> int32", _conversions
 
 
@@ -151,21 +158,23 @@ def _mantissas(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [np.asarray(rng.uniform(1, 2, shape), np.float32) for shape in shapes]
 
 
-def _cast_and_back(x: jax.Array, dtype: Any) -> jax.Array:
+def _cast_and_back(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return x.astype(dtype).astype(np.float32)
 
 
-def _convolve_rows(x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
+def _convolve_rows(
+    x: jax.Array, w: jax.Array, preferred_element_type: type | None = None
+) -> jax.Array:
     """x @ w, as the centre tap of a 3x3 convolution: XLA turns a 1x1 one into a matmul."""
     image = x.reshape(1, -1, 8, x.shape[1])
     taps = jnp.pad(w[None, None], ((1, 1), (1, 1), (0, 0), (0, 0)))
-    numbers = ("NHWC", "HWIO", "NHWC")
-    y = lax.conv_general_dilated(image, taps, (1, 1), "SAME", None, None, numbers, **options)
+    convolve = functools.partial(
+        lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    y = convolve(image, taps, (1, 1), "SAME", preferred_element_type=preferred_element_type)
     return y.reshape(len(x), -1)
 
 
-_TO_FLOAT32: dict[str, Any] = {"preferred_element_type": np.float32}
-_TO_INT32: dict[str, Any] = {"preferred_element_type": np.int32}
 _SUMS: dict[str, Function] = {
     "jnp.sum": lambda x: jnp.sum(x, 1),
     "lax.reduce": lambda x: lax.reduce(x, np.zeros((), x.dtype), lax.add, (1,)),

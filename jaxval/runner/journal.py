@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from jaxval.cases.saved import SavedCase
+from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError, require
 from jaxval.core.result import Result
 from jaxval.runner.locks import lock
@@ -19,22 +20,21 @@ from jaxval.runner.stored import FORMAT, HEADER, RESULTS, StoredRun, differences
 
 
 def require_unused(folder: Path) -> None:
-    is_run = (folder / HEADER).exists()
+    advice = ", or finish its run with --resume" if (folder / HEADER).exists() else ""
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} exists and is not an empty folder: remove it or name another"
-        + ", or finish its run with --resume" * is_run,
+        f"{folder} exists and is not an empty folder: remove it or name another{advice}",
     )
 
 
 def can_resume(folder: Path) -> bool:
-    """Whether a run has begun there. If not, one may begin: a kill has left nothing of value."""
+    """Whether a run has begun there. If not, the folder must be fit for a new one."""
     if (folder / HEADER).exists():
         return True
-    leftovers = (folder / RESULTS, _draft(folder / HEADER))
-    if leftovers[0].exists() and not leftovers[0].stat().st_size:
-        for path in leftovers:
-            path.unlink(missing_ok=True)
+    results = folder / RESULTS
+    if results.exists() and not results.stat().st_size:  # it was killed before its header was whole
+        results.unlink()
+        _draft(folder / HEADER).unlink(missing_ok=True)
     require_unused(folder)
     return False
 
@@ -46,7 +46,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        hint = ". The disk is full: the results written so far are kept" * is_full
+        hint = ". The disk is full: the results written so far are kept" if is_full else ""
         raise UsageError(f"cannot write {path}: {error.strerror or error}{hint}") from None
 
 
@@ -71,9 +71,9 @@ def _draft(path: Path) -> Path:
 class Journal:
     """Appends each result as it comes. With `resume`, it goes on from those in `folder`."""
 
-    def __init__(self, folder: Path, header: dict[str, Any], resume: bool = False) -> None:
+    def __init__(self, folder: Path, header: JsonObject, resume: bool = False) -> None:
         self._folder, self._path = folder, folder / RESULTS
-        self._workers: dict[str, Any] = {}
+        self._workers: JsonObject = {}
         if not resume:
             require_unused(folder)
         with writing(self._path):
@@ -91,7 +91,7 @@ class Journal:
     def add(self, result: Result) -> None:
         self._append(json.dumps(result.to_json()).encode() + b"\n")
 
-    def amend(self, header: dict[str, Any]) -> None:
+    def amend(self, header: JsonObject) -> None:
         """Writes `run.json` again, keeping the workers that it has named before."""
         self._workers |= header.get("workers", {})
         with replacing(self._folder / HEADER) as file:
@@ -111,24 +111,18 @@ class Journal:
             while data:
                 data = data[self._file.write(data) :]
 
-    def _mend(self, header: dict[str, Any]) -> None:
+    def _mend(self, header: JsonObject) -> None:
         """Checks that it is the same run, and cuts off a line that a kill has torn."""
         stored = StoredRun(self._folder)
-        require_same_run(stored, header)
+        changes = differences(stored.header, header)
+        refusal = f"cannot resume {stored.folder}, whose run was another:"
+        require(not changes, "\n  ".join([refusal, *changes]))
         self._workers = stored.header.get("workers", {})
         end = stored.intact_bytes()
         self._file.truncate(end)
         self._file.seek(max(end - 1, 0))
         if self._file.read() not in (b"", b"\n"):
             self._append(b"\n")
-
-
-def require_same_run(stored: StoredRun, header: dict[str, Any]) -> None:
-    changes = differences(stored.header, header)
-    require(
-        not changes,
-        f"cannot resume {stored.folder}, whose run was another:\n  " + "\n  ".join(changes),
-    )
 
 
 def file_stem(result: Result) -> str:

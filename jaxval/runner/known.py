@@ -20,6 +20,7 @@ FORMAT = 1
 _LARGEST_FILE = 2**20
 _VERSION_LINE = re.compile(r"#\s*format:?\s*(\d{1,9})", re.IGNORECASE)
 _PATTERN = re.compile(r"[^\s\"'`;|\\]+")
+# In a file that sets its reasons off by a tab or several spaces, a single space before is suspect.
 _NARROW_THEN_WIDE = re.compile(r"\S+ (\S+)(?:\t|  )")
 
 KnownSource = str | PathLike[str] | Mapping[str, str] | None
@@ -62,16 +63,22 @@ class KnownIndex:
 
 
 def require_no_stray_space(entries: Iterable[KnownFailure], ids: Iterable[str]) -> None:
-    """A space within a pattern makes its rest a part of the reason, and so excuses far more."""
-    joined = {
-        KnownFailure(entry.pattern + word, ""): entry
-        for entry in entries
-        if (word := entry.reason.split()[0]).strip("*/")
-        and (entry.pattern[-1] in "/,=" or re.search(r"[/*=]|[,?].", word))
-    }
+    """Refuses an entry whose pattern, joined to the first word of its reason, matches a case.
+
+    Such a space has cut the pattern short, so that it excuses far more than was meant.
+    """
+    joined = {}
+    for entry in entries:
+        word = entry.reason.split()[0]
+        could_join = entry.pattern[-1] in "/,=" or re.search(r"[/*=]|[,?].", word)
+        if could_join and word.strip("*/"):
+            joined[KnownFailure(entry.pattern + word, "")] = entry
+    if not joined:
+        return
     index = KnownIndex(joined)
-    for found in filter(None, map(index.matching, ids if joined else ())):
-        raise UsageError(f"known failures: {_stray_space(*joined[found[0]])}")
+    for case_id in ids:
+        if found := index.matching(case_id):
+            raise UsageError(f"known failures: {_stray_space(*joined[found[0]])}")
 
 
 def _is_part_of_an_id(word: str) -> bool:

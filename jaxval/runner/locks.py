@@ -1,9 +1,9 @@
 """Locks on open files, which end with the process however it dies."""
 
-from typing import IO, Any
+from typing import IO
 
 
-def lock(file: IO[Any], wait: bool) -> bool:
+def lock(file: IO[str] | IO[bytes], wait: bool) -> bool:
     """False if another process holds it. Where the system has no locks, it is always free."""
     try:
         import fcntl

@@ -11,6 +11,7 @@ from jaxval.core.errors import require
 
 _MOST_WORKERS = 16
 _BYTES_PER_WORKER = 2**30
+"""Roughly what one takes once it has loaded JAX and compiled a pack."""
 _SHARE_OF_MEMORY = 0.8
 _DEVICES = Path("/dev")
 
@@ -69,6 +70,7 @@ def _usable_memory() -> int:
 
 
 def _container_limit(name: str) -> list[int]:
+    """The numbers in a cgroup's file, or none if it sets no limit."""
     path = Path("/sys/fs/cgroup", name)
     words = path.read_text().split() if path.exists() else []
     return [] if "max" in words else list(map(int, words))

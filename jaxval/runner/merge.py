@@ -1,9 +1,8 @@
 """Joins the shards of a run."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import require
 from jaxval.core.result import Result
 from jaxval.runner.stored import StoredRun, differences, distinct
@@ -12,7 +11,7 @@ from jaxval.runner.stored import StoredRun, differences, distinct
 _OF_THE_MACHINE = ("device", "versions", "flags")
 
 
-def merged_header(shards: Sequence[StoredRun]) -> dict[str, Any]:
+def merged_header(shards: Sequence[StoredRun]) -> JsonObject:
     """Refuses shards that do not make up one whole run."""
     first = shards[0]
     for shard in shards:
@@ -40,7 +39,7 @@ def merged_header(shards: Sequence[StoredRun]) -> dict[str, Any]:
     return first.header | {
         "cases": sum(shard.header["cases"] for shard in shards),
         "settings": first.header["settings"] | {"shard": None},
-        "workers": dict(itertools.chain.from_iterable(map(_workers, shards))),
+        "workers": dict(worker for shard in shards for worker in _workers(shard)),
     }
 
 
@@ -48,7 +47,7 @@ def merged_results(shards: Sequence[StoredRun]) -> Iterator[Result]:
     return distinct((result for shard in shards for result in shard.results()), "the merged run")
 
 
-def _workers(shard: StoredRun) -> Iterator[tuple[str, Any]]:
+def _workers(shard: StoredRun) -> Iterator[tuple[str, JsonObject]]:
     name = f"shard {shard.header['settings']['shard'][0]}"
     yield name, {key: shard.header[key] for key in _OF_THE_MACHINE}
     for worker, environment in shard.header.get("workers", {}).items():

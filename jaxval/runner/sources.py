@@ -25,7 +25,7 @@ def source_digest(modules: Iterable[str], member: str) -> str:
     `member` says which function of the first module is the kernel.
     """
     starts = [file for name in modules if (file := file_of(load_module(name)))]
-    loaded = {
+    loaded = {  # the top package and the file of each module
         (name.partition(".")[0], file)
         for name, module in [*sys.modules.items()]
         if (file := file_of(module)) and name.partition(".")[0] not in _RECORDED
@@ -38,6 +38,7 @@ def source_digest(modules: Iterable[str], member: str) -> str:
         files.add(file)
         if not is_installed(file):
             pending += _imported_by(file)
+    # An installed package that the user's code imports counts with all of its loaded modules.
     packages = {package for package, file in loaded if file in files}
     files |= {file for package, file in loaded if package in packages}
     files |= _libraries_in({Path.cwd(), *(file.parent for file in starts)})
@@ -53,7 +54,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
                 for alias in node.names:
                     yield from _files_along(alias.name, None)
             elif isinstance(node, ast.Call) and _IMPORTER.search(ast.unparse(node.func)):
-                # The name may be worked out as it runs.
+                # The module's name may be computed, so take every file beside this one too.
                 yield from file.parent.glob("*.py")
                 for name in (n.value for n in node.args if isinstance(n, ast.Constant)):
                     yield from _files_along(str(name), None)

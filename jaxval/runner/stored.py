@@ -6,15 +6,16 @@ import typing
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
-from jaxval.core.encoding import check_format
+from jaxval.core.encoding import Json, JsonObject, check_format
 from jaxval.core.errors import UsageError, choose, require
-from jaxval.core.result import STATUSES, Result
+from jaxval.core.result import STATUSES, Mismatch, Result
 
 FORMAT = 2
 HEADER, RESULTS = "run.json", "results.jsonl"
 _LARGEST_RECORD = 2**24
+_DEEPEST_NAME, _LONGEST_SHOWN = 4, 100
+"""In a list of differences: the dots in a name, and the characters of a value."""
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 # These change no result.
 _FREE_TO_CHANGE = ("workers", "settings.workers", "settings.cache", "format", "left_out")
@@ -29,13 +30,15 @@ _HEADER_TYPES = {
 
 
 class StoredRun:
+    """Its `header` is checked at once, and each result as it is read."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.parent if folder.name in (HEADER, RESULTS) else folder
         path = self.folder / HEADER
         require(path.is_file(), f"{self.folder} is not the folder of a run: it has no {HEADER}")
         require(path.stat().st_size <= _LARGEST_RECORD, f"{path} is over 16 MiB")
         try:
-            self.header: dict[str, Any] = json.loads(path.read_bytes())
+            self.header: JsonObject = json.loads(path.read_bytes())
             check_format(self.header.get("format"), FORMAT, path)
             _check_header(self.header)
         except UsageError:
@@ -76,16 +79,14 @@ def _is_torn(line: bytes) -> bool:
 
 def distinct(results: Iterable[Result], source: object) -> Iterator[Result]:
     """The same results, refused if one case has two."""
-    seen: set[int] = set()
+    seen: set[int] = set()  # hashes, as millions of ids would take much memory
     for result in results:
         require(hash(result.id) not in seen, f"{source} has two results for {result.id}")
         seen.add(hash(result.id))
         yield result
 
 
-def differences(
-    old: dict[str, Any], new: dict[str, Any], ignored: tuple[str, ...] = ()
-) -> list[str]:
+def differences(old: JsonObject, new: JsonObject, ignored: tuple[str, ...] = ()) -> list[str]:
     """How two headers differ in what results depend on."""
     before, after = (_flattened(json.loads(json.dumps(header))) for header in (old, new))
     skipped = tuple(f"{name}." for name in (*_FREE_TO_CHANGE, *ignored))
@@ -97,22 +98,24 @@ def differences(
     return list(dict.fromkeys(changes))
 
 
-def _flattened(value: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flattened(value: JsonObject, prefix: str = "") -> JsonObject:
+    flat: JsonObject = {}
     for name, item in value.items():
-        is_nested = isinstance(item, dict) and prefix.count(".") < 4
+        is_nested = isinstance(item, dict) and prefix.count(".") < _DEEPEST_NAME
         flat |= _flattened(item, f"{prefix}{name}.") if is_nested else {prefix + name: item}
     return flat
 
 
-def _shown(value: Any) -> str:
-    text = "none" if value in (None, []) else value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= 100 else text[:97] + "..."
+def _shown(value: Json) -> str:
+    if value in (None, []):
+        return "none"
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= _LONGEST_SHOWN else text[: _LONGEST_SHOWN - 3] + "..."
 
 
-def _check_header(header: dict[str, Any]) -> None:
+def _check_header(header: JsonObject) -> None:
     for name, kind in _HEADER_TYPES.items():
-        found: Any = header
+        found: Json = header
         for part in name.split("."):
             found = found[part]
         if not isinstance(found, kind):
@@ -134,21 +137,22 @@ def _check_header(header: dict[str, Any]) -> None:
 
 def _checked(result: Result) -> Result:
     choose("status", result.status, STATUSES)
-    records: list[Any] = [result, result.mismatch] if result.mismatch else [result]
+    records: list[Result | Mismatch] = [result, result.mismatch] if result.mismatch else [result]
     for record in records:
         for field in fields(record):
             if not _fits(getattr(record, field.name), field.type):
                 raise TypeError(f"{field.name} has the wrong type")
     if result.case and not _fits(result.case.program.shapes, tuple[tuple[int, ...], ...]):
         raise TypeError("shapes has the wrong type")
-    hash(result.case)
+    hash(result.case)  # raises if an attribute is no plain value
     return result
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _fits(value: Json, hint: object) -> bool:
     """Whether a value from JSON has the annotated type, with lists standing for tuples."""
     if type(value) is hint:
-        return not hasattr(hint, "_fields") or all(map(_fits, value, hint.__annotations__.values()))
+        is_named_tuple = hasattr(hint, "_fields")
+        return not is_named_tuple or all(map(_fits, value, hint.__annotations__.values()))
     arguments = typing.get_args(hint)
     if isinstance(hint, types.UnionType):
         return any(_fits(value, each) for each in arguments)

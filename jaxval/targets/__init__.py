@@ -1,1 +1,8 @@
-"""How a kernel is called, and on what."""
+"""Finds a kernel and calls it.
+
+naming, importing      from MODULE:FUNCTION to a kernel, and back
+interface, libraries   what a kernel takes, as its signature and its code show
+direct, compiled       calling it as it is, or under `jit`
+runtimes               LiteRT and ONNX Runtime as kernels
+device, configuration  what surrounds a call, as do cache, module_state and torch_compile
+"""

@@ -24,7 +24,7 @@ _MISS = "PERSISTENT COMPILATION CACHE MISS"
 _ENTRY_SUFFIX = "-cache"
 _OPEN_FILES = Path("/proc/self/fd")
 _descriptors: dict[tuple[int, int], int] = {}
-"""By device and inode. None is ever closed, so a path through one keeps its meaning."""
+"""Open folders, by device and inode. They stay open, since JAX holds paths through them."""
 
 
 def cache_root() -> Path:

@@ -3,22 +3,26 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import export
 
-import jaxval.quant  # noqa: F401  (registers the pytrees)
+from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call
 from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Program
 from jaxval.core.errors import Violation
-from jaxval.core.quantized import values_of, with_values
+from jaxval.core.quantized import Tensor, register_with_jax, values_of, with_values
 from jaxval.targets.direct import Target, fetch, to_device
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+register_with_jax()
+
+Arguments = tuple[tuple[Tensor, ...], Attrs]
 """What varies between the fills of a program: the inputs, and attributes that are tensors."""
+Traceable = Callable[[tuple[Tensor, ...], Attrs], Any]
+"""A kernel as a function of its `Arguments`."""
 
 
 class Pack:
@@ -28,13 +32,13 @@ class Pack:
         self._target, self._programs = target, programs
         functions = [traceable(target, *pair) for pair in zip(programs, examples)]
 
-        def pack(arguments: list[Arguments]) -> list[Any]:
+        def pack(arguments: list[Arguments]) -> list[object]:
             return [function(*each) for function, each in zip(functions, arguments)]
 
         with jax.default_device(target.device.handle):
             self._compiled = jax.jit(pack).lower(self._arguments(examples)).compile()
 
-    def __call__(self, calls: Sequence[Call]) -> list[Any]:
+    def __call__(self, calls: Sequence[Call]) -> list[object]:
         """The outputs for one call of each program."""
         return [fetch(output) for output in jax.device_get(self._compiled(self._arguments(calls)))]
 
@@ -42,7 +46,7 @@ class Pack:
         return [arguments_of(self._target, *pair) for pair in zip(self._programs, calls)]
 
 
-def compile_alone(target: Target, program: Program, example: Call) -> Callable[[Call], Any]:
+def compile_alone(target: Target, program: Program, example: Call) -> Callable[[Call], object]:
     if program.mode == IN_PLACE:
         return _in_place(target, program, example)
     pack = Pack(target, [program], [example])
@@ -51,58 +55,56 @@ def compile_alone(target: Target, program: Program, example: Call) -> Callable[[
 
 def arguments_of(target: Target, program: Program, call: Call) -> Arguments:
     names = target.operator.runtime if program.mode == RUNTIME else ()
-    tensors: dict[str, Any] = {name: np.array(call.attrs[name], np.int32) for name in names}
+    tensors: Attrs = {name: np.array(call.attrs[name], np.int32) for name in names}
     if call.attrs.get("out_qinfo"):
         tensors["out_qinfo"] = call.attrs["out_qinfo"]
     return call.inputs, tensors
 
 
-def traceable(target: Target, program: Program, example: Call) -> Callable[..., Any]:
-    """The kernel as a function of `Arguments`."""
+def traceable(target: Target, program: Program, example: Call) -> Traceable:
     attrs, extra = example.attrs, {}
     if program.mode == RUNTIME and target.interface.own:
         target = replace(target, kernel=target.operator.kernel("_runtime"))
         extra = {"output_shape": target.operator.output_specs(example)[0].shape}
 
-    def function(inputs: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
+    def function(inputs: tuple[Tensor, ...], tensors: Attrs) -> object:
         return target.invoke(Call(inputs, attrs | tensors), **extra)
 
     if program.mode != DYNAMIC:
         return function
-    exports = _exports(target, replace(program, shapes=()))
-    if not exports:
-        exports.append(_export(function, target, program, example))
-    return exports[0].call
+    return _exported(_Dynamic(target, replace(program, shapes=()), function, example)).call
+
+
+@dataclass(frozen=True)
+class _Dynamic:
+    """A program with symbolic shapes. It is equal at all shapes, so one export serves them all."""
+
+    target: Target
+    shapeless: Program
+    function: Traceable = field(compare=False)
+    example: Call = field(compare=False)
 
 
 @functools.lru_cache(maxsize=8)
-def _exports(target: Target, shapeless: Program) -> list[export.Exported]:
-    """Holds the one export that serves a program at all of its shapes."""
-    return []
-
-
-def _export(function: Any, target: Target, program: Program, example: Call) -> export.Exported:
+def _exported(dynamic: _Dynamic) -> export.Exported:
     scope = export.SymbolicScope()
-    inputs, tensors = arguments_of(target, program, example)
-    specs = tuple(
-        with_values(
-            tensor,
-            jax.ShapeDtypeStruct(export.symbolic_shape(text, scope=scope), values_of(tensor).dtype),
-        )
-        for tensor, text in zip(inputs, program.symbolic)
-    )
-    platforms = ["cpu"] if target.device.platform == "cpu" else None
-    return export.export(jax.jit(function), platforms=platforms)(specs, tensors)
+    inputs, tensors = arguments_of(dynamic.target, dynamic.shapeless, dynamic.example)
+    specs = []
+    for tensor, symbolic in zip(inputs, dynamic.shapeless.symbolic):
+        shape = export.symbolic_shape(symbolic, scope=scope)
+        specs.append(with_values(tensor, jax.ShapeDtypeStruct(shape, values_of(tensor).dtype)))
+    platforms = ["cpu"] if dynamic.target.device.platform == "cpu" else None
+    return export.export(jax.jit(dynamic.function), platforms=platforms)(tuple(specs), tensors)
 
 
-def _in_place(target: Target, program: Program, example: Call) -> Callable[[Call], Any]:
+def _in_place(target: Target, program: Program, example: Call) -> Callable[[Call], object]:
     function = traceable(target, program, example)
 
     @jax.jit(donate_argnums=0)
-    def donating(buffer: jax.Array, inputs: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
+    def donating(buffer: jax.Array, inputs: tuple[Tensor, ...], tensors: Attrs) -> object:
         return function((with_values(inputs[0], buffer), *inputs[1:]), tensors)
 
-    def run(call: Call) -> Any:
+    def run(call: Call) -> object:
         inputs, tensors = arguments_of(target, program, call)
         # On the CPU a transfer may borrow the host's memory, which XLA cannot take over.
         buffer = jax.device_put(to_device(values_of(inputs[0]), target.device), may_alias=False)

@@ -5,33 +5,37 @@ again: in a worker, while shrinking, in a replay and in a reproducer.
 """
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar
+from operator import attrgetter
+from types import ModuleType
+from typing import ClassVar
 
+from jaxval.core.encoding import Json, JsonObject
 from jaxval.core.errors import UsageError, choose
 
-Configuration = Mapping[str, Any]
+Configuration = Mapping[str, Json]
 """By name, the switches that are not at their defaults. The values are plain ones."""
+
+# There are three kinds of switch. Each can be read, written, and spelt as a line of a script.
 
 
 @dataclass(frozen=True)
 class _JaxOption:
     library: ClassVar[str] = "jax"
     name: str
-    default: Any
+    default: object
 
-    def read(self, jax: Any) -> Any:
+    def read(self, jax: ModuleType) -> object:
         value = jax.config.values[self.name]
         return getattr(value, "value", value)  # some are members of an enum
 
-    def write(self, jax: Any, value: Any) -> None:
+    def write(self, jax: ModuleType, value: Json) -> None:
         jax.config.update(self.name, value)
 
-    def statement(self, value: Any) -> str:
+    def statement(self, value: Json) -> str:
         return f"jax.config.update({self.name!r}, {value!r})"
 
 
@@ -39,20 +43,20 @@ class _JaxOption:
 class _TorchAttribute:
     library: ClassVar[str] = "torch"
     path: str
-    default: Any
+    default: object
 
     @property
     def name(self) -> str:
         return f"torch.backends.{self.path}"
 
-    def read(self, torch: Any) -> Any:
-        return _member(torch.backends, self.path)
+    def read(self, torch: ModuleType) -> object:
+        return attrgetter(self.path)(torch.backends)
 
-    def write(self, torch: Any, value: Any) -> None:
-        owner, _, attribute = self.path.rpartition(".")
-        setattr(_member(torch.backends, owner), attribute, value)
+    def write(self, torch: ModuleType, value: Json) -> None:
+        owner, _, attribute = f"backends.{self.path}".rpartition(".")
+        setattr(attrgetter(owner)(torch), attribute, value)
 
-    def statement(self, value: Any) -> str:
+    def statement(self, value: Json) -> str:
         return f"{self.name} = {value!r}"
 
 
@@ -61,22 +65,22 @@ class _TorchFunctions:
     library: ClassVar[str] = "torch"
     getter: str
     setter: str
-    default: Any
+    default: object
     arguments: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         return f"torch.{self.getter}({', '.join(self.arguments)})"
 
-    def read(self, torch: Any) -> Any:
-        value = _member(torch, self.getter)(*self.arguments)
+    def read(self, torch: ModuleType) -> object:
+        value = attrgetter(self.getter)(torch)(*self.arguments)
         return str(value) if isinstance(value, torch.dtype) else value
 
-    def write(self, torch: Any, value: Any) -> None:
+    def write(self, torch: ModuleType, value: Json) -> None:
         value = getattr(torch, _DTYPES[value]) if value in _DTYPES else value
-        _member(torch, self.setter)(*self.arguments, value)
+        attrgetter(self.setter)(torch)(*self.arguments, value)
 
-    def statement(self, value: Any) -> str:
+    def statement(self, value: Json) -> str:
         last = value if value in _DTYPES else repr(value)
         return f"torch.{self.setter}({', '.join([*map(repr, self.arguments), last])})"
 
@@ -145,7 +149,7 @@ _SWITCHES = {switch.name: switch for switch in _IN_ORDER}
 _UNREADABLE = (KeyError, AttributeError, RuntimeError, TypeError)
 
 
-def current() -> dict[str, Any]:
+def current() -> JsonObject:
     """As this thread has it. A library that is not loaded is at its defaults."""
     found = {}
     for name, switch in _SWITCHES.items():
@@ -155,7 +159,7 @@ def current() -> dict[str, Any]:
     return {name: value for name, value in found.items() if value != _SWITCHES[name].default}
 
 
-def among(flags: Mapping[str, Any]) -> dict[str, Any]:
+def among(flags: JsonObject) -> JsonObject:
     """The switches among the recorded flags of a run."""
     return {name: value for name, value in flags.items() if name in _SWITCHES}
 
@@ -167,12 +171,12 @@ def adopt(configuration: Configuration) -> None:
     for name, switch in _SWITCHES.items():
         library, wanted = sys.modules.get(switch.library), configuration.get(name, switch.default)
         try:
-            is_due = library is not None and switch.read(library) != wanted
+            if library is None or switch.read(library) == wanted:
+                continue
         except _UNREADABLE:
             continue
         try:
-            if is_due:
-                switch.write(library, wanted)
+            switch.write(library, wanted)
         except (ValueError, *_UNREADABLE) as error:
             raise UsageError(f"cannot set {name} to {wanted!r}: {error}") from None
 
@@ -194,7 +198,3 @@ def statements(configuration: Configuration, library: str) -> list[str]:
     """The lines of a script that set the switches of one library, once that is imported."""
     chosen = (s for name, s in _SWITCHES.items() if name in configuration and s.library == library)
     return [switch.statement(configuration[switch.name]) for switch in chosen]
-
-
-def _member(owner: Any, path: str) -> Any:
-    return functools.reduce(getattr, filter(None, path.split(".")), owner)

@@ -1,5 +1,6 @@
 """The device under test, and a record of what surrounds it."""
 
+import contextlib
 import os
 import platform
 import re
@@ -11,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError
 from jaxval.core.version import VERSION
 from jaxval.targets import configuration
 
-Environment = dict[str, Any]
+Environment = JsonObject
 """The `device`, `versions` and `flags` that results depend on, as `run.json` has them."""
 
 _PACKAGES = {"jax": ("jax", "jaxlib"), "numpy": (), "torch": ("torch", "triton")}
@@ -26,8 +28,10 @@ _PLAIN_VALUE = re.compile(r"[\w,+-]*|-?[\d.e+-]+")
 @dataclass(frozen=True)
 class Device:
     platform: str
+    """cpu or gpu."""
     name: str
     library: str
+    """Whose arrays the kernel gets: jax, numpy or torch."""
     handle: Any = None
     """The library's own object for it."""
 
@@ -54,7 +58,7 @@ def find_device(wanted: str | None, library: str) -> Device:
     try:
         handle = jax.devices(wanted)[0]
     except RuntimeError as error:
-        hint = " It needs a driver and `pip install 'jaxval[cuda13]'`." * (wanted == "gpu")
+        hint = " It needs a driver and `pip install 'jaxval[cuda13]'`." if wanted == "gpu" else ""
         raise UsageError(f"JAX finds no {wanted or 'usable'} device.{hint} ({error})") from None
     name = cpu_name() if handle.platform == "cpu" else handle.device_kind
     return Device(handle.platform, name, library, handle)
@@ -89,11 +93,9 @@ def _cpu_field(name: str) -> str:
 def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> Environment:
     versions = {"jaxval": VERSION, "python": platform.python_version()}
     for package in ("numpy", *_PACKAGES[device.library], *packages):
-        try:
+        with contextlib.suppress(PackageNotFoundError):
             versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
-    flags = {name: _switches_of(os.environ[name]) for name in _FLAGS if name in os.environ}
+    flags = {name: _without_paths(os.environ[name]) for name in _FLAGS if name in os.environ}
     return {
         "device": {"platform": device.platform, "name": device.name},
         "versions": versions,
@@ -101,12 +103,10 @@ def describe_environment(device: Device, packages: tuple[str, ...] = ()) -> Envi
     }
 
 
-def _switches_of(flags: str) -> str:
+def _without_paths(flags: str) -> str:
     """Numbers and single words stay. Any other value may be a path or an address."""
-    words = (word.partition("=") for word in flags.split(" "))
-    return " ".join(
-        name + equals + (value if _PLAIN_VALUE.fullmatch(value) else "...")
-        if _PLAIN_VALUE.fullmatch(name)
-        else "..."
-        for name, equals, value in words
-    )
+    words = []
+    for name, equals, value in (word.partition("=") for word in flags.split(" ")):
+        shown = value if _PLAIN_VALUE.fullmatch(value) else "..."
+        words.append(name + equals + shown if _PLAIN_VALUE.fullmatch(name) else "...")
+    return " ".join(words)

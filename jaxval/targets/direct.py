@@ -4,14 +4,15 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from jaxval.catalog import Operator
+from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call
 from jaxval.core.errors import Violation
-from jaxval.core.quantized import QArray, on_host, values_of, with_values
+from jaxval.core.quantized import Array, HostTensor, QArray, Tensor, on_host, values_of, with_values
 from jaxval.targets.device import Device
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import Kernel
@@ -20,12 +21,14 @@ from jaxval.targets.torch_compile import compiling_every_shape
 
 @dataclass(frozen=True)
 class Target:
+    """A kernel, with the operator that it stands for and the device that it runs on."""
+
     operator: Operator
     kernel: Kernel
     interface: Interface
     device: Device
 
-    def invoke(self, call: Call, **replaced: Any) -> Any:
+    def invoke(self, call: Call, **replaced: AttrValue) -> Any:
         with no_skipping(), compiling_every_shape():
             return self.interface.invoke(self.kernel, self.operator, call, **replaced)
 
@@ -50,7 +53,7 @@ def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
     output = fetch(returned)
     if in_place and _address(values_of(returned)) != _address(values_of(handed[0])):
         raise Violation("not in place", "the output does not lie in the first input's buffer")
-    for position in range(in_place, len(handed)):
+    for position in range(1 if in_place else 0, len(handed)):
         if _was_changed(values_of(handed[position]), values_of(inputs[position])):
             name = target.operator.input_name(position)
             raise Violation(
@@ -59,34 +62,38 @@ def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
     return output
 
 
-def to_device(tensor: Any, device: Device) -> Any:
+def to_device(tensor: HostTensor, device: Device) -> Any:
     """A copy of a NumPy tensor, in the device's library."""
     values: Any = np.array(values_of(tensor), order="C")
     if device.library == "jax":
         values = sys.modules["jax"].device_put(values, device.handle)
     elif device.library == "torch":
         torch = sys.modules["torch"]
+        # PyTorch does not know NumPy's bfloat16 and float8, so the bits travel as integers.
         bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
         values = bits.view(getattr(torch, values.dtype.name)).to(device.handle)
     return with_values(tensor, values)
 
 
-def fetch(output: Any) -> Any:
+def fetch(output: object) -> Any:
     """Arrays as NumPy ones. Anything else stays, for the verdict to name."""
     if isinstance(output, tuple):
         return tuple(map(fetch, output))
-    is_array = hasattr(output, "dtype") and hasattr(output, "__array__")
-    return on_host(output) if is_array or isinstance(output, QArray) else output
+    return on_host(output) if _is_tensor(output) else output
 
 
-def _was_changed(handed: Any, original: np.ndarray) -> bool:
-    if hasattr(handed, "is_deleted"):
+def _is_tensor(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, QArray) or (hasattr(value, "dtype") and hasattr(value, "__array__"))
+
+
+def _was_changed(handed: Array, original: np.ndarray) -> bool:
+    if hasattr(handed, "is_deleted"):  # a JAX array cannot be changed, but it can be donated
         return handed.is_deleted()
     now, bits = on_host(handed), f"u{original.itemsize}"
     return now.dtype != original.dtype or not np.array_equal(now.view(bits), original.view(bits))
 
 
-def _address(array: Any) -> int | None:
+def _address(array: object) -> int | None:
     if isinstance(array, np.ndarray):
         return array.ctypes.data
     return array.data_ptr() if hasattr(array, "data_ptr") else None

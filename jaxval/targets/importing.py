@@ -9,7 +9,6 @@ import zlib
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from jaxval.core.errors import UsageError, require
 
@@ -17,7 +16,7 @@ _versions: dict[Path, tuple[int, int]] = {}
 """The time and size of each of the user's files when a kernel was last loaded from beside it."""
 
 
-def load_module(source: str) -> Any:
+def load_module(source: str) -> ModuleType:
     """A module by name, the working directory included, or by the path of its file."""
     is_file = source.endswith(".py")
     require(not is_file or Path(source).is_file(), f"there is no file {source}")
@@ -49,7 +48,7 @@ def _by_name(name: str) -> ModuleType:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Under its usual name if that leads to this file, so that it is not run twice."""
+    """Imports it under its usual name if that leads to this file, so that it is not run twice."""
     root, name = import_route(path)
     _forget_outdated(root)
     if str(root) in sys.path:
@@ -57,7 +56,7 @@ def _from_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(root))  # for the modules that lie beside it
     top, dot, rest = name.partition(".")
     start = root / top / "__init__.py" if dot or path.name == "__init__.py" else path
-    if _found_at(top) != start:
+    if _found_at(top) != start:  # the name is taken, or is none that `import` accepts
         top = f"{top if top.isidentifier() else 'kernel'}_{zlib.crc32(bytes(start)):08x}"
         if top not in sys.modules:
             _execute(top, start)
@@ -67,31 +66,36 @@ def _from_file(path: Path) -> ModuleType:
 
 
 def _forget_outdated(root: Path) -> None:
-    """Drops the modules of a folder if one has been edited, and any that stand in for its files."""
+    """Unloads all the modules of a folder if one has been edited.
+
+    It also unloads those from elsewhere that have the name of a file in it, and would hide that.
+    """
     own = _loaded_from(root)
     edited = [f for f in own.values() if _versions.get(f, _version(f)) != _version(f)]
     for file in edited:
-        # Bytecode tells an edit only by the second and the size.
+        # Python takes bytecode for fresh if the size and the second of the last edit are the same.
         Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)
     outdated = list(own) if edited else []
     for name, file in _loaded_from(Path(root.anchor)).items():
         top = root / name.partition(".")[0]
         has_twin = top.with_suffix(".py").is_file() or (top / "__init__.py").is_file()
-        outdated += [name] * (has_twin and not file.is_relative_to(root))
+        if has_twin and not file.is_relative_to(root):
+            outdated.append(name)
     for name in outdated:
         del sys.modules[name]
 
 
 def _loaded_from(folder: Path) -> dict[str, Path]:
     """The user's modules that lie in a folder, by name."""
-    loaded = {
-        name: file
-        for name, module in [*sys.modules.items()]
-        if name.partition(".")[0] not in ("__main__", "jaxval", *sys.builtin_module_names)
-        and "-packages" not in str(getattr(module, "__dict__", {}).get("__file__"))
-        and (file := file_of(module))
-    }
-    return {n: f for n, f in loaded.items() if f.is_relative_to(folder) and not is_installed(f)}
+    loaded = {}
+    for name, module in [*sys.modules.items()]:
+        is_exempt = name.partition(".")[0] in ("__main__", "jaxval", *sys.builtin_module_names)
+        # To resolve the path of each of the thousands of installed modules would be slow.
+        if is_exempt or "-packages" in str(getattr(module, "__dict__", {}).get("__file__")):
+            continue
+        if (file := file_of(module)) and file.is_relative_to(folder) and not is_installed(file):
+            loaded[name] = file
+    return loaded
 
 
 def _version(file: Path) -> tuple[int, int]:
@@ -119,13 +123,13 @@ def _execute(name: str, path: Path) -> None:
 
 def import_route(path: Path) -> tuple[Path, str]:
     """The folder from which a file is imported, and its dotted name there."""
-    root, parts = path.parent, [path.stem.replace(".", "-")] * (path.name != "__init__.py")
+    root, parts = path.parent, [] if path.name == "__init__.py" else [path.stem]
     while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name.replace(".", "-"), *parts]
-    return root, ".".join(parts)
+        root, parts = root.parent, [root.name, *parts]
+    return root, ".".join(part.replace(".", "-") for part in parts)
 
 
-def file_of(module: Any) -> Path | None:
+def file_of(module: object) -> Path | None:
     file = getattr(module, "__dict__", {}).get("__file__")
     return Path(file).resolve() if isinstance(file, str) else None
 

@@ -5,13 +5,15 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxval.catalog import Operator
 from jaxval.catalog.record import QUANTIZATION
+from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call
 from jaxval.core.errors import UsageError, require, unknown
+from jaxval.core.quantized import HostTensor, values_of
 from jaxval.targets.libraries import library_used_by
 from jaxval.targets.naming import Kernel
 
@@ -22,6 +24,8 @@ _SYNONYMS = {"dim": "axis", "dims": "axes", "kernelsize": "window", "ksize": "wi
 
 @dataclass(frozen=True)
 class Interface:
+    """Which inputs and attributes a kernel gets, and how. Only such cases are listed for it."""
+
     attributes: frozenset[str]
     """The attributes that the kernel names."""
     arrays: str = "jax"
@@ -42,21 +46,22 @@ class Interface:
     bound: frozenset[str] = frozenset()
     """The attributes that a `functools.partial` has bound, and that stay so."""
 
-    def widened(self, inputs: Iterable[Any]) -> tuple[Any, ...]:
+    def widened(self, inputs: Iterable[HostTensor]) -> tuple[HostTensor, ...]:
         """NumPy inputs, with the indices as wide as the kernel takes them."""
         wide = self.int64_inputs
-        return tuple(x.astype("int64") if i in wide else x for i, x in enumerate(inputs))
+        return tuple(values_of(x).astype("int64") if i in wide else x for i, x in enumerate(inputs))
 
-    def invoke(self, kernel: Kernel, operator: Operator, call: Call, **replaced: Any) -> Any:
+    def invoke(self, kernel: Kernel, operator: Operator, call: Call, **replaced: AttrValue) -> Any:
         """Calls `kernel` with the attributes that it names, or the `replaced` ones."""
         attrs = {name: value for name, value in call.attrs.items() if name in self.attributes}
         for name in self.unnamed_extras:
             if attrs[name] == operator.defaults[name]:
                 del attrs[name]
         qinfo = operator.output_qinfo(call)
-        if not self.own:
+        if not self.own:  # a user's kernel is told the output's quantization, or keeps its default
             attrs = {n: v for n, v in attrs.items() if v is not None or n not in QUANTIZATION}
-            attrs |= {"out_qinfo": qinfo} if qinfo and "out_qinfo" in self.attributes else {}
+            if qinfo and "out_qinfo" in self.attributes:
+                attrs["out_qinfo"] = qinfo
         positional = self.most_inputs - len(self.keyword_inputs)
         attrs |= dict(zip(self.keyword_inputs, call.inputs[positional:]))
         return kernel(*call.inputs[:positional], **attrs | replaced)
@@ -67,21 +72,24 @@ def own_interface(operator: Operator) -> Interface:
 
 
 def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> Interface:
+    """Sorts the kernel's parameters into attributes, inputs, and idle ones that get nothing."""
     require(callable(kernel), f"kernel must be callable, got {type(kernel).__name__}")
     arrays = arrays or library_used_by(kernel)
     bound = frozenset(_bound_keywords(kernel))
-    shared: dict[str, Any] = {
-        "arrays": arrays,
-        "int64_inputs": frozenset(operator.int64_inputs(arrays)),
-        "bound": bound.intersection(operator.attribute_names),
-    }
     needed = sum(
         p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in operator.input_parameters
     )
+    plain = Interface(
+        frozenset(),
+        arrays,
+        most_inputs=max(needed, 1),
+        int64_inputs=frozenset(operator.int64_inputs(arrays)),
+        bound=bound.intersection(operator.attribute_names),
+    )
     try:
         parameters = [p for p in _parameters(kernel) if p.name not in bound]
-    except ValueError:  # a built-in that does not tell
-        return Interface(frozenset(), most_inputs=max(needed, 1), **shared)
+    except ValueError:  # a built-in that has no signature
+        return plain
     kinds = {p.kind for p in parameters}
     named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_all = Parameter.VAR_KEYWORD in kinds
@@ -102,15 +110,15 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
     takes_any_number = Parameter.VAR_POSITIONAL in kinds and positional == len(in_order)
     if not takes_any_number and len(inputs) < needed:
         raise _too_few_arrays(operator, inputs, idle)
-    return Interface(
-        frozenset(attributes),
+    return replace(
+        plain,
+        attributes=frozenset(attributes),
         required_inputs=sum(p.default is p.empty for p in inputs),
         most_inputs=sys.maxsize if takes_any_number else len(inputs),
         keyword_inputs=() if takes_any_number else tuple(p.name for p in inputs[positional:]),
         unnamed_extras=frozenset(attributes.intersection(operator.extras) - named),
         near_misses=tuple((p.name, name) for p in idle if (name := _resembled(p.name, unset))),
         numeric_inputs=tuple(p.name for p in idle if p.name in input_names),
-        **shared,
     )
 
 
@@ -121,7 +129,7 @@ def _parameters(kernel: Kernel) -> Iterable[Parameter]:
     return inspect.signature(getattr(kernel, "forward", kernel)).parameters.values()
 
 
-def _bound_keywords(kernel: Any) -> Iterator[str]:
+def _bound_keywords(kernel: Kernel) -> Iterator[str]:
     """Those of a partial, even under `jax.jit` or another wrapper."""
     kernel = inspect.unwrap(kernel, stop=lambda each: isinstance(each, functools.partial))
     if isinstance(kernel, functools.partial):

@@ -1,11 +1,11 @@
 """Which array library a kernel is written in, as far as its code shows."""
 
+import contextlib
 import dis
 import functools
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Container, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 
 LIBRARIES = ("jax", "numpy", "torch")
 _PACKAGES = {
@@ -15,9 +15,10 @@ _PACKAGES = {
 }
 _OWN_MODULES = {"jaxval.ops": "jax", "jaxval.quant": "jax", "jaxval.reference": "numpy"}
 _MOST_OBJECTS = 2000
+"""Where the search stops, since a kernel may reach a whole library."""
 
 
-def library_used_by(kernel: Any, given: str | None = None) -> str:
+def library_used_by(kernel: object, given: str | None = None) -> str:
     """JAX, unless the kernel and what it calls mention PyTorch or NumPy and never JAX.
 
     A kernel that was `given` arrays of PyTorch gets those, unless its code is JAX's alone.
@@ -28,10 +29,10 @@ def library_used_by(kernel: Any, given: str | None = None) -> str:
     return next((name for name in ("jax", "torch", "numpy") if name in found), "jax")
 
 
-def reached_from(kernel: Any) -> Iterator[tuple[Any, str | None]]:
+def reached_from(kernel: object) -> Iterator[tuple[object, str | None]]:
     """The objects that the kernel's code mentions, each with the array library that it is from."""
     pending = [kernel]
-    seen: dict[int, Any] = {}  # holds each object, so that no id is reused
+    seen: dict[int, object] = {}  # holds each object, so that no id is reused
     while pending and len(seen) < _MOST_OBJECTS:
         item = pending.pop()
         if id(item) in seen:
@@ -41,55 +42,58 @@ def reached_from(kernel: Any) -> Iterator[tuple[Any, str | None]]:
         package = module.partition(".")[0]
         library = _PACKAGES.get(package) or _OWN_MODULES.get(".".join(module.split(".")[:2]))
         yield item, library
+        members = getattr(item, "__dict__", {})
         if library:
-            # A wrapper, such as `jax.jit` makes, holds the user's own function.
-            pending += (
-                [vars(item)["__wrapped__"]]
-                if "__wrapped__" in getattr(item, "__dict__", ())
-                else []
-            )
+            if "__wrapped__" in members:  # a wrapper, as `jax.jit` makes, holds the user's function
+                pending.append(members["__wrapped__"])
         elif package == "jaxval":
-            pending += getattr(item, "__dict__", {}).values() if hasattr(item, "convention") else ()
+            if hasattr(item, "convention"):  # and so does the adapter that `check_function` makes
+                pending += members.values()
         elif isinstance(item, functools.partial) or package not in sys.stdlib_module_names:
             pending += _mentioned_by(item)
 
 
-def _module_name(item: Any) -> str:
+def _module_name(item: object) -> str:
     if isinstance(item, ModuleType):
         return item.__name__
     if isinstance(item, FunctionType):
         return item.__globals__.get("__name__", "")
-    named = isinstance(item, type | MethodType | type(len))
+    named = isinstance(item, type | MethodType | BuiltinFunctionType)
     return (item if named else type(item)).__module__ or ""
 
 
-def _mentioned_by(item: Any) -> Iterator[Any]:
+def _mentioned_by(item: object) -> Iterator[object]:
     if isinstance(item, functools.partial):
         yield from (item.func, *item.args, *item.keywords.values())
     elif isinstance(item, MethodType):
         yield from (item.__func__, item.__self__)
     elif isinstance(item, FunctionType):
-        uses = set(names_in(item.__code__))
-        names = {name for _, name in uses}
-        # `torch.softmax` is no use of a global that happens to be called `softmax`.
-        loaded = (name for operation, name in uses if operation in ("LOAD_GLOBAL", "LOAD_NAME"))
-        values = [item.__globals__[name] for name in loaded if name in item.__globals__]
-        for cell in item.__closure__ or ():
-            values += [cell.cell_contents] if cell != type(cell)() else []
-        yield from (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values())
-        # A function may import its library itself, or reach a helper through a module.
-        imported = (name for operation, name in uses if operation == "IMPORT_NAME")
-        values += [sys.modules.get(name) or ModuleType(name) for name in imported]
-        yield from values
-        for module in (value for value in values if isinstance(value, ModuleType)):
-            yield from (getattr(module, name) for name in names if name in _members(module))
+        yield from _mentioned_by_function(item)
     elif isinstance(item, type):
         yield from (*vars(item).values(), *item.__bases__)
     elif not isinstance(item, ModuleType):
         yield from (type(item), *getattr(item, "__dict__", {}).values())
 
 
-def _members(module: ModuleType) -> Any:
+def _mentioned_by_function(function: FunctionType) -> Iterator[object]:
+    uses = set(names_in(function.__code__))
+    values: list[object] = []
+    for operation, name in uses:
+        # The operation matters: `torch.softmax` is no use of a global that is called `softmax`.
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__:
+            values.append(function.__globals__[name])
+        elif operation == "IMPORT_NAME":
+            values.append(sys.modules.get(name) or ModuleType(name))
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is still empty
+            values.append(cell.cell_contents)
+    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *values)
+    for module in (value for value in values if isinstance(value, ModuleType)):
+        yield from (getattr(module, name) for _, name in uses if name in _members(module))
+
+
+def _members(module: ModuleType) -> Container[str]:
+    """The names that are worth following into a module."""
     if module.__name__ == "jaxval":
         return ("ops", "quant", "reference")
     return () if module.__name__.partition(".")[0] in _PACKAGES else vars(module)

@@ -1,7 +1,7 @@
 """The catalogue's operators as LiteRT's. Tensors are NHWC, and weights HWIO."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType, Padding
@@ -9,10 +9,9 @@ from ai_edge_litert.schema_py_generated import ActivationFunctionType, Padding
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.attributes import Padding as Widths
 from jaxval.core.attributes import Sizes
-from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, type_of, values_of, with_values
 from jaxval.reference import pooling
-from jaxval.targets.runtimes import rearranged, supported
+from jaxval.targets.runtimes import Constant, rearranged, supported
 
 _FUSED: dict[tuple[str, float, float], int] = {
     ("identity", 0, 0): ActivationFunctionType.NONE,
@@ -23,26 +22,19 @@ _FUSED: dict[tuple[str, float, float], int] = {
 _POOLS = {"avg": "AVERAGE_POOL_2D", "max": "MAX_POOL_2D", "l2": "L2_POOL_2D"}
 
 
-class Constant(NamedTuple):
-    """An input that is stored in the model. Its scales run along `axis`."""
-
-    values: np.ndarray
-    qinfo: QuantInfo | None = None
-    axis: int = 0
-
-
-class Node(NamedTuple):
+class LiteRtNode(NamedTuple):
     code: str
-    inputs: tuple[Any, ...]
+    inputs: tuple[HostTensor | Constant, ...]
     options_type: str = ""
-    options: Mapping[str, Any] = {}
+    options: Mapping[str, object] = {}
     version: int = 1
+    """Of the operator. Later ones take more types."""
 
 
 def conv2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: HostTensor,
+    w: HostTensor,
+    bias: np.ndarray | None = None,
     *,
     stride: Sizes,
     padding: Widths,
@@ -50,13 +42,11 @@ def conv2d(
     groups: int | None,
     activation: Activation,
     out_qinfo: QuantInfo | None,
-) -> Node:
+) -> LiteRtNode:
     extents = tuple((taps - 1) * step + 1 for taps, step in zip(w.shape, dilation))
     is_same = any(map(any, padding)) and padding == _same_padding(x, extents, stride)
     options = {
-        "padding": Padding.SAME if is_same else Padding.VALID,
-        "strideH": stride[0],
-        "strideW": stride[1],
+        **_geometry(stride, is_same),
         "dilationHFactor": dilation[0],
         "dilationWFactor": dilation[1],
         "fusedActivationFunction": _fused(activation),
@@ -65,21 +55,28 @@ def conv2d(
     if groups != 1 and w.shape[2] == 1:
         options["depthMultiplier"] = w.shape[3] // x.shape[3]
         constants = _parameters(x, rearranged(w, "HWIO", "IHWO"), bias, 3)
-        return Node("DEPTHWISE_CONV_2D", (x, *constants), "DepthwiseConv2DOptions", options, 3)
+        return LiteRtNode(
+            "DEPTHWISE_CONV_2D", (x, *constants), "DepthwiseConv2DOptions", options, version=3
+        )
     constants = _parameters(x, rearranged(w, "HWIO", "OHWI"), bias, 0)
-    return Node("CONV_2D", (x, *constants), "Conv2DOptions", options, 3)
+    return LiteRtNode("CONV_2D", (x, *constants), "Conv2DOptions", options, version=3)
 
 
 def fully_connected(
-    x: Any, w: Any, bias: Any = None, *, activation: Activation, out_qinfo: QuantInfo | None
-) -> Node:
+    x: HostTensor,
+    w: HostTensor,
+    bias: np.ndarray | None = None,
+    *,
+    activation: Activation,
+    out_qinfo: QuantInfo | None,
+) -> LiteRtNode:
     options = {"fusedActivationFunction": _fused(activation), "keepNumDims": True}
     inputs = x, *_parameters(x, w, bias, 0)
-    return Node("FULLY_CONNECTED", inputs, "FullyConnectedOptions", options, 5)
+    return LiteRtNode("FULLY_CONNECTED", inputs, "FullyConnectedOptions", options, version=5)
 
 
 def pool2d(
-    x: Any,
+    x: HostTensor,
     *,
     kind: str,
     window: Sizes | None,
@@ -87,11 +84,12 @@ def pool2d(
     padding: Widths,
     exclude_padding: bool,
     ceil_mode: bool,
-) -> Node:
+) -> LiteRtNode:
     window = window or x.shape[1:3]
     shape = pooling.output_shape(
         x.shape, window=window, stride=stride, padding=padding, ceil_mode=ceil_mode
     )
+    # The padding that the windows really reach, which ceil_mode may widen.
     reached = tuple(
         (before, max((count - 1) * step + cells - size - before, 0))
         for size, count, cells, step, (before, _) in zip(
@@ -103,41 +101,41 @@ def pool2d(
     if any(map(any, reached)) and not is_same:
         is_counted = not exclude_padding and np.less_equal(reached, padding).all()
         supported(kind == "max" or is_counted, "padding left out of a mean, unless it is SAME")
-        lowest = code_range(x.values.dtype)[0] if isinstance(x, QArray) else -np.inf
+        lowest = type_of(x).lowest if isinstance(x, QArray) else -np.inf
         x = _padded(x, reached, lowest if kind == "max" else _zero(x))
     options = {
-        "padding": Padding.SAME if is_same else Padding.VALID,
-        "strideH": stride[0],
-        "strideW": stride[1],
+        **_geometry(stride, is_same),
         "filterHeight": window[0],
         "filterWidth": window[1],
     }
-    return Node(_POOLS[kind], (x,), "Pool2DOptions", options)
+    return LiteRtNode(_POOLS[kind], (x,), "Pool2DOptions", options)
 
 
-def _reduction(code: str, rescales: bool) -> Callable[..., Node]:
-    def plain(x: Any, *, axes: Sizes, keepdims: bool) -> Node:
+def _reduction(code: str, rescales: bool) -> Callable[..., LiteRtNode]:
+    """A builder that names `out_qinfo` is given cases that vary it."""
+
+    def plain(x: HostTensor, *, axes: Sizes, keepdims: bool) -> LiteRtNode:
         listed = Constant(np.array(axes, np.int32))
-        return Node(code, (x, listed), "ReducerOptions", {"keepDims": keepdims})
+        return LiteRtNode(code, (x, listed), "ReducerOptions", {"keepDims": keepdims})
 
-    def rescaling(x: Any, *, axes: Sizes, keepdims: bool, out_qinfo: QuantInfo | None) -> Node:
+    def rescaling(
+        x: HostTensor, *, axes: Sizes, keepdims: bool, out_qinfo: QuantInfo | None
+    ) -> LiteRtNode:
         return plain(x, axes=axes, keepdims=keepdims)
 
     return rescaling if rescales else plain
 
 
-def _binary(code: str) -> Callable[..., Node]:
-    def build(x: Any, y: Any, *, out_qinfo: QuantInfo | None) -> Node:
-        return Node(code, (x, y), f"{code.title()}Options")
+def _elementwise(code: str, options_type: str = "") -> Callable[..., LiteRtNode]:
+    def build(*inputs: HostTensor, out_qinfo: QuantInfo | None) -> LiteRtNode:
+        return LiteRtNode(code, inputs, options_type)
 
     return build
 
 
-def _unary(code: str) -> Callable[..., Node]:
-    def build(x: Any, *, out_qinfo: QuantInfo | None) -> Node:
-        return Node(code, (x,))
-
-    return build
+def _geometry(stride: Sizes, is_same: bool) -> dict[str, int]:
+    padding = Padding.SAME if is_same else Padding.VALID
+    return {"padding": padding, "strideH": stride[0], "strideW": stride[1]}
 
 
 def _fused(activation: Activation) -> int:
@@ -146,12 +144,15 @@ def _fused(activation: Activation) -> int:
     return _FUSED[resolved]
 
 
-def _parameters(x: Any, w: Any, bias: Any, axis: int) -> tuple[Constant, Constant]:
+def _parameters(
+    x: HostTensor, w: HostTensor, bias: np.ndarray | None, axis: int
+) -> tuple[Constant, Constant]:
     """The weights and the bias. A missing bias is zero, as the converter writes it."""
-    if not isinstance(x, QArray):
+    if not isinstance(w, QArray):
         return Constant(w), Constant(np.zeros(w.shape[axis], w.dtype) if bias is None else bias)
+    assert isinstance(x, QArray)
     supported(w.values.dtype == x.values.dtype, "weights of another type than the input")
-    if w.values.dtype == np.int8:
+    if type_of(w).lowest < 0:
         supported(w.qinfo.zero_point == 0, "int8 weights with a zero point")
     else:
         supported(not w.qinfo.per_channel, "uint8 weights with a scale for each channel")
@@ -160,7 +161,7 @@ def _parameters(x: Any, w: Any, bias: Any, axis: int) -> tuple[Constant, Constan
     return Constant(w.values, w.qinfo, axis), Constant(bias, units)
 
 
-def _same_padding(x: Any, extents: Sizes, stride: Sizes) -> Widths:
+def _same_padding(x: HostTensor, extents: Sizes, stride: Sizes) -> Widths:
     totals = (
         max((size - 1) // step * step + cells - size, 0)
         for size, cells, step in zip(x.shape[1:], extents, stride)
@@ -168,18 +169,18 @@ def _same_padding(x: Any, extents: Sizes, stride: Sizes) -> Widths:
     return tuple((total // 2, total - total // 2) for total in totals)
 
 
-def _zero(x: Any) -> int:
+def _zero(x: HostTensor) -> int:
     return x.qinfo.zero_point if isinstance(x, QArray) else 0
 
 
-def _padded(x: Any, padding: Widths, value: float) -> Any:
-    """What the PAD would give that a converter puts in front for explicit padding."""
+def _padded(x: HostTensor, padding: Widths, value: float) -> HostTensor:
+    """LiteRT has no explicit padding. A converter puts a PAD in front, and this stands for it."""
     return with_values(x, np.pad(values_of(x), ((0, 0), *padding, (0, 0)), constant_values=value))
 
 
 # On codes, tanh and logistic have one fixed output quantization, and rsqrt refuses negative inputs.
 FLOAT_ONLY = ("neg", "sin", "cos", "sqrt", "rsqrt", "round", "floor", "ceil", "tanh", "logistic")
-BUILDERS: dict[str, Callable[..., Node]] = {
+BUILDERS: dict[str, Callable[..., LiteRtNode]] = {
     "conv2d": conv2d,
     "fully_connected": fully_connected,
     "pool2d": pool2d,
@@ -187,6 +188,6 @@ BUILDERS: dict[str, Callable[..., Node]] = {
     "reduce_sum": _reduction("SUM", rescales=True),
     "reduce_max": _reduction("REDUCE_MAX", rescales=False),
     "reduce_min": _reduction("REDUCE_MIN", rescales=False),
-    **{op: _binary(op.upper()) for op in ("add", "sub", "mul")},
-    **{op: _unary(op.upper()) for op in ("exp", "log", "abs", *FLOAT_ONLY)},
+    **{op: _elementwise(op.upper(), f"{op.title()}Options") for op in ("add", "sub", "mul")},
+    **{op: _elementwise(op.upper()) for op in ("exp", "log", "abs", *FLOAT_ONLY)},
 }

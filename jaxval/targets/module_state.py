@@ -5,18 +5,17 @@ A worker imports the module afresh, and would otherwise run the kernel without `
 
 import sys
 from types import FunctionType, ModuleType
-from typing import Any
 
 from jaxval.targets.importing import file_of, is_installed
 from jaxval.targets.libraries import names_in, reached_from
 from jaxval.targets.naming import is_literal
 
-State = dict[tuple[str, str], Any]
+State = dict[tuple[str, str], object]
 """By module and name."""
 
 
-def read_by(kernel: Any) -> State:
-    """A global that the kernel's own code assigns is its business: a flag of a lazy start, say."""
+def read_by(kernel: object) -> State:
+    """Leaves out a global that the kernel itself assigns, such as the flag of a lazy start."""
     reached = [item for item, library in reached_from(kernel) if not library]
     functions = [each for each in reached if isinstance(each, FunctionType)]
     uses = {use for each in functions for use in names_in(each.__code__)}
@@ -39,5 +38,5 @@ def restore(state: State) -> None:
 
 
 def _is_imported_again(module: ModuleType) -> bool:
-    """A script's functions travel with their globals."""
+    """A script is not: cloudpickle sends its functions with their globals."""
     return module.__name__.partition(".")[0] not in ("__main__", "jaxval")

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,7 +30,7 @@ def load_kernel(name: str) -> Kernel:
     return functools.partial(found, **keywords) if keywords else found
 
 
-def split_name(name: str) -> tuple[str, str, dict[str, Any]]:
+def split_name(name: str) -> tuple[str, str, dict[str, object]]:
     """The module or file, the dotted path within it, and the keywords that are bound."""
     # A file's name may hold a colon or a bracket, and so may a keyword's value.
     for at in (i for i, letter in enumerate(name) if letter == ":" and i):
@@ -64,7 +65,8 @@ def kernel_address(kernel: Kernel | str) -> str | None:
     for module, path in _candidates(kernel):
         found = functools.reduce(lambda o, name: getattr(o, name, None), path.split("."), module)
         is_method = hasattr(kernel, "__self__") and type(found) is type(kernel)
-        if (found is kernel or (is_method and found == kernel)) and (source := _source(module)):
+        is_same = found is kernel or (is_method and found == kernel)  # each lookup binds anew
+        if is_same and module and (source := _source(module)):
             return f"{source}:{path}"
     if type(kernel) is functools.partial and (bound := _bound_text(kernel)):
         address = kernel_address(kernel.func)
@@ -72,7 +74,7 @@ def kernel_address(kernel: Kernel | str) -> str | None:
     return None
 
 
-def _candidates(kernel: Any) -> Iterator[tuple[Any, str]]:
+def _candidates(kernel: Kernel) -> Iterator[tuple[ModuleType | None, str]]:
     """Where a kernel says that it lives, and then any global of that module that holds it."""
     home, _, path = kernel_name(getattr(kernel, "func", kernel)).partition(":")
     if module := sys.modules.get(home):
@@ -82,7 +84,7 @@ def _candidates(kernel: Any) -> Iterator[tuple[Any, str]]:
 
 
 def _source(module: ModuleType) -> str | None:
-    """A script has none: to import it would be to run its check again."""
+    """The MODULE of MODULE:FUNCTION. A script has none, since an import would run it again."""
     file = file_of(module)
     if module.__name__ == "__main__" or getattr(module, "__spec__", None) is None:
         return None
@@ -93,7 +95,7 @@ def _source(module: ModuleType) -> str | None:
     return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
-def _bound_text(partial: functools.partial[Any]) -> str:
+def _bound_text(partial: functools.partial[object]) -> str:
     """The keywords as `split_name` reads them, or nothing if one cannot be written."""
     if partial.args or not all(map(is_literal, partial.keywords.values())):
         return ""
@@ -105,7 +107,7 @@ def _bound_text(partial: functools.partial[Any]) -> str:
 
 
 def _may_be_secret(text: str, function: Kernel) -> bool:
-    """The name of an option stands in the kernel's own source. A key read from a file does not."""
+    """Whether a long string is missing from the kernel's source, as a password would be."""
     if len(text) < SHORTEST_SECRET:
         return False
     with contextlib.suppress(OSError, TypeError):
@@ -113,10 +115,11 @@ def _may_be_secret(text: str, function: Kernel) -> bool:
     return True
 
 
-def is_literal(value: Any) -> bool:
+def is_literal(value: object) -> bool:
+    """Whether `ast.literal_eval` gives it back from its `repr`."""
     if type(value) is dict:
         return all(map(is_literal, value.items()))
-    if type(value) in (tuple, list):
+    if type(value) is tuple or type(value) is list:
         return all(map(is_literal, value))
-    is_finite = type(value) is float and value - value == 0
+    is_finite = type(value) is float and math.isfinite(value)
     return is_finite or value is None or type(value) in (bool, int, str)

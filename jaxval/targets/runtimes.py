@@ -6,61 +6,76 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxval import catalog
-from jaxval.core.attributes import weight_layout
-from jaxval.core.call import OutputSpec
-from jaxval.core.dtypes import QUANTIZED, code_range
+from jaxval.core.attributes import Attrs, AttrValue, weight_layout
+from jaxval.core.call import Call, OutputSpec
+from jaxval.core.dtypes import QUANTIZED, element_type
 from jaxval.core.errors import choose, require
-from jaxval.core.quantized import QArray, on_host, values_of, with_values
+from jaxval.core.quantized import (
+    HostTensor,
+    QArray,
+    QuantInfo,
+    Tensor,
+    dtype_of,
+    on_host,
+    values_of,
+    with_values,
+)
 
-
-class _Entry(NamedTuple):
-    extra: str
-    """Also the name of its module in this package."""
-    attribute: str
-    imports: tuple[str, ...]
-
+Node = TypeVar("Node")
+"""A runtime's own description of one operator and its inputs."""
 
 TARGETS = {
-    "litert": _Entry("litert", "reference", ("ai_edge_litert",)),
-    "litert-optimized": _Entry("litert", "optimized", ("ai_edge_litert",)),
-    "litert-xnnpack": _Entry("litert", "xnnpack", ("ai_edge_litert",)),
-    "onnxruntime": _Entry("onnxruntime", "cpu", ("onnxruntime", "onnx")),
+    "litert": ("litert", "reference"),
+    "litert-optimized": ("litert", "optimized"),
+    "litert-xnnpack": ("litert", "xnnpack"),
+    "onnxruntime": ("onnxruntime", "cpu"),
 }
+"""The module of this package that holds each Runtime, and its name there."""
+# The packages that each of those modules needs. The extra that installs them has its name.
+_IMPORTS = {"litert": ("ai_edge_litert",), "onnxruntime": ("onnxruntime", "onnx")}
+_CODES = tuple(name for name in QUANTIZED if element_type(name).bits == 8)
 # These say how an output is judged, not what is computed.
 _JUDGING = ("arithmetic", "mixed_precision")
 
 
+class Constant(NamedTuple):
+    """An input that is stored in the model. Its scales run along `axis`."""
+
+    values: np.ndarray
+    qinfo: QuantInfo | None = None
+    axis: int = 0
+
+
 def is_installed(target: str) -> bool:
-    return all(map(find_spec, TARGETS[choose("target", target, TARGETS)].imports))
+    module, _ = TARGETS[choose("target", target, TARGETS)]
+    return all(map(find_spec, _IMPORTS[module]))
 
 
 def load_runtime(target: str) -> "Runtime":
-    installed, entry = is_installed(target), TARGETS[target]
-    require(
-        installed,
-        f"target {target} needs {' and '.join(entry.imports)}: pip install 'jaxval[{entry.extra}]'",
-    )
-    return getattr(import_module(f"jaxval.targets.{entry.extra}"), entry.attribute)
+    module, name = TARGETS[choose("target", target, TARGETS)]
+    needed = " and ".join(_IMPORTS[module])
+    require(is_installed(target), f"target {target} needs {needed}: pip install 'jaxval[{module}]'")
+    return getattr(import_module(f"jaxval.targets.{module}"), name)
 
 
 def runtime_kernel_name(target: str, op: str) -> str:
     """The kernel as MODULE:FUNCTION, which `--kernel` takes."""
-    entry = TARGETS[target]
-    return f"jaxval.targets.{entry.extra}:{entry.attribute}.{op}"
+    module, name = TARGETS[target]
+    return f"jaxval.targets.{module}:{name}.{op}"
 
 
 @dataclass(frozen=True)
-class Runtime:
+class Runtime(Generic[Node]):
     """Has a NumPy kernel for each operator, as in `runtime.conv2d(x, w)`."""
 
-    builders: Mapping[str, Callable[..., Any]]
-    """From inputs and attributes to a node. One names only the attributes that it can express."""
-    execute: Callable[[Any, OutputSpec], np.ndarray]
+    builders: Mapping[str, Callable[..., Node]]
+    """From inputs and attributes to a node. Each names the attributes that it can express."""
+    execute: Callable[[Node, OutputSpec], np.ndarray]
     float_only: Collection[str]
     """The operators that have no 8-bit form."""
     opt_in: tuple[str, ...]
@@ -68,73 +83,75 @@ class Runtime:
     channels_first: bool
     """The layout of the builders that name none. Tensors in the other are transposed for them."""
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
+    def __getattr__(self, op: str) -> Callable[..., HostTensor]:
         if op not in catalog.operators():
             raise AttributeError(f"there is no operator {op!r}")
 
-        def kernel(*inputs: Any, **attrs: Any) -> Any:
+        def kernel(*inputs: Tensor, **attrs: AttrValue) -> HostTensor:
             return self._run(op, inputs, attrs)
 
         return kernel
 
     def dtypes(self, op: str) -> tuple[str, ...]:
-        return ("float32",) if op in self.float_only else ("float32", *QUANTIZED)
+        return ("float32",) if op in self.float_only else ("float32", *_CODES)
 
-    def held(self, op: str) -> dict[str, Any]:
+    def held(self, op: str) -> Attrs:
         """The attributes that the runtime has only at their defaults."""
         if op not in self.builders:
             return {}
         free = (*_named_by(self.builders[op]), "layout", "arithmetic")
         return {n: value for n, value in catalog.lookup(op).defaults.items() if n not in free}
 
-    def _run(self, op: str, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+    def _run(self, op: str, given: tuple[Tensor, ...], attrs: Attrs) -> HostTensor:
         if op not in self.builders:
             raise NotImplementedError(f"this target has no {op}, only {', '.join(self.builders)}")
         operator, builder = catalog.lookup(op), self.builders[op]
-        call = operator.bind(inputs, attrs)
+        call = operator.bind(given, attrs)
         (spec,), named = operator.output_specs(call), _named_by(builder)
-        supported(call.dtype in self.dtypes(op), f"{op} on {call.dtype}")
-        supported(all(map(all, call.shapes)), "an empty tensor")
-        inputs, attrs = tuple(map(on_host, call.inputs)), dict(call.attrs)
-        if spec.qinfo and isinstance(call.lead, QArray) and spec.qinfo == call.lead.qinfo:
-            attrs["out_qinfo"] = None
-        for name, default in self.held(op).items():
-            supported(name in _JUDGING or attrs[name] == default, f"{op} with another {name}")
-        for tensor in (*inputs, spec):
-            _require_zero_code(tensor)
-        attrs["out_qinfo"] = spec.qinfo
-        layout = native = attrs.get("layout", "")
+        self._require_support(op, call, spec)
+        inputs = [on_host(tensor) for tensor in call.inputs]
+        layout = native = call.attrs.get("layout", "")
         if layout and "layout" not in named:
             space = layout[1:].replace("C", "")
             native = f"NC{space}" if self.channels_first else f"N{space}C"
-            orders = (layout, native), (weight_layout(layout), weight_layout(native))
-            inputs = (*map(rearranged, inputs, *zip(*orders)), *inputs[2:])
+            inputs[0] = rearranged(inputs[0], layout, native)
+            if len(inputs) > 1:
+                inputs[1] = rearranged(inputs[1], weight_layout(layout), weight_layout(native))
             spec = spec._replace(shape=tuple(spec.shape[layout.index(axis)] for axis in native))
-        output = self.execute(builder(*inputs, **{name: attrs[name] for name in named}), spec)
-        output = rearranged(output, native, layout)
+        attrs = call.attrs | {"out_qinfo": spec.qinfo}
+        node = builder(*inputs, **{name: attrs[name] for name in named if name in attrs})
+        output = values_of(rearranged(self.execute(node, spec), native, layout))
         return QArray(output, spec.qinfo) if spec.qinfo else output
+
+    def _require_support(self, op: str, call: Call, spec: OutputSpec) -> None:
+        supported(call.dtype in self.dtypes(op), f"{op} on {call.dtype}")
+        supported(not any(0 in shape for shape in call.shapes), "an empty tensor")
+        attrs = call.attrs
+        if isinstance(call.lead, QArray) and spec.qinfo == call.lead.qinfo:
+            attrs = attrs | {"out_qinfo": None}  # the default, which means the same
+        for name, default in self.held(op).items():
+            supported(name in _JUDGING or attrs[name] == default, f"{op} with another {name}")
+        quantizations = [(x.qinfo, dtype_of(x)) for x in call.inputs if isinstance(x, QArray)]
+        for qinfo, dtype in [*quantizations, (spec.qinfo, spec.dtype)]:
+            if qinfo:
+                codes = element_type(dtype)
+                is_code = codes.lowest <= qinfo.zero_point <= codes.highest
+                supported(is_code, "a zero point that is no code")
 
 
 def supported(condition: object, what: str) -> None:
+    """Unless `condition` holds, the case is `unsupported`."""
     if not condition:
         raise NotImplementedError(f"the runtime does not take {what}")
 
 
-def rearranged(tensor: Any, layout: str, new_layout: str) -> Any:
+def rearranged(tensor: HostTensor, layout: str, new_layout: str) -> HostTensor:
     if layout == new_layout:
         return tensor
     return with_values(tensor, values_of(tensor).transpose([*map(layout.index, new_layout)]))
 
 
 @functools.cache
-def _named_by(builder: Callable[..., Any]) -> tuple[str, ...]:
+def _named_by(builder: Callable[..., object]) -> tuple[str, ...]:
     parameters = inspect.signature(builder).parameters.values()
     return tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
-
-
-def _require_zero_code(tensor: Any) -> None:
-    if qinfo := getattr(tensor, "qinfo", None):
-        low, high = code_range(
-            tensor.storage if isinstance(tensor, OutputSpec) else tensor.values.dtype
-        )
-        supported(low <= qinfo.zero_point <= high, "a zero point that is no code")

@@ -18,6 +18,6 @@ def compiling_every_shape() -> contextlib.AbstractContextManager[object]:
 
 
 def forget_compiled() -> None:
-    """A function that has reached the limit before stays eager until then."""
+    """Otherwise a function that has reached the limit earlier in this process stays eager."""
     if "torch._dynamo" in sys.modules:
         sys.modules["torch"].compiler.reset()
