@@ -18,7 +18,7 @@ class Budget(NamedTuple):
 
 
 def _opencl(ulps: int) -> Budget:
-    return Budget(ulps, "source", "OpenCL's limit for its embedded profile")
+    return Budget(ulps, "source", "the limit of OpenCL's embedded profile")
 
 
 FUNCTIONS = {
@@ -48,7 +48,7 @@ STEPS = {
     "requantization": Budget(
         6, "derived", "three to make the multiplier; the conversion, the product, the zero point"
     ),
-    "dequantization": Budget(2, "derived", "scale * code - scale * zero point rounds each twice"),
+    "dequantization": Budget(2, "derived", "scale * code, scale * zero point and their difference"),
     "position": Budget(
         8, "derived", "the step, a division by it (four), the offset, and a half that rounds (two)"
     ),

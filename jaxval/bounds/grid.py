@@ -16,14 +16,21 @@ _EXPONENT_BITS = np.int64(0x7FF << 52)
 _HIGHEST_BINADE = 2.0**1000  # keeps the spacing at infinity finite
 
 
-def as_array(x: Array, dtype: DTypeLike | None = None) -> Array:
-    """As `np.asarray`, but an array of another library stays where it is.
+def is_on_host(x: Array) -> bool:
+    """The bounds only call NumPy's functions, so any array that overrides those can hold values."""
+    return isinstance(x, np.ndarray) or not hasattr(x, "__array_function__")
 
-    The bounds call NumPy's functions only, so any array that overrides them can hold the values.
-    """
-    if isinstance(x, np.ndarray) or not hasattr(x, "__array_function__"):
+
+def as_array(x: Array, dtype: DTypeLike | None = None) -> Array:
+    """As `np.asarray`, but an array of another library stays where it is."""
+    if is_on_host(x):
         return np.asarray(x, dtype)
     return x if dtype is None else x.astype(dtype)
+
+
+def writable_copy(x: Array, source: Array) -> Array:
+    """A copy of `x` that can take elements of `source`, wherever either lies."""
+    return np.array(x, like=as_array(source if is_on_host(x) else x))
 
 
 def is_finite_everywhere(sizes: Array) -> bool:

@@ -1,19 +1,20 @@
-"""Applies a rule a block at a time, so that its many temporaries stay in cache."""
+"""Applies a rule a block at a time, so that its many temporaries stay in the CPU's cache."""
 
 import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from jaxval.bounds.grid import is_on_host
 from jaxval.core.call import Shape
 from jaxval.graph.values import Ends, Value, ends
 
 BLOCK = 2**16
-Index = tuple[Any, ...]
+Index = tuple[slice, ...]
 
 # glibc hands freed memory back to the system, block after block, until it has seen a larger
 # allocation come and go. The page faults would cost more than the arithmetic.
@@ -36,7 +37,7 @@ def recycling() -> Iterator[None]:
             buffers.clear()
 
 
-def _empty(shape: Shape, dtype: Any = np.float64) -> np.ndarray:
+def _empty(shape: Shape, dtype: DTypeLike = np.float64) -> np.ndarray:
     spare, size = _spare.get(), math.prod(shape)
     if spare is None or size <= BLOCK or dtype != np.float64:
         return np.empty(shape, dtype)
@@ -87,12 +88,16 @@ def blockwise(
     Each element of the result is made from `weight` elements of an operand.
     """
     size = max(BLOCK // max(weight, 1), 1)
-    if math.prod(shape) <= size:
+    if math.prod(shape) <= size or not are_on_host(operands):
         return rule(*operands)
     assembly = Assembly(shape)
     for at in indices(shape, size):
         assembly.put(at, rule(*(part(x, at) for x in operands)))
     return assembly.whole()
+
+
+def are_on_host(operands: Sequence[Value]) -> bool:
+    return all(is_on_host(x.value) for x in operands)
 
 
 def indices(shape: Shape, size: int = BLOCK) -> Iterator[Index]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxval.graph.blocks import BLOCK, Assembly, indices, part
+from jaxval.graph.blocks import BLOCK, Assembly, are_on_host, indices, part
 from jaxval.graph.program import Graph, Step
 from jaxval.graph.values import Value
 from jaxval.graph.vocabulary import (
@@ -35,6 +35,8 @@ def chained(graph: Graph) -> Graph:
 def run_chain(
     step: Step, run: Callable[[Graph, Sequence[Value]], list[Value]], *operands: Value
 ) -> list[Value]:
+    if not are_on_host(operands):
+        return run(step.bodies[0], operands)
     body = functools.cache(step.bodies[0].broadcast)
     assemblies = [Assembly(step.shape) for _ in step.outputs]
     for at in indices(step.shape):

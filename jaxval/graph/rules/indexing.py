@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxval.bounds import balls
-from jaxval.bounds.grid import Array
+from jaxval.bounds.grid import Array, writable_copy
 from jaxval.bounds.operands import radius_of
 from jaxval.bounds.sums import Combine
 from jaxval.core.call import Shape
@@ -92,7 +92,7 @@ def _scatter(step: Step, context: Context, x: Value, indices: Value, updates: Va
 
 
 def _applied(ufunc: np.ufunc, base: Any, targets: Any, updates: Any) -> Any:
-    result = np.array(base)
+    result = writable_copy(base, updates)
     ufunc.at(result, targets, updates)
     return result
 
@@ -101,7 +101,7 @@ def _set(step: Step, context: Context, x: Value, targets: Any, updates: Value) -
     """Of several updates to one place, any may win."""
 
     def assign(base: Any, new: Any) -> Any:
-        result = np.array(base)
+        result = writable_copy(base, new)
         result[targets] = new
         return result
 
@@ -175,7 +175,7 @@ def _dynamic_slice(step: Step, context: Context, x: Value, *starts: Value) -> Va
 
 def _dynamic_update(step: Step, context: Context, x: Value, update: Value, *starts: Value) -> Value:
     def assign(base: Any, new: Any) -> Any:
-        result = np.array(base)
+        result = writable_copy(base, new)
         result[_window(starts, step.shape, new.shape)] = new
         return result
 

@@ -22,7 +22,7 @@ def padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> Any:
         shape.append(start + length + max(after, 0))
         inner.append(slice(start, start + length, gap + 1))
         kept.append(slice(max(-before, 0), shape[-1] + min(after, 0)))
-    result = np.full(shape, fill, x.dtype)
+    result = np.full_like(x, fill, shape=shape, order="C")
     result[tuple(inner)] = x
     return result[tuple(kept)]
 

@@ -118,7 +118,7 @@ def _sort(step: Step, context: Context, *operands: Value) -> list[Value]:
     axis = step.params["axis"]
     moved = [_to_last(x, axis) for x in operands]
     keys = [settled_whole(x, context) for x in moved[: step.params["keys"]]]
-    order = np.lexsort([key.value for key in reversed(keys)], axis=-1)
+    order = np.lexsort(tuple(key.value for key in reversed(keys)), axis=-1)
     is_stable = step.params["is_stable"] and all(key.is_exact for key in keys)
     results = [_sorted_values(moved[0]), *_reordered(keys[0], order, moved[1:], is_stable)]
     return [_from_last(x, axis) for x in results]
@@ -130,7 +130,7 @@ def _top_k(step: Step, context: Context, x: Value) -> list[Value]:
     x = _to_last(x, axis).map(lambda array: array[..., ::-1])
     key = settled_whole(x, context)
     positions = np.arange(x.value.shape[-1], dtype=step.outputs[1].dtype)[::-1]
-    order = np.argsort(x.value, -1, kind="stable")
+    order = np.argsort(x.value, -1, stable=True)
     # XLA ranks -0 below 0, where others call that a tie.
     has_negative_zero = np.any((x.value == 0) & np.signbit(x.value))
     is_stable = step.params["is_stable"] and not has_negative_zero

@@ -15,7 +15,7 @@ from jaxval.bounds.operands import Ball, narrowed, radius_of
 from jaxval.bounds.sums import Combine, Scaling
 from jaxval.bounds.transforms import transform_error
 from jaxval.core.dtypes import element_type
-from jaxval.graph.blocks import BLOCK, Assembly, Index
+from jaxval.graph.blocks import BLOCK, Assembly, Index, are_on_host
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step, format_of
 from jaxval.graph.rounding import settled_whole
@@ -78,6 +78,9 @@ def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
     right = right.map(lambda array: array.swapaxes(1, 2))
     (batch, rows, depth), columns = left.value.shape, right.value.shape[2]
 
+    if not are_on_host([left, right]):
+        product = _products(step, context, np.matmul, left, right)
+        return product.map(lambda array: array.reshape(step.shape))
     result = Assembly((batch, rows, columns))
     for at in _blocks(batch, rows, depth, columns):
         operands = left.map(operator.itemgetter(at)), right.map(operator.itemgetter(at[0]))

@@ -67,7 +67,7 @@ def _selection(step: Step, context: Context, x: Value) -> tuple[Any, Any, Any]:
 
     x = combined(taps, [settled_whole(x, context), Value(np.float64(-sign * np.inf))])
     shape = step.inputs[1].shape
-    positions = taps(np.arange(math.prod(shape)).reshape(shape), -1)
+    positions = taps(np.arange(math.prod(shape), like=x.value).reshape(shape), -1)
     chosen = np.arange(positions.shape[-1]) == np.argmax(sign * x.value, -1, keepdims=True)
     possible = chosen if is_decided(x, context) else contenders(x, -1, sign)
     return positions, chosen, possible & (positions >= 0)
