@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,14 +10,14 @@ from jaxval.bounds.enclosure import Enclosure, around
 from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, narrowed, operand
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import HostTensor, QArray
 
 __all__ = ["enclose_function", "evaluation_error"]
 
 
 def enclose_function(
     function: Callable[[Array], Array],
-    tensor: Any,
+    tensor: HostTensor,
     model: Model,
     error: Callable[[Array], Array] | None,
     domain_start: float | None = None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class Span(NamedTuple):
 
     low: Array
     high: Array
-    where: Any = True
+    where: Array = True
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Enclosure:
     """Whether a zero must have the sign of `value`."""
     multiplier: Array = None
     """What a fixed-point kernel would scale its integer result by, to reach real units."""
-    integers: Any = None
+    integers: Array = None
     """The exact values of a 64-bit integer output, which float64 cannot hold."""
     branches: tuple[Grade, ...] = ()
     """The terms of a spec's sums, each with whether a kernel that dropped it would show."""
@@ -43,13 +43,13 @@ class Enclosure:
     def is_exact(self) -> bool:
         return self.low is self.value and self.high is self.value
 
-    def also(self, low: Array, high: Array, where: Any) -> "Enclosure":
+    def also(self, low: Array, high: Array, where: Array) -> "Enclosure":
         """This, and the values from `low` to `high` at the elements `where`."""
         if not np.any(where):
             return self
         return replace(self, others=(*self.others, Span(low, high, where)))
 
-    def also_nan(self, where: Any) -> "Enclosure":
+    def also_nan(self, where: Array) -> "Enclosure":
         return self.also(np.nan, np.nan, where)
 
     def scaled(self, factor: Array) -> "Enclosure":

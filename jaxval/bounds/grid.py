@@ -10,7 +10,10 @@ from numpy.typing import DTypeLike
 from jaxval.core.dtypes import FloatFormat, element_type
 
 Array = Any
-"""A float64 array, or a scalar that broadcasts as one."""
+"""An array of NumPy or of a library that overrides its functions, or a scalar that broadcasts.
+
+NumPy's annotations cannot say that. Values and radii are float64.
+"""
 
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 _HIGHEST_BINADE = 2.0**1000  # keeps the spacing at infinity finite

@@ -1,6 +1,6 @@
 """Inputs as a kernel may see them: rounded to a narrow format, flushed or dequantized."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, ulp
 from jaxval.bounds.model import OPERAND_FORMATS, Model
 from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import HostTensor, QArray
 from jaxval.reference.quantization import real_values
 
 
@@ -22,7 +22,7 @@ class Ball(NamedTuple):
         return exactly(self.value) if self.radius is None else around(self.value, self.radius)
 
 
-def operand(tensor: Any, model: Model, channel_axis: int = -1) -> Ball:
+def operand(tensor: HostTensor, model: Model, channel_axis: int = -1) -> Ball:
     if isinstance(tensor, QArray):
         real = real_values(tensor, channel_axis)
         return Ball(real, _rounding_error(real, FLOAT32))
@@ -43,7 +43,7 @@ def narrowed(ball: Ball, model: Model) -> Ball:
     return Ball(ball.value, ball.radius + ulp(np.abs(ball.value) + ball.radius, format))
 
 
-def flushable(values: Array, model: Model) -> Any:
+def flushable(values: Array, model: Model) -> Array:
     """The elements that a kernel may read as zero, or None if there are none."""
     if not model.flushes(FLOAT32):
         return None

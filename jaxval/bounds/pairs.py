@@ -3,7 +3,6 @@
 import functools
 import itertools
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, narrowed, operand, radius_of
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.core.quantized import QArray, QuantInfo, dtype_of
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, dtype_of
 from jaxval.reference.binary import FUNCTIONS, Function
 from jaxval.reference.quantization import centered, real_values
 
@@ -23,7 +22,7 @@ from jaxval.reference.quantization import centered, real_values
 _SUM_BITS, _SQUARED_DIFFERENCE_BITS = 20, 7
 
 
-def enclose_pair(function: Function, x: Any, y: Any, model: Model) -> Enclosure:
+def enclose_pair(function: Function, x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     """`function`, monotonic in each argument, of x and y as a kernel may read them."""
     if isinstance(x, QArray):
         return _over_box(function, operand(x, model), operand(y, model))
@@ -41,7 +40,7 @@ def enclose_pair(function: Function, x: Any, y: Any, model: Model) -> Enclosure:
     return enclosure
 
 
-def _readings(tensor: Any, model: Model) -> list[tuple[Ball, Any]]:
+def _readings(tensor: HostTensor, model: Model) -> list[tuple[Ball, Array]]:
     """The tensor itself, then each zero that its subnormals may be read as, and where."""
     ball = narrowed(Ball(np.asarray(tensor, np.float64)), model)
     flushed = flushable(ball.value, model)
@@ -67,9 +66,11 @@ def _ends(ball: Ball) -> list[Array]:
     return [ball.value - ball.radius, -(-ball.value - ball.radius)]
 
 
-def enclose_addition(name: str, x: Any, y: Any, model: Model, bits: int = _SUM_BITS) -> Enclosure:
+def enclose_addition(
+    name: str, x: HostTensor, y: HostTensor, model: Model, bits: int = _SUM_BITS
+) -> Enclosure:
     """A sum or a difference. Codes may be aligned in float32, or with so many fractional `bits`."""
-    if not isinstance(x, QArray):
+    if not (isinstance(x, QArray) and isinstance(y, QArray)):
         return enclose_pair(FUNCTIONS[name], x, y, model)
     larger = max(x.qinfo.scale, y.qinfo.scale)
     step = 2 * larger * 2.0**-bits
@@ -83,7 +84,9 @@ def enclose_addition(name: str, x: Any, y: Any, model: Model, bits: int = _SUM_B
     return replace(around(value, step + error(x) + error(y)), multiplier=step)
 
 
-def enclose_squared_difference(x: Any, y: Any, format: FloatFormat, model: Model) -> Enclosure:
+def enclose_squared_difference(
+    x: HostTensor, y: HostTensor, format: FloatFormat, model: Model
+) -> Enclosure:
     """The difference is rounded to `format` before it is squared."""
     difference = enclose_addition("sub", x, y, model, _SQUARED_DIFFERENCE_BITS)
     rounded = difference.widened(lambda end: format.unit * np.abs(end))
@@ -94,18 +97,18 @@ def enclose_squared_difference(x: Any, y: Any, format: FloatFormat, model: Model
     return squared if step is None else replace(squared, multiplier=step**2)
 
 
-def enclose_product(x: Any, y: Any, model: Model) -> Enclosure:
+def enclose_product(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     product = enclose_pair(np.multiply, x, y, model)
-    if not isinstance(x, QArray):
+    if not (isinstance(x, QArray) and isinstance(y, QArray)):
         return product
     return replace(product, multiplier=x.qinfo.scale * y.qinfo.scale)
 
 
-def enclose_quotient(x: Any, y: Any, model: Model) -> Enclosure:
+def enclose_quotient(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     """A division, or a product with the reciprocal, which may itself underflow or overflow."""
     quotient = enclose_pair(np.divide, x, y, model)
     quotient = quotient.widened(functools.partial(evaluation_error, "div"))
-    if isinstance(x, QArray):
+    if isinstance(x, QArray) and isinstance(y, QArray):
         return replace(quotient, multiplier=x.qinfo.scale / y.qinfo.scale)
     top, reciprocal = np.asarray(x, np.float64), 1 / np.asarray(y, np.float64)
     underflows = (np.abs(reciprocal) < FLOAT32.tiny) & (reciprocal != 0)
@@ -119,7 +122,7 @@ def enclose_quotient(x: Any, y: Any, model: Model) -> Enclosure:
     return quotient
 
 
-def enclose_power(x: Any, y: Any, model: Model) -> Enclosure:
+def enclose_power(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     power = enclose_pair(FUNCTIONS["pow"], x, y, model)
     if not isinstance(x, QArray):
         base, exponent = np.asarray(x, np.float64), np.asarray(y, np.float64)
@@ -137,10 +140,10 @@ def enclose_power(x: Any, y: Any, model: Model) -> Enclosure:
 
 
 def enclose_choice(
-    name: str, x: Any, y: Any, out_qinfo: QuantInfo | None, model: Model
+    name: str, x: HostTensor, y: HostTensor, out_qinfo: QuantInfo | None, model: Model
 ) -> Enclosure:
     """The minimum or maximum. Codes may each be requantized before they are compared."""
-    if out_qinfo:
+    if out_qinfo and isinstance(x, QArray) and isinstance(y, QArray):
         return _over_box(FUNCTIONS[name], _requantized(x, out_qinfo), _requantized(y, out_qinfo))
     chosen = enclose_pair(FUNCTIONS[name], x, y, model)
     for tensor in (x, y):
@@ -154,9 +157,9 @@ def _requantized(x: QArray, out_qinfo: QuantInfo) -> Ball:
     return Ball(real_values(x), slack * out_qinfo.scale)
 
 
-def enclose_prelu(x: Any, slope: Any, model: Model) -> Enclosure:
+def enclose_prelu(x: HostTensor, slope: HostTensor, model: Model) -> Enclosure:
     result = enclose_pair(FUNCTIONS["prelu"], x, slope, model)
-    if isinstance(x, QArray):
+    if isinstance(x, QArray) and isinstance(slope, QArray):
         scales = np.where(centered(x) < 0, slope.qinfo.scale, 1.0)
         return replace(result, multiplier=x.qinfo.scale * scales)
     values = np.asarray(x, np.float64)
@@ -168,7 +171,7 @@ def enclose_prelu(x: Any, slope: Any, model: Model) -> Enclosure:
     return result.also_nan(~np.isfinite(np.asarray(slope, np.float64)))
 
 
-def enclose_comparison(function: Function, x: Any, y: Any, model: Model) -> Enclosure:
+def enclose_comparison(function: Function, x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     """Rounding and flushing keep the order of two values, but may make them equal."""
     a, b = operand(x, model), operand(y, model)
     result = exactly(function(a.value, b.value))

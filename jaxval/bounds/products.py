@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.bounds.sums import Combine, enclose_sum, terms_of
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
+from jaxval.core.quantized import HostTensor
 from jaxval.reference.products import over_channels
 from jaxval.reference.quantization import centered
 
@@ -28,7 +28,7 @@ def product_accumulator(dtype: str, mixed_precision: bool) -> FloatFormat:
 
 
 def enclose_products(
-    inputs: tuple[Any, ...],
+    inputs: tuple[HostTensor, ...],
     combine: Combine,
     channel_axis: int,
     count: int,
@@ -46,10 +46,11 @@ def enclose_products(
 
 
 def enclose_code_products(
-    inputs: tuple[Any, ...], combine: Combine, channel_axis: int
+    inputs: tuple[HostTensor, ...], combine: Combine, channel_axis: int
 ) -> Enclosure:
     """The sum is an exact integer. Parts of it that float32 holds may be scaled one by one."""
     x, w, *bias = inputs
+    assert isinstance(x, QArray) and isinstance(w, QArray)
     x_steps, w_steps = centered(x), centered(w)
     total, magnitude = combine(x_steps, w_steps), combine(np.abs(x_steps), np.abs(w_steps))
     for vector in bias:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,23 +10,24 @@ from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import flushable
 from jaxval.core.dtypes import FLOAT32
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import HostTensor, QArray
 from jaxval.reference.quantization import real_values
 
 
-def enclose_moved(result: Any) -> Enclosure:
+def enclose_moved(result: HostTensor) -> Enclosure:
     """The reference's `result`, to the bit."""
     return exactly(real_values(result) if isinstance(result, QArray) else result, signed_zero=True)
 
 
-def requantizable(real: Enclosure, sources: Sequence[Any], move: Callable[..., Array]) -> Enclosure:
+def requantizable(
+    real: Enclosure, sources: Sequence[HostTensor], move: Callable[..., Array]
+) -> Enclosure:
     """`real`, where `move` takes elements from `sources` that may each have their own scale."""
-    if not isinstance(sources[0], QArray):
-        return real
-    return replace(real, multiplier=move(*(np.full(x.shape, x.qinfo.scale) for x in sources)))
+    scales = [np.full(x.shape, x.qinfo.scale) for x in sources if isinstance(x, QArray)]
+    return replace(real, multiplier=move(*scales)) if scales else real
 
 
-def enclose_extreme(value: Array, x: Any, model: Model) -> Enclosure:
+def enclose_extreme(value: Array, x: HostTensor, model: Model) -> Enclosure:
     """The largest or smallest of some elements of `x`. Either zero may stand for the other."""
     if isinstance(x, QArray):
         return replace(exactly(value), multiplier=x.qinfo.scale)

@@ -5,7 +5,7 @@ docs/verdicts.md gives the reasons for these figures.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,13 +36,13 @@ class Sample(NamedTuple):
     reach: Array
 
 
-def picked(array: Any, shape: Shape, at: Any) -> Array:
+def picked(array: Array, shape: Shape, at: Array) -> Array:
     """The elements at the flat positions `at`, which is None for all."""
     whole = array if np.shape(array) == shape else np.broadcast_to(array, shape)
     return np.ravel(whole) if at is None else whole.flat[at]
 
 
-def spaced(size: int, count: int) -> Any:
+def spaced(size: int, count: int) -> Array:
     """Positions that fall evenly on every axis, whatever its length. None if that is all."""
     return None if size <= count else (_FRACTIONS[:count] * size).astype(np.intp)
 

@@ -69,10 +69,10 @@ class Primitive:
             return math.prod(step.params["window"].sizes)
         return summed_terms(step)
 
-    def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def run(self, operands: Sequence[object]) -> list[jax.Array]:
         return run_on_device(self._equation, operands)
 
-    def call(self, operands: Sequence[jax.Array]) -> Call:
+    def call(self, operands: Sequence[object]) -> Call:
         # The runner takes a call's dtype from its inputs, so a step with none gets one.
         return Call(tuple(map(np.asarray, operands)) or (np.zeros((), self._step.dtype),), {})
 
@@ -138,7 +138,7 @@ class _Stepper(NamedTuple):
         return [*carry, *map(jnp.stack, zip(*rows[::order]))]
 
 
-def run_on_device(equation: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def run_on_device(equation: JaxprEqn, operands: Sequence[object]) -> list[jax.Array]:
     # A primitive that holds a function, as shard_map does, is bound with other parameters.
     primitive = equation.primitive
     result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))

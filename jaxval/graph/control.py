@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.grid import Array
 from jaxval.core.dtypes import is_float
 from jaxval.graph.chains import run_chain
 from jaxval.graph.program import Graph, Slot, Step
@@ -67,7 +67,7 @@ def _batched_while(step: Step, run: Run, *operands: Value) -> list[Value]:
         carry = [combined(pick, pair) for pair in zip(following, carry)]
 
 
-def _pick_leading(mask: Any, new: Any, old: Any) -> Any:
+def _pick_leading(mask: Array, new: Array, old: Array) -> Array:
     return np.where(np.expand_dims(mask, tuple(range(mask.ndim, np.ndim(new)))), new, old)
 
 
@@ -90,7 +90,7 @@ def _reduce(step: Step, run: Run, *operands: Value) -> list[Value]:
 def _reduce_window(step: Step, run: Run, *operands: Value) -> list[Value]:
     count, rank = len(operands) // 2, len(step.shape)
 
-    def windows(array: Any, fill: Any) -> Any:
+    def windows(array: Array, fill: Array) -> Array:
         return np.moveaxis(
             window_view(array, step.params["window"], fill), range(-rank, 0), range(rank)
         )
@@ -110,7 +110,7 @@ def _folded(
     operands: list[Value],
     initial: Sequence[Value],
     axes: int,
-    taken: Any = None,
+    taken: Array = None,
 ) -> list[Value]:
     body, carry = step.bodies[0].broadcast(step.shape), [x.spread(step.shape) for x in initial]
     for at in np.ndindex(*operands[0].value.shape[:axes]):
@@ -122,7 +122,7 @@ def _folded(
     return carry
 
 
-def _at(x: Value, index: tuple[Any, ...]) -> Value:
+def _at(x: Value, index: tuple[Array, ...]) -> Value:
     return x.map(lambda array: array[index])
 
 

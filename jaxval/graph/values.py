@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,13 +57,13 @@ def ends(x: Value) -> Ends:
     return x.value - radius, x.value + radius
 
 
-def is_unknown(x: Value) -> Any:
+def is_unknown(x: Value) -> Array:
     if x.radius is None:
         return np.False_
     return np.isinf(x.radius) & (True if x.limits is None else np.isnan(x.limits[0]))
 
 
-def is_wide(x: Value | Ball) -> Any:
+def is_wide(x: Value | Ball) -> Array:
     return x.radius > np.abs(x.value) / 4 + _NEGLIGIBLE
 
 
@@ -104,7 +104,7 @@ def corners(function: Callable[..., Array], operands: Sequence[Value]) -> Ends:
     return functools.reduce(np.minimum, results), functools.reduce(np.maximum, results)
 
 
-def hull(chosen: Value, other: Value, where: Any) -> Value:
+def hull(chosen: Value, other: Value, where: Array) -> Value:
     """`chosen`, or at the elements `where`, anything from it to `other`."""
     (low, high), (other_low, other_high) = ends(chosen), ends(other)
     low = np.where(where, np.minimum(low + 0.0, other_low), low)
@@ -115,7 +115,7 @@ def hull(chosen: Value, other: Value, where: Any) -> Value:
     return merged._replace(pending=chosen.pending or other.pending)
 
 
-def unknown(value: Array, where: Any = True) -> Value:
+def unknown(value: Array, where: Array = True) -> Value:
     return Value(value, np.where(where, np.inf, np.zeros(np.shape(value))))
 
 

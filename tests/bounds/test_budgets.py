@@ -13,13 +13,15 @@ PAGE = support.ROOT / "docs" / "budgets.md"
 TEXT = """\
 # Budgets
 
-Every bound is built from these numbers, for operators and for specs alike. Each is derived, taken from a named source,
-or measured. [The bounds](bounds.md) says how they are applied.
+Every bound is built from these numbers, for operators and for specs alike. Each is derived,
+taken from a named source, or measured.
+[The bounds](bounds.md) says how they are applied.
 
 ## Functions
 
-These are in float32 ULP, before the result is rounded. OpenCL's limits are those that its conformance tests apply, in
-`math_brute_force/function_list.cpp` of KhronosGroup/OpenCL-CTS. `jaxval sweep` made the measurements.
+These are in float32 ULP, before the result is rounded. OpenCL's limits are those that its
+conformance tests apply, in `math_brute_force/function_list.cpp` of KhronosGroup/OpenCL-CTS.
+`jaxval sweep` made the measurements.
 
 {}
 

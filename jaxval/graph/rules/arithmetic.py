@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -72,7 +71,7 @@ def magnitude(x: Value) -> Value:
     return between(np.abs(x.value), *_magnitude_ends(x), x)._replace(pending=x.pending)
 
 
-def _magnitude_ends(x: Value) -> tuple[Any, Any]:
+def _magnitude_ends(x: Value) -> tuple[Array, Array]:
     low, high = ends(x)
     return np.maximum(np.maximum(low, -high), 0.0), np.maximum(-low, high)
 
@@ -179,7 +178,7 @@ def _unrounded(rule: Callable[..., Value]) -> Rule:
     return lambda step, context, *operands: blockwise(rule, operands, step.shape)
 
 
-def _quotient(a: Any, b: Any) -> Any:
+def _quotient(a: Array, b: Array) -> Array:
     """Rounded toward zero. XLA gives all ones for a division by zero."""
     return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
 
@@ -189,21 +188,21 @@ def _power_of_integers(step: Step, context: Context, x: Value) -> Value:
     return integer_rule(lambda a: np.power(a, n))(step, context, x)
 
 
-def _clamp(low: Any, x: Any, high: Any) -> Any:
+def _clamp(low: Array, x: Array, high: Array) -> Array:
     return np.minimum(np.maximum(x, low), high)
 
 
-def _bitwise(function: Callable[..., Any], on_truth: Callable[..., Any]) -> Rule:
+def _bitwise(function: Callable[..., Array], on_truth: Callable[..., Array]) -> Rule:
     on_bools, on_integers = integer_rule(function, on_truth), integer_rule(function)
     return lambda step, *rest: (on_bools if step.dtype == bool else on_integers)(step, *rest)
 
 
-def _truth(function: Callable[..., Any]) -> Callable[..., Any]:
+def _truth(function: Callable[..., Array]) -> Callable[..., Array]:
     """`function` on truth values, for ends that may lie beyond 0 and 1."""
     return lambda *xs: function(*(np.clip(x, 0, 1) for x in xs))
 
 
-def _both(on_floats: Rule, function: Callable[..., Any]) -> Rule:
+def _both(on_floats: Rule, function: Callable[..., Array]) -> Rule:
     return by_kind(on_floats, integer_rule(function, function))
 
 

@@ -1,10 +1,8 @@
 """Shifts, counts of bits and bitcasts, at any width from 4 bits to 64."""
 
-from typing import Any
-
 import numpy as np
 
-from jaxval.bounds.grid import as_array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.core.dtypes import element_type, is_float
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step
@@ -17,26 +15,26 @@ def _width(dtype: np.dtype) -> int:
     return element_type(dtype).bits
 
 
-def _pattern(x: Any) -> Any:
+def _pattern(x: Array) -> Array:
     """The bits of each element, in the low end of a uint64."""
     x = as_array(x)
     return x.view(f"u{x.itemsize}").astype(np.uint64) & np.uint64(2 ** _width(x.dtype) - 1)
 
 
-def _from_pattern(pattern: Any, dtype: np.dtype) -> Any:
+def _from_pattern(pattern: Array, dtype: np.dtype) -> Array:
     low_bits = as_array(pattern & np.uint64(2 ** _width(dtype) - 1))
     return low_bits.astype(f"u{dtype.itemsize}").view(dtype)
 
 
-def _shift_left(a: Any, b: Any) -> Any:
+def _shift_left(a: Array, b: Array) -> Array:
     return _from_pattern(_pattern(a) << _pattern(b), a.dtype)
 
 
-def _shift_right_logical(a: Any, b: Any) -> Any:
+def _shift_right_logical(a: Array, b: Array) -> Array:
     return _from_pattern(_pattern(a) >> _pattern(b), a.dtype)
 
 
-def _shift_right_arithmetic(a: Any, b: Any) -> Any:
+def _shift_right_arithmetic(a: Array, b: Array) -> Array:
     """The top bit is copied down, in an unsigned type too."""
     spare = 64 - _width(a.dtype)
     signed = as_array(_pattern(a) << np.uint64(spare)).view(np.int64) >> spare
@@ -44,14 +42,14 @@ def _shift_right_arithmetic(a: Any, b: Any) -> Any:
     return _from_pattern(as_array(shifted).view(np.uint64), a.dtype)
 
 
-def _leading_zeros(x: Any) -> Any:
+def _leading_zeros(x: Array) -> Array:
     smeared = _pattern(x)
     for distance in (1, 2, 4, 8, 16, 32):
         smeared = smeared | smeared >> np.uint64(distance)
     return _width(x.dtype) - np.bitwise_count(smeared)
 
 
-def _recut(x: Any, dtype: np.dtype) -> Any:
+def _recut(x: Array, dtype: np.dtype) -> Array:
     """The same bits as elements of `dtype`, along a last axis. The first piece is the lowest."""
     pattern, (narrow, wide) = _pattern(x), sorted(map(_width, (x.dtype, dtype)))
     offsets = np.arange(0, wide, narrow, dtype=np.uint64)
@@ -66,7 +64,7 @@ def _bitcast(step: Step, context: Context, x: Value) -> Value:
     """The bits of an inexact float are known only as far as its ends agree in sign."""
     x, source = settled_whole(x, context), step.inputs[0].dtype
 
-    def bits(array: Any) -> Any:
+    def bits(array: Array) -> Array:
         stored = _recut(as_array(array).astype(source), step.dtype)
         return stored.astype(np.float64 if step.is_float else step.dtype)
 

@@ -1,11 +1,11 @@
 """Changes of type, and the scalar constants that tracing has already rounded."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.grid import (
+    Array,
     as_array,
 )
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type, ieee_format, is_float
@@ -96,7 +96,7 @@ def _to_integer(x: Value, dtype: np.dtype) -> Value:
     element = element_type(dtype)
     lowest, highest = int(element.lowest), int(element.highest)
 
-    def saturated(array: Any) -> Any:
+    def saturated(array: Array) -> Array:
         return np.clip(np.trunc(array), lowest, highest)
 
     if x.value.dtype == np.float64:
@@ -111,7 +111,7 @@ def _to_integer(x: Value, dtype: np.dtype) -> Value:
 def _nextafter(step: Step, context: Context, x: Value, toward: Value) -> Value:
     x, toward = settled_whole(x, context), settled_whole(toward, context)
 
-    def following(a: Any, b: Any) -> Any:
+    def following(a: Array, b: Array) -> Array:
         narrow = (as_array(each).astype(step.dtype) for each in (a, b))
         return np.nextafter(*narrow).astype(np.float64)
 

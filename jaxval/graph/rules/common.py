@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from jaxval.bounds.grid import as_array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.operands import radius_of
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.graph.blocks import blockwise
@@ -37,7 +36,9 @@ def by_kind(on_floats: Rule, on_integers: Rule) -> Rule:
 
 
 def integer_rule(
-    exact: Callable[..., Any], real: Callable[..., Any] | None = None, by_first_only: bool = False
+    exact: Callable[..., Array],
+    real: Callable[..., Array] | None = None,
+    by_first_only: bool = False,
 ) -> Callable[..., Value]:
     """`exact` wraps as XLA does. `real` is the same on floats, if monotonic in each operand.
 

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.grid import Array
 from jaxval.bounds.operands import radius_of
 from jaxval.core.dtypes import is_float
 from jaxval.graph.blocks import blockwise
@@ -15,11 +15,11 @@ from jaxval.graph.rules.common import Rule, elementwise
 from jaxval.graph.values import Value, combined, ends, hull, is_unknown
 
 
-def truth(value: Any, doubtful: Any) -> Value:
+def truth(value: Array, doubtful: Array) -> Value:
     return Value(value, 1.0 * doubtful) if np.any(doubtful) else Value(value)
 
 
-def _comparison(compare: Callable[[Any, Any], Any]) -> Rule:
+def _comparison(compare: Callable[[Array, Array], Array]) -> Rule:
     def rule(step: Step, context: Context, a: Value, b: Value) -> Value:
         value, lost = compare(a.value, b.value), is_unknown(a) | is_unknown(b)
         if step.inputs[0] == step.inputs[1]:
@@ -56,13 +56,13 @@ def _selected(which: Value, *cases: Value) -> Value:
     return result
 
 
-def _pick(which: Any, *cases: Any) -> Any:
+def _pick(which: Array, *cases: Array) -> Array:
     if which.dtype == bool:
         return np.where(which, cases[-1], cases[0])
     return np.choose(which, cases, mode="clip")
 
 
-def _before(a: Any, b: Any) -> Any:
+def _before(a: Array, b: Array) -> Array:
     """The total order, in which NaN comes last."""
     return (a < b) | (np.isnan(b) & ~np.isnan(a))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,9 @@ from jaxval.graph.vocabulary import (
 
 
 class _Places(NamedTuple):
-    flat: Any
-    inside: Any
-    doubtful: Any
+    flat: Array
+    inside: Array
+    doubtful: Array
 
 
 def _places(operand: Shape, indices: Value, shape: Shape, layout: Indexing) -> _Places:
@@ -34,8 +34,8 @@ def _places(operand: Shape, indices: Value, shape: Shape, layout: Indexing) -> _
     batch_axes = [axis for axis in range(len(shape)) if axis not in layout.window_axes]
     kept = [axis for axis in range(len(operand)) if axis not in layout.dropped]
     windows, batched = dict(zip(kept, layout.window_axes)), dict(layout.batched)
-    flat: Any = np.int64(0)
-    inside: Any = np.True_
+    flat: Array = np.int64(0)
+    inside: Array = np.True_
     for axis, size in enumerate(operand):
         position, extent = (
             (grid[windows[axis]], shape[windows[axis]]) if axis in windows else (0, 1)
@@ -52,7 +52,7 @@ def _places(operand: Shape, indices: Value, shape: Shape, layout: Indexing) -> _
     return _Places(*(np.broadcast_to(each, shape) for each in (flat, inside, doubtful)))
 
 
-def _any_of(result: Value, x: Value, where: Any) -> Value:
+def _any_of(result: Value, x: Value, where: Array) -> Value:
     """`result`, or at the elements `where`, any element of `x`."""
     if not np.any(where):
         return result
@@ -91,16 +91,16 @@ def _scatter(step: Step, context: Context, x: Value, indices: Value, updates: Va
     return result.spread(result.value.shape).map(lambda array: array.reshape(step.shape))
 
 
-def _applied(ufunc: np.ufunc, base: Any, targets: Any, updates: Any) -> Any:
+def _applied(ufunc: np.ufunc, base: Array, targets: Array, updates: Array) -> Array:
     result = writable_copy(base, updates)
     ufunc.at(result, targets, updates)
     return result
 
 
-def _set(step: Step, context: Context, x: Value, targets: Any, updates: Value) -> Value:
+def _set(step: Step, context: Context, x: Value, targets: Array, updates: Value) -> Value:
     """Of several updates to one place, any may win."""
 
-    def assign(base: Any, new: Any) -> Any:
+    def assign(base: Array, new: Array) -> Array:
         result = writable_copy(base, new)
         result[targets] = new
         return result
@@ -115,7 +115,7 @@ def _set(step: Step, context: Context, x: Value, targets: Any, updates: Value) -
 
 
 def _extreme(ufunc: np.ufunc) -> Callable[..., Value]:
-    def rule(step: Step, context: Context, x: Value, targets: Any, updates: Value) -> Value:
+    def rule(step: Step, context: Context, x: Value, targets: Array, updates: Value) -> Value:
         value = _applied(ufunc, x.value, targets, updates.value)
         low, high = (_applied(ufunc, a + 0.0, targets, b) for a, b in zip(ends(x), ends(updates)))
         return between(value, low, high, x)._replace(pending=x.pending or updates.pending)
@@ -123,7 +123,7 @@ def _extreme(ufunc: np.ufunc) -> Callable[..., Value]:
     return rule
 
 
-def scatter_add(step: Step, context: Context, x: Value, targets: Any, updates: Value) -> Value:
+def scatter_add(step: Step, context: Context, x: Value, targets: Array, updates: Value) -> Value:
     if step.name == "scatter_sub":
         updates = Value(-updates.value, updates.radius, updates.pending)
     x, updates = settled_whole(x, context), settled_whole(updates, context)
@@ -158,12 +158,12 @@ def _multiply(step: Step, context: Context, x: Value, targets: Array, updates: V
     return multiplied(step, context, multiply, add_up, factors)
 
 
-def _window(starts: Sequence[Value], outer: Shape, inner: Shape) -> tuple[Any, ...]:
+def _window(starts: Sequence[Value], outer: Shape, inner: Shape) -> tuple[Array, ...]:
     firsts = [min(max(int(s.value), 0), a - b) for s, a, b in zip(starts, outer, inner)]
     return (*(slice(first, first + size) for first, size in zip(firsts, inner)), ...)
 
 
-def _is_doubtful(starts: Sequence[Value]) -> Any:
+def _is_doubtful(starts: Sequence[Value]) -> Array:
     return np.any([np.any(start.radius) for start in starts])
 
 
@@ -174,7 +174,7 @@ def _dynamic_slice(step: Step, context: Context, x: Value, *starts: Value) -> Va
 
 
 def _dynamic_update(step: Step, context: Context, x: Value, update: Value, *starts: Value) -> Value:
-    def assign(base: Any, new: Any) -> Any:
+    def assign(base: Array, new: Array) -> Array:
         result = writable_copy(base, new)
         result[_window(starts, step.shape, new.shape)] = new
         return result

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from jaxval.bounds.grid import Array
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rules.common import Rule
 from jaxval.graph.values import Value, combined, unknown
 
 
-def padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> Any:
+def padded(x: Array, fill: Array, config: Sequence[tuple[int, int, int]]) -> Array:
     """XLA's padding: (before, after, between) for each axis. Negative edges crop."""
     if not any(map(any, config)):
         return x
@@ -27,21 +27,21 @@ def padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> Any:
     return result[tuple(kept)]
 
 
-def _moved(function: Callable[..., Any]) -> Rule:
+def _moved(function: Callable[..., Array]) -> Rule:
     return lambda step, context, *operands: combined(functools.partial(function, step), operands)
 
 
-def _broadcast(step: Step, x: Any) -> Any:
+def _broadcast(step: Step, x: Array) -> Array:
     sizes = dict(zip(step.params["axes"], x.shape))
     return np.broadcast_to(x.reshape([sizes.get(i, 1) for i in range(len(step.shape))]), step.shape)
 
 
-def _reshape(step: Step, x: Any) -> Any:
+def _reshape(step: Step, x: Array) -> Array:
     order = step.params["order"]
     return (x if order is None else x.transpose(order)).reshape(step.shape)
 
 
-def _slice(step: Step, x: Any) -> Any:
+def _slice(step: Step, x: Array) -> Array:
     return x[tuple(map(slice, step.params["starts"], step.params["stops"], step.params["strides"]))]
 
 

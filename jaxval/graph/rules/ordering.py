@@ -1,12 +1,12 @@
 """Sorting and the positions of extremes. Elements whose intervals overlap may trade places."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
-from jaxval.bounds.grid import as_array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.operands import radius_of
+from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOAT32
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step
@@ -17,7 +17,7 @@ from jaxval.graph.rules.reductions import monotonic
 from jaxval.graph.values import Value, between, combined, ends, hull, unknown
 
 
-def contenders(x: Value, axes: Any, sign: int) -> Any:
+def contenders(x: Value, axes: Shape | int, sign: int) -> Array:
     """The elements that may be the largest along `axes`, or with a `sign` of -1 the smallest."""
     low, high = (sign * as_array(end, np.float64) for end in ends(x)[::sign])
     return ~(high < np.max(low, axes, keepdims=True, initial=-np.inf))
@@ -60,7 +60,7 @@ def _count_extremes(step: Step, context: Context, x: Value) -> Value:
     return between(value, np.maximum(low, 1.0), high)._replace(pending=step.format)
 
 
-def _reordered(key: Value, order: Any, operands: list[Value], is_stable: bool) -> list[Value]:
+def _reordered(key: Value, order: Array, operands: list[Value], is_stable: bool) -> list[Value]:
     """`operands` in `order` along the last axis, which sorts `key` into rising order."""
 
     def take(x: Value) -> Value:

@@ -5,15 +5,15 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jaxval.bounds import balls
-from jaxval.bounds.grid import as_array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.operands import Ball, narrowed, radius_of
 from jaxval.bounds.sums import Combine, Scaling
 from jaxval.bounds.transforms import transform_error
+from jaxval.core.call import Shape
 from jaxval.core.dtypes import element_type
 from jaxval.graph.blocks import BLOCK, Assembly, Index, are_on_host
 from jaxval.graph.context import Context
@@ -52,7 +52,7 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
     return between(value, *ends(Value(*ball)), Value(*ball))._replace(pending=step.format)
 
 
-def _integer_products(combine: Combine, a: Any, b: Any) -> Any:
+def _integer_products(combine: Combine, a: Array, b: Array) -> Array:
     """Through float64 where that is exact, since NumPy multiplies integer matrices slowly."""
     wide = np.float64 if max(element_type(x.dtype).bits for x in (a, b)) <= 16 else np.int64
     return combine(a.astype(wide), b.astype(wide)).astype(np.int64)
@@ -88,7 +88,7 @@ def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
     return result.whole().map(lambda array: array.reshape(step.shape))
 
 
-def _matrices(x: Value, batched: Any, contracted: Any) -> Value:
+def _matrices(x: Value, batched: Shape, contracted: Shape) -> Value:
     """With the axes (batch, free, contracted)."""
     shape = x.value.shape
     free = [axis for axis in range(len(shape)) if axis not in (*batched, *contracted)]
@@ -126,7 +126,7 @@ def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:
     return Value(result.value, np.where(lost, np.inf, radius_of(result.ball)), result.pending)
 
 
-def _correlate(step: Step, x: Any, w: Any) -> Any:
+def _correlate(step: Step, x: Array, w: Array) -> Array:
     """From (N, C, *spatial) and (O, I, *taps) to (N, O, *spatial), a tap at a time."""
     params, taps = step.params, w.shape[2:]
     # The window does not move along the batch and the channels, which come first and last.
@@ -148,7 +148,7 @@ def _correlate(step: Step, x: Any, w: Any) -> Any:
     return np.moveaxis(total.swapaxes(0, 1).reshape(batch, *spatial, outputs), -1, 1)
 
 
-def _transformed(step: Step, context: Context, result: Value, x: Any, w: Any) -> Value:
+def _transformed(step: Step, context: Context, result: Value, x: Array, w: Array) -> Value:
     params, format = step.params, accumulator(step.format)
     axes = zip(x.shape[2:], params["window"].input_dilation, params["window"].padding)
     extent = tuple(size * gap + sum(edges) for size, gap, edges in axes)

@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from jaxval.bounds import balls
 from jaxval.bounds.budgets import inner_share, roundings
 from jaxval.bounds.enclosure import finite_only
-from jaxval.bounds.grid import as_array
+from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.multiplication import rounding_drift
 from jaxval.bounds.operands import radius_of
 from jaxval.core.dtypes import element_type
@@ -21,7 +20,7 @@ from jaxval.graph.rounding import settled, settled_whole
 from jaxval.graph.rules.common import Rule, reduction_accumulator
 from jaxval.graph.values import Value, between, ends, is_unknown, unknown, widened
 
-Reduce = Callable[[Any], Any]
+Reduce = Callable[[Array], Array]
 
 
 def monotonic(reduce: Reduce, x: Value) -> Value:
@@ -34,7 +33,7 @@ def monotonic(reduce: Reduce, x: Value) -> Value:
     return between(as_array(value), low, high, *doubt)._replace(pending=x.pending)
 
 
-def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Any) -> Value:
+def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Array) -> Value:
     """For any `add_up` that sums up to `most` elements into each output."""
     if not step.is_float:
         value = add_up(x.value).astype(step.dtype)

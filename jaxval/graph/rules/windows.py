@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -49,7 +48,7 @@ def _sum(step: Step, context: Context, x: Value) -> Value:
 
 def _extreme(ufunc: np.ufunc) -> Rule:
     def rule(step: Step, context: Context, x: Value) -> Value:
-        def reduce(array: Any) -> Any:
+        def reduce(array: Array) -> Array:
             return _over_windows(ufunc, array, step, extreme_start(array.dtype, ufunc))
 
         return monotonic(reduce, x)
@@ -57,11 +56,11 @@ def _extreme(ufunc: np.ufunc) -> Rule:
     return rule
 
 
-def _selection(step: Step, context: Context, x: Value) -> tuple[Any, Any, Any]:
+def _selection(step: Step, context: Context, x: Value) -> tuple[Array, Array, Array]:
     """For each window and tap: its flat position, whether it is chosen, and whether it may be."""
     sign = step.params["sign"]
 
-    def taps(array: Any, fill: Any) -> Any:
+    def taps(array: Array, fill: Array) -> Array:
         view = window_view(array, step.params["window"], fill)
         return view.reshape(*view.shape[: array.ndim], -1)
 
