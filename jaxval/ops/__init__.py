@@ -1,4 +1,12 @@
-"""The operators, jitted. Each has the signature of its namesake in `jaxval.reference`."""
+"""The operators in JAX, jitted. Each has the signature of its namesake in `jaxval.reference`.
+
+Inputs go by position, as arrays or QArrays, and attributes by keyword. Many operators share these:
+
+- `mixed_precision`: half types accumulate in float32 and round once. False lets every step round.
+- `out_qinfo`: the quantization of the output. By default it is that of the first input.
+- `arithmetic`: None rounds the real result once, to the nearest code. A name such as `acl` or
+  `litert` asks for that library's codes, bit for bit.
+"""
 
 from jaxval.ops.binary import *  # noqa: F403
 from jaxval.ops.conversion import *  # noqa: F403

@@ -40,8 +40,3 @@ _FUNCTIONS: dict[str, Callable[[jax.Array, float, float], jax.Array]] = {
 def activate(x: jax.Array, activation: Activation) -> jax.Array:
     name, a, b = resolve_activation(activation)
     return _FUNCTIONS[name](x, a, b)
-
-
-def with_float32_parameters(activation: Activation) -> Activation:
-    name, a, b = resolve_activation(activation)
-    return name, float(np.float32(a)), float(np.float32(b))

@@ -1,7 +1,5 @@
 """Convolution, with bias and activation fused."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,20 +7,20 @@ from jax import lax
 
 from jaxval.core.activations import Activation
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
-from jaxval.core.quantized import QArray, QuantInfo, values_of
-from jaxval.ops.accumulate import float_accumulator
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
 from jaxval.ops.correlation import Correlation
 from jaxval.ops.jitted import jitted
-from jaxval.ops.products import finish
+from jaxval.ops.products import Operands, finish
+from jaxval.ops.values import float_accumulator
 
 __all__ = ["conv2d", "conv3d", "conv_transpose2d"]
 
 
 @jitted
 def conv2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: DeviceTensor,
+    w: DeviceTensor,
+    bias: jax.Array | None = None,
     *,
     stride: Sizes = (1, 1),
     padding: Padding = ((0, 0), (0, 0)),
@@ -33,8 +31,12 @@ def conv2d(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
-    """As `conv3d`. `w` is HWIO or OIHW, with one group's I. `groups=None` is depthwise."""
+) -> DeviceTensor:
+    """activation(the cross-correlation of `x` with `w`, plus `bias`).
+
+    `w` is HWIO, or OIHW with NCHW, where I counts the input channels of one of the `groups`.
+    `groups=None` is depthwise. With codes, `bias` is int32, in units of both scales' product.
+    """
     groups = groups or x.shape[layout.index("C")]
     correlation = Correlation(layout, stride, padding, dilation, groups)
     return _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
@@ -42,9 +44,9 @@ def conv2d(
 
 @jitted
 def conv3d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: DeviceTensor,
+    w: DeviceTensor,
+    bias: jax.Array | None = None,
     *,
     stride: Sizes = (1, 1, 1),
     padding: Padding = ((0, 0),) * 3,
@@ -54,17 +56,17 @@ def conv3d(
     layout: str = "NDHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
-    """activation(cross-correlation of x with w, plus bias). `w` is DHWIO, or OIDHW with NCDHW."""
+) -> DeviceTensor:
+    """As `conv2d` with one group, over depth as well. `w` is DHWIO, or OIDHW with NCDHW."""
     correlation = Correlation(layout, stride, padding, dilation)
     return _convolve((x, w, bias), correlation, activation, mixed_precision, out_qinfo, arithmetic)
 
 
 @jitted
 def conv_transpose2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: DeviceTensor,
+    w: DeviceTensor,
+    bias: jax.Array | None = None,
     *,
     stride: Sizes = (1, 1),
     padding: Padding = ((0, 0), (0, 0)),
@@ -76,8 +78,12 @@ def conv_transpose2d(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
-    """The transpose of `conv2d`, plus bias. `w` is HWOI or IOHW, with one group's O."""
+) -> DeviceTensor:
+    """The transpose of `conv2d`: each input cell adds its multiple of `w` to a window.
+
+    `w` is HWOI, or IOHW with NCHW, where O counts the output channels of one group. `padding` crops
+    the result, and `output_padding` adds cells at its end. Bias and activation follow.
+    """
     groups = groups or x.shape[layout.index("C")]
     w = _mirrored(w, layout, groups)
     taps = [w.shape[axis] for axis in spatial_axes(weight_layout(layout))]
@@ -95,7 +101,7 @@ def conv_transpose2d(
 
 
 def _convolve(
-    inputs: tuple[Any, Any, Any],
+    inputs: Operands,
     correlation: Correlation,
     activation: Activation,
     mixed_precision: bool,
@@ -103,11 +109,10 @@ def _convolve(
     arithmetic: str | None,
 ) -> jax.Array:
     x, w, bias = inputs
+    is_bare = bias is None and activation is None and correlation.groups == 1
     if isinstance(x, QArray):
         total = correlation.of_codes(x, w)
-    elif (
-        bias is None and activation is None and x.dtype == jnp.bfloat16 and correlation.groups == 1
-    ):
+    elif is_bare and x.dtype == jnp.bfloat16:
         # cuDNN adds in float32 whatever the output, and is faster if it does the rounding.
         return lax.platform_dependent(
             cuda=lambda: correlation.of_floats(x, w, x.dtype),
@@ -121,7 +126,7 @@ def _convolve(
     return finish(total, inputs, correlation.channel_axis, activation, out_qinfo, arithmetic)
 
 
-def _mirrored(w: Any, layout: str, groups: int) -> Any:
+def _mirrored(w: DeviceTensor, layout: str, groups: int) -> DeviceTensor:
     """The weights of a transposed convolution, as those of a plain one on the dilated input."""
     order = weight_layout(layout, transposed=True)
     inputs, outputs = order.index("I"), order.index("O")

@@ -3,24 +3,28 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
 from jaxval.core.quantized import QArray
-from jaxval.ops.products import full_precision, signed_codes
+from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, full_precision, signed_codes
 
-_EXACT_SUM = 2**24
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Correlation:
+    """The geometry of a convolution. Its private methods work around what XLA gets wrong."""
+
     layout: str
     stride: Sizes
     padding: Padding
@@ -33,13 +37,14 @@ class Correlation:
     def channel_axis(self) -> int:
         return self.layout.index("C")
 
-    def of_floats(self, x: jax.Array, w: jax.Array, accumulator: Any) -> jax.Array:
+    def of_floats(self, x: jax.Array, w: jax.Array, accumulator: DTypeLike) -> jax.Array:
+        """Σ x * w over the taps inside the input, in the dtype `accumulator`."""
         for i, axis in enumerate(spatial_axes(self._weight_layout)):
             if self.dilation[i] > 1 and w.shape[axis] > 1:
                 return self._in_phases(x, w, accumulator, i, w.shape[axis])
         if self._outgrows_input(x, w):
             return self._padded_first(x, w, accumulator)
-        return self._convolve(x, w, self.padding, full_precision(x.dtype), accumulator)
+        return self._convolve(x, w, full_precision(x.dtype), accumulator)
 
     def of_codes(self, x: QArray, w: QArray) -> jax.Array:
         """Σ (x - zx)(w - zw) over the taps inside the input, in int32.
@@ -59,8 +64,11 @@ class Correlation:
     def _weight_layout(self) -> str:
         return weight_layout(self.layout)
 
+    def _spacing(self, i: int) -> int:
+        return self.input_dilation[i] if self.input_dilation else 1
+
     def _convolve(
-        self, x: jax.Array, w: jax.Array, padding: Any, precision: lax.Precision, accumulator: Any
+        self, x: jax.Array, w: jax.Array, precision: lax.Precision, accumulator: DTypeLike
     ) -> jax.Array:
         def direct(layout: str, x: jax.Array, w: jax.Array) -> jax.Array:
             ones = (1,) * (len(layout) - len(self.layout))
@@ -68,7 +76,7 @@ class Correlation:
                 x,
                 w,
                 (*ones, *self.stride),
-                [(0, 0)] * len(ones) + list(padding),
+                [(0, 0)] * len(ones) + list(self.padding),
                 lhs_dilation=self.input_dilation and (*ones, *self.input_dilation),
                 rhs_dilation=(*ones, *self.dilation),
                 feature_group_count=self.groups,
@@ -93,22 +101,20 @@ class Correlation:
         axes = zip(spatial_axes(self.layout), spatial_axes(self._weight_layout))
         return any(isinstance(x.shape[i], int) and w.shape[j] > x.shape[i] for i, j in axes)
 
-    def _padded_first(self, x: jax.Array, w: jax.Array, accumulator: Any) -> jax.Array:
-        """XLA swaps a small input with its filter on the GPU, where its NaN then meets padding."""
+    def _padded_first(self, x: jax.Array, w: jax.Array, accumulator: DTypeLike) -> jax.Array:
+        """Pads `x` beforehand, so that it is no smaller than the filter.
+
+        On the GPU, XLA would swap the two, and then multiply a NaN of the input by padding.
+        """
         widths = [(0, 0, 0)] * x.ndim
         for i, axis in enumerate(spatial_axes(self.layout)):
-            widths[axis] = (
-                *self.padding[i],
-                self.input_dilation[i] - 1 if self.input_dilation else 0,
-            )
+            widths[axis] = (*self.padding[i], self._spacing(i) - 1)
         x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), widths))
-        plain = replace(self, input_dilation=None)
-        return plain._convolve(
-            x, w, [(0, 0)] * len(self.stride), full_precision(x.dtype), accumulator
-        )
+        plain = replace(self, padding=((0, 0),) * len(self.stride), input_dilation=None)
+        return plain._convolve(x, w, full_precision(x.dtype), accumulator)
 
     def _in_phases(
-        self, x: jax.Array, w: jax.Array, accumulator: Any, i: int, taps: int
+        self, x: jax.Array, w: jax.Array, accumulator: DTypeLike, i: int, taps: int
     ) -> jax.Array:
         """Undoes the dilation of spatial axis `i`, by moving its interleaved phases to the batch.
 
@@ -116,11 +122,11 @@ class Correlation:
         outputs that do not depend on it.
         """
         axis, stride, step = spatial_axes(self.layout)[i], self.stride[i], self.dilation[i]
-        spacing = self.input_dilation[i] if self.input_dilation else 1
-        before, after = self.padding[i]
+        spacing, (before, after) = self._spacing(i), self.padding[i]
         cells = (x.shape[axis] - 1) * spacing + 1 + before
         outputs = (cells + after - (taps - 1) * step - 1) // stride + 1
         common = math.gcd(stride, step)
+        # Outputs that lie `phases` apart read cells that lie a multiple of `step` apart.
         phases = step // common
         span = ((outputs - 1) // phases * (stride // common) + taps - 1) * step + 1
         widths = before, (phases - 1) * stride + span - cells, spacing - 1
@@ -153,47 +159,46 @@ class Correlation:
     def _int8_products(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """XLA has no integer convolution on the GPU, but float32 holds short sums exactly."""
         filters = self._weight_layout.index("O")
-        if w.size // w.shape[filters] <= _EXACT_SUM // 128**2:
-            return self._in_pieces(x, w, 128)
-        # w = 16 * high + low. One convolution with twice the filters beats many short ones.
+        if w.size // w.shape[filters] <= EXACT_SUM // LARGEST_CODE**2:
+            return self._in_pieces(x, w, LARGEST_CODE)
+        # w = 16 * high + low, with digits of magnitude 8 at most. They allow longer sums, and one
+        # convolution with twice the filters is faster than many short ones.
         low = (w << 4) >> 4
         high = (w >> 4) + (low < 0)
         digits = lax.collapse(jnp.stack([high, low], filters + 1), filters, filters + 2)
-        both = self._in_pieces(x, digits, 8)
+        both = self._in_pieces(x, digits, largest_weight=8)
         of_high, of_low = (lax.slice_in_dim(both, i, None, 2, self.channel_axis) for i in range(2))
         return 16 * of_high + of_low
 
     def _in_pieces(self, x: jax.Array, w: jax.Array, largest_weight: int) -> jax.Array:
+        """The int32 sum of float32 convolutions, each short enough to be exact."""
         axes = [*spatial_axes(self._weight_layout), self._weight_layout.index("I")]
-        total = None
-        for *taps, channels in _pieces(
-            [w.shape[a] for a in axes], _EXACT_SUM // (128 * largest_weight)
-        ):
-            w_piece = w
-            for axis, part in zip(axes, [*taps, channels]):
-                w_piece = lax.slice_in_dim(w_piece, part.start, part.stop, axis=axis)
-            x_piece = self._of_each_group(x, channels)
-            # Taps left out at either end take their share of the padding with them.
-            padding = [
-                (before - part.start * step, after - (w.shape[axis] - part.stop) * step)
-                for (before, after), part, step, axis in zip(
-                    self.padding, taps, self.dilation, axes
-                )
-            ]
-            operands = x_piece.astype(np.float32), w_piece.astype(np.float32)
-            if self.groups > 1:
-                # XLA would make this an int8 convolution, and those it gets wrong when grouped.
-                operands = lax.optimization_barrier(operands)
-            sums = self._convolve(*operands, padding, lax.Precision.DEFAULT, np.float32)
-            piece = sums.astype(np.int32)
-            total = piece if total is None else total + piece
-        assert total is not None
-        return total
+        room = EXACT_SUM // (LARGEST_CODE * largest_weight)
+        pieces = _pieces([w.shape[axis] for axis in axes], room)
+        return functools.reduce(operator.add, (self._of_piece(x, w, axes, p) for p in pieces))
+
+    def _of_piece(
+        self, x: jax.Array, w: jax.Array, axes: list[int], piece: tuple[range, ...]
+    ) -> jax.Array:
+        """`piece` has a range on each of the `axes` of `w`: its taps, then its input channels."""
+        # Taps left out at either end take their share of the padding with them.
+        padding = tuple(
+            (before - taps.start * step, after - (w.shape[axis] - taps.stop) * step)
+            for (before, after), taps, step, axis in zip(self.padding, piece, self.dilation, axes)
+        )
+        for axis, part in zip(axes, piece):
+            w = lax.slice_in_dim(w, part.start, part.stop, axis=axis)
+        x, w = self._of_each_group(x, piece[-1]).astype(np.float32), w.astype(np.float32)
+        if self.groups > 1:
+            # XLA would make this an int8 convolution, and those it gets wrong when grouped.
+            x, w = lax.optimization_barrier((x, w))
+        sums = replace(self, padding=padding)._convolve(x, w, lax.Precision.DEFAULT, np.float32)
+        return sums.astype(np.int32)
 
     def _input_sums(self, x: jax.Array, w_shape: Sizes) -> jax.Array:
         """The sum of the input codes of its group under each position of the kernel."""
 
-        def per_axis(spatial: Any, other: Any) -> list[Any]:
+        def per_axis(spatial: Sequence[T], other: T) -> list[T]:
             values = dict(zip(spatial_axes(self.layout), spatial))
             return [values.get(axis, other) for axis in range(x.ndim)]
 
@@ -218,7 +223,7 @@ class Correlation:
         sums = jnp.transpose(w, [self._weight_layout.index(axis) for axis in order])
         sums = jnp.sum(sums, 0, np.int32, keepdims=True)
         for i, axis in enumerate(spatial_axes(self.layout)):
-            spacing = self.input_dilation[i] if self.input_dilation else 1
+            spacing = self._spacing(i)
             if max(self.padding[i]) <= 0 and spacing == 1:
                 sums = jnp.sum(sums, axis, np.int32, keepdims=True)
                 continue
@@ -230,7 +235,7 @@ class Correlation:
         return sums
 
 
-def _with(items: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:
+def _with(items: Sequence[T], index: int, value: T) -> tuple[T, ...]:
     return *items[:index], value, *items[index + 1 :]
 
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 
-import jaxval.quant  # noqa: F401  (registers the pytrees)
 from jaxval import catalog
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.attributes import AttrValue
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, require_8_bits
 from jaxval.quant.wide import with_64_bits
 
+PublicOperator = Callable[..., Any]
+"""Returns an array, a QArray or a tuple of them, as its arguments decide."""
 
-def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def jitted(function: Callable[..., object]) -> PublicOperator:
     """Checks the arguments against the catalogue, then runs `function` under `jax.jit`.
 
     Attributes are static, except `out_qinfo`. Where codes go in or out, `function` may use 64-bit
@@ -20,16 +23,23 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
     only the first holds codes.
     """
 
-    def traced(inputs: tuple[Any, ...], out_qinfo: QuantInfo | None, attrs: Any) -> Any:
+    def traced(
+        inputs: tuple[DeviceTensor, ...],
+        out_qinfo: QuantInfo | None,
+        static: tuple[tuple[str, AttrValue], ...],
+    ) -> object:
+        attrs = dict(static, out_qinfo=out_qinfo) if out_qinfo else dict(static)
+        if attrs.get("arithmetic"):
+            require_8_bits(f"arithmetic {attrs['arithmetic']}", inputs)
         has_codes = out_qinfo or any(isinstance(x, QArray) for x in inputs)
         body = with_64_bits(function) if has_codes else function
-        return body(*inputs, **dict(attrs), **({"out_qinfo": out_qinfo} if out_qinfo else {}))
+        return body(*inputs, **attrs)
 
     traced.__name__ = function.__name__
     program = jax.jit(traced, static_argnums=2, inline=True)
 
     @functools.wraps(function)
-    def operator(*args: Any, **kwargs: Any) -> Any:
+    def operator(*args: object, **kwargs: AttrValue) -> object:
         record = catalog.lookup(function.__name__)
         call = record.bind(args, kwargs)
         static = tuple(item for item in call.attrs.items() if item[0] != "out_qinfo")

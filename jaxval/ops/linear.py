@@ -1,66 +1,69 @@
 """Matrix products."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxval.core.activations import Activation
-from jaxval.core.dtypes import FLOAT8
-from jaxval.core.quantized import QArray, QuantInfo, dtype_of, values_of, with_values
-from jaxval.ops.accumulate import float_accumulator
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, type_of, values_of, with_values
 from jaxval.ops.jitted import jitted
-from jaxval.ops.products import finish, full_precision, signed_codes
+from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, finish, full_precision, signed_codes
+from jaxval.ops.values import float_accumulator
 
 __all__ = ["fully_connected", "matmul"]
 
-# A product of two int8 values is at most 2^14, so this many of them sum exactly in float32.
-_EXACT_TERMS = 2**10
+# So many products of two int8 values sum exactly in float32.
+_EXACT_TERMS = EXACT_SUM // LARGEST_CODE**2
 
 
 @jitted
 def matmul(
-    a: Any,
-    b: Any,
+    a: DeviceTensor,
+    b: DeviceTensor,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
     mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
-    """a @ b as in NumPy. float8 operands give a float32 result."""
+) -> DeviceTensor:
+    """a @ b as in NumPy: batch axes broadcast, and a vector's axis is left out of the result.
+
+    float8 operands give a float32 result.
+    """
     a, b = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
-    if dtype_of(a) in FLOAT8:
-        return _float8_sums(a, b, mixed_precision)
+    if type_of(a).is_float and type_of(a).bits <= 8:
+        return _float8_sums(values_of(a), values_of(b), mixed_precision)
     return finish(_sums(a, b, mixed_precision), (a, b, None), -1, None, out_qinfo, arithmetic)
 
 
 @jitted
 def fully_connected(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: DeviceTensor,
+    w: DeviceTensor,
+    bias: jax.Array | None = None,
     *,
     activation: Activation = None,
     mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
+) -> DeviceTensor:
     """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
     total = _sums(x, _transposed(w), mixed_precision)
-    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_layer=True)
+    return finish(
+        total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_fully_connected=True
+    )
 
 
-def _transposed(x: Any) -> Any:
+def _transposed(x: DeviceTensor) -> DeviceTensor:
     return with_values(x, jnp.swapaxes(values_of(x), -1, -2))
 
 
-def _sums(a: Any, b: Any, mixed_precision: bool) -> jax.Array:
-    if isinstance(a, QArray):
+def _sums(a: DeviceTensor, b: DeviceTensor, mixed_precision: bool) -> jax.Array:
+    if isinstance(a, QArray) and isinstance(b, QArray):
         return _code_sums(a, b)
+    a, b = values_of(a), values_of(b)
     accumulator = float_accumulator(a.dtype, mixed_precision)
     is_row, is_column = a.shape[-2:-1] in ((), (1,)), b.ndim == 1 or b.shape[-1] == 1
     if accumulator != a.dtype and (is_row or is_column):
@@ -90,15 +93,18 @@ def _code_sums(a: QArray, b: QArray) -> jax.Array:
 
 
 def _int8_products(a: jax.Array, b: jax.Array) -> jax.Array:
-    """On an H100, XLA's int8 product doubles short or unaligned sums. Those go through float32."""
+    """a @ b in int32.
+
+    On an H100, XLA's own int8 product doubles a sum that is shorter than 256 terms, or no multiple
+    of 16. Those go through float32, in pieces that are short enough to be exact.
+    """
     terms = a.shape[-1]
     is_known = isinstance(terms, int)
     if is_known and terms >= 256 and terms % 16 == 0:
         return jnp.matmul(a, b, preferred_element_type=np.int32)
     if is_known and terms <= _EXACT_TERMS:
-        return jnp.matmul(
-            *lax.optimization_barrier((a.astype(np.float32), b.astype(np.float32)))
-        ).astype(np.int32)
+        a, b = lax.optimization_barrier((a.astype(np.float32), b.astype(np.float32)))
+        return jnp.matmul(a, b).astype(np.int32)
     pieces = (terms + _EXACT_TERMS - 1) // _EXACT_TERMS
     rows, columns = a if a.ndim > 1 else a[None], b.swapaxes(-1, -2) if b.ndim > 1 else b[None]
 

@@ -1,17 +1,16 @@
 """Operators that move elements without computing on them."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxval.core.attributes import Choice, Padding, Sizes, parse_ints
-from jaxval.core.dtypes import code_range
 from jaxval.core.errors import require
-from jaxval.core.quantized import QArray, dtype_of, values_of, with_values
+from jaxval.core.quantized import DeviceTensor, QArray, dtype_of, type_of, values_of, with_values
 from jaxval.ops.jitted import jitted
 
 __all__ = [
@@ -30,9 +29,9 @@ _SPACE = {"H": "Hi", "W": "Wj"}
 
 @jitted
 def space_to_batch(
-    x: Any, *, block: Sizes, padding: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
-) -> jax.Array:
-    """Pads height and width with zero, then moves each position of a block to its own batch."""
+    x: DeviceTensor, *, block: Sizes, padding: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
+) -> DeviceTensor:
+    """Pads height and width with zero, then makes a batch of each position in a `block`."""
     pads = dict(zip("HW", padding))
     padded = lax.pad(values_of(x), _zero(x), [(*pads.get(axis, (0, 0)), 0) for axis in layout])
     return _regrouped(padded, layout, _SPACE, {"N": "ijN"}, i=block[0], j=block[1])
@@ -40,8 +39,8 @@ def space_to_batch(
 
 @jitted
 def batch_to_space(
-    x: Any, *, block: Sizes, crops: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
-) -> jax.Array:
+    x: DeviceTensor, *, block: Sizes, crops: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
+) -> DeviceTensor:
     """The inverse of `space_to_batch`, with `crops` in place of its padding."""
     whole = _regrouped(values_of(x), layout, {"N": "ijN"}, _SPACE, i=block[0], j=block[1])
     before, after = zip(*(dict(zip("HW", crops)).get(axis, (0, 0)) for axis in layout))
@@ -49,29 +48,37 @@ def batch_to_space(
 
 
 @jitted
-def space_to_depth(x: Any, *, block: int, mode: str = "DCR", layout: str = "NHWC") -> jax.Array:
-    """Moves each square of `block` cells to the channels: DCR by position first, CRD by channel."""
+def space_to_depth(
+    x: DeviceTensor, *, block: int, mode: str = "DCR", layout: str = "NHWC"
+) -> DeviceTensor:
+    """Moves each square of `block` by `block` cells to the channels.
+
+    The new channels are ordered by position first in `mode` "DCR", and by channel first in "CRD".
+    """
     return _regrouped(values_of(x), layout, _SPACE, {"C": _DEPTHS[mode]}, i=block, j=block)
 
 
 @jitted
-def depth_to_space(x: Any, *, block: int, mode: str = "DCR", layout: str = "NHWC") -> jax.Array:
+def depth_to_space(
+    x: DeviceTensor, *, block: int, mode: str = "DCR", layout: str = "NHWC"
+) -> DeviceTensor:
     """The inverse of `space_to_depth`. CRD is PyTorch's pixel_shuffle."""
     return _regrouped(values_of(x), layout, {"C": _DEPTHS[mode]}, _SPACE, i=block, j=block)
 
 
 @jitted
-def channel_shuffle(x: Any, *, groups: int, layout: str = "NHWC") -> jax.Array:
+def channel_shuffle(x: DeviceTensor, *, groups: int, layout: str = "NHWC") -> DeviceTensor:
     """Takes one channel from each of `groups` equal groups in turn."""
     return _regrouped(values_of(x), layout, {"C": "gC"}, {"C": "Cg"}, g=groups)
 
 
 def _regrouped(
-    x: jax.Array, layout: str, before: dict[str, str], after: dict[str, str], **size: Any
+    x: jax.Array, layout: str, before: dict[str, str], after: dict[str, str], **size: int
 ) -> jax.Array:
     """Splits axes into the factors that `before` spells, and joins them as `after` does.
 
-    `size` gives each factor that is not named after its axis.
+    Each letter is a factor: {"H": "Hi"} reads the height as H blocks of i rows. `size` gives each
+    factor that is not named after its axis.
     """
     for axis, length in zip(layout, x.shape):
         size[axis] = length // math.prod(size[f] for f in before.get(axis, axis) if f != axis)
@@ -84,8 +91,13 @@ def _regrouped(
 
 
 def space_to_batch_runtime(
-    x: Any, *, block: Any, padding: Any, output_shape: Sizes, layout: str = "NHWC"
-) -> Any:
+    x: DeviceTensor,
+    *,
+    block: jax.Array,
+    padding: jax.Array,
+    output_shape: Sizes,
+    layout: str = "NHWC",
+) -> DeviceTensor:
     """`space_to_batch` with `block` (2,) and `padding` (2, 2) as int32 tensors.
 
     Only `output_shape` is compiled in. Concrete tensors are checked against it; traced ones cannot
@@ -110,7 +122,7 @@ def space_to_batch_runtime(
 
 @jax.jit(static_argnums=(3, 4))
 def _gather_blocks(
-    x: Any, block: jax.Array, padding: jax.Array, output_shape: Sizes, layout: str
+    x: DeviceTensor, block: jax.Array, padding: jax.Array, output_shape: Sizes, layout: str
 ) -> jax.Array:
     values = values_of(x)
     size = dict(zip(layout, values.shape))
@@ -129,8 +141,8 @@ def _gather_blocks(
     return jnp.where(inside[0] & inside[1], gathered, _zero(x))
 
 
-def _zero(x: Any) -> Any:
+def _zero(x: DeviceTensor) -> ArrayLike:
     """The element that stands for zero, or the nearest code to it."""
     if not isinstance(x, QArray):
         return np.zeros((), x.dtype)
-    return jnp.clip(x.qinfo.zero_point, *code_range(x.values.dtype)).astype(x.values.dtype)
+    return jnp.clip(x.qinfo.zero_point, *type_of(x).integer_range).astype(x.values.dtype)

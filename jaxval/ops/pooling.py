@@ -1,19 +1,17 @@
 """Pooling."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import lax
 
 from jaxval.core.attributes import Padding, Sizes
-from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo, values_of
-from jaxval.ops.accumulate import code_accumulator, float_accumulator, keeping_nan, sum_in_order
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
+from jaxval.ops.accumulate import code_accumulator, float32_sum, keeping_nan
 from jaxval.ops.jitted import jitted
+from jaxval.ops.values import stored_like, working_values
 from jaxval.ops.windows import Windows
 from jaxval.quant import litert, onnxruntime
-from jaxval.quant.affine import centered, float32_codes, float32_values, nearest_codes, real_values
+from jaxval.quant.affine import centered, float32_codes, float32_values, real_values
 from jaxval.quant.wide import round32, widen
 
 __all__ = ["max_pool_with_indices", "pool2d", "pool3d"]
@@ -24,7 +22,7 @@ _MOST_UNROLLED_TAPS = 9
 
 @jitted
 def pool2d(
-    x: Any,
+    x: DeviceTensor,
     *,
     kind: str,
     window: Sizes | None,
@@ -37,15 +35,21 @@ def pool2d(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
-    """The maximum, mean or root mean square of each window. `window=None` is global."""
-    windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
-    return _pool(x, windows, kind, exclude_padding, mixed_precision, out_qinfo, arithmetic)
+) -> DeviceTensor:
+    """The maximum, mean or root mean square of each window: `kind` is "max", "avg" or "l2".
+
+    `window=None` is one window over the whole image. A mean counts the padding unless
+    `exclude_padding`. `ceil_mode` keeps a last window that overhangs the padding.
+    """
+    windows = Windows(
+        x.shape, layout, window, stride, padding, dilation, ceil_mode, exclude_padding
+    )
+    return _pool(x, windows, kind, mixed_precision, out_qinfo, arithmetic)
 
 
 @jitted
 def pool3d(
-    x: Any,
+    x: DeviceTensor,
     *,
     kind: str,
     window: Sizes | None,
@@ -58,15 +62,17 @@ def pool3d(
     layout: str = "NDHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
+) -> DeviceTensor:
     """As `pool2d`, over depth as well."""
-    windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
-    return _pool(x, windows, kind, exclude_padding, mixed_precision, out_qinfo, arithmetic)
+    windows = Windows(
+        x.shape, layout, window, stride, padding, dilation, ceil_mode, exclude_padding
+    )
+    return _pool(x, windows, kind, mixed_precision, out_qinfo, arithmetic)
 
 
 @jitted
 def max_pool_with_indices(
-    x: Any,
+    x: DeviceTensor,
     *,
     window: Sizes,
     stride: Sizes = (1, 1),
@@ -74,19 +80,18 @@ def max_pool_with_indices(
     dilation: Sizes = (1, 1),
     ceil_mode: bool = False,
     layout: str = "NHWC",
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[DeviceTensor, jax.Array]:
     """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
     windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
     values = values_of(x)
-    lowest = code_range(values.dtype)[0] if isinstance(x, QArray) else -np.inf
-    largest = windows.reduce(values, lowest, lax.max)
+    largest = windows.max(values)
     return largest, _first_places(values, largest, windows, layout)
 
 
 def _first_places(x: jax.Array, largest: jax.Array, windows: Windows, layout: str) -> jax.Array:
     row, column = (lax.broadcasted_iota(np.int32, x.shape, layout.index(axis)) for axis in "HW")
     width = lax.convert_element_type(x.shape[layout.index("W")], np.int32)
-    # Counted from one, since padding reads as zero.
+    # Places are counted from one here, since padding reads as zero.
     value_at, number_at = windows.taps(x), windows.taps(row * width + column + 1)
 
     def visit(tap: jax.Array, found: jax.Array) -> jax.Array:
@@ -100,36 +105,32 @@ def _first_places(x: jax.Array, largest: jax.Array, windows: Windows, layout: st
 
 
 def _pool(
-    x: Any,
+    x: DeviceTensor,
     windows: Windows,
     kind: str,
-    exclude_padding: bool,
     mixed_precision: bool,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
 ) -> jax.Array:
     if not isinstance(x, QArray):
-        return _float_pool(x, windows, kind, exclude_padding, mixed_precision)
+        return _float_pool(x, windows, kind, mixed_precision)
     if kind == "max":
         return _quantized_max(x, windows, out_qinfo, arithmetic)
     if arithmetic == "litert":
-        count = windows.count(exclude_padding, np.float64)
+        count = windows.divisor(np.float64)
         return litert.average(_centered_sum(x, windows), count, x)
     if arithmetic == "onnxruntime":
-        return _onnxruntime_average(x, windows, exclude_padding, out_qinfo or x.qinfo)
+        return _onnxruntime_average(x, windows, out_qinfo or x.qinfo)
     average = _exact_average if arithmetic is None else _acl_average
-    return average(x, windows, kind, exclude_padding, out_qinfo or x.qinfo)
+    return average(x, windows, kind, out_qinfo or x.qinfo)
 
 
-def _float_pool(
-    x: jax.Array, windows: Windows, kind: str, exclude_padding: bool, mixed_precision: bool
-) -> jax.Array:
+def _float_pool(x: jax.Array, windows: Windows, kind: str, mixed_precision: bool) -> jax.Array:
     if kind == "max":
-        largest = windows.reduce(x, -np.inf, lax.max)
-        return keeping_nan(largest, x, lambda nan: windows.reduce(nan, False, lax.bitwise_or))
-    terms = lax.convert_element_type(x, float_accumulator(x.dtype, mixed_precision))
-    total = windows.sum(lax.mul(terms, terms) if kind == "l2" else terms, terms.dtype)
-    count = windows.count(exclude_padding, np.float32)
+        return keeping_nan(windows.max(x), x, lambda nan: windows.reduce(nan, 0, lax.bitwise_or))
+    terms = working_values(x, mixed_precision)
+    total = windows.sum(lax.mul(terms, terms) if kind == "l2" else terms)
+    count = windows.divisor(np.float32)
     mean = lax.div(lax.convert_element_type(total, np.float32), count)
     return lax.convert_element_type(lax.sqrt(mean) if kind == "l2" else mean, x.dtype)
 
@@ -138,46 +139,39 @@ def _quantized_max(
     x: QArray, windows: Windows, out_qinfo: QuantInfo | None, arithmetic: str | None
 ) -> jax.Array:
     # Requantization never reorders values, so it can follow the maximum.
-    storage = x.values.dtype
-    largest = QArray(windows.reduce(x.values, code_range(storage)[0], lax.max), x.qinfo)
+    largest = QArray(windows.max(x.values), x.qinfo)
     if arithmetic is not None:
-        return float32_codes(float32_values(largest), out_qinfo or x.qinfo, storage)
-    return nearest_codes(real_values(largest), out_qinfo, storage) if out_qinfo else largest.values
+        return float32_codes(float32_values(largest), out_qinfo or x.qinfo, x.values.dtype)
+    return stored_like(x, real_values(largest), out_qinfo) if out_qinfo else largest.values
 
 
 def _centered_sum(x: QArray, windows: Windows) -> jax.Array:
-    total = widen(windows.sum(x.values, code_accumulator(windows.cells)))
-    return total - windows.count(True, np.float64) * widen(x.qinfo.zero_point)
+    codes = lax.convert_element_type(x.values, code_accumulator(x.values.dtype, windows.cells))
+    return widen(windows.sum(codes)) - windows.inside(np.float64) * widen(x.qinfo.zero_point)
 
 
-def _exact_average(
-    x: QArray, windows: Windows, kind: str, exclude_padding: bool, out_qinfo: QuantInfo
-) -> jax.Array:
-    count = windows.count(exclude_padding, np.float64)
+def _exact_average(x: QArray, windows: Windows, kind: str, out_qinfo: QuantInfo) -> jax.Array:
+    count = windows.divisor(np.float64)
     if kind == "l2":
-        steps = lax.sqrt(windows.sum(lax.square(centered(x)), np.float64) / count)
+        steps = lax.sqrt(windows.sum(lax.square(centered(x))) / count)
     else:
         steps = _centered_sum(x, windows) / count
-    return nearest_codes(steps * widen(x.qinfo.scale), out_qinfo, x.values.dtype)
+    return stored_like(x, steps * widen(x.qinfo.scale), out_qinfo)
 
 
-def _acl_average(
-    x: QArray, windows: Windows, kind: str, exclude_padding: bool, out_qinfo: QuantInfo
-) -> jax.Array:
+def _acl_average(x: QArray, windows: Windows, kind: str, out_qinfo: QuantInfo) -> jax.Array:
     values = float32_values(x)
     terms = round32(lax.square(values)) if kind == "l2" else values
-    total = sum_in_order(windows.taps(terms), windows.cells, windows.output_shape, round32)
-    mean = round32(lax.div(total, windows.count(exclude_padding, np.float64)))
+    total = float32_sum(windows.taps(terms), windows.cells, windows.output_shape)
+    mean = round32(lax.div(total, windows.divisor(np.float64)))
     result = round32(lax.sqrt(mean)) if kind == "l2" else mean
     return float32_codes(result, out_qinfo, x.values.dtype)
 
 
-def _onnxruntime_average(
-    x: QArray, windows: Windows, exclude_padding: bool, out_qinfo: QuantInfo
-) -> jax.Array:
+def _onnxruntime_average(x: QArray, windows: Windows, out_qinfo: QuantInfo) -> jax.Array:
     if windows.is_whole_image:
         return onnxruntime.mean(_centered_sum(x, windows), windows.cells, x, out_qinfo)
-    taps = windows.taps(float32_values(x))
-    total = sum_in_order(taps, windows.cells, windows.output_shape, round32)
-    count = windows.count(True, np.float64) if exclude_padding else widen(windows.cells)
+    total = float32_sum(windows.taps(float32_values(x)), windows.cells, windows.output_shape)
+    # Where ONNX Runtime counts the padding, it counts the overhang of ceil mode too.
+    count = windows.inside(np.float64) if windows.exclude_padding else widen(windows.cells)
     return onnxruntime.pooled(round32(lax.div(total, count)), out_qinfo, x.values.dtype)

@@ -7,36 +7,46 @@ import numpy as np
 from jax import lax
 
 from jaxval.core.activations import Activation, resolve_activation
-from jaxval.core.quantized import QArray, QuantInfo, dtype_of
-from jaxval.ops.activations import activate, with_float32_parameters
+from jaxval.core.quantized import QArray, QuantInfo, dtype_of, require_8_bits, type_of
+from jaxval.ops.activations import activate
 from jaxval.ops.tables import map_codes
 from jaxval.quant import litert
 from jaxval.quant.affine import nearest_codes, scale_along
 from jaxval.quant.fixed_point import requantize
 from jaxval.quant.wide import round32, widen
 
+EXACT_SUM = 2**24
+"""float32 holds every integer up to this one."""
+LARGEST_CODE = 128
+"""The greatest magnitude that `signed_codes` gives."""
 
-def full_precision(dtype: Any) -> lax.Precision:
+Operands = tuple[Any, Any, jax.Array | None]
+"""The input, the weights and the bias. The first two are both arrays or both QArrays."""
+
+
+def full_precision(dtype: np.dtype) -> lax.Precision:
     # TF32 holds half operands exactly, so only float32 ones need the slower full precision.
     return lax.Precision.HIGHEST if dtype == np.float32 else lax.Precision.DEFAULT
 
 
 def signed_codes(x: QArray) -> tuple[jax.Array, jax.Array]:
     """int8 codes and an int32 zero point that stand for the same values as `x`."""
+    require_8_bits("an exact int32 sum of products", [x])
     zero_point = lax.convert_element_type(x.qinfo.zero_point, np.int32)
-    if x.values.dtype == np.int8:
+    if type_of(x).lowest < 0:
         return x.values, zero_point
+    # Flipping the top bit of a uint8 gives the int8 that is 128 less.
     return lax.bitcast_convert_type(x.values ^ np.uint8(128), np.int8), zero_point - 128
 
 
 def finish(
     total: jax.Array,
-    inputs: tuple[Any, Any, jax.Array | None],
+    inputs: Operands,
     channel_axis: int,
     activation: Activation,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
-    is_layer: bool = False,
+    is_fully_connected: bool = False,
 ) -> jax.Array:
     """activation(total + bias), as the dtype of x. On codes, `total` is the exact int32 sum."""
     x, w, bias = inputs
@@ -49,17 +59,19 @@ def finish(
         multiplier = litert.multiplier(x.qinfo.scale, w.qinfo.scale, out_qinfo)
         if w.qinfo.per_channel:
             multiplier = _over_channels(multiplier, total, channel_axis)
-        rescaled = litert.connected if is_layer else litert.convolved
-        codes = rescaled(total, multiplier, out_qinfo, x.values.dtype)
+        rescale = litert.rescale_once if is_fully_connected else litert.rescale
+        codes = rescale(total, multiplier, out_qinfo, x.values.dtype)
         return litert.activated(codes, activation, out_qinfo)
     scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
     if arithmetic is None:
         return nearest_codes(activate(widen(total) * scale, activation), out_qinfo, x.values.dtype)
     multiplier = round32(round32(scale) / widen(out_qinfo.scale))
     codes = requantize(total, multiplier, out_qinfo.zero_point, dtype_of(x), arithmetic=arithmetic)
-    if resolve_activation(activation)[0] == "identity":
+    name, a, b = resolve_activation(activation)
+    if name == "identity":
         return codes
-    activation = with_float32_parameters(activation)
+    # ACL activates the codes that it has already rounded, with float32 parameters.
+    activation = name, float(np.float32(a)), float(np.float32(b))
     return map_codes(lambda y: activate(y, activation), QArray(codes, out_qinfo), None, arithmetic)
 
 

@@ -1,19 +1,17 @@
 """Resizing of images."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxval.core.attributes import Sizes, spatial_axes
-from jaxval.core.quantized import QArray, QuantInfo, values_of
-from jaxval.ops.accumulate import float_accumulator
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
 from jaxval.ops.jitted import jitted
-from jaxval.quant.affine import nearest_codes, real_values
+from jaxval.ops.values import stored_like, working_values
 
 __all__ = ["resize"]
 
+# Whether a position that lies `fraction` past a cell takes the next one.
 _MOVES_UP = {
     "round_prefer_floor": lambda fraction: fraction > 0.5,
     "round_prefer_ceil": lambda fraction: fraction >= 0.5,
@@ -24,7 +22,7 @@ _MOVES_UP = {
 
 @jitted
 def resize(
-    x: Any,
+    x: DeviceTensor,
     *,
     size: Sizes | None = None,
     scale: tuple[float, ...] | None = None,
@@ -35,44 +33,43 @@ def resize(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> jax.Array:
+) -> DeviceTensor:
     """Height and width resampled to `size`, or by `scale`. Edge cells repeat beyond the edge.
 
     `coordinates` and `rounding` are ONNX's coordinate_transformation_mode and nearest_mode.
     """
     sources = {
-        axis: _sources(x.shape[axis], size and size[i], scale and scale[i], coordinates)
+        axis: _sources(x.shape[axis], size[i] if size else 0, scale[i] if scale else 0, coordinates)
         for i, axis in enumerate(spatial_axes(layout))
     }
     if method == "nearest":
         y = values_of(x)
         for axis, (cell, fraction) in sources.items():
             y = _take(y, cell + _MOVES_UP[rounding](fraction), axis)
-        return (
-            nearest_codes(real_values(QArray(y, x.qinfo)), out_qinfo, y.dtype) if out_qinfo else y
-        )
-    is_quantized = isinstance(x, QArray)
-    y = real_values(x) if is_quantized else x.astype(float_accumulator(x.dtype, mixed_precision))
+        if isinstance(x, QArray) and out_qinfo:
+            return stored_like(x, working_values(QArray(y, x.qinfo)), out_qinfo)
+        return y
+    y = working_values(x, mixed_precision)
     for axis, (cell, fraction) in sources.items():
         y = _blend(y, cell, fraction, axis)
-    return (
-        nearest_codes(y, out_qinfo or x.qinfo, x.values.dtype)
-        if is_quantized
-        else y.astype(x.dtype)
-    )
+    return stored_like(x, y, out_qinfo)
 
 
-def _sources(cells: int, size: Any, scale: Any, coordinates: str) -> tuple[np.ndarray, np.ndarray]:
-    """For each output, the input cell at or before it and how far past that cell it lies."""
+def _sources(cells: int, size: int, scale: float, coordinates: str) -> tuple[np.ndarray, ...]:
+    """For each output, the input cell at or before it and how far past that cell it lies.
+
+    Either `size` or `scale` is 0. Positions are counted in half cells, so that ties are exact.
+    """
     size = size or int(cells * scale)
-    halves = 2 * np.arange(size)
+    halves: np.ndarray = 2 * np.arange(size)
     is_centered = coordinates.endswith("half_pixel") and (size > 1 or coordinates == "half_pixel")
+    shift = 1 if is_centered else 0
     if coordinates == "align_corners":
         numerator, denominator = halves * (cells - 1), 2 * max(size - 1, 1)
     elif scale:
-        numerator, denominator = (halves + is_centered) / scale - is_centered, 2
+        numerator, denominator = (halves + shift) / scale - shift, 2
     else:
-        numerator, denominator = (halves + is_centered) * cells - is_centered * size, 2 * size
+        numerator, denominator = (halves + shift) * cells - shift * size, 2 * size
     cell, remainder = np.divmod(np.clip(numerator, 0, (cells - 1) * denominator), denominator)
     return cell, remainder / denominator
 

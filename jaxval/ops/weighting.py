@@ -1,51 +1,38 @@
 """Softmax, and attention, which weights values by it."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxval.core.quantized import QuantInfo
-from jaxval.ops.accumulate import float_accumulator, stored_like, working_values
 from jaxval.ops.jitted import jitted
+from jaxval.ops.values import float_accumulator, on_working_values
 
 __all__ = ["attention", "log_softmax", "softmax"]
 
 
 @jitted
-def softmax(
-    x: Any,
-    *,
-    axis: int = -1,
-    scale: float = 1.0,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> jax.Array:
-    """exp(scale * x) over its sum along `axis`. A row with NaN, +inf or only -inf is NaN."""
-    weights = lax.exp(_below_peak(working_values(x, mixed_precision), axis, scale))
-    return stored_like(x, weights / jnp.sum(weights, axis, keepdims=True), out_qinfo)
+@on_working_values
+def softmax(x: jax.Array, *, axis: int = -1, scale: float = 1.0) -> jax.Array:
+    """exp(scale * x), divided by its sum along `axis`.
+
+    A row that holds NaN or +inf, or nothing but -inf, gives NaN.
+    """
+    weights = lax.exp(_below_peak(x, axis, scale))
+    return weights / jnp.sum(weights, axis, keepdims=True)
 
 
 @jitted
-def log_softmax(
-    x: Any,
-    *,
-    axis: int = -1,
-    scale: float = 1.0,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> jax.Array:
+@on_working_values
+def log_softmax(x: jax.Array, *, axis: int = -1, scale: float = 1.0) -> jax.Array:
     """The logarithm of `softmax`."""
-    below = _below_peak(working_values(x, mixed_precision), axis, scale)
+    below = _below_peak(x, axis, scale)
     # The peak's own 1 is kept out of the sum, where it would swamp terms that are all tiny.
     peaks = (below == 0).astype(below.dtype)
     others, tied = (jnp.sum(y, axis, keepdims=True) for y in (lax.exp(below) - peaks, peaks))
-    return stored_like(x, below - lax.log1p(others + (tied - 1)), out_qinfo)
+    return below - lax.log1p(others + (tied - 1))
 
 
 @jitted
@@ -61,7 +48,12 @@ def attention(
     mixed_precision: bool = True,
     layout: str = "BHSD",
 ) -> jax.Array:
-    """softmax(scale * q k^T) v, with the masks and grouped heads of `reference.attention`."""
+    """softmax(scale * q k^T) v. `scale` is 1 / sqrt(D) unless it is given.
+
+    Consecutive heads of `q` share a head of `k` and `v`. `mask` broadcasts to (B, H, queries,
+    keys): True where a query sees a key, or a float to add. If `causal`, query i sees no key past
+    i. A query that sees nothing gives zero. `softcap` turns a score s into c * tanh(s / c) first.
+    """
     dot = functools.partial(
         jnp.einsum,
         precision=lax.Precision.HIGHEST,
@@ -93,10 +85,10 @@ def _below_peak(x: jax.Array, axis: int, scale: float) -> jax.Array:
 def _masked(scores: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array:
     if mask is not None:
         mask = jnp.broadcast_to(mask, scores.shape)
-        is_flags = mask.dtype == np.bool_
-        scores = (
-            jnp.where(mask, scores, -np.inf) if is_flags else scores + mask.astype(scores.dtype)
-        )
+        if mask.dtype == np.bool_:
+            scores = jnp.where(mask, scores, -np.inf)
+        else:
+            scores = scores + mask.astype(scores.dtype)
     if not causal:
         return scores
     query, key = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (2, 3))

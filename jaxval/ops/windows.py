@@ -1,19 +1,23 @@
 """Sliding windows over the spatial axes of a tensor, whose sizes may be symbolic."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxval.core.attributes import Padding, Sizes, spatial_axes
+from jaxval.core.dtypes import element_type
+from jaxval.ops.values import Function
 
 
 class _Axis(NamedTuple):
-    size: Any
-    window: Any = 1
+    """How the windows fall on one axis. `before` and `after` are its padding."""
+
+    size: int
+    window: int = 1
     stride: int = 1
     before: int = 0
     after: int = 0
@@ -22,22 +26,22 @@ class _Axis(NamedTuple):
     dilation: int = 1
 
     @property
-    def extent(self) -> Any:
+    def extent(self) -> int:
         return (self.window - 1) * self.dilation + 1
 
-    def taps_before(self, cell: Any, starts: jax.Array) -> jax.Array:
+    def taps_before(self, cell: int, starts: jax.Array) -> jax.Array:
         """For windows at `starts`, how many taps lie before `cell` of the padded axis."""
         distance = lax.sub(lax.convert_element_type(cell + self.dilation - 1, np.int32), starts)
         taps = lax.div(distance, np.int32(self.dilation))
         return lax.clamp(np.int32(0), taps, np.int32(self.window))
 
     @property
-    def outputs(self) -> Any:
-        fitting = (
-            self.size + self.before + self.after + self.overhang - self.extent
-        ) // self.stride
+    def outputs(self) -> int:
+        padded = self.size + self.before + self.after + self.overhang
+        fitting = (padded - self.extent) // self.stride
         if not self.overhang:
             return fitting + 1
+        # A window may not start past the input.
         return jax.core.min_dim(fitting, (self.size + self.before - 1) // self.stride) + 1
 
 
@@ -53,7 +57,9 @@ class Windows:
         padding: Padding,
         dilation: Sizes,
         ceil_mode: bool,
+        exclude_padding: bool = True,
     ) -> None:
+        self.exclude_padding = exclude_padding
         self._spatial = spatial_axes(layout)
         self._global = window is None
         self._axes = [_Axis(size) for size in shape]
@@ -67,7 +73,7 @@ class Windows:
         self.output_shape = tuple(axis.outputs for axis in self._axes)
         self.cells = math.prod(axis.window for axis in self._axes)
 
-    def reduce(self, x: jax.Array, identity: Any, combine: Callable[..., Any]) -> jax.Array:
+    def reduce(self, x: jax.Array, identity: float, combine: Function) -> jax.Array:
         start = np.array(identity, x.dtype)
         if self._global:
             return lax.reshape(lax.reduce(x, start, combine, self._spatial), self.output_shape)
@@ -82,16 +88,27 @@ class Windows:
         )
         return lax.slice(reduced, (0,) * x.ndim, self.output_shape)
 
-    def sum(self, x: jax.Array, dtype: Any) -> jax.Array:
-        return self.reduce(lax.convert_element_type(x, dtype), 0, lax.add)
+    def sum(self, x: jax.Array) -> jax.Array:
+        return self.reduce(x, 0, lax.add)
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return self.reduce(x, element_type(x.dtype).extremes[0], lax.max)
 
     @property
     def is_whole_image(self) -> bool:
         spatial = (self._axes[axis] for axis in self._spatial)
         return all(a.window == a.size and not (a.before or a.after) for a in spatial)
 
-    def count(self, exclude_padding: bool, dtype: Any) -> jax.Array:
-        """How many cells of each window lie in the input, or in the input and its padding."""
+    def inside(self, dtype: DTypeLike) -> jax.Array:
+        """How many cells of each window lie in the input."""
+        return self._count(True, dtype)
+
+    def divisor(self, dtype: DTypeLike) -> jax.Array:
+        """How many cells of each window a mean counts. It never counts the overhang."""
+        return self._count(self.exclude_padding, dtype)
+
+    def _count(self, exclude_padding: bool, dtype: DTypeLike) -> jax.Array:
+        # Axes on which every window is whole give a constant, and the others an array.
         total = None
         whole = 1
         for index, axis in enumerate(self._axes):
@@ -110,7 +127,7 @@ class Windows:
         constant = lax.convert_element_type(whole, dtype)
         return constant if total is None else lax.mul(total.astype(dtype), constant)
 
-    def taps(self, x: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    def taps(self, x: jax.Array) -> Function:
         """A function from i to the i-th cell of every window, row by row. Padding reads as zero."""
         pads = [(axis.before, axis.after + axis.overhang, 0) for axis in self._axes]
         padded = lax.pad(x, np.zeros((), x.dtype), pads)
@@ -118,7 +135,7 @@ class Windows:
         spans = [(n - 1) * stride + 1 for n, stride in zip(self.output_shape, strides)]
 
         def tap(index: jax.Array) -> jax.Array:
-            starts: list[Any] = [np.zeros((), index.dtype)] * x.ndim
+            starts: list[ArrayLike] = [np.zeros((), index.dtype)] * x.ndim
             for axis in reversed(self._spatial):
                 window = lax.convert_element_type(self._axes[axis].window, index.dtype)
                 starts[axis] = lax.rem(index, window) * self._axes[axis].dilation

@@ -1,17 +1,16 @@
-"""Between real values and 8-bit codes.
+"""Between real values and codes.
 
 `quantize` and `dequantize` are public. The rest work on float64, inside `with_64_bits`.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxval.core.dtypes import QUANTIZED, STORAGE, code_range
-from jaxval.core.errors import choose, require
+from jaxval.core.dtypes import code_type, element_type
+from jaxval.core.errors import require
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen, with_64_bits
@@ -21,25 +20,36 @@ _TIE_NUDGE = 1 + 2.0**-50
 
 
 def quantize(
-    x: Any, qinfo: QuantInfo, dtype: str = "qasymm8", *, rounding: str = "half_away", axis: int = -1
+    x: ArrayLike,
+    qinfo: QuantInfo,
+    dtype: str = "qasymm8",
+    *,
+    rounding: str = "half_away",
+    axis: int = -1,
 ) -> QArray:
-    """clamp(round(float32(x / scale)) + zero_point), with a true division on every device.
+    """The codes for `x`: clamp(round(float32(x / scale)) + zero_point), the same on every device.
 
-    Infinities saturate and NaN becomes the zero point. A per-channel scale runs along `axis`.
+    `rounding` is one of `POLICIES`. Infinities saturate, and NaN becomes the zero point.
+    Per-channel scales and zero points run along `axis`.
     """
-    storage = STORAGE[choose("dtype", dtype, QUANTIZED)]
+    storage = code_type(dtype).storage
     return QArray(_quantize(jnp.asarray(x), qinfo, storage, rounding, axis), qinfo)
 
 
 def dequantize(x: QArray, *, axis: int = -1) -> jax.Array:
-    """float32(scale * (code - zero_point)). A per-channel scale runs along `axis`."""
+    """What the codes of `x` stand for: float32(scale * (code - zero_point)).
+
+    Per-channel scales and zero points run along `axis`.
+    """
     require(isinstance(x, QArray), f"x must be a QArray, got {type(x).__name__}")
     return _dequantize(x, axis)
 
 
 @jax.jit(static_argnums=(2, 3, 4))
 @with_64_bits
-def _quantize(x: jax.Array, qinfo: QuantInfo, storage: Any, rounding: str, axis: int) -> jax.Array:
+def _quantize(
+    x: jax.Array, qinfo: QuantInfo, storage: np.dtype, rounding: str, axis: int
+) -> jax.Array:
     return float32_codes(widen(x), qinfo, storage, rounding, axis)
 
 
@@ -67,6 +77,7 @@ def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
 
 
 def centered(x: QArray, axis: int = -1) -> jax.Array:
+    """The codes minus the zero point."""
     return lax.sub(widen(x.values), spread(widen(x.qinfo.zero_point), x.shape, axis))
 
 
@@ -86,22 +97,26 @@ def float32_steps(real: jax.Array, qinfo: QuantInfo, rounding: str, axis: int) -
 
 
 def float32_codes(
-    real: jax.Array, qinfo: QuantInfo, storage: Any, rounding: str = "half_away", axis: int = -1
+    real: jax.Array,
+    qinfo: QuantInfo,
+    storage: np.dtype,
+    rounding: str = "half_away",
+    axis: int = -1,
 ) -> jax.Array:
     """The codes that a float32 quantization gives."""
     zero_point = spread(widen(qinfo.zero_point), real.shape, axis)
     return saturate(float32_steps(real, qinfo, rounding, axis), zero_point, storage)
 
 
-def nearest_codes(real: jax.Array, qinfo: QuantInfo, storage: Any) -> jax.Array:
+def nearest_codes(real: jax.Array, qinfo: QuantInfo, storage: np.dtype) -> jax.Array:
     """The codes nearest to `real`, rounded once, ties away from zero."""
     steps = lax.mul(real, lax.div(_TIE_NUDGE, widen(qinfo.scale)))
     return saturate(round_to_integer(steps), qinfo.zero_point, storage)
 
 
-def saturate(steps: jax.Array, zero_point: Any, storage: Any) -> jax.Array:
-    """Whole numbers of steps from the zero point, as codes."""
+def saturate(steps: jax.Array, zero_point: ArrayLike, storage: np.dtype) -> jax.Array:
+    """Whole numbers of steps from the zero point, as codes. NaN counts as no steps."""
     steps = lax.select(lax.eq(steps, steps), steps, lax.full_like(steps, 0))
-    low, high = code_range(storage)
+    low, high = element_type(storage).integer_range
     codes = lax.clamp(float(low), lax.add(steps, widen(zero_point)), float(high))
     return lax.convert_element_type(codes, storage)

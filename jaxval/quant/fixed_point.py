@@ -1,53 +1,56 @@
 """Requantization of int32 accumulators as the named arithmetics do it, most in fixed point."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxval.core.dtypes import QUANTIZED, STORAGE
+from jaxval.core.dtypes import code_type
 from jaxval.core.errors import choose, require
 from jaxval.quant.affine import saturate
 from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen, with_64_bits
 
 
-def split_multiplier(multiplier: Any) -> tuple[jax.Array, jax.Array]:
-    """A positive float32 as int32 (q, e), with multiplier = q * 2^(e - 31) and 2^30 <= q < 2^31."""
+def split_multiplier(multiplier: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """A positive multiplier in fixed point, as int32 (mantissa, exponent).
+
+    The multiplier is rounded to float32. It then equals mantissa * 2^(exponent - 31), with
+    2^30 <= mantissa < 2^31.
+    """
+    # A float32 stores 23 bits after a leading one, and above them its exponent plus 127.
     bits = lax.bitcast_convert_type(jnp.asarray(multiplier, np.float32), np.int32)
-    return ((bits & 0x7FFFFF) | 0x800000) << 7, (bits >> 23) - 126
+    return ((bits & (2**23 - 1)) | 2**23) << 7, (bits >> 23) - 126
 
 
 def split_wide_multiplier(multiplier: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same for a float64, as int64, inside `with_64_bits`. Its mantissa is rounded half up."""
-    # A carry out of the mantissa lands in the exponent, as it should.
+    # Of 52 stored bits, 30 stay. A carry out of them lands in the exponent, as it should.
     bits = (lax.bitcast_convert_type(multiplier, np.int64) + 2**21) >> 22
     return (bits & (2**30 - 1)) | 2**30, (bits >> 30) - 1022
 
 
 def requantize(
-    accumulator: Any,
-    multiplier: Any,
-    zero_point: Any = 0,
+    accumulator: ArrayLike,
+    multiplier: ArrayLike,
+    zero_point: ArrayLike = 0,
     dtype: str = "qasymm8",
     *,
     arithmetic: str = "acl",
 ) -> jax.Array:
     """The codes of `accumulator * multiplier + zero_point`, bit for bit as `arithmetic` has them.
 
-    `multiplier` broadcasts against the int32 `accumulator`. It is rounded to float32, except by
-    `litert`, which here is the scheme of LiteRT's convolutions.
+    `arithmetic` is `acl`, `acl-2023`, `acl-opencl`, `onnxruntime`, or `litert` for the scheme of
+    LiteRT's convolutions. `multiplier` broadcasts against the int32 `accumulator`. All but
+    `litert` round it to float32.
     """
     accumulator = jnp.asarray(accumulator)
     require(accumulator.dtype == np.int32, f"accumulator must be int32, got {accumulator.dtype}")
     if not isinstance(multiplier, jax.core.Tracer):
-        require(
-            np.all(np.isfinite(multiplier) & (np.asarray(multiplier) > 0)),
-            f"multiplier must be positive and finite, got {multiplier!r}",
-        )
-    storage = STORAGE[choose("dtype", dtype, QUANTIZED)]
+        is_valid = np.isfinite(multiplier) & (np.asarray(multiplier) > 0)
+        require(is_valid.all(), f"multiplier must be positive and finite, got {multiplier!r}")
+    storage = code_type(dtype).storage
     scheme = choose("arithmetic", arithmetic, [*_SCHEMES, "onnxruntime"])
     with jax.enable_x64(True):
         return _requantize(accumulator, jnp.asarray(multiplier), zero_point, storage, scheme)
@@ -56,15 +59,15 @@ def requantize(
 @jax.jit(static_argnums=(3, 4))
 @with_64_bits
 def _requantize(
-    accumulator: jax.Array, multiplier: Any, zero_point: Any, storage: Any, arithmetic: str
+    total: jax.Array, multiplier: jax.Array, zero_point: ArrayLike, storage: np.dtype, scheme: str
 ) -> jax.Array:
-    if arithmetic == "onnxruntime":
-        return saturate(float32_product(accumulator, widen(multiplier)), zero_point, storage)
-    if arithmetic == "litert":
+    if scheme == "onnxruntime":
+        return saturate(float32_product(total, widen(multiplier)), zero_point, storage)
+    if scheme == "litert":
         mantissa, exponent = split_wide_multiplier(widen(multiplier))
     else:
         mantissa, exponent = (part.astype(np.int64) for part in split_multiplier(multiplier))
-    steps = fixed_point_steps(accumulator, mantissa, exponent, arithmetic)
+    steps = fixed_point_steps(total, mantissa, exponent, scheme)
     return saturate(widen(steps), zero_point, storage)
 
 

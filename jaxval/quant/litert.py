@@ -1,11 +1,13 @@
-"""The codes of LiteRT's reference kernels, inside `with_64_bits`. Sums are from the zero point."""
+"""The codes of LiteRT's reference kernels, inside `with_64_bits`.
 
-from typing import Any
+A `total` is a sum of codes, or of their products, after the zero points are taken off.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxval.core.activations import Activation, clamp_limits
 from jaxval.core.quantized import QArray, QuantInfo
@@ -18,18 +20,20 @@ from jaxval.quant.wide import divide64, widen
 _FRACTION_BITS = 20
 
 
-def multiplier(scale: Any, other_scale: Any, out: QuantInfo) -> jax.Array:
+def multiplier(scale: ArrayLike, other_scale: ArrayLike, out: QuantInfo) -> jax.Array:
     return divide64(widen(scale) * widen(other_scale), widen(out.scale))
 
 
-def convolved(total: jax.Array, multiplier: jax.Array, out: QuantInfo, storage: Any) -> jax.Array:
-    return saturate(widen(_times(total, multiplier)), out.zero_point, storage)
+def rescale(total: jax.Array, factor: jax.Array, out: QuantInfo, storage: np.dtype) -> jax.Array:
+    return saturate(widen(_times(total, factor)), out.zero_point, storage)
 
 
-def connected(total: jax.Array, multiplier: jax.Array, out: QuantInfo, storage: Any) -> jax.Array:
-    """A fully connected layer has no fixed point."""
+def rescale_once(
+    total: jax.Array, factor: jax.Array, out: QuantInfo, storage: np.dtype
+) -> jax.Array:
+    """The fully connected kernels multiply in float64, not in fixed point."""
     # The barrier keeps the product from being fused into the addition that rounds it.
-    steps = lax.optimization_barrier(widen(total) * multiplier)
+    steps = lax.optimization_barrier(widen(total) * factor)
     return saturate(round_to_integer(steps), out.zero_point, storage)
 
 
@@ -44,28 +48,27 @@ def add(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
         _times(centered(each) * 2**_FRACTION_BITS, divide64(widen(each.qinfo.scale), common))
         for each in (x, y)
     )
-    return convolved(a + b, multiplier(common, 2.0**-_FRACTION_BITS, out), out, x.values.dtype)
+    return rescale(a + b, multiplier(common, 2.0**-_FRACTION_BITS, out), out, x.values.dtype)
 
 
 def mul(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
     factor = multiplier(x.qinfo.scale, y.qinfo.scale, out)
-    return convolved(centered(x) * centered(y), factor, out, x.values.dtype)
+    return rescale(centered(x) * centered(y), factor, out, x.values.dtype)
 
 
-def mean(total: jax.Array, count: Any, x: QArray, out: QuantInfo) -> jax.Array:
-    count = lax.convert_element_type(count, np.int64)
+def mean(total: jax.Array, count: int, x: QArray, out: QuantInfo) -> jax.Array:
+    """The division is folded into the fixed-point multiplier, which it truncates."""
+    terms = lax.convert_element_type(count, np.int64)
     mantissa, exponent = split_wide_multiplier(multiplier(x.qinfo.scale, 1.0, out))
-    shift = jnp.clip(31 + exponent, 0, 63 - lax.clz(count))
-    steps = fixed_point_steps(total, (mantissa << shift) // count, exponent - shift, "litert")
+    shift = jnp.clip(31 + exponent, 0, 63 - lax.clz(terms))
+    steps = fixed_point_steps(total, (mantissa << shift) // terms, exponent - shift, "litert")
     return saturate(widen(steps), out.zero_point, x.values.dtype)
 
 
 def average(total: jax.Array, count: jax.Array, x: QArray) -> jax.Array:
-    """Of raw codes, in integers."""
-    raw, count = (
-        (total + count * widen(x.qinfo.zero_point)).astype(np.int64),
-        count.astype(np.int64),
-    )
+    """Pooling divides the sum of the raw codes, in integers, with ties away from code 0."""
+    raw = (total + count * widen(x.qinfo.zero_point)).astype(np.int64)
+    count = count.astype(np.int64)
     codes = jnp.sign(raw) * ((jnp.abs(raw) + count // 2) // count)
     return saturate(widen(codes), 0, x.values.dtype)
 

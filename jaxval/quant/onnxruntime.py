@@ -1,11 +1,11 @@
-"""The codes of ONNX Runtime's x86-64 kernels, inside `with_64_bits`. Sums are from the zero point.
+"""The codes of ONNX Runtime's x86-64 kernels, inside `with_64_bits`.
 
+A `total` is a sum of codes after their zero point is taken off.
 A code times a float32 is exact in float64, so one `round32` of `a * b + c` is a fused multiply-add.
 """
 
-from typing import Any
-
 import jax
+import numpy as np
 from jax import lax
 
 from jaxval.core.quantized import QArray, QuantInfo
@@ -29,21 +29,22 @@ def mul(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
     return _codes(steps + widen(out.zero_point), x.values.dtype)
 
 
-def mean(total: jax.Array, count: Any, x: QArray, out: QuantInfo) -> jax.Array:
+def mean(total: jax.Array, count: int, x: QArray, out: QuantInfo) -> jax.Array:
     multiplier = widen(x.qinfo.scale) / round32(widen(out.scale) * round32(widen(count)))
     return saturate(float32_product(total, multiplier), out.zero_point, x.values.dtype)
 
 
-def pooled(average: jax.Array, out: QuantInfo, storage: Any) -> jax.Array:
+def pooled(average: jax.Array, out: QuantInfo, storage: np.dtype) -> jax.Array:
     return _codes(round32(lax.div(average, widen(out.scale))) + widen(out.zero_point), storage)
 
 
-def _codes(unrounded: jax.Array, storage: Any) -> jax.Array:
+def _codes(unrounded: jax.Array, storage: np.dtype) -> jax.Array:
     return saturate(round_to_integer(round32(unrounded), "half_even"), 0, storage)
 
 
 def _varies_innermost(x: tuple[int, ...], y: tuple[int, ...]) -> bool:
     """Whether `x` changes along the kernel's inner loop. If not, the operands swap places."""
-    shared = range(-1, -1 - max(min(len(x), len(y)), 1), -1)
-    x, y = (1, *x), (1, *y)
-    return next((x[axis] != 1 for axis in shared if (x[axis], y[axis]) != (1, 1)), False)
+    for of_x, of_y in zip(reversed(x or (1,)), reversed(y or (1,))):
+        if (of_x, of_y) != (1, 1):
+            return of_x != 1
+    return False

@@ -10,7 +10,11 @@ POLICIES = ("half_away", "half_even", "to_zero")
 
 
 def round_to_integer(x: jax.Array, rounding: str = "half_away") -> jax.Array:
-    """`x` rounded to whole numbers, in its own dtype."""
+    """`x` rounded to whole numbers, in its own dtype.
+
+    `rounding` is `half_away` or `half_even` for the nearest one, with ties away from zero or to
+    even, or `to_zero` to truncate.
+    """
     if choose("rounding", rounding, POLICIES) == "to_zero":
         return jnp.trunc(x)
     if rounding == "half_even":

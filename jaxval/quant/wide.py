@@ -8,12 +8,13 @@ equals the IEEE float32 result, since 53 >= 2 * 24 + 2. A quotient of two float3
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,7 +31,7 @@ def with_64_bits(function: Callable[P, R]) -> Callable[P, R]:
     return wrapped
 
 
-def widen(x: Any) -> jax.Array:
+def widen(x: ArrayLike) -> jax.Array:
     return lax.convert_element_type(x, np.float64)
 
 
@@ -41,4 +42,5 @@ def round32(x: jax.Array) -> jax.Array:
 
 def divide64(a: jax.Array, b: jax.Array) -> jax.Array:
     """The IEEE float64 quotient, for the few places where all of its 53 bits count."""
-    return lax.optimization_barrier(lax.div(*lax.optimization_barrier(jnp.broadcast_arrays(a, b))))
+    a, b = lax.optimization_barrier(jnp.broadcast_arrays(a, b))
+    return lax.optimization_barrier(lax.div(a, b))

@@ -1,13 +1,19 @@
 """The operators in NumPy, independent of `jaxval.ops`. Float results are unrounded float64.
 
-The modules here trust their arguments. `jaxval.reference.<operator>` checks them first.
+Each has the signature of its namesake in `jaxval.ops`. The modules here trust their arguments, and
+`jaxval.reference.<operator>` checks them first.
 """
 
 import functools
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from jaxval.core.quantized import on_host, require_8_bits
+
+if TYPE_CHECKING:
+    from jaxval.catalog import Operator
 
 
 def __getattr__(name: str) -> Any:
@@ -15,23 +21,30 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     if find_spec(f"{__name__}.{name}"):
         return import_module(f"{__name__}.{name}")
-    operators = import_module("jaxval.catalog").operators()
-    if name not in operators:
+    if name not in _operators():
         raise AttributeError(f"module {__name__!r} has no operator {name!r}")
-    return _checked(operators[name])
+    return _checked(_operators()[name])
 
 
 def __dir__() -> list[str]:
-    return sorted(import_module("jaxval.catalog").operators())
+    return sorted(_operators())
+
+
+def _operators() -> dict[str, "Operator"]:
+    # This import goes upward. The catalogue, which knows what each operator accepts, is built on
+    # the modules of this package. None of them calls back here, so the public names can.
+    from jaxval import catalog
+
+    return catalog.operators()
 
 
 @functools.cache
-def _checked(operator: Any) -> Callable[..., Any]:
-    from jaxval.core.quantized import on_host
-
+def _checked(operator: "Operator") -> Callable[..., object]:
     @functools.wraps(operator.reference)
-    def reference(*args: Any, **kwargs: Any) -> Any:
+    def reference(*args: object, **kwargs: object) -> object:
         call = operator.bind(args, kwargs, wide=True)
+        if call.attrs.get("arithmetic"):
+            require_8_bits(f"arithmetic {call.attrs['arithmetic']}", call.inputs)
         return operator.reference(*map(on_host, call.inputs), **call.attrs)
 
     return reference

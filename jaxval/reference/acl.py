@@ -1,19 +1,20 @@
 """The arithmetic of the Arm Compute Library's reference on quantized tensors, bit for bit."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jaxval.core.dtypes import code_range
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference.arrays import quietly
 from jaxval.reference.quantization import offset_codes, real_values, round_half_away
 
 ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
 
-# From here on a multiplier saturates every non-zero accumulator, and a right shift leaves nothing.
+# Any larger multiplier saturates every accumulator but zero, as this one does.
 _LARGEST_MULTIPLIER = 2.0**30
+# Any longer right shift leaves nothing, as this one does.
 _LONGEST_SHIFT = 33
 # Above this many sums side by side, a Python loop over the terms is faster than np.cumsum.
 _MANY_SUMS = 128
@@ -25,10 +26,10 @@ def dequantize(x: QArray) -> np.ndarray:
 
 
 @quietly
-def quantize(value: np.ndarray, qinfo: QuantInfo, storage_dtype: Any) -> QArray:
+def quantize(value: np.ndarray, qinfo: QuantInfo, storage: DTypeLike) -> QArray:
     """Rounds `value` to float32, divides in float32, and rounds with ties away from zero."""
     steps = round_half_away(np.asarray(value, np.float32) / np.float32(qinfo.scale))
-    return QArray(offset_codes(steps, qinfo, storage_dtype), qinfo)
+    return QArray(offset_codes(steps, qinfo, storage), qinfo)
 
 
 def elementwise(
@@ -53,15 +54,19 @@ def ordered_sum(terms: np.ndarray, leading_axes: int = 1) -> np.ndarray:
 
 @quietly
 def rescale(
-    accumulator: np.ndarray, input_scale: Any, weight_scale: Any, out_scale: Any, arithmetic: str
+    accumulator: np.ndarray,
+    scale: float,
+    weight_scale: np.ndarray,
+    out_scale: float,
+    arithmetic: str,
 ) -> np.ndarray:
     """Integer accumulators in steps of the output scale, by ACL's fixed-point multiplication."""
-    multiplier = np.float32(input_scale) * np.float32(weight_scale) / np.float32(out_scale)
+    multiplier = np.float32(scale) * np.float32(weight_scale) / np.float32(out_scale)
     mantissa, exponent = np.frexp(np.minimum(multiplier, _LARGEST_MULTIPLIER, dtype=np.float64))
     left = np.maximum(exponent, 0)
     right = np.clip(-exponent, 0, _LONGEST_SHIFT).astype(np.int64)
     half = (1 << right) >> 1
-    shifted = np.clip(accumulator * 2.0**left, *code_range(np.int32)).astype(np.int64)
+    shifted = np.clip(accumulator * 2.0**left, *element_type("int32").extremes).astype(np.int64)
     product = shifted * (mantissa * 2**31).astype(np.int64)
     if arithmetic == "acl-2023":
         high = (product + 2**30) >> 31

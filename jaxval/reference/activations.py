@@ -10,9 +10,7 @@ import numpy as np
 
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.reference.arrays import quietly
-from jaxval.reference.error_function import erf, erfc, normal_cdf
-
-__all__ = ["activate", "erf", "erfc"]
+from jaxval.reference.error_function import normal_cdf
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:
@@ -37,6 +35,7 @@ _FORMULAS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
     "hard_swish": lambda x, a, b: x * (np.clip(x + 3, 0, 6) / 6),
     "swish": lambda x, a, b: x * _logistic(a * x),
     "gelu": lambda x, a, b: x * normal_cdf(x),
+    # (1 + tanh(t)) / 2 is logistic(2t), which does not cancel for negative t.
     "gelu_tanh": lambda x, a, b: x * _logistic(np.sqrt(8 / np.pi) * x * (1 + 0.044715 * x * x)),
 }
 

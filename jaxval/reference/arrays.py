@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxval.core.quantized import QArray, values_of
-
-Tensor = Any
-"""An ndarray or a QArray."""
+from jaxval.core.dtypes import element_type
+from jaxval.core.quantized import HostTensor, QArray, values_of
 
 quietly = np.errstate(all="ignore")
 """Decorates a function for which NaN, infinity and overflow are results, not accidents."""
@@ -17,17 +15,22 @@ quietly = np.errstate(all="ignore")
 
 @quietly
 def widened(x: np.ndarray) -> np.ndarray:
-    """Floats as float64. Integers stay as they are, so that they wrap."""
+    """Floats as float64. NumPy's integers stay as they are, so that they wrap."""
     array = np.asarray(x)
     return array if array.dtype.kind in "iu" else array.astype(np.float64, copy=False)
 
 
-def along(axis: int, vector: Any, ndim: int) -> np.ndarray:
+def truncated(x: np.ndarray, integers: np.dtype) -> np.ndarray:
+    """Real values cut toward zero. Those out of range are clamped, and NaN becomes 0."""
+    return np.asarray(np.clip(np.nan_to_num(x), *element_type(integers).extremes)).astype(integers)
+
+
+def along(axis: int, vector: ArrayLike, ndim: int) -> np.ndarray:
     """A vector or a scalar, shaped to broadcast along one of `ndim` axes."""
     return np.reshape(vector, [-1 if index == axis % ndim else 1 for index in range(ndim)])
 
 
-def picked(x: Tensor, index: Iterable[Any]) -> Tensor:
+def picked(x: HostTensor, index: Iterable[np.ndarray | slice]) -> HostTensor:
     """The elements of `x` at an `index` for each axis: codes as they are, floats widened."""
     values = np.asarray(values_of(x)[tuple(index)])
     return QArray(values, x.qinfo) if isinstance(x, QArray) else widened(values)

@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxval.core.activations import Activation
-from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
-from jaxval.core.quantized import QuantInfo
-from jaxval.reference.arrays import Tensor, quietly
+from jaxval.core.attributes import Attrs, AttrValue, Padding, Sizes, spatial_axes, weight_layout
+from jaxval.core.quantized import HostTensor, QuantInfo
+from jaxval.reference.arrays import quietly
 from jaxval.reference.products import factor, finish
 from jaxval.reference.windows import Slide, slid_shape, window_view
 
@@ -19,48 +18,27 @@ _BLOCK_ELEMENTS = 2**15
 
 
 def output_shape(
-    x_shape: Sizes,
-    w_shape: Sizes,
-    bias_shape: Sizes | None = None,
-    *,
-    stride: Sizes = (1, 1, 1),
-    padding: Padding = ((0, 0),) * 3,
-    dilation: Sizes = (1, 1, 1),
-    layout: str = "NDHWC",
-    **unused: Any,
+    x_shape: Sizes, w_shape: Sizes, *bias_shape: Sizes, layout: str = "NDHWC", **attrs: AttrValue
 ) -> Sizes:
-    shape = list(slid_shape(x_shape, _slides(x_shape, w_shape, stride, padding, dilation, layout)))
+    shape = list(slid_shape(x_shape, _slides(x_shape, w_shape, layout, **attrs)))
     shape[layout.index("C")] = w_shape[weight_layout(layout).index("O")]
     return tuple(shape)
 
 
 def transposed_output_shape(
-    x_shape: Sizes,
-    w_shape: Sizes,
-    bias_shape: Sizes | None = None,
-    *,
-    stride: Sizes,
-    padding: Padding,
-    output_padding: Sizes,
-    dilation: Sizes,
-    groups: int | None,
-    layout: str,
-    **unused: Any,
+    x_shape: Sizes, w_shape: Sizes, *bias_shape: Sizes, layout: str, **attrs: AttrValue
 ) -> Sizes:
     shape, channels = list(x_shape), layout.index("C")
-    for slide in _reversed_slides(
-        x_shape, w_shape, stride, padding, output_padding, dilation, layout
-    ):
+    for slide in _reversed_slides(x_shape, w_shape, layout, **attrs):
         shape[slide.axis] = slide.size
-    shape[channels] = w_shape[weight_layout(layout, True).index("O")] * (
-        groups or x_shape[channels]
-    )
+    groups = attrs["groups"] or x_shape[channels]
+    shape[channels] = groups * w_shape[weight_layout(layout, transposed=True).index("O")]
     return tuple(shape)
 
 
 def conv2d(
-    x: Tensor,
-    w: Tensor,
+    x: HostTensor,
+    w: HostTensor,
     bias: np.ndarray | None = None,
     *,
     stride: Sizes = (1, 1),
@@ -72,23 +50,20 @@ def conv2d(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
-    """activation(correlate(x, w) + bias), in `groups` that do not mix. None is depthwise."""
-    total = correlate(
-        factor(x),
-        factor(w),
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        layout=layout,
-    )
+) -> HostTensor:
+    """activation(the cross-correlation of `x` with `w`, plus `bias`).
+
+    `w` is HWIO, or OIHW with NCHW, where I counts the input channels of one of the `groups`.
+    `groups=None` is depthwise. With codes, `bias` is int32, in units of both scales' product.
+    """
+    geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation}
+    total = correlate(factor(x), factor(w), layout=layout, groups=groups, **geometry)
     return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
 
 
 def conv3d(
-    x: Tensor,
-    w: Tensor,
+    x: HostTensor,
+    w: HostTensor,
     bias: np.ndarray | None = None,
     *,
     stride: Sizes = (1, 1, 1),
@@ -99,17 +74,16 @@ def conv3d(
     layout: str = "NDHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
-    """activation(correlate(x, w) + bias). A quantized bias is in units of both scales' product."""
-    total = correlate(
-        factor(x), factor(w), stride=stride, padding=padding, dilation=dilation, layout=layout
-    )
+) -> HostTensor:
+    """As `conv2d` with one group, over depth as well. `w` is DHWIO, or OIDHW with NCDHW."""
+    geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation}
+    total = correlate(factor(x), factor(w), layout=layout, **geometry)
     return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
 
 
 def conv_transpose2d(
-    x: Tensor,
-    w: Tensor,
+    x: HostTensor,
+    w: HostTensor,
     bias: np.ndarray | None = None,
     *,
     stride: Sizes = (1, 1),
@@ -122,43 +96,37 @@ def conv_transpose2d(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
-    """activation(distribute(x, w) + bias). `padding` crops the result; `output_padding` adds."""
+) -> HostTensor:
+    """The transpose of `conv2d`: each input cell adds its multiple of `w` to a window.
+
+    `w` is HWOI, or IOHW with NCHW, where O counts the output channels of one group. `padding` crops
+    the result, and `output_padding` adds cells at its end. Bias and activation follow.
+    """
+    geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     total = distribute(
-        factor(x),
-        factor(w),
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
-        groups=groups,
-        layout=layout,
+        factor(x), factor(w), layout=layout, output_padding=output_padding, **geometry
     )
     return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
 
 
 @quietly
 def correlate(
-    x: np.ndarray,
-    w: np.ndarray,
-    *,
-    stride: Sizes,
-    padding: Padding,
-    dilation: Sizes,
-    layout: str,
-    groups: int | None = 1,
+    x: np.ndarray, w: np.ndarray, *, layout: str, groups: int | None = 1, **geometry: AttrValue
 ) -> np.ndarray:
     """The sum of x * w over each window and its group's input channels, in the operands' dtype.
 
-    Taps in the padding are skipped, whatever their weight.
+    `geometry` is the stride, padding and dilation. Taps in the padding are skipped, whatever their
+    weight.
     """
     x, w, channels_last = _channels_last(x, w, layout)
-    slides = _slides(x.shape, w.shape, stride, padding, dilation, channels_last)
+    slides = _slides(x.shape, w.shape, channels_last, **geometry)
     shape = (*slid_shape(x.shape[:-1], slides), w.shape[-1])
     result = np.zeros(shape, np.result_type(x, w))
     if result.size and x.size:
         groups = groups or x.shape[-1]
-        if groups == 1 and (not any(map(any, padding)) or np.isfinite(w).all()):
+        # Patches multiply the padding too, which would turn an infinite weight into NaN.
+        is_padded = any(any(slide.padding) for slide in slides)
+        if groups == 1 and (not is_padded or np.isfinite(w).all()):
             _correlate_patches(x, w, slides, result)
         else:
             matrices = w.reshape(*w.shape[:-1], groups, -1).swapaxes(-2, -3)
@@ -169,21 +137,11 @@ def correlate(
 
 @quietly
 def distribute(
-    x: np.ndarray,
-    w: np.ndarray,
-    *,
-    stride: Sizes,
-    padding: Padding,
-    output_padding: Sizes,
-    dilation: Sizes,
-    groups: int | None,
-    layout: str,
+    x: np.ndarray, w: np.ndarray, *, layout: str, groups: int | None, **geometry: AttrValue
 ) -> np.ndarray:
     """The transpose of `correlate`: each input cell adds its multiple of `w` to a window."""
     x, w, channels_last = _channels_last(x, w, layout)
-    slides = _reversed_slides(
-        x.shape, w.shape, stride, padding, output_padding, dilation, channels_last
-    )
+    slides = _reversed_slides(x.shape, w.shape, channels_last, **geometry)
     groups = groups or x.shape[-1]
     shape = (len(x), *(slide.size for slide in slides), groups * w.shape[-2])
     result = np.zeros(shape, np.result_type(x, w))
@@ -194,26 +152,25 @@ def distribute(
 
 
 def _reversed_slides(
-    x_shape: Sizes,
-    w_shape: Sizes,
-    stride: Sizes,
-    padding: Padding,
-    output_padding: Sizes,
-    dilation: Sizes,
-    layout: str,
+    x_shape: Sizes, w_shape: Sizes, layout: str, output_padding: Sizes, **geometry: AttrValue
 ) -> list[Slide]:
     """The slides over the output that have one window for each input cell."""
-    cropped = tuple(
-        (before, after - extra) for (before, after), extra in zip(padding, output_padding)
-    )
-    return [
-        slide._replace(size=(slide.size - 1) * slide.stride + slide.span - sum(slide.padding))
-        for slide in _slides(x_shape, w_shape, stride, cropped, dilation, layout)
-    ]
+    slides = []
+    for slide, extra in zip(_slides(x_shape, w_shape, layout, **geometry), output_padding):
+        before, after = slide.padding
+        size = (slide.size - 1) * slide.stride + slide.span - before - after + extra
+        slides.append(slide._replace(size=size, padding=(before, after - extra)))
+    return slides
 
 
 def _slides(
-    x_shape: Sizes, w_shape: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, layout: str
+    x_shape: Sizes,
+    w_shape: Sizes,
+    layout: str,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    **unused: object,
 ) -> list[Slide]:
     kernel = [w_shape[axis] for axis in spatial_axes(weight_layout(layout))]
     return [
@@ -248,7 +205,7 @@ def _correlate_patches(x: np.ndarray, w: np.ndarray, slides: list[Slide], out: n
         np.matmul(rows, weights, out=out[block].reshape(-1, channels))
 
 
-def _reaches(slides: list[Slide]) -> Iterator[tuple[Any, ...]]:
+def _reaches(slides: list[Slide]) -> Iterator[tuple[tuple[int | slice, ...], ...]]:
     """`Slide.reach` over all axes. Slower than patches, but it never multiplies padding."""
     for reach in itertools.product(*(slide.reach() for slide in slides)):
         yield tuple(zip(*reach))

@@ -1,16 +1,19 @@
 """Operators that read or write where a tensor of indices says."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxval.core.attributes import Sizes
 from jaxval.core.errors import require
-from jaxval.core.quantized import QuantInfo
-from jaxval.reference.arrays import Tensor, picked, quietly
-from jaxval.reference.quantization import real, stored_like
+from jaxval.core.quantized import HostTensor
+from jaxval.reference.arrays import picked
+from jaxval.reference.quantization import on_real_values
 
-_REDUCTIONS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
 
 
 def require_in_range(indices: np.ndarray, size: int) -> None:
@@ -23,7 +26,7 @@ def gather_shape(x_shape: Sizes, indices_shape: Sizes, *, axis: int) -> Sizes:
     return (*x_shape[:axis], *indices_shape, *x_shape[axis + 1 :])
 
 
-def gather(x: Tensor, indices: np.ndarray, *, axis: int = 0) -> Tensor:
+def gather(x: HostTensor, indices: np.ndarray, *, axis: int = 0) -> HostTensor:
     """The slices of `x` at `indices` along `axis`. A negative index counts from the end."""
     require_in_range(indices, x.shape[axis])
     return picked(x, [*[slice(None)] * (axis % x.ndim), indices])
@@ -34,32 +37,29 @@ def destinations(x_shape: Sizes, indices: np.ndarray, axis: int) -> np.ndarray:
     require_in_range(indices, x_shape[axis])
     if not indices.size:
         return np.zeros(0, np.intp)
-    at: list[Any] = list(np.indices(indices.shape, sparse=True))
+    at: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     at[axis] = indices % x_shape[axis]
     return np.ravel_multi_index(at, x_shape).ravel()
 
 
-@quietly
+@on_real_values(takes_mixed_precision=True)
 def scatter(
-    x: Tensor,
+    x: np.ndarray,
     indices: np.ndarray,
-    updates: Tensor,
+    updates: np.ndarray,
     *,
     axis: int = 0,
     reduction: str = "none",
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
-    """Writes each update to its own place in `x`, but along `axis` to its index.
+) -> np.ndarray:
+    """Writes each update to `x` at the update's own position, except along `axis`.
 
-    `reduction` combines it with what is there. Without one, the last of several updates stays
-    here, and any of them may in a kernel.
+    There, its entry of `indices` gives the position. `reduction` combines an update with what is
+    there. Without one, the last update to a place stays here, and any may in a kernel.
     """
     at = destinations(x.shape, indices, axis)
-    result: Any = real(x).flatten()
+    result = x.flatten()
     if reduction == "none":
-        result[at] = real(updates).ravel()
+        result[at] = updates.ravel()
     else:
-        _REDUCTIONS[reduction].at(result, at, real(updates).ravel())
-    return stored_like(x, result.reshape(x.shape), out_qinfo)
+        _REDUCTIONS[reduction].at(result, at, updates.ravel())
+    return result.reshape(x.shape)

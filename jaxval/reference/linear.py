@@ -4,39 +4,44 @@ import numpy as np
 
 from jaxval.core.activations import Activation
 from jaxval.core.attributes import Sizes
-from jaxval.core.quantized import QuantInfo
-from jaxval.reference.arrays import Tensor, quietly
+from jaxval.core.quantized import HostTensor, QuantInfo
+from jaxval.reference.arrays import quietly
 from jaxval.reference.products import factor, finish
 
 
 def matmul(
-    a: Tensor,
-    b: Tensor,
+    a: HostTensor,
+    b: HostTensor,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
     mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
-    """a @ b as in NumPy: batch axes broadcast, and a vector's axis is left out of the result."""
+) -> HostTensor:
+    """a @ b as in NumPy: batch axes broadcast, and a vector's axis is left out of the result.
+
+    float8 operands give a float32 result.
+    """
     total = multiply(factor(a), factor(b), transpose_a=transpose_a, transpose_b=transpose_b)
     return finish(total, (a, b, None), -1, None, out_qinfo, arithmetic)
 
 
 def fully_connected(
-    x: Tensor,
-    w: Tensor,
+    x: HostTensor,
+    w: HostTensor,
     bias: np.ndarray | None = None,
     *,
     activation: Activation = None,
     mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
+) -> HostTensor:
     """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
     total = multiply(factor(x), factor(w), transpose_a=False, transpose_b=True)
-    return finish(total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_layer=True)
+    return finish(
+        total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_fully_connected=True
+    )
 
 
 @quietly

@@ -3,27 +3,25 @@
 Results are whole steps from the output's zero point, not yet clamped.
 """
 
-from typing import Any
-
 import numpy as np
 
 from jaxval.core.activations import Activation, clamp_limits
-from jaxval.core.dtypes import code_range
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference.arrays import quietly
 from jaxval.reference.quantization import centered, round_half_away
 
 # The bits of fraction that an addition keeps.
-_HEADROOM = 20
+_FRACTION_BITS = 20
 
 
-def rescale(integers: np.ndarray, multiplier: Any) -> np.ndarray:
+def rescale(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     """A 31-bit fixed-point multiplication, rounded before the right shift and again after it."""
     return _multiplied(integers, *_fixed_point(multiplier))
 
 
 @quietly
-def rescale_once(integers: np.ndarray, multiplier: Any) -> np.ndarray:
+def rescale_once(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     """The fully connected kernels multiply in float64."""
     return round_half_away(integers * multiplier)
 
@@ -36,8 +34,10 @@ def activate(steps: np.ndarray, activation: Activation, out_scale: float) -> np.
 
 def add(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
     common = 2 * max(x.qinfo.scale, y.qinfo.scale)
-    a, b = (rescale(centered(each) * 2**_HEADROOM, each.qinfo.scale / common) for each in (x, y))
-    return rescale(a + b, common / (2**_HEADROOM * out.scale))
+    a, b = (
+        rescale(centered(each) * 2**_FRACTION_BITS, each.qinfo.scale / common) for each in (x, y)
+    )
+    return rescale(a + b, common / (2**_FRACTION_BITS * out.scale))
 
 
 def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
@@ -56,13 +56,16 @@ def average(total: np.ndarray, count: np.ndarray, zero_point: int) -> np.ndarray
     return round_half_away((total + count * zero_point) / count) - zero_point
 
 
-def _fixed_point(multiplier: Any) -> tuple[np.ndarray, np.ndarray]:
+def _fixed_point(multiplier: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+    """(mantissa, exponent), with multiplier = mantissa * 2^(exponent - 31) to the nearest."""
     fraction, exponent = np.frexp(multiplier)
     fraction, carry = np.frexp(round_half_away(fraction * 2**31) / 2**31)
     return (fraction * 2**31).astype(np.int64), exponent + carry
 
 
-def _multiplied(integers: np.ndarray, mantissa: Any, exponent: Any) -> np.ndarray:
-    shifted = np.clip(integers * 2.0 ** np.maximum(exponent, 0), *code_range(np.int32))
+def _multiplied(
+    integers: np.ndarray, mantissa: np.ndarray | int, exponent: np.ndarray | int
+) -> np.ndarray:
+    shifted = np.clip(integers * 2.0 ** np.maximum(exponent, 0), *element_type("int32").extremes)
     high = (shifted.astype(np.int64) * mantissa + 2**30) // 2**31
     return round_half_away(high * 2.0 ** np.minimum(exponent, 0))

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxval.core.attributes import Sizes
-from jaxval.core.quantized import QuantInfo
-from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import real, stored_like
+from jaxval.reference.arrays import along
+from jaxval.reference.quantization import on_real_values
 
 
 def channel_axis(layout: str, rank: int) -> int:
@@ -27,106 +26,83 @@ def grouped(shape: Sizes, groups: int | None, layout: str) -> tuple[Sizes, Sizes
     return (*shape[:axis], *pair, *shape[axis + 1 :]), axes
 
 
-@quietly
+@on_real_values(takes_mixed_precision=True)
 def layer_norm(
-    x: Tensor,
+    x: np.ndarray,
     scale: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+) -> np.ndarray:
     """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis` on."""
-    y = _standardized(real(x), trailing_axes(axis, x.ndim), epsilon)
-    return stored_like(x, _affine(y, scale, bias), out_qinfo)
+    return _affine(_standardized(x, trailing_axes(axis, x.ndim), epsilon), scale, bias)
 
 
-@quietly
+@on_real_values(takes_mixed_precision=True)
 def rms_norm(
-    x: Tensor,
-    scale: np.ndarray | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+    x: np.ndarray, scale: np.ndarray | None = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> np.ndarray:
     """x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on."""
-    y = _over_root_mean_square(real(x), trailing_axes(axis, x.ndim), epsilon)
-    return stored_like(x, _affine(y, scale, None), out_qinfo)
+    return _affine(_over_root_mean_square(x, trailing_axes(axis, x.ndim), epsilon), scale, None)
 
 
-@quietly
+@on_real_values(takes_mixed_precision=True)
 def batch_norm(
-    x: Tensor,
+    x: np.ndarray,
     mean: np.ndarray,
     variance: np.ndarray,
     scale: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     *,
     epsilon: float = 1e-5,
-    mixed_precision: bool = True,
     layout: str = "NHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
-    """Normalizes each channel by the given statistics. `layout` places the channels in any rank."""
-    mean_, variance_, *affine = _per_channel(x, layout, mean, variance, scale, bias)
-    y = (real(x) - mean_) / np.sqrt(variance_ + epsilon)
-    return stored_like(x, _affine(y, *affine), out_qinfo)
+) -> np.ndarray:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for each channel.
+
+    `x` may have any rank: `layout` only says whether its channels come second or last.
+    """
+    mean, variance, scale, bias = _per_channel(x, layout, mean, variance, scale, bias)
+    return _affine((x - mean) / np.sqrt(variance + epsilon), scale, bias)
 
 
-@quietly
+@on_real_values(takes_mixed_precision=True)
 def instance_norm(
-    x: Tensor,
+    x: np.ndarray,
     scale: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     *,
     epsilon: float = 1e-5,
-    mixed_precision: bool = True,
     layout: str = "NHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+) -> np.ndarray:
     """`group_norm` with a group for each channel."""
-    return stored_like(x, _by_group(x, scale, bias, None, epsilon, layout), out_qinfo)
+    y = _by_group(x, None, epsilon, layout)
+    return _affine(y, *_per_channel(x, layout, scale, bias))
 
 
-@quietly
+@on_real_values(takes_mixed_precision=True)
 def group_norm(
-    x: Tensor,
+    x: np.ndarray,
     scale: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     *,
     groups: int,
     epsilon: float = 1e-5,
-    mixed_precision: bool = True,
     layout: str = "NHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
-    """Normalizes each group of consecutive channels of each image. `scale` is for each channel."""
-    return stored_like(x, _by_group(x, scale, bias, groups, epsilon, layout), out_qinfo)
+) -> np.ndarray:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, by groups of channels.
+
+    The statistics are over each of `groups` runs of consecutive channels, in each image. `scale`
+    and `bias` have an entry for each channel.
+    """
+    y = _by_group(x, groups, epsilon, layout)
+    return _affine(y, *_per_channel(x, layout, scale, bias))
 
 
-@quietly
-def l2_normalize(
-    x: Tensor,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-12,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+@on_real_values(takes_mixed_precision=True)
+def l2_normalize(x: np.ndarray, *, axis: int = -1, epsilon: float = 1e-12) -> np.ndarray:
     """x / max(its Euclidean norm along `axis`, epsilon)."""
-    values = real(x)
-    norm = np.linalg.norm(values, axis=axis, keepdims=True)
-    return stored_like(x, values / np.maximum(norm, epsilon), out_qinfo)
+    return x / np.maximum(np.linalg.norm(x, axis=axis, keepdims=True), epsilon)
 
 
 def _mean(x: np.ndarray, axes: Sizes) -> np.ndarray:
@@ -141,19 +117,17 @@ def _standardized(x: np.ndarray, axes: Sizes, epsilon: float) -> np.ndarray:
     return _over_root_mean_square(x - _mean(x, axes), axes, epsilon)
 
 
-def _by_group(
-    x: Tensor, scale: Any, bias: Any, groups: int | None, epsilon: float, layout: str
-) -> np.ndarray:
+def _by_group(x: np.ndarray, groups: int | None, epsilon: float, layout: str) -> np.ndarray:
     shape, axes = grouped(x.shape, groups, layout)
-    y = _standardized(real(x).reshape(shape), axes, epsilon).reshape(x.shape)
-    return _affine(y, *_per_channel(x, layout, scale, bias))
+    return _standardized(x.reshape(shape), axes, epsilon).reshape(x.shape)
 
 
-def _per_channel(x: Tensor, layout: str, *vectors: Any) -> list[Any]:
+def _per_channel(x: np.ndarray, layout: str, *vectors: np.ndarray | None) -> list[Any]:
+    """Each of `vectors`, shaped to broadcast along the channels of `x`. None stays None."""
     axis = channel_axis(layout, x.ndim)
-    return [None if each is None else along(axis, widened(each), x.ndim) for each in vectors]
+    return [None if each is None else along(axis, each, x.ndim) for each in vectors]
 
 
-def _affine(y: np.ndarray, scale: Any, bias: Any) -> np.ndarray:
-    y = y if scale is None else y * widened(scale)
-    return y if bias is None else y + widened(bias)
+def _affine(y: np.ndarray, scale: np.ndarray | None, bias: np.ndarray | None) -> np.ndarray:
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias

@@ -3,9 +3,8 @@
 All of it is float32, with ties to even. Results are whole steps from the output's zero point.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference.arrays import quietly
@@ -15,9 +14,11 @@ _single = np.float32
 
 
 @quietly
-def rescale(accumulator: np.ndarray, scale: Any, weight_scale: Any, out_scale: float) -> np.ndarray:
+def rescale(
+    total: np.ndarray, scale: float, weight_scale: np.ndarray, out_scale: float
+) -> np.ndarray:
     multiplier = _single(scale) * _single(weight_scale) / _single(out_scale)
-    return np.rint(_single(accumulator) * multiplier).astype(np.float64)
+    return np.rint(_single(total) * multiplier).astype(np.float64)
 
 
 @quietly
@@ -46,11 +47,11 @@ def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
     return _steps(_single(centered(x) * centered(y)) * multiplier + _single(out.zero_point), out)
 
 
-def _steps(code: Any, out: QuantInfo) -> np.ndarray:
+def _steps(code: np.ndarray | np.float32, out: QuantInfo) -> np.ndarray:
     return np.asarray(np.rint(code), np.float64) - out.zero_point
 
 
-def _fused(a: Any, b: Any, c: Any) -> Any:
+def _fused(a: ArrayLike, b: ArrayLike, c: np.float32) -> np.float32:
     """a * b + c, with the product unrounded."""
     return _single(np.multiply(a, b, dtype=np.float64) + c)
 

@@ -1,37 +1,24 @@
 """Pooling, over however many spatial axes the layout names."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from jaxval.core.attributes import Padding, Sizes, spatial_axes
-from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
+from jaxval.core.attributes import AttrValue, Padding, Sizes, spatial_axes
+from jaxval.core.dtypes import element_type
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import acl, litert, onnxruntime
-from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import centered, from_steps, quantize
+from jaxval.reference.arrays import along, quietly, widened
+from jaxval.reference.quantization import centered, from_steps, real, stored_like
 from jaxval.reference.windows import Slide, slid_shape, window_view
 
 
-def output_shape(
-    x_shape: Sizes,
-    *,
-    window: Sizes | None,
-    stride: Sizes = (1, 1),
-    padding: Padding = ((0, 0), (0, 0)),
-    dilation: Sizes | None = None,
-    ceil_mode: bool = False,
-    layout: str = "NHWC",
-    **unused: Any,
-) -> Sizes:
-    return slid_shape(
-        x_shape, _slides(x_shape, window, stride, padding, ceil_mode, layout, dilation)
-    )
+def output_shape(x_shape: Sizes, **attrs: AttrValue) -> Sizes:
+    return slid_shape(x_shape, _slides(x_shape, **attrs))
 
 
 def pool2d(
-    x: Tensor,
+    x: HostTensor,
     *,
     kind: str,
     window: Sizes | None,
@@ -44,14 +31,18 @@ def pool2d(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
-    """The maximum, mean ("avg") or root mean square ("l2") of each window. None is global."""
+) -> HostTensor:
+    """The maximum, mean or root mean square of each window: `kind` is "max", "avg" or "l2".
+
+    `window=None` is one window over the whole image. A mean counts the padding unless
+    `exclude_padding`. `ceil_mode` keeps a last window that overhangs the padding.
+    """
     slides = _slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)
     return _pool_tensor(x, kind, slides, exclude_padding, out_qinfo, arithmetic)
 
 
 def pool3d(
-    x: Tensor,
+    x: HostTensor,
     *,
     kind: str,
     window: Sizes | None,
@@ -64,14 +55,14 @@ def pool3d(
     layout: str = "NDHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
+) -> HostTensor:
     """As `pool2d`, over depth as well."""
     slides = _slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)
     return _pool_tensor(x, kind, slides, exclude_padding, out_qinfo, arithmetic)
 
 
 def max_pool_with_indices(
-    x: Tensor,
+    x: HostTensor,
     *,
     window: Sizes,
     stride: Sizes = (1, 1),
@@ -79,12 +70,12 @@ def max_pool_with_indices(
     dilation: Sizes = (1, 1),
     ceil_mode: bool = False,
     layout: str = "NHWC",
-) -> tuple[Tensor, np.ndarray]:
+) -> tuple[HostTensor, np.ndarray]:
     """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
-    largest, indices = widened(values_of(x)), places(x.shape, layout)
+    largest, indices = real(x), places(x.shape, layout)
     for slide in reversed(_slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)):
         largest, indices = _fold_with_indices(largest, indices, slide)
-    return with_values(x, largest), indices
+    return stored_like(x, largest, None), indices
 
 
 def places(shape: Sizes, layout: str) -> np.ndarray:
@@ -95,40 +86,39 @@ def places(shape: Sizes, layout: str) -> np.ndarray:
 
 @quietly
 def _pool_tensor(
-    x: Tensor,
+    x: HostTensor,
     kind: str,
     slides: list[Slide],
     exclude_padding: bool,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
-) -> Tensor:
+) -> HostTensor:
     if not isinstance(x, QArray):
         return _pool(widened(x), 1.0, kind, slides, exclude_padding)
-    out_qinfo, storage = out_qinfo or x.qinfo, x.values.dtype
+    out_qinfo = out_qinfo or x.qinfo
     if arithmetic in acl.ARITHMETICS:
         pooled = _acl_pool(acl.dequantize(x), kind, slides, exclude_padding)
-        return acl.quantize(pooled, out_qinfo, storage)
+        return acl.quantize(pooled, out_qinfo, x.values.dtype)
     if arithmetic == "litert" and kind == "avg":
         total, count = _sum(centered(x), slides), _divisor(slides, exclude_padding)
-        return from_steps(litert.average(total, count, x.qinfo.zero_point), out_qinfo, storage)
+        return from_steps(x, litert.average(total, count, x.qinfo.zero_point), out_qinfo)
     if arithmetic == "onnxruntime" and kind == "avg":
-        steps = _onnxruntime_average(x, slides, exclude_padding, out_qinfo)
-        return from_steps(steps, out_qinfo, storage)
+        return from_steps(x, _onnxruntime_average(x, slides, exclude_padding, out_qinfo), out_qinfo)
     pooled = _pool(centered(x), x.qinfo.scale, kind, slides, exclude_padding)
-    return quantize(pooled, out_qinfo, storage)
+    return stored_like(x, pooled, out_qinfo)
 
 
-def window_sum(x: np.ndarray, **geometry: Any) -> np.ndarray:
+def window_sum(x: np.ndarray, **geometry: AttrValue) -> np.ndarray:
     """The sum of the input cells in each window, in the dtype of `x`."""
     return _sum(x, _slides(x.shape, **geometry))
 
 
-def window_max(x: np.ndarray, **geometry: Any) -> np.ndarray:
+def window_max(x: np.ndarray, **geometry: AttrValue) -> np.ndarray:
     """The largest input cell in each window, in the dtype of `x`. NaN propagates."""
     return _max(x, _slides(x.shape, **geometry))
 
 
-def divisor(shape: Sizes, *, exclude_padding: bool, **geometry: Any) -> np.ndarray:
+def divisor(shape: Sizes, *, exclude_padding: bool, **geometry: AttrValue) -> np.ndarray:
     """How many cells each window of an input of `shape` counts: float64, to broadcast."""
     return _divisor(_slides(shape, **geometry), exclude_padding)
 
@@ -136,11 +126,12 @@ def divisor(shape: Sizes, *, exclude_padding: bool, **geometry: Any) -> np.ndarr
 def _slides(
     shape: Sizes,
     window: Sizes | None,
-    stride: Sizes,
-    padding: Padding,
-    ceil_mode: bool,
-    layout: str,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
     dilation: Sizes | None = None,
+    **unused: object,
 ) -> list[Slide]:
     axes = spatial_axes(layout)
     if window is None:
@@ -175,7 +166,7 @@ def _acl_pool(x: np.ndarray, kind: str, slides: list[Slide], exclude_padding: bo
 def _onnxruntime_average(
     x: QArray, slides: list[Slide], exclude_padding: bool, out: QuantInfo
 ) -> np.ndarray:
-    """A window over the whole image is a mean. A counted window counts its overhang too."""
+    """A window over the whole image is a mean. Where padding counts, so does any overhang."""
     cells = math.prod(slide.taps for slide in slides)
     if all(slide.taps == slide.size and not any(slide.padding) for slide in slides):
         return onnxruntime.mean(_sum(centered(x), slides), cells, x.qinfo.scale, out.scale)
@@ -207,7 +198,7 @@ def _sum(x: np.ndarray, slides: list[Slide]) -> np.ndarray:
 
 
 def _max(x: np.ndarray, slides: list[Slide]) -> np.ndarray:
-    lowest = code_range(x.dtype)[0] if x.dtype.kind in "iu" else 0 if x.dtype == bool else -np.inf
+    lowest = element_type(x.dtype).extremes[0]
     for slide in slides:
         x = _fold(np.maximum, lowest, x, slide)
     return x

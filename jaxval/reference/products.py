@@ -1,24 +1,24 @@
 """What follows the sums of a convolution or a matrix product: bias, activation, quantization."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxval.core.activations import Activation, resolve_activation
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import acl, litert, onnxruntime
 from jaxval.reference.activations import activate
-from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import centered, from_steps, quantize
+from jaxval.reference.arrays import along, quietly, widened
+from jaxval.reference.quantization import centered, from_steps, stored_like
 
 
-def factor(tensor: Tensor) -> np.ndarray:
+def factor(tensor: HostTensor) -> np.ndarray:
     """What is multiplied, in float64: the values, or the steps from the zero point."""
     return centered(tensor) if isinstance(tensor, QArray) else widened(tensor)
 
 
-def over_channels(vector: Any, total: np.ndarray, channel_axis: int) -> np.ndarray:
+def over_channels(vector: ArrayLike, total: np.ndarray, channel_axis: int) -> np.ndarray:
     """A scalar or a vector, to broadcast against `total`. A short one repeats for each group."""
     vector = np.asarray(vector, np.float64)
     if not vector.ndim:
@@ -29,33 +29,32 @@ def over_channels(vector: Any, total: np.ndarray, channel_axis: int) -> np.ndarr
 @quietly
 def finish(
     total: np.ndarray,
-    inputs: tuple[Tensor, Tensor, np.ndarray | None],
+    inputs: tuple[HostTensor, HostTensor, np.ndarray | None],
     channel_axis: int,
     activation: Activation,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
-    is_layer: bool = False,
-) -> Tensor:
+    is_fully_connected: bool = False,
+) -> HostTensor:
     """activation(total + bias). A quantized bias is in units of both scales' product."""
     x, w, bias = inputs
     if bias is not None:
         total = total + over_channels(bias, total, channel_axis)
-    if not isinstance(x, QArray):
+    if not (isinstance(x, QArray) and isinstance(w, QArray)):
         return activate(total, activation)
-    out_qinfo, storage = out_qinfo or x.qinfo, x.values.dtype
+    out_qinfo = out_qinfo or x.qinfo
     weight_scale = over_channels(w.qinfo.scale, total, channel_axis)
     if arithmetic in acl.ARITHMETICS:
         steps = acl.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale, arithmetic)
-        return _acl_activate(from_steps(steps, out_qinfo, storage), activation)
+        return _acl_activate(from_steps(x, steps, out_qinfo), activation)
     if arithmetic == "litert":
-        rescale = litert.rescale_once if is_layer else litert.rescale
+        rescale = litert.rescale_once if is_fully_connected else litert.rescale
         steps = rescale(total, x.qinfo.scale * weight_scale / out_qinfo.scale)
-        return from_steps(litert.activate(steps, activation, out_qinfo.scale), out_qinfo, storage)
+        return from_steps(x, litert.activate(steps, activation, out_qinfo.scale), out_qinfo)
     if arithmetic == "onnxruntime":
         steps = onnxruntime.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale)
-        return from_steps(steps, out_qinfo, storage)
-    real = total * (x.qinfo.scale * weight_scale)
-    return quantize(activate(real, activation), out_qinfo, storage)
+        return from_steps(x, steps, out_qinfo)
+    return stored_like(x, activate(total * (x.qinfo.scale * weight_scale), activation), out_qinfo)
 
 
 def _acl_activate(y: QArray, activation: Activation) -> QArray:

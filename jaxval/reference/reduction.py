@@ -1,20 +1,18 @@
 """Reductions over whole axes."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from jaxval.core.attributes import Sizes
-from jaxval.core.dtypes import code_range
-from jaxval.core.quantized import QArray, QuantInfo, with_values
+from jaxval.core.dtypes import element_type
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, with_values
 from jaxval.reference import acl, litert, onnxruntime
-from jaxval.reference.arrays import Tensor, quietly, rows, widened
+from jaxval.reference.arrays import quietly, rows, widened
 from jaxval.reference.quantization import (
     centered,
     from_steps,
-    quantize,
-    real,
+    on_real_values,
     round_half_away,
     stored_like,
 )
@@ -23,7 +21,7 @@ from jaxval.reference.quantization import (
 _MANTISSAS = 512
 
 
-def output_shape(x_shape: Sizes, *, axes: Sizes, keepdims: bool = False, **unused: Any) -> Sizes:
+def output_shape(x_shape: Sizes, *, axes: Sizes, keepdims: bool = False, **unused: object) -> Sizes:
     reduced = {axis % len(x_shape) for axis in axes}
     return tuple(
         1 if axis in reduced else size
@@ -34,14 +32,14 @@ def output_shape(x_shape: Sizes, *, axes: Sizes, keepdims: bool = False, **unuse
 
 @quietly
 def reduce_mean(
-    x: Tensor,
+    x: HostTensor,
     *,
     axes: Sizes,
     keepdims: bool = False,
     mixed_precision: bool = True,
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
+) -> HostTensor:
     """The mean over `axes`. ACL's arithmetics round after each axis, in the order listed."""
     count = math.prod(x.shape[axis] for axis in axes)
     if not isinstance(x, QArray):
@@ -55,77 +53,35 @@ def reduce_mean(
     total = centered(x).sum(axes, keepdims=keepdims)
     if arithmetic is not None:
         mean = {"litert": litert.mean, "onnxruntime": onnxruntime.mean}[arithmetic]
-        steps = mean(total, count, x.qinfo.scale, out_qinfo.scale)
-        return from_steps(steps, out_qinfo, x.values.dtype)
-    return quantize(total * x.qinfo.scale / count, out_qinfo, x.values.dtype)
+        return from_steps(x, mean(total, count, x.qinfo.scale, out_qinfo.scale), out_qinfo)
+    return stored_like(x, total * x.qinfo.scale / count, out_qinfo)
 
 
-@quietly
-def reduce_sum(
-    x: Tensor,
-    *,
-    axes: Sizes,
-    keepdims: bool = False,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+@on_real_values(takes_mixed_precision=True)
+def reduce_sum(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The sum over `axes`. int32 wraps."""
-    values = real(x)
-    return stored_like(x, values.sum(axes, values.dtype, keepdims=keepdims), out_qinfo)
+    return x.sum(axes, x.dtype, keepdims=keepdims)
 
 
-@quietly
-def reduce_prod(
-    x: Tensor,
-    *,
-    axes: Sizes,
-    keepdims: bool = False,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+@on_real_values(takes_mixed_precision=True)
+def reduce_prod(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The product over `axes`. int32 wraps."""
-    values = real(x)
-    if values.dtype.kind == "i":
-        return np.asarray(values.prod(axes, values.dtype, keepdims=keepdims))
-    product = _unbounded_product(rows(values, axes))
+    if x.dtype.kind == "i":
+        return x.prod(axes, x.dtype, keepdims=keepdims)
     shape = output_shape(x.shape, axes=axes, keepdims=keepdims)
-    return stored_like(x, product.reshape(shape), out_qinfo)
+    return _unbounded_product(rows(x, axes)).reshape(shape)
 
 
-@quietly
-def reduce_min(
-    x: Tensor,
-    *,
-    axes: Sizes,
-    keepdims: bool = False,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
-    """The least element over `axes`, or NaN. Of nothing, it is the dtype's highest value."""
-    values = real(x)
-    least = values.min(axes, keepdims=keepdims, initial=_limits(values)[1])
-    return stored_like(x, least, out_qinfo)
+@on_real_values()
+def reduce_min(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
+    """The least element over `axes`, or the dtype's highest if there is none. NaN propagates."""
+    return x.min(axes, keepdims=keepdims, initial=element_type(x.dtype).extremes[1])
 
 
-@quietly
-def reduce_max(
-    x: Tensor,
-    *,
-    axes: Sizes,
-    keepdims: bool = False,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
-    """The greatest element over `axes`, or NaN. Of nothing, it is the dtype's lowest value."""
-    values = real(x)
-    greatest = values.max(axes, keepdims=keepdims, initial=_limits(values)[0])
-    return stored_like(x, greatest, out_qinfo)
-
-
-def _limits(values: np.ndarray) -> tuple[Any, Any]:
-    return code_range(values.dtype) if values.dtype.kind == "i" else (-np.inf, np.inf)
+@on_real_values()
+def reduce_max(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
+    """The greatest element over `axes`, or the dtype's lowest if there is none. NaN propagates."""
+    return x.max(axes, keepdims=keepdims, initial=element_type(x.dtype).extremes[0])
 
 
 def _unbounded_product(factors: np.ndarray) -> np.ndarray:
@@ -135,6 +91,7 @@ def _unbounded_product(factors: np.ndarray) -> np.ndarray:
         mantissas, exponents = np.frexp(factors[:, start : start + _MANTISSAS])
         product, carry = np.frexp(product * mantissas.prod(axis=1))
         exponent += exponents.sum(axis=1) + carry
+    # Any exponent past these gives infinity or zero, and ldexp wants one that fits int32.
     return np.ldexp(product, np.clip(exponent, -4096, 4096).astype(np.int32))
 
 
@@ -146,4 +103,4 @@ def _acl_mean(x: QArray, axis: int, out_qinfo: QuantInfo, arithmetic: str) -> QA
         return acl.quantize(np.expand_dims(total, axis) / count, out_qinfo, storage)
     mean = x.values.sum(axis, np.int64, keepdims=True).astype(np.float32) / count
     codes = np.trunc(mean) if arithmetic == "acl-opencl" else round_half_away(mean)
-    return from_steps(codes - out_qinfo.zero_point, out_qinfo, storage)
+    return from_steps(x, codes - out_qinfo.zero_point, out_qinfo)

@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxval.core.attributes import Sizes, spatial_axes
-from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import Tensor, along, quietly, widened
-from jaxval.reference.quantization import centered, quantize
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.reference.arrays import along, quietly, widened
+from jaxval.reference.quantization import centered, stored_like
 
-ROUNDINGS: dict[str, Callable[[Any], Any]] = {
+Scales = tuple[float, ...] | None
+
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
     "floor": np.floor,
@@ -30,10 +32,10 @@ class Samples(NamedTuple):
 
 @quietly
 def resize(
-    x: Tensor,
+    x: HostTensor,
     *,
     size: Sizes | None = None,
-    scale: tuple[float, ...] | None = None,
+    scale: Scales = None,
     method: str = "bilinear",
     coordinates: str = "half_pixel",
     rounding: str = "round_prefer_floor",
@@ -41,7 +43,7 @@ def resize(
     layout: str = "NHWC",
     out_qinfo: QuantInfo | None = None,
     arithmetic: str | None = None,
-) -> Tensor:
+) -> HostTensor:
     """Height and width resampled to `size`, or by `scale`. Edge cells repeat beyond the edge.
 
     `coordinates` and `rounding` are ONNX's coordinate_transformation_mode and nearest_mode.
@@ -54,19 +56,26 @@ def resize(
         result = interpolate(values, grid)
     if not isinstance(x, QArray):
         return result
-    return quantize(result * x.qinfo.scale, out_qinfo or x.qinfo, x.values.dtype)
+    return stored_like(x, result * x.qinfo.scale, out_qinfo)
 
 
 def output_shape(
-    x_shape: Sizes, *, size: Sizes | None, scale: Any, layout: str, **unused: Any
+    x_shape: Sizes, *, size: Sizes | None, scale: Scales, layout: str, **unused: object
 ) -> Sizes:
     axes = spatial_axes(layout)
-    lengths = dict(zip(axes, size or [math.floor(x_shape[a] * s) for a, s in zip(axes, scale)]))
+    scaled = [math.floor(x_shape[axis] * factor) for axis, factor in zip(axes, scale or ())]
+    lengths = dict(zip(axes, size or scaled))
     return tuple(lengths.get(axis, length) for axis, length in enumerate(x_shape))
 
 
 def samples(
-    x_shape: Sizes, *, size: Sizes | None, scale: Any, coordinates: str, layout: str, **unused: Any
+    x_shape: Sizes,
+    *,
+    size: Sizes | None,
+    scale: Scales,
+    coordinates: str,
+    layout: str,
+    **unused: object,
 ) -> list[Samples]:
     """Each position takes one division, so that whole numbers and halves come out exact."""
     shape, grid = output_shape(x_shape, size=size, scale=scale, layout=layout), []
@@ -77,7 +86,7 @@ def samples(
         is_centered = coordinates == "half_pixel" or (
             coordinates == "pytorch_half_pixel" and shape[axis] > 1
         )
-        offset = 0.5 * is_centered
+        offset = 0.5 if is_centered else 0.0
         positions = (np.arange(shape[axis]) + offset) * cells / outputs - offset
         grid.append(Samples(axis, positions, cells / outputs))
     return grid
@@ -94,9 +103,9 @@ def pick(x: np.ndarray, grid: Sequence[Samples], cells: Sequence[np.ndarray]) ->
 def interpolate(x: np.ndarray, grid: Sequence[Samples]) -> np.ndarray:
     """The sum of the surrounding cells, each weighted by nearness. A weight of zero is skipped."""
     positions = [np.clip(each.positions, 0, x.shape[each.axis] - 1) for each in grid]
-    total: Any = 0.0
+    total = np.zeros(())
     for cells in itertools.product(*((np.floor(p), np.floor(p) + 1) for p in positions)):
-        weight: Any = math.prod(
+        weight = math.prod(
             along(each.axis, 1 - np.abs(position - cell), x.ndim)
             for each, position, cell in zip(grid, positions, cells)
         )

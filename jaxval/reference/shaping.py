@@ -1,32 +1,31 @@
 """Operators that rearrange a tensor of any rank. Each finds the source of every output element."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxval.core.attributes import Ends, Padding, Sizes
-from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
-from jaxval.reference.arrays import Tensor, padded, picked, widened
-from jaxval.reference.quantization import real, stored_like, to_codes
+from jaxval.core.quantized import HostTensor
+from jaxval.reference.arrays import picked
+from jaxval.reference.quantization import on_real_values, padded_with
 
 
-def pad_shape(x_shape: Sizes, *, padding: Padding, **unused: Any) -> Sizes:
+def pad_shape(x_shape: Sizes, *, padding: Padding, **unused: object) -> Sizes:
     return tuple(size + sum(pair) for size, pair in zip(x_shape, padding))
 
 
-def pad(x: Tensor, *, padding: Padding, mode: str = "constant", value: float = 0.0) -> Tensor:
-    """Adds (before, after) cells to every axis. `value` is real, even if `x` is quantized."""
+def pad(
+    x: HostTensor, *, padding: Padding, mode: str = "constant", value: float = 0.0
+) -> HostTensor:
+    """Adds (before, after) cells to every axis, as `numpy.pad` does in the same `mode`.
+
+    `value` is a real number, even if `x` is quantized.
+    """
     if mode != "constant":
         sources = [
             _folded(np.arange(-before, size + after), size, mode)
             for size, (before, after) in zip(x.shape, padding)
         ]
         return picked(x, np.ix_(*sources))
-    widths = dict(enumerate(padding))
-    if not isinstance(x, QArray):
-        return padded(widened(x), widths, value)
-    code = int(to_codes(np.asarray(value), x.qinfo, x.values.dtype))
-    return with_values(x, padded(values_of(x), widths, code))
+    return padded_with(x, dict(enumerate(padding)), value)
 
 
 def _folded(at: np.ndarray, size: int, mode: str) -> np.ndarray:
@@ -40,17 +39,16 @@ def _folded(at: np.ndarray, size: int, mode: str) -> np.ndarray:
     return np.minimum(at % (2 * size), (-1 - at) % (2 * size))
 
 
-def concatenate_shape(*shapes: Sizes, axis: int, **unused: Any) -> Sizes:
+def concatenate_shape(*shapes: Sizes, axis: int, **unused: object) -> Sizes:
     shape = list(shapes[0])
     shape[axis] = sum(each[axis] for each in shapes)
     return tuple(shape)
 
 
-def concatenate(
-    *xs: Tensor, axis: int, out_qinfo: QuantInfo | None = None, arithmetic: str | None = None
-) -> Tensor:
+@on_real_values()
+def concatenate(*xs: np.ndarray, axis: int) -> np.ndarray:
     """Joins tensors along `axis`. Quantized ones are requantized to `out_qinfo`."""
-    return stored_like(xs[0], np.concatenate([real(x) for x in xs], axis), out_qinfo)
+    return np.concatenate(xs, axis)
 
 
 def _ranges(x_shape: Sizes, begin: Ends, end: Ends, stride: Sizes | None) -> list[range]:
@@ -63,7 +61,9 @@ def strided_slice_shape(x_shape: Sizes, *, begin: Ends, end: Ends, stride: Sizes
     return tuple(map(len, _ranges(x_shape, begin, end, stride)))
 
 
-def strided_slice(x: Tensor, *, begin: Ends, end: Ends, stride: Sizes | None = None) -> Tensor:
+def strided_slice(
+    x: HostTensor, *, begin: Ends, end: Ends, stride: Sizes | None = None
+) -> HostTensor:
     """x[begin:end:stride] on each of the leading axes, as Python reads it, None included."""
     ranges = _ranges(x.shape, begin, end, stride)
     return picked(x, np.ix_(*(np.arange(len(r)) * r.step + r.start for r in ranges)))
@@ -77,7 +77,7 @@ def transpose_shape(x_shape: Sizes, *, permutation: Sizes | None) -> Sizes:
     return tuple(x_shape[axis] for axis in axis_order(len(x_shape), permutation))
 
 
-def transpose(x: Tensor, *, permutation: Sizes | None = None) -> Tensor:
+def transpose(x: HostTensor, *, permutation: Sizes | None = None) -> HostTensor:
     """Axis i of the output is axis permutation[i] of `x`. None reverses the axes."""
     shape = transpose_shape(x.shape, permutation=permutation)
     at = dict(zip(axis_order(x.ndim, permutation), np.indices(shape, sparse=True)))
@@ -88,13 +88,13 @@ def tile_shape(x_shape: Sizes, *, repeats: Sizes) -> Sizes:
     return tuple(size * count for size, count in zip(x_shape, repeats))
 
 
-def tile(x: Tensor, *, repeats: Sizes) -> Tensor:
-    """Lays so many copies of `x` side by side along each axis."""
+def tile(x: HostTensor, *, repeats: Sizes) -> HostTensor:
+    """Lays `repeats[i]` copies of `x` side by side along each axis i."""
     at = np.indices(tile_shape(x.shape, repeats=repeats), sparse=True)
     return picked(x, [each % size for each, size in zip(at, x.shape)])
 
 
-def reverse(x: Tensor, *, axes: Sizes) -> Tensor:
+def reverse(x: HostTensor, *, axes: Sizes) -> HostTensor:
     """Reverses the order of the elements along `axes`."""
     at = list(np.indices(x.shape, sparse=True))
     for axis in axes:

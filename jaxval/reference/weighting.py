@@ -2,44 +2,30 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxval.core.attributes import Sizes
-from jaxval.core.quantized import QuantInfo
-from jaxval.reference.arrays import Tensor, quietly, widened
-from jaxval.reference.quantization import real, stored_like
+from jaxval.reference.arrays import quietly, widened
+from jaxval.reference.quantization import on_real_values
 
-_SCORES_AT_ONCE = 2**17
-
-
-@quietly
-def softmax(
-    x: Tensor,
-    *,
-    axis: int = -1,
-    scale: float = 1.0,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
-    """exp(scale * x) over its sum along `axis`. A row with NaN, +inf or only -inf is NaN."""
-    return stored_like(x, np.exp(_log_shares(real(x) * scale, axis)), out_qinfo)
+# A block of queries has few enough scores to stay in cache, but enough rows for BLAS to be quick.
+_SCORES_AT_ONCE, _FEWEST_QUERIES = 2**17, 16
 
 
-@quietly
-def log_softmax(
-    x: Tensor,
-    *,
-    axis: int = -1,
-    scale: float = 1.0,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> Tensor:
+@on_real_values(takes_mixed_precision=True)
+def softmax(x: np.ndarray, *, axis: int = -1, scale: float = 1.0) -> np.ndarray:
+    """exp(scale * x), divided by its sum along `axis`.
+
+    A row that holds NaN or +inf, or nothing but -inf, gives NaN.
+    """
+    return np.exp(_log_shares(x * scale, axis))
+
+
+@on_real_values(takes_mixed_precision=True)
+def log_softmax(x: np.ndarray, *, axis: int = -1, scale: float = 1.0) -> np.ndarray:
     """The logarithm of `softmax`."""
-    return stored_like(x, _log_shares(real(x) * scale, axis), out_qinfo)
+    return _log_shares(x * scale, axis)
 
 
 def _log_shares(scores: np.ndarray, axis: int) -> np.ndarray:
@@ -47,8 +33,8 @@ def _log_shares(scores: np.ndarray, axis: int) -> np.ndarray:
     return below - np.log(np.exp(below).sum(axis, keepdims=True))
 
 
-def attention_shape(q_shape: Sizes, k_shape: Sizes, v_shape: Sizes, *mask: Any, **_: Any) -> Sizes:
-    return (*q_shape[:3], v_shape[3])
+def attention_shape(q: Sizes, k: Sizes, v: Sizes, *mask: Sizes, **unused: object) -> Sizes:
+    return (*q[:3], v[3])
 
 
 @quietly
@@ -86,7 +72,7 @@ def score_scale(scale: float | None, q_shape: Sizes) -> float:
     return 1 / math.sqrt(q_shape[3]) if scale is None else scale
 
 
-def by_head(qkv: tuple[Any, ...], layout: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def by_head(qkv: tuple[np.ndarray, ...], layout: str) -> tuple[np.ndarray, ...]:
     """In float64 and BHSD, with a head of `k` and of `v` for each head of `q`."""
     q, k, v = (np.moveaxis(widened(x), layout.index("H"), 1) for x in qkv)
     shared = np.arange(q.shape[1]) * k.shape[1] // max(q.shape[1], 1)
@@ -95,13 +81,13 @@ def by_head(qkv: tuple[Any, ...], layout: str) -> tuple[np.ndarray, np.ndarray, 
 
 def query_blocks(
     q_shape: Sizes, keys: int, mask: np.ndarray | None, causal: bool
-) -> Iterator[tuple[slice, Any]]:
+) -> Iterator[tuple[slice, np.ndarray]]:
     """A few queries at a time, with what the masks add to their scores."""
     batch, heads, queries, _ = q_shape
-    step = max(_SCORES_AT_ONCE // max(batch * heads * keys, 1), 16)
+    step = max(_SCORES_AT_ONCE // max(batch * heads * keys, 1), _FEWEST_QUERIES)
     for start in range(0, max(queries, 1), step):
         rows = slice(start, start + step)
-        bias: Any = np.float64(0)
+        bias = np.zeros(())
         if mask is not None:
             part = np.broadcast_to(mask, (*mask.shape[:-2], queries, keys))[..., rows, :]
             bias = np.where(part, 0.0, -np.inf) if mask.dtype == np.bool_ else widened(part)

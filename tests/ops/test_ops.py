@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxval
-from jaxval import QArray, QuantInfo, catalog, ops
+from jaxval import QArray, QuantInfo, catalog, ops, quant
 from jaxval.api.checking import run_to_report
 from jaxval.runner.settings import Settings
 
@@ -105,6 +105,11 @@ class CallingTest(absltest.TestCase):
         x = QArray(np.uint8([[[[10], [20]], [[30], [41]]]]), QuantInfo(0.5, 10))
         y = ops.pool2d(x, kind="avg", window=[2, 2], padding=[[0, 0], [0, 0]])
         self.assertEqual((y.qinfo, y.values.dtype, y.values.item()), (x.qinfo, np.uint8, 25))
+
+    def test_every_public_function_says_what_it_does(self):
+        functions = [getattr(side, name) for side in (ops, jaxval.reference) for name in OPERATORS]
+        functions += filter(callable, (getattr(quant, name) for name in quant.__all__))
+        self.assertEmpty([each.__name__ for each in functions if not each.__doc__])
 
     def test_operators_compose_with_vmap_and_grad(self):
         x = jnp.arange(8.0).reshape(2, 1, 2, 2, 1)

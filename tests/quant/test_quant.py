@@ -10,7 +10,13 @@ from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval import QArray, QuantInfo, ops, quant, reference
+from tests import support
 
+PYTREE = """
+import sys, jax, numpy as np
+from jaxval import QArray, QuantInfo
+print(len(jax.tree.leaves(QArray(np.uint8([1]), QuantInfo(1.0)))), "jaxval.quant" in sys.modules)
+"""
 ROUNDINGS = {
     "half_away": lambda q: np.trunc(q + np.copysign(0.5, q)),
     "half_even": np.rint,
@@ -44,6 +50,10 @@ class QuantizeTest(parameterized.TestCase):
         np.testing.assert_array_equal(codes.values, [[2] * 3, [4] * 3])
         with self.assertRaisesRegex(jaxval.UsageError, "scale has 2 entries"):
             quant.dequantize(codes)
+
+    def test_a_qarray_is_a_pytree_without_this_package(self):
+        done = support.python("-c", PYTREE)
+        self.assertEqual(done.stdout.split(), ["3", "False"], done.stderr)
 
     def test_one_program_serves_every_scale(self):
         traces = []

@@ -12,12 +12,13 @@ from absl.testing import absltest, parameterized
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxval.core.activations import DEFAULT_PARAMETERS
-from jaxval.core.dtypes import FLOATS, STORAGE
+from jaxval.core.dtypes import FLOATS, element_type
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference import (
     acl,
     activations,
     convolution,
+    error_function,
     movement,
     pooling,
     quantization,
@@ -327,7 +328,7 @@ class UnaryTest(ReferenceTestCase):
     def test_floats(self, name, inputs, outputs):
         expected = np.array(outputs, np.float64)
         for dtype in FLOATS:
-            y = getattr(unary, name)(np.array(inputs, STORAGE[dtype]))
+            y = getattr(unary, name)(np.array(inputs, element_type(dtype).storage))
             assert_array_equal(y, expected, strict=True)
             assert_array_equal(np.signbit(y[y == 0]), np.signbit(expected[y == 0]))
         self.assertIsInstance(getattr(unary, name)(np.array(1, np.float32)), np.ndarray)
@@ -386,7 +387,7 @@ class ActivationTest(ReferenceTestCase):
 
     @parameterized.parameters("erf", "erfc")
     def test_error_function(self, name):
-        function = getattr(activations, name)
+        function = getattr(error_function, name)
         self.assert_accurate(function(self.POINTS), getattr(mpmath, name))
         special = [-INF, 0.0, INF, NAN]
         assert_array_equal(function(np.array(special)), list(map(getattr(math, name), special)))

@@ -1,0 +1,78 @@
+"""Between what a tensor stores and the values that an operator computes on."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxval.core.attributes import AttrValue
+from jaxval.core.dtypes import element_type
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, dtype_of
+from jaxval.core.signatures import wrapping
+from jaxval.quant.affine import nearest_codes, real_values
+
+Function = Callable[..., jax.Array]
+
+
+def float_accumulator(dtype: np.dtype, mixed_precision: bool) -> np.dtype:
+    return np.dtype(np.float32) if mixed_precision else dtype
+
+
+def working_values(x: DeviceTensor, mixed_precision: bool = True) -> jax.Array:
+    """What `x` stands for, in the type to compute in: float64 for codes, and integers as given."""
+    if isinstance(x, QArray):
+        return real_values(x)
+    if not element_type(x.dtype).is_float:
+        return x
+    return lax.convert_element_type(x, float_accumulator(x.dtype, mixed_precision))
+
+
+def stored_like(x: DeviceTensor, result: jax.Array, out_qinfo: QuantInfo | None) -> jax.Array:
+    """`result` in the dtype of `x`: the nearest codes, if that is quantized."""
+    if isinstance(x, QArray):
+        return nearest_codes(result, out_qinfo or x.qinfo, x.values.dtype)
+    return lax.convert_element_type(result, x.dtype)
+
+
+def storing(formula: Function) -> Function:
+    """Makes an operator from a `formula` that gives a real result.
+
+    The operator stores it in the dtype of the first input that is no mask, and so it also takes
+    `out_qinfo` and `arithmetic`.
+    """
+
+    def operator(
+        *inputs: DeviceTensor,
+        out_qinfo: QuantInfo | None = None,
+        arithmetic: None = None,
+        **attrs: AttrValue,
+    ) -> jax.Array:
+        lead = next(x for x in inputs if dtype_of(x) != "bool")
+        return stored_like(lead, formula(*inputs, **attrs), out_qinfo)
+
+    return wrapping(formula, operator, out_qinfo=None, arithmetic=None)
+
+
+def on_working_values(formula: Function) -> Function:
+    """`storing`, for a `formula` on the working values of `x`. It adds `mixed_precision` too."""
+
+    def operator(
+        x: DeviceTensor, *others: jax.Array, mixed_precision: bool = True, **attrs: AttrValue
+    ) -> jax.Array:
+        return formula(working_values(x, mixed_precision), *others, **attrs)
+
+    return storing(wrapping(formula, operator, mixed_precision=True))
+
+
+def in_float32(function: Function) -> Function:
+    """`function`, with narrower floats computed in float32 and rounded once."""
+
+    def widened(*arrays: jax.Array) -> jax.Array:
+        given = element_type(arrays[0].dtype)
+        if not given.is_float or given.bits >= 32:
+            return function(*arrays)
+        result = function(*(lax.convert_element_type(x, np.float32) for x in arrays))
+        return lax.convert_element_type(result, given.storage)
+
+    return widened
