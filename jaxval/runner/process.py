@@ -36,7 +36,10 @@ _EXIT_SECONDS = 5
 """How long a process that has closed its channel may take to exit by itself."""
 _FRAMES_TOLD = 12
 _PACKAGE = Path(__file__).parents[1]
-_FIRST_FOLDER = os.getcwd()
+try:
+    _FIRST_FOLDER = os.getcwd()
+except FileNotFoundError:
+    _FIRST_FOLDER = ""
 # This shell joins the worker's process group and waits on a pipe, the lifeline, that closes when
 # the parent ends in any way. It then kills the group, even if a hung kernel holds the GIL.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")

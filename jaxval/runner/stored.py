@@ -19,13 +19,23 @@ _DEEPEST_NAME, _LONGEST_SHOWN = 4, 100
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 # These change no result.
 _FREE_TO_CHANGE = ("workers", "settings.workers", "settings.cache", "format", "left_out")
-_HEADER_TYPES = {
+_REQUIRED_IN_HEADER = {
     "device.platform": str,
     "device.name": str,
     "versions": dict,
     "flags": dict,
     "settings": dict,
     "cases": int,
+}
+_OPTIONAL_IN_HEADER = {
+    "settings.known": tuple[tuple[str, str], ...],
+    "settings.shard": tuple[int, int] | None,
+    "settings.dtypes": tuple[str, ...],
+    "settings.layouts": tuple[str, ...],
+    "settings.named_ops": tuple[str, ...],
+    "left_out": tuple[str, ...],
+    "arrays": str,
+    "workers": dict,
 }
 
 
@@ -114,24 +124,10 @@ def _shown(value: Json) -> str:
 
 
 def _check_header(header: JsonObject) -> None:
-    for name, kind in _HEADER_TYPES.items():
-        found: Json = header
-        for part in name.split("."):
-            found = found[part]
-        if not isinstance(found, kind):
-            raise TypeError(f"{name} is not a {kind.__name__}")
-    settings = header["settings"]
-    for name, value, hint in (
-        ("known", settings.get("known", []), tuple[tuple[str, str], ...]),
-        ("shard", settings.get("shard"), tuple[int, int] | None),
-        ("dtypes", settings.get("dtypes", []), tuple[str, ...]),
-        ("layouts", settings.get("layouts", []), tuple[str, ...]),
-        ("named_ops", settings.get("named_ops", []), tuple[str, ...]),
-        ("left_out", header.get("left_out", []), tuple[str, ...]),
-        ("arrays", header.get("arrays", ""), str),
-        ("workers", header.get("workers", {}), dict),
-    ):
-        if not _fits(value, hint):
+    for name, hint in {**_REQUIRED_IN_HEADER, **_OPTIONAL_IN_HEADER}.items():
+        section, _, key = name.rpartition(".")
+        holder = header[section] if section else header
+        if (key in holder or name in _REQUIRED_IN_HEADER) and not _fits(holder[key], hint):
             raise TypeError(f"{name} has the wrong type")
 
 

@@ -7,11 +7,11 @@ again: in a worker, while shrinking, in a replay and in a reproducer.
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from enum import Enum
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
-from typing import ClassVar
+from typing import NamedTuple
 
 from jaxval.core.encoding import Json, JsonObject
 from jaxval.core.errors import UsageError, choose
@@ -19,70 +19,53 @@ from jaxval.core.errors import UsageError, choose
 Configuration = Mapping[str, Json]
 """By name, the switches that are not at their defaults. The values are plain ones."""
 
-# There are three kinds of switch. Each can be read, written, and spelt as a line of a script.
 
+class _Switch(NamedTuple):
+    """It is read and set by two functions of its library, or else it is an attribute."""
 
-@dataclass(frozen=True)
-class _JaxOption:
-    library: ClassVar[str] = "jax"
+    library: str
     name: str
     default: object
-
-    def read(self, jax: ModuleType) -> object:
-        value = jax.config.values[self.name]
-        return getattr(value, "value", value)  # some are members of an enum
-
-    def write(self, jax: ModuleType, value: Json) -> None:
-        jax.config.update(self.name, value)
-
-    def statement(self, value: Json) -> str:
-        return f"jax.config.update({self.name!r}, {value!r})"
-
-
-@dataclass(frozen=True)
-class _TorchAttribute:
-    library: ClassVar[str] = "torch"
-    path: str
-    default: object
-
-    @property
-    def name(self) -> str:
-        return f"torch.backends.{self.path}"
-
-    def read(self, torch: ModuleType) -> object:
-        return attrgetter(self.path)(torch.backends)
-
-    def write(self, torch: ModuleType, value: Json) -> None:
-        owner, _, attribute = f"backends.{self.path}".rpartition(".")
-        setattr(attrgetter(owner)(torch), attribute, value)
-
-    def statement(self, value: Json) -> str:
-        return f"{self.name} = {value!r}"
-
-
-@dataclass(frozen=True)
-class _TorchFunctions:
-    library: ClassVar[str] = "torch"
     getter: str
-    setter: str
-    default: object
+    """The dotted path of the function, or of the attribute."""
+    setter: str = ""
     arguments: tuple[str, ...] = ()
+    """What both functions take first."""
 
-    @property
-    def name(self) -> str:
-        return f"torch.{self.getter}({', '.join(self.arguments)})"
+    def read(self, library: ModuleType) -> object:
+        found = attrgetter(self.getter)(library)
+        value = found(*self.arguments) if self.setter else found
+        if isinstance(value, Enum):
+            return value.value
+        return str(value) if type(value).__name__ == "dtype" else value
 
-    def read(self, torch: ModuleType) -> object:
-        value = attrgetter(self.getter)(torch)(*self.arguments)
-        return str(value) if isinstance(value, torch.dtype) else value
-
-    def write(self, torch: ModuleType, value: Json) -> None:
-        value = getattr(torch, _DTYPES[value]) if value in _DTYPES else value
-        attrgetter(self.setter)(torch)(*self.arguments, value)
+    def write(self, library: ModuleType, value: Json) -> None:
+        if self.setter:
+            value = getattr(library, _DTYPES[value]) if value in _DTYPES else value
+            attrgetter(self.setter)(library)(*self.arguments, value)
+        else:
+            owner, _, attribute = self.getter.rpartition(".")
+            setattr(attrgetter(owner)(library), attribute, value)
 
     def statement(self, value: Json) -> str:
-        last = value if value in _DTYPES else repr(value)
-        return f"torch.{self.setter}({', '.join([*map(repr, self.arguments), last])})"
+        """`write`, as a line of a script."""
+        if not self.setter:
+            return f"{self.name} = {value!r}"
+        words = [*map(repr, self.arguments), value if value in _DTYPES else repr(value)]
+        return f"{self.library}.{self.setter}({', '.join(words)})"
+
+
+def _jax_option(name: str, default: object) -> _Switch:
+    return _Switch("jax", name, default, "config.values.__getitem__", "config.update", (name,))
+
+
+def _torch_attribute(path: str, default: object) -> _Switch:
+    return _Switch("torch", f"torch.backends.{path}", default, f"backends.{path}")
+
+
+def _torch_pair(getter: str, setter: str, default: object, *arguments: str) -> _Switch:
+    name = f"torch.{getter}({', '.join(arguments)})"
+    return _Switch("torch", name, default, getter, setter, arguments)
 
 
 _DTYPES = {f"torch.{name}": name for name in ("float64", "float32", "float16", "bfloat16")}
@@ -124,25 +107,21 @@ _TORCH_DEFAULTS = {
     "cudnn.deterministic": False,
     "mkldnn.enabled": True,
 }
-_IN_ORDER: tuple[_JaxOption | _TorchAttribute | _TorchFunctions, ...] = (
-    *(_JaxOption(*entry) for entry in _JAX_DEFAULTS.items()),
-    _TorchFunctions("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
-    *(_TorchAttribute(*entry) for entry in _TORCH_DEFAULTS.items()),
-    _TorchFunctions("is_grad_enabled", "set_grad_enabled", True),
-    _TorchFunctions("get_default_dtype", "set_default_dtype", "torch.float32"),
-    _TorchFunctions("are_deterministic_algorithms_enabled", "use_deterministic_algorithms", False),
+_IN_ORDER = (
+    *(_jax_option(*entry) for entry in _JAX_DEFAULTS.items()),
+    _torch_pair("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
+    *(_torch_attribute(*entry) for entry in _TORCH_DEFAULTS.items()),
+    _torch_pair("is_grad_enabled", "set_grad_enabled", True),
+    _torch_pair("get_default_dtype", "set_default_dtype", "torch.float32"),
+    _torch_pair("are_deterministic_algorithms_enabled", "use_deterministic_algorithms", False),
     *(
-        _TorchFunctions(
-            f"backends.cuda.{kind}_sdp_enabled", f"backends.cuda.enable_{kind}_sdp", True
-        )
+        _torch_pair(f"backends.cuda.{kind}_sdp_enabled", f"backends.cuda.enable_{kind}_sdp", True)
         for kind in ("flash", "mem_efficient", "math", "cudnn")
     ),
-    *(
-        _TorchFunctions("is_autocast_enabled", "set_autocast_enabled", False, (device,))
-        for device in ("cpu", "cuda")
-    ),
-    _TorchFunctions("get_autocast_dtype", "set_autocast_dtype", "torch.bfloat16", ("cpu",)),
-    _TorchFunctions("get_autocast_dtype", "set_autocast_dtype", "torch.float16", ("cuda",)),
+    _torch_pair("is_autocast_enabled", "set_autocast_enabled", False, "cpu"),
+    _torch_pair("is_autocast_enabled", "set_autocast_enabled", False, "cuda"),
+    _torch_pair("get_autocast_dtype", "set_autocast_dtype", "torch.bfloat16", "cpu"),
+    _torch_pair("get_autocast_dtype", "set_autocast_dtype", "torch.float16", "cuda"),
 )
 _SWITCHES = {switch.name: switch for switch in _IN_ORDER}
 # A release may lack a switch, and PyTorch hides an older one that a newer one contradicts.
