@@ -1,94 +1,157 @@
-"""Integer and quantized inputs, and output quantizations that make the outputs span the codes."""
+"""Fills of integers and of codes, and those that differ in how the output is quantized."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from jaxval.cases.draw import Draw
-from jaxval.core.call import storage_of
-from jaxval.core.dtypes import code_range
+from jaxval.cases.fitting import Fit
+from jaxval.cases.float_fills import span
+from jaxval.cases.registry import Codes, FillRule, Mix, code_fill, declare, find
 from jaxval.core.quantized import QArray, QuantInfo
 
-_SCALE_LIMITS = (2.0**-100, 2.0**100)
-# The share of the results' range that the codes cover. The second takes them past 16 bits.
-_STRETCHES = {"saturating": 0.3, "overflowing": 2.0**-10}
+SMALL_INTEGERS = 9
 
 
 def integers(fill: str, draw: Draw) -> np.ndarray:
-    """`uniform` over the whole type, `small`, or at the `limits` of it and of narrower ones."""
-    storage = storage_of(draw.dtype)
-    low, high = (-9, 9) if fill == "small" else code_range(storage)
-    if fill != "limits":
-        return np.asarray(draw.rng.integers(low, high, draw.shape, storage, endpoint=True))
-    edges = [low, low + 1, high, 0, -1, 2**24 + 1, -(2**24) - 1, 2**15, -(2**15) - 1, 2**16 + 1]
-    return np.resize(edges, draw.shape).astype(storage)
+    """They are `uniform` under a fill that has no form for integers."""
+    form = find(fill).integers or _uniform_integers
+    return np.asarray(form(draw)).astype(draw.type.storage)
 
 
 def codes(fill: str, draw: Draw) -> QArray:
-    """Codes and quantization for `fill`. Some fills differ only in `fitted_qinfo`."""
-    rng, storage = draw.rng, storage_of(draw.dtype)
-    low, high = code_range(storage)
-    middle = (low + high + 1) // 2
-    zero = int(rng.integers(low + 32, high - 31))
-    first, last = low, high
-    if fill == "high":
-        zero, first = low + int(rng.integers(4)), high - 40
-    elif fill == "low":
-        zero, last = high - int(rng.integers(4)), low + 40
-    elif fill == "narrow":
-        first, last = zero - 3, zero + 3
-    elif fill == "outside":
-        zero = int(
-            rng.choice([low - rng.integers(1, 40), high + rng.integers(1, 40)], p=[0.8, 0.2])
-        )
-    elif fill == "centered":
-        zero = middle + int(rng.integers(-3, 4))
-        first, last = zero - 120, zero + 120
-    values = np.asarray(rng.integers(first, last + 1, draw.shape, np.int16))
-    if draw.size:
-        values = _arranged(fill, draw, values, zero)
-    scale = max(map(abs, draw.span)) / 128 * 2 ** rng.uniform(-4, 0.5)
-    if fill in ("centered", "ties"):
-        # A power of two makes sums exact and lands results on ties.
+    """They are `uniform` under a fill that has no form for codes."""
+    (low, high), margin = draw.type.integer_range, _share(draw, 1 / 8)
+    form, storage = find(fill).codes or uniform_codes, draw.type.storage
+    drawn = form(draw, int(draw.rng.integers(low + margin, high - margin + 1)))
+    # The codes reach from a sixteenth of the operator's span to a little past it.
+    whole_span = max(map(abs, draw.span)) / _share(draw, 1 / 2)
+    scale = drawn.scale or whole_span * 2 ** draw.rng.uniform(-4, 0.5)
+    if drawn.has_exact_scale:
         scale = 2.0 ** round(math.log2(scale))
-    return QArray(values.astype(storage), QuantInfo(scale, zero))
+    return QArray(np.asarray(drawn.values).astype(storage), QuantInfo(scale, drawn.zero_point))
 
 
-def _arranged(fill: str, draw: Draw, values: np.ndarray, zero: int) -> np.ndarray:
-    low, high = code_range(storage_of(draw.dtype))
-    if fill == "sparse":
-        sparse = np.full(draw.shape, zero)
-        at = draw.scattered(2)
-        sparse.flat[at] = values.flat[at]
-        sparse.flat[[0, -1]] = high - 1
-        return sparse
-    if fill == "extremes":
-        return np.where(draw.signs() > 0, high, low)
-    if fill == "low" and draw.terms > 1:
+def _share(draw: Draw, fraction: float) -> int:
+    """That fraction of the number of codes."""
+    return int(2**draw.type.bits * fraction)
+
+
+def _near_end(draw: Draw) -> int:
+    """How far from an end of the range a code still counts as near it: 40 of 256 codes."""
+    return _share(draw, 5 / 32)
+
+
+def _between(draw: Draw, first: int, last: int) -> np.ndarray:
+    """Their type is wide enough to subtract a zero point in."""
+    wide = np.int16 if draw.type.bits <= 8 else np.int32
+    return np.asarray(draw.rng.integers(first, last + 1, draw.shape, wide))
+
+
+def _uniform_integers(draw: Draw) -> np.ndarray:
+    return draw.rng.integers(*draw.type.integer_range, draw.shape, draw.type.storage, endpoint=True)
+
+
+def _small_integers(draw: Draw) -> np.ndarray:
+    reach = SMALL_INTEGERS
+    return draw.rng.integers(-reach, reach, draw.shape, draw.type.storage, endpoint=True)
+
+
+def uniform_codes(draw: Draw, zero: int) -> Codes:
+    return Codes(_between(draw, *draw.type.integer_range), zero)
+
+
+@code_fill("high", "the highest codes, with a low zero point")
+def _high(draw: Draw, zero: int) -> Codes:
+    low, high = draw.type.integer_range
+    zero = low + int(draw.rng.integers(4))
+    return Codes(_between(draw, high - _near_end(draw), high), zero)
+
+
+@code_fill("low", "the lowest codes, with a high zero point")
+def _low(draw: Draw, zero: int) -> Codes:
+    low, high = draw.type.integer_range
+    zero = high - int(draw.rng.integers(4))
+    values = _between(draw, low, low + _near_end(draw))
+    if draw.terms > 1:
+        # Whole windows hold the lowest code, which a maximum may take for "nothing yet".
         values.reshape(-1)[: draw.size // 3] = low
-    if fill == "centered" and draw.axes and draw.terms > 256:
-        return zero + draw.balanced(values - zero, draw.terms // 32)
-    return values
+    return Codes(values, zero)
 
 
-def fitted_qinfo(fill: str, real: np.ndarray, x: QuantInfo, draw: Draw) -> QuantInfo:
-    """An output quantization for the `real` results of an operator whose input has `x`."""
-    rng = draw.rng
-    low, high = code_range(storage_of(draw.dtype))
-    finite = real[np.isfinite(real)]
-    if fill == "same" or not finite.any():
-        return x
-    if fill == "shifted":
-        return QuantInfo(x.scale, x.zero_point + int(rng.choice([-1, 1]) * rng.integers(1, 30)))
-    # A few huge results must not squeeze all the others into one code.
-    sample = np.sort(np.abs(finite[:: finite.size // 256 + 1]))
-    reach = 8 * sample[len(sample) * 9 // 10] or np.inf
-    bottom, top = max(min(finite.min(), 0), -reach), min(max(finite.max(), 0), reach)
-    stretch = _STRETCHES.get(fill) or 2 ** rng.uniform(0.05, 0.5)
-    scale = float(np.clip((top - bottom) * stretch / (high - low), *_SCALE_LIMITS))
-    if fill == "coarse":
-        scale *= 2 ** rng.uniform(1, 4)
-    if fill == "ties":
-        scale = 2.0 ** (math.ceil(math.log2(scale)) + int(rng.integers(2)))
-    zero = round((low + high) / 2 - (top + bottom) / 2 / scale + rng.uniform(-3, 3))
-    return QuantInfo(scale, min(max(zero, low), high))
+@code_fill("narrow", "codes that keep close to the zero point", Mix("sparse", "narrow"))
+def _narrow(draw: Draw, zero: int) -> Codes:
+    return Codes(_between(draw, zero - 3, zero + 3), zero)
+
+
+@code_fill("extremes", "the lowest and the highest code only", Mix("extremes", "extremes"))
+def _extremes(draw: Draw, zero: int) -> Codes:
+    low, high = draw.type.integer_range
+    return Codes(np.where(draw.signs() > 0, high, low), zero)
+
+
+@code_fill("outside", "a zero point outside the range of the codes", Mix("outside", "centered"))
+def _outside(draw: Draw, zero: int) -> Codes:
+    (low, high), rng, reach = draw.type.integer_range, draw.rng, _near_end(draw)
+    sides = [low - rng.integers(1, reach), high + rng.integers(1, reach)]
+    return uniform_codes(draw, int(rng.choice(sides, p=[0.8, 0.2])))
+
+
+@code_fill("centered", "random codes around a central zero point", Mix("centered", "centered"))
+def _centered(draw: Draw, zero: int) -> Codes:
+    # The zero point strays from the middle, and the codes keep clear of both ends.
+    reach = _share(draw, 15 / 32)
+    zero = (sum(draw.type.integer_range) + 1) // 2 + int(draw.rng.integers(-3, 4))
+    values = _between(draw, zero - reach, zero + reach)
+    if draw.size and draw.axes and draw.terms > 256:
+        # A long sum must stay small, or one term would be less than a code of the output.
+        values = zero + draw.balanced(values - zero, draw.terms // 32)
+    return Codes(values, zero, has_exact_scale=True)
+
+
+declare(
+    FillRule(
+        "uniform",
+        "random codes or integers over the whole range",
+        codes=uniform_codes,
+        integers=_uniform_integers,
+        mix=Mix("uniform", "uniform"),
+    ),
+    FillRule("small", "integers from -9 to 9", integers=_small_integers),
+)
+
+
+def _output_fill(
+    name: str, words: str, *parts: str
+) -> Callable[[Callable[[Fit], QuantInfo]], None]:
+    """Declares a fill that is about the output's quantization. Its floats are for `quantize`."""
+    rule = FillRule(name, f"random values, {words}", span, uniform_codes, mix=Mix(*parts))
+    return lambda output: declare(replace(rule, output=output))
+
+
+@_output_fill("same", "with one quantization for all but weights", "uniform", "centered")
+def _same(fit: Fit) -> QuantInfo:
+    return fit.given
+
+
+@_output_fill("shifted", "with an output whose zero point alone differs", "uniform", "uniform")
+def _shifted(fit: Fit) -> QuantInfo:
+    shift = int(fit.draw.rng.choice([-1, 1]) * fit.draw.rng.integers(1, 30))
+    return QuantInfo(fit.given.scale, fit.given.zero_point + shift)
+
+
+@_output_fill("coarse", "under an output scale that leaves few codes", "narrow", "narrow")
+def _coarse(fit: Fit) -> QuantInfo:
+    return fit.centered(fit.scale() * 2 ** fit.draw.rng.uniform(1, 4))
+
+
+@_output_fill("saturating", "under an output scale that many results exceed", "centered", "uniform")
+def _saturating(fit: Fit) -> QuantInfo:
+    return fit.centered(fit.scale(stretch=0.3))
+
+
+@_output_fill("overflowing", "whose output codes would need over 16 bits", "uniform", "centered")
+def _overflowing(fit: Fit) -> QuantInfo:
+    return fit.centered(fit.scale(stretch=2.0**-10))

@@ -1,16 +1,20 @@
-"""A request for one input tensor."""
+"""Requests for inputs: for one tensor, and for all those of a call."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxval.core.call import Shape
+from jaxval.core.attributes import Attrs
+from jaxval.core.call import Shape, Shapes
+from jaxval.core.dtypes import ElementType, FloatFormat, element_type
 
 
 @dataclass(frozen=True)
 class Draw:
+    """A tensor to be filled, and what the fill may need to know about its operator."""
+
     rng: np.random.Generator
     shape: Shape
     dtype: str
@@ -22,24 +26,57 @@ class Draw:
     """The axes that are reduced whole."""
     span: tuple[float, float] = (-8.0, 8.0)
     """The values over which the operator does something of interest."""
+    epsilon_level: float = 0.0
+    """The size of the values for which a norm's epsilon matters."""
+    converted_to: str = "float32"
+    """The dtype that a conversion gives."""
+    is_for_spec: bool = False
+    """A spec does not tell which elements it sums, so a fill must guess."""
+    phase: int = 0
+    """How many times the same fill has been drawn for this program."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def type(self) -> ElementType:
+        return element_type(self.dtype)
+
+    @property
+    def format(self) -> FloatFormat:
+        assert self.type.format
+        return self.type.format
+
+    def normal(self) -> np.ndarray:
+        return self.rng.standard_normal(self.shape)
+
+    def uniform(self, low: float, high: float) -> np.ndarray:
+        return self.rng.uniform(low, high, self.shape)
+
     def signs(self) -> np.ndarray:
         return self.rng.integers(0, 2, self.shape, np.int8) * 2.0 - 1.0
+
+    def binades(self, low: float, high: float) -> np.ndarray:
+        """Values of both signs, whose exponents are uniform from `low` to `high`."""
+        return self.signs() * np.exp2(self.uniform(low, high))
 
     def scattered(self, per_output: float) -> np.ndarray:
         """Flat positions, about `per_output` among each output's terms, and at least one."""
         count = min(per_output / self.terms, 0.5) * self.size
         return self.rng.integers(0, self.size, max(round(count), 1))
 
-    def planted(self, base: np.ndarray, values: Any, per_output: float) -> np.ndarray:
+    def planted(self, base: np.ndarray, values: Sequence[float], per_output: float) -> np.ndarray:
         """`base` with `values` strewn in, each at least once if there is room."""
         at = self.scattered(per_output)
         base.flat[at] = np.resize(self.rng.permutation(values), len(at))
         return base
+
+    def strewn(self, per_line: float, background: float = 0.0) -> np.ndarray:
+        """About so many normal values along the longest axis, and at most half of any."""
+        mask = self.rng.random(self.shape) < min(per_line / max(self.shape), 0.5)
+        mask.flat[[0, -1]] = True
+        return np.where(mask, self.normal(), background)
 
     def balanced(self, values: np.ndarray, remainder: int) -> np.ndarray:
         """Integers like `values`, whose sums over `axes` cancel to within ±`remainder`."""
@@ -52,3 +89,20 @@ class Draw:
         extra = self.rng.integers(1, remainder + 1, (len(rows), 1))
         rows += self.rng.choice([-1, 1], (len(rows), 1)) * (np.arange(self.terms) < extra)
         return np.moveaxis(self.rng.permuted(rows, axis=1).reshape(moved.shape), last, self.axes)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an operator's record is asked for: inputs of `shapes`, filled as `fill` says."""
+
+    fill: str
+    shapes: Shapes
+    attrs: Attrs
+    per_channel: bool
+    draw: Draw
+    """For the first input. `dataclasses.replace` adapts it to the others."""
+
+    @property
+    def draws(self) -> list[Draw]:
+        """`draw`, with the shape of each input in turn."""
+        return [replace(self.draw, shape=shape) for shape in self.shapes]

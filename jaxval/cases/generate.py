@@ -1,72 +1,96 @@
 """From a case to the call that it stands for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
-from jaxval.cases.code_fills import codes, fitted_qinfo, integers
-from jaxval.cases.draw import Draw
+from jaxval.cases.code_fills import codes, integers
+from jaxval.cases.draw import Draw, Request
+from jaxval.cases.fitting import Fit
 from jaxval.cases.float_fills import floats
-from jaxval.core.call import Call, Shape, storage_of
+from jaxval.cases.registry import FILLS, FillRule, declare, find
+from jaxval.core.attributes import Attrs
+from jaxval.core.call import Call, Shape, Shapes
 from jaxval.core.case import FITTED, Case
-from jaxval.core.dtypes import QUANTIZED, is_float
-from jaxval.core.quantized import QArray, QuantInfo
-
-if TYPE_CHECKING:
-    from jaxval.catalog.record import Operator
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of, with_values
 
 GIVEN = "given"
-"""The fill of a case whose inputs are the user's own."""
 ORDINARY_FILLS = (
-    *(GIVEN, "normal", "positive", "span", "uniform", "centered"),
-    *("same", "level", "small"),
+    *(GIVEN, "normal", "factors", "positive", "positive_factors", "span", "uniform", "centered"),
+    *("same", "level", "small", "slight"),
 )
 """Dense random values with nothing planted among them, the plainest first."""
 
+# These have no form: their values come from the user, or from the recipe in the case.
+declare(
+    FillRule(GIVEN, "your own arrays"),
+    FillRule("acl", "uniform values in Arm Compute Library's range"),
+    FillRule("acl-2", "uniform values, under Arm Compute Library's second quantization"),
+)
 
-@dataclass(frozen=True)
-class Request:
-    """What an operator's record is asked for: inputs of `shapes`, filled as `fill` says."""
 
-    fill: str
-    shapes: tuple[Shape, ...]
-    attrs: dict[str, Any]
-    per_channel: bool
-    draw: Draw
-    """For the first input. `dataclasses.replace` adapts it to the others."""
+class Fillable(Protocol):
+    """What `make_call` needs of an operator's record."""
+
+    @property
+    def defaults(self) -> Attrs: ...
+    @property
+    def per_axis(self) -> bool: ...
+    @property
+    def terms(self) -> Callable[[Shapes, Attrs], int]: ...
+    @property
+    def inputs(self) -> Callable[[Request], tuple[HostTensor, ...]]: ...
+    @property
+    def output_dtype(self) -> Callable[[str, Attrs], str]: ...
+    def real_result(self, call: Call) -> np.ndarray: ...
 
 
 def tensor(fill: str, draw: Draw) -> Any:
     """One input of any dtype."""
-    if draw.dtype in QUANTIZED:
+    if draw.type.is_quantized:
         return codes(fill, draw)
-    if draw.dtype == "bool":
+    if draw.type.storage == np.bool_:
         return np.asarray(draw.signs() > 0)
-    return (floats if is_float(storage_of(draw.dtype)) else integers)(fill, draw)
+    return floats(fill, draw) if draw.type.is_float else integers(fill, draw)
 
 
-def filled_alike(**hints: Any) -> Callable[[Request], tuple[Any, ...]]:
-    """Gives every input the requested fill. `hints` are fields of `Draw`."""
-    return lambda request: tuple(
-        tensor(request.fill, replace(request.draw, shape=shape, **hints))
-        for shape in request.shapes
-    )
+def tensors(
+    fill: str, draws: Sequence[Draw], each: Callable[[str, Draw], HostTensor] = tensor
+) -> tuple[HostTensor, ...]:
+    """Inputs that play the same part, as those of a sum or a concatenation do."""
+    pair = find(fill).pair
+    if pair and len(draws) == 2 and not draws[0].type.is_quantized:
+        return pair(*draws)
+    first, *others = (each(fill, draw) for draw in draws)
+    if fill == "same" and isinstance(first, QArray):
+        others = [with_values(first, values_of(other)) for other in others]
+    return first, *others
+
+
+def filled_alike(request: Request) -> tuple[HostTensor, ...]:
+    """A record's `inputs`, if every input gets the requested fill."""
+    return tensors(request.fill, request.draws)
+
+
+def filled_over(span: tuple[float, float]) -> Callable[[Request], tuple[HostTensor, ...]]:
+    """As `filled_alike`, for an operator that does something of interest over `span`."""
+    return lambda request: tensors(request.fill, [replace(d, span=span) for d in request.draws])
 
 
 def is_ordinary(case: Case) -> bool:
     return bool(case.fill.recipe) or case.fill.name in ORDINARY_FILLS
 
 
-def make_call(operator: "Operator", case: Case) -> Call:
-    program = case.program
+def make_call(operator: Fillable, case: Case) -> Call:
+    program, fill = case.program, case.fill.name
     attrs = operator.defaults | dict(program.attrs)
     terms = max(operator.terms(program.shapes, attrs), 1)
     draw = Draw(case.generator(), program.shapes[0], program.dtype, terms)
+    request = Request(fill, program.shapes, attrs, program.per_channel, draw)
     if case.fill.recipe:
-        return _follow_recipe(dict(case.fill.recipe), program.shapes, attrs, draw)
-    request = Request(case.fill.name, program.shapes, attrs, program.per_channel, draw)
+        return _follow_recipe(dict(case.fill.recipe), request)
     call = Call(operator.inputs(request), attrs)
     if attrs.get("out_qinfo") != FITTED:
         return call
@@ -74,9 +98,9 @@ def make_call(operator: "Operator", case: Case) -> Call:
     draw = replace(draw, dtype=operator.output_dtype(program.dtype, attrs))
     real = operator.real_result(call)
     if not (program.per_channel and operator.per_axis):
-        return call.with_attrs(out_qinfo=fitted_qinfo(case.fill.name, real, given, draw))
+        return call.with_attrs(out_qinfo=_fitted(fill, real, given, draw))
     channels = np.moveaxis(real, attrs["axis"], 0)
-    fitted = [fitted_qinfo(case.fill.name, np.ravel(each), given, draw) for each in channels]
+    fitted = [_fitted(fill, np.ravel(channel), given, draw) for channel in channels]
     return call.with_attrs(out_qinfo=stacked(fitted))
 
 
@@ -84,24 +108,33 @@ def stacked(qinfos: list[QuantInfo]) -> QuantInfo:
     return QuantInfo([each.scale for each in qinfos], [each.zero_point for each in qinfos])
 
 
-def _follow_recipe(
-    recipe: dict[str, Any], shapes: tuple[Shape, ...], attrs: dict[str, Any], draw: Draw
-) -> Call:
+def _fitted(fill: str, real: np.ndarray, given: QuantInfo, draw: Draw) -> QuantInfo:
+    """An operator with `inputs` of its own may have fills that the registry lacks."""
+    finite = real[np.isfinite(real)]
+    output = FILLS[fill].output if fill in FILLS else Fit.spanning
+    return output(Fit(finite, given, draw)) if finite.any() else given
+
+
+def _follow_recipe(recipe: Attrs, request: Request) -> Call:
     """Uniform values in a given `range`, under given `qinfos`. An input past those is a bias."""
-    storage, qinfos = storage_of(draw.dtype), recipe.get("qinfos", ())
+    draw, shapes, attrs = request.draw, request.shapes, request.attrs
+    storage, qinfos = draw.type.storage, recipe.get("qinfos", ())
     low, high = recipe["range"]
 
     def uniform(shape: Shape) -> np.ndarray:
-        if is_float(storage):
+        if draw.type.is_float:
             return draw.rng.uniform(low, high, shape).astype(storage)
         return draw.rng.integers(low, high, shape, storage, endpoint=True)
 
     if not qinfos:
         return Call(tuple(map(uniform, shapes)), attrs)
-    inputs: list[Any] = [QArray(uniform(shape), qinfo) for shape, qinfo in zip(shapes, qinfos)]
+    inputs: list[HostTensor] = [
+        QArray(uniform(shape), qinfo) for shape, qinfo in zip(shapes, qinfos)
+    ]
     if len(shapes) > len(qinfos):
+        # The bias must leave room in an int32 for the largest sum.
         steps = [max(abs(end - qinfo.zero_point) for end in (low, high)) for qinfo in qinfos]
-        room = 2**31 - 1 - draw.terms * int(np.prod(steps))
+        room = np.iinfo(np.int32).max - draw.terms * int(np.prod(steps))
         lowest, highest = recipe["bias_range"]
         bias = draw.rng.integers(lowest, highest, shapes[-1], endpoint=True)
         inputs.append(np.clip(bias, -room, room).astype(np.int32))

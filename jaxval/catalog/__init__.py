@@ -43,15 +43,19 @@ _registered: dict[str, Operator] = {}
 _sources: dict[str, str] = {}
 
 
+def _family(name: str) -> list[Operator]:
+    return import_module(f"jaxval.catalog.{name}").OPERATORS
+
+
 def families() -> dict[str, list[Operator]]:
     """Those of the user's own come last, as the family `registered`."""
-    found = {name: import_module(f"jaxval.catalog.{name}").OPERATORS for name in _FAMILIES}
+    found = {name: _family(name) for name in _FAMILIES}
     return found | ({"registered": list(_registered.values())} if _registered else {})
 
 
 @functools.cache
 def _builtin() -> dict[str, Operator]:
-    return {operator.name: operator for name in _FAMILIES for operator in families()[name]}
+    return {operator.name: operator for name in _FAMILIES for operator in _family(name)}
 
 
 def operators() -> dict[str, Operator]:

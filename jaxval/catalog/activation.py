@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from random import Random
 
-from jaxval.cases.generate import filled_alike
-from jaxval.catalog import common, unary
+from jaxval.cases.generate import filled_over
+from jaxval.catalog import unary
 from jaxval.catalog.activation_formulas import activation_bound
-from jaxval.catalog.record import Invalid, Sketch
+from jaxval.catalog.record import FillsByType, Invalid, Sketch
 from jaxval.core.activations import DEFAULT_PARAMETERS, parse_activation
-from jaxval.core.attributes import parse_flag
 from jaxval.reference.unary import activation
 
 _ACTIVATIONS = (
@@ -30,21 +29,20 @@ _CODE_FILLS = ("uniform", "ties", "same", "saturating", "shifted", "coarse", "ou
 def _sketches() -> Iterator[Sketch]:
     # One shape for all, so that a kernel of one pinned activation meets it once.
     yield from (Sketch(((3, 261),), {"activation": each}) for each in _ACTIVATIONS)
-    yield from (sketch._replace(attrs={"activation": "relu6"}) for sketch in unary.sketches())
+    yield from (sketch.with_attrs(activation="relu6") for sketch in unary.sketches())
     yield Sketch(((3, 261),), {"activation": "swish", "mixed_precision": False})
 
 
 def _variations(random: Random) -> Iterator[Sketch]:
     for sketch in unary.variations(random):
-        yield sketch._replace(attrs={"activation": random.choice(_ACTIVATIONS)})
+        yield sketch.with_attrs(activation=random.choice(_ACTIVATIONS))
 
 
 OPERATORS = [
     unary.record(
-        "activation",
-        activation,
+        reference=activation,
         bound=activation_bound,
-        attributes={"activation": parse_activation, "mixed_precision": parse_flag},
+        attributes={"activation": parse_activation},
         invalid=(
             Invalid("Did you mean 'gelu'", ((3,),), {"activation": "GELU"}),
             Invalid("upper limit a first", ((3,),), {"activation": ("lu_bounded_relu", 0, 6)}),
@@ -52,7 +50,7 @@ OPERATORS = [
         ),
         sketches=_sketches,
         variations=_variations,
-        fills=common.by_dtype(_FLOAT_FILLS, _CODE_FILLS),
-        inputs=filled_alike(span=(-12.0, 12.0)),
+        fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
+        inputs=filled_over((-12.0, 12.0)),
     )
 ]

@@ -1,11 +1,12 @@
-"""What LiteRT and ONNX Runtime lack, so that their arithmetics do not define it."""
+"""The named arithmetics, and the calls that LiteRT and ONNX Runtime lack, and so do not define."""
 
-from jaxval.catalog.record import Attrs
 from jaxval.core.activations import resolve_activation
+from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call
 from jaxval.core.case import FITTED
 from jaxval.core.errors import require
 
+ACL_ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
 RUNTIME_ARITHMETICS = ("litert", "onnxruntime")
 _IDENTITY = resolve_activation(None)
 _FUSED = {

@@ -13,15 +13,14 @@ from jaxval.bounds.conversion import enclose_truncated
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.selection import enclose_moved
-from jaxval.cases.generate import Request, tensor
+from jaxval.cases.generate import Request, filled_alike, filled_over, tensor, tensors
+from jaxval.cases.pair_fills import facing
 from jaxval.catalog import blocks, broadcasting, common
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
-from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import parse_flag
+from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
 from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOATS, FORMATS, QUANTIZED
 from jaxval.core.errors import require
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of
 from jaxval.reference import binary
 
 Bound = Callable[[Call, Model], Enclosure]
@@ -38,42 +37,42 @@ _INTEGER_FILLS = ("uniform", "small", "close", "pairs")
 _MISMATCHED = Invalid("do not broadcast", ((2, 3), (2,)))
 
 
-def _record(name: str, bound: Bound, **changes: Any) -> Operator:
-    fields: dict[str, Any] = {
-        "output_shape": broadcasting.output_shape,
-        "dtypes": (*FLOATS, "int32", *QUANTIZED),
-        "check": broadcasting.check,
-        "invalid": (_MISMATCHED, Invalid("x has dtype int8", ((3,), (3,)), dtype="int8")),
-        "sketches": broadcasting.sketches,
-        "variations": broadcasting.variations,
-        "fills": common.by_dtype(_FLOAT_FILLS, _CODE_FILLS, _INTEGER_FILLS),
-        "inputs": broadcasting.paired,
-        "growth": broadcasting.growth,
-        "split": blocks.elementwise,
-    }
-    return Operator(name=name, reference=getattr(binary, name), bound=bound, **fields | changes)
+_record = functools.partial(
+    Operator,
+    output_shape=broadcasting.output_shape,
+    dtypes=common.NUMBERS,
+    check=broadcasting.check,
+    invalid=(_MISMATCHED, Invalid("x has dtype int8", ((3,), (3,)), dtype="int8")),
+    sketches=broadcasting.sketches,
+    variations=broadcasting.variations,
+    fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS, _INTEGER_FILLS),
+    growth=broadcasting.growth,
+    split=blocks.elementwise,
+)
 
 
-def _arithmetic(name: str, of_reals: Bound, **changes: Any) -> Operator:
+def _arithmetic(name: str, of_reals: Bound, **fields: Any) -> Operator:
+    reference = getattr(binary, name)
+
     def bound(call: Call, model: Model) -> Enclosure:
         if call.dtype != "int32":
             return of_reals(call, model)
         if name not in binary.FRACTIONAL:
-            return exactly(getattr(binary, name)(*call.inputs))
+            return exactly(reference(*call.inputs))
         reals = (np.asarray(x, np.float64) for x in call.inputs)
         return enclose_truncated(binary.FUNCTIONS[name](*reals))
 
-    return _record(name, bound, **changes)
+    return _record(reference=reference, bound=bound, **fields)
 
 
-def _of_inputs(enclose: Callable[..., Enclosure], *leading: Any) -> Bound:
+def _of_inputs(enclose: Callable[..., Enclosure], *leading: object) -> Bound:
     return lambda call, model: enclose(*leading, *call.inputs, model)
 
 
-def _split_sum(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split_sum(call: Call, pieces: int) -> list[blocks.Block]:
     """ONNX Runtime orders its operands by their shapes, which a cut would change."""
     is_whole = call.attrs["arithmetic"] == "onnxruntime"
-    return iter(()) if is_whole else blocks.elementwise(call, pieces)
+    return [] if is_whole else blocks.elementwise(call, pieces)
 
 
 def _extreme(name: str) -> Operator:
@@ -96,45 +95,39 @@ def _squared_difference_sketches() -> Iterator[Sketch]:
     yield Sketch(((3, 5, 31), (5, 31)), {"mixed_precision": False})
 
 
-def _division_inputs(request: Request) -> tuple[Any, Any]:
+def _division_inputs(request: Request) -> tuple[HostTensor, ...]:
     """No integer quotient is unspecified: it would end many a process with SIGFPE."""
-    x, y = broadcasting.paired(request)
     if request.draw.dtype != "int32":
-        return x, y
+        return filled_alike(request)
+    x, y = map(values_of, filled_alike(request))
     if request.fill == "uniform":
         y = y >> request.draw.rng.integers(0, 31, y.shape, np.int32)
     return np.asarray(np.maximum(x, 1 - 2**31)), np.where(y == 0, np.int32(7), y)
 
 
-def _power_inputs(request: Request) -> tuple[Any, Any]:
+def _power_inputs(request: Request) -> tuple[HostTensor, ...]:
     """Powers that mostly exist, and that reach both ends of the range."""
-    fill, rng, dtype = request.fill, request.draw.rng, request.draw.dtype
-    x, y = broadcasting.paired(request, span=(-4.0, 4.0))
-    if dtype == "int32":
-        return _integer_power_inputs(x, y, rng)
-    if dtype in QUANTIZED:
+    fill, rng, type = request.fill, request.draw.rng, request.draw.type
+    base, exponent = filled_over((-4.0, 4.0))(request)
+    if fill in ("pairs", "special", "centered"):
+        return base, exponent
+    if isinstance(base, QArray):
         # With the lowest code for zero, no base is negative.
-        lowest = QuantInfo(x.qinfo.scale, np.iinfo(x.values.dtype).min)
-        return (x if fill == "centered" else QArray(x.values, lowest)), y
-    if fill in ("pairs", "special"):
-        return x, y
+        return QArray(base.values, QuantInfo(base.qinfo.scale, type.lowest)), exponent
+    y = values_of(exponent)
+    if type.format is None:
+        # Every power fits, and no exponent is negative, which NumPy refuses.
+        highest = int(rng.choice([2, 3, 5, 9, 19, 30]))
+        y = np.minimum(rng.integers(0, 2 * highest, y.shape, np.int32), highest)
+        return np.asarray(np.fmod(base, int(type.highest ** (1 / highest)) + 1)), np.asarray(y)
     if fill == "ties":
-        return x, np.asarray(rng.integers(-6, 7, y.shape), y.dtype)
-    x, format = np.asarray(np.abs(x)), FORMATS[dtype]
+        return base, np.asarray(rng.integers(-6, 7, y.shape), y.dtype)
+    x = np.asarray(np.abs(base))
     if fill == "normal":
         return x, y
-    reach = rng.uniform(math.log(format.smallest) - 1, math.log(format.max) + 1, y.shape)
+    reach = rng.uniform(math.log(type.format.smallest) - 1, math.log(type.highest) + 1, y.shape)
     with np.errstate(all="ignore"):
-        exponent = reach / np.log(broadcasting.facing(x, y.shape).astype(np.float64))
-        return x, np.asarray(exponent).astype(y.dtype)
-
-
-def _integer_power_inputs(x: Any, y: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-    """Every power fits, and no exponent is negative, which NumPy refuses."""
-    highest = int(rng.choice([2, 3, 5, 9, 19, 30]))
-    largest = int((2**31 - 1) ** (1 / highest))
-    exponents = np.minimum(rng.integers(0, 2 * highest, y.shape, np.int32), highest)
-    return np.asarray(np.fmod(x, largest + 1)), np.asarray(exponents)
+        return x, np.asarray(reach / np.log(facing(x, y.shape).astype(np.float64))).astype(y.dtype)
 
 
 def _check_slope(shapes: Shapes, attrs: Attrs) -> None:
@@ -145,24 +138,24 @@ def _check_slope(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _slope_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _slope_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     return (broadcasting.output_shape(*sizes), min(reversed(sizes), key=math.prod)), attrs
 
 
-def _comparison_inputs(request: Request) -> tuple[Any, Any]:
+def _comparison_inputs(request: Request) -> tuple[HostTensor, HostTensor]:
     """Equal values are too rare to be left to chance."""
-    x, y = broadcasting.paired(request)
+    x, y = filled_alike(request)
     if isinstance(x, QArray) or request.fill in ("pairs", "close"):
         return x, y
-    return x, np.where(request.draw.rng.random(y.shape) < 0.3, broadcasting.facing(x, y.shape), y)
+    return x, np.where(request.draw.rng.random(y.shape) < 0.3, facing(x, y.shape), y)
 
 
 def _comparison(name: str) -> Operator:
     return _record(
-        name,
-        _of_inputs(pairs.enclose_comparison, binary.COMPARISONS[name]),
+        reference=getattr(binary, name),
+        bound=_of_inputs(pairs.enclose_comparison, binary.COMPARISONS[name]),
         output_dtype=lambda dtype, attrs: "bool",
-        fills=common.by_dtype(
+        fills=FillsByType(
             _FLOAT_FILLS, ("centered", "same", "uniform", "narrow", "outside"), _INTEGER_FILLS
         ),
         inputs=_comparison_inputs,
@@ -177,7 +170,7 @@ def _select_bound(call: Call, model: Model) -> Enclosure:
     return replace(chosen, multiplier=np.where(condition, x.qinfo.scale, y.qinfo.scale))
 
 
-def _select_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _select_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     """Each of the three inputs takes its turn at being broadcast."""
     first, second = sizes
     orders = [(second, first, first), (first, second, first), (first, first, second)]
@@ -185,9 +178,9 @@ def _select_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[
     return orders[sum(first + second) % len(orders)], attrs
 
 
-def _select_inputs(request: Request) -> tuple[Any, ...]:
+def _select_inputs(request: Request) -> tuple[HostTensor, ...]:
     condition = tensor(request.fill, replace(request.draw, dtype="bool"))
-    return condition, *broadcasting.paired(request)
+    return condition, *tensors(request.fill, request.draws[1:])
 
 
 OPERATORS = [
@@ -205,7 +198,7 @@ OPERATORS = [
     _arithmetic(
         "pow",
         _of_inputs(pairs.enclose_power),
-        fills=common.by_dtype(
+        fills=FillsByType(
             ("normal", "moderate", "ties", "pairs", "near_one", "binades", "special"),
             ("uniform", "centered", "saturating", "same", "shifted", "coarse"),
             ("uniform", "small"),
@@ -215,7 +208,6 @@ OPERATORS = [
     _arithmetic(
         "squared_difference",
         _squared_difference_bound,
-        attributes={"mixed_precision": parse_flag},
         sketches=_squared_difference_sketches,
     ),
     _arithmetic(
@@ -224,16 +216,16 @@ OPERATORS = [
         check=_check_slope,
         invalid=(_MISMATCHED, Invalid("slope must broadcast to", ((3,), (2, 3)))),
         arrange=_slope_shapes,
-        inputs=functools.partial(broadcasting.paired, span=(-2.0, 2.0)),
+        inputs=filled_over((-2.0, 2.0)),
     ),
     *map(_comparison, binary.COMPARISONS),
     _record(
-        "select",
-        _select_bound,
+        reference=binary.select,
+        bound=_select_bound,
         input_dtypes=lambda dtype: {0: "bool"},
         invalid=(Invalid("do not broadcast", ((2,), (2, 3), (2, 3))),),
         arrange=_select_shapes,
-        fills=common.by_dtype(
+        fills=FillsByType(
             ("normal", "special", "binades", "pairs"), _CODE_FILLS, ("uniform", "pairs")
         ),
         inputs=_select_inputs,

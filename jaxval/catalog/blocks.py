@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxval.core.attributes import spatial_axes
 from jaxval.core.call import Call, Shape
-from jaxval.core.quantized import QArray, QuantInfo, values_of, with_values
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of, with_values
 
 BLOCK_ELEMENTS = 2**17
 """Small enough for a block's float64 temporaries to stay in cache."""
@@ -20,8 +20,7 @@ class Block(NamedTuple):
 
     call: Call
     axis: int
-    positions: Any
-    """A slice, or an array of indices."""
+    positions: slice | np.ndarray
 
 
 def cuts(size: int, pieces: int) -> list[slice]:
@@ -31,50 +30,52 @@ def cuts(size: int, pieces: int) -> list[slice]:
     ]
 
 
-def sliced(tensor: Any, axis: int, part: slice) -> Any:
+def sliced(tensor: HostTensor, axis: int, part: slice) -> HostTensor:
     values = values_of(tensor)
     return with_values(tensor, values[(slice(None),) * (axis % values.ndim) + (part,)])
 
 
-def sliced_channels(tensor: Any, axis: int, part: slice) -> Any:
+def sliced_channels(tensor: HostTensor, axis: int, part: slice) -> HostTensor:
     """As `sliced`, along the axis that a per-channel scale follows."""
     piece = sliced(tensor, axis, part)
     if not isinstance(tensor, QArray) or not tensor.qinfo.per_channel:
         return piece
     scale, zero_point = np.broadcast_arrays(tensor.qinfo.scale, tensor.qinfo.zero_point)
-    return QArray(piece.values, QuantInfo(scale[part], zero_point[part]))
+    return QArray(values_of(piece), QuantInfo(scale[part], zero_point[part]))
 
 
-def along(call: Call, pieces: int, axes: Mapping[int, int], output_axis: int) -> Iterator[Block]:
+def along(call: Call, pieces: int, axes: Mapping[int, int], output_axis: int) -> list[Block]:
     """Cuts an axis that the operator treats alike. `axes` gives it for each input that has it."""
     position, axis = next(iter(axes.items()))
+    found = []
     for part in cuts(call.shapes[position][axis], pieces):
         inputs = [
             sliced_channels(tensor, axes[i], part) if i in axes else tensor
             for i, tensor in enumerate(call.inputs)
         ]
-        yield Block(call.with_inputs(*inputs), output_axis, part)
+        found.append(Block(call.with_inputs(*inputs), output_axis, part))
+    return found
 
 
-def along_any(call: Call, pieces: int, output_axes: Mapping[int, int]) -> Iterator[Block]:
-    """Cuts the first input along the first that can be cut of the axes that `output_axes` maps."""
-    for axis, output_axis in output_axes.items():
+def along_any(call: Call, pieces: int, axes: Iterable[int], inputs: int = 1) -> list[Block]:
+    """Cuts the first of `axes` that can be cut. The output and the first `inputs` all have them."""
+    for axis in axes:
         if call.shapes[0][axis] > 1:
-            return along(call, pieces, {0: axis}, output_axis)
-    return iter(())
+            return along(call, pieces, dict.fromkeys(range(inputs), axis), axis)
+    return []
 
 
-def elementwise(call: Call, pieces: int) -> Iterator[Block]:
-    """For inputs that broadcast against each other."""
+def elementwise(call: Call, pieces: int, whole: int = 0) -> list[Block]:
+    """For inputs that broadcast against each other, but for their last `whole` axes."""
     rank = max(map(len, call.shapes))
-    for axis in range(-rank, 0):
+    for axis in range(-rank, -whole):
         axes = {i: axis for i, s in enumerate(call.shapes) if len(s) >= -axis and s[axis] > 1}
         if axes:
             return along(call, pieces, axes, rank + axis)
-    return iter(())
+    return []
 
 
-def across_planes(call: Call, pieces: int) -> Iterator[Block]:
+def across_planes(call: Call, pieces: int) -> list[Block]:
     """Cuts the batch or else the channels, for an operator that mixes neither."""
     axis = 0 if call.shapes[0][0] > 1 else call.attrs["layout"].index("C")
     return along(call, pieces, {0: axis}, axis)
@@ -93,16 +94,15 @@ def across_windows(
         for part in cuts(outputs, count):
             start = part.start * strides[i] - before
             stop = (part.stop - 1) * strides[i] + extents[i] - before
-            ends = max(-start, 0), after if part.stop == outputs else max(stop - size, 0)
-            x = sliced(
-                call.inputs[0], axis, slice(max(start, 0), size if part.stop == outputs else stop)
-            )
+            is_last = part.stop == outputs
+            ends = max(-start, 0), after if is_last else max(stop - size, 0)
+            x = sliced(call.inputs[0], axis, slice(max(start, 0), size if is_last else stop))
             piece = call.with_attrs(padding=(*padding[:i], ends, *padding[i + 1 :]))
             yield Block(piece.with_inputs(x, *call.inputs[1:]), axis, part)
         return
 
 
-def reduced_parts(tensor: Any, axes: Shape) -> Iterator[Any]:
+def reduced_parts(tensor: HostTensor, axes: Shape) -> Iterator[HostTensor]:
     """Pieces of `tensor`, cut along `axes`, for sums that are too long to widen at once."""
     size = math.prod(tensor.shape)
     axis = max(axes, key=lambda axis: tensor.shape[axis], default=None)

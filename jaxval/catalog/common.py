@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
-from jaxval.catalog.record import Attrs
+from jaxval.catalog.record import Attrs, FillsByType
 from jaxval.core.call import Shape
-from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
 
+Reference = Callable[..., Any]
+"""An operator in NumPy."""
+Dimensions = dict[str, Any]
+"""The sizes of a sketch, by the letters of its axes, and whatever else its `arrange` reads."""
+
+NUMBERS = (*FLOATS, "int32", *QUANTIZED)
 LAYOUTS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 """By the number of spatial axes."""
 
@@ -18,44 +24,37 @@ LAYOUTS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 PAST_A_TILE = (257, 259, 261, 263, 270, 287, 300, 383, 511, 513)
 WHOLE_TILES = 256
 AROUND_TILES = (8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256)
+LONG_SIZES = (PAST_A_TILE, AROUND_TILES)
 
 SUM_FILLS = (
     *("normal", "integers", "positive", "sparse", "large", "nan", "infinite", "tiny"),
     *("cancelling", "offset", "spikes", "subnormal", "limits"),
 )
-MAX_FILLS = ("normal", "negative", "sparse", "nan", "infinite", "limits", "binades", "subnormal")
 SUM_CODE_FILLS = (
     *("uniform", "centered", "high", "same", "ties", "saturating", "low", "narrow"),
     *("shifted", "coarse", "sparse", "outside", "overflowing"),
 )
-MAX_CODE_FILLS = (
-    "uniform",
-    "sparse",
-    "low",
-    "same",
-    "saturating",
-    "ties",
-    "shifted",
-    "coarse",
-    "overflowing",
+FOR_SUMS = FillsByType(SUM_FILLS, SUM_CODE_FILLS)
+FOR_MAXIMA = FillsByType(
+    ("normal", "negative", "sparse", "nan", "infinite", "limits", "binades", "subnormal"),
+    ("uniform", "sparse", "low", "same", "saturating", "ties", "shifted", "coarse", "overflowing"),
 )
-INTEGER_FILLS = ("uniform", "limits", "small")
+FOR_EXTREMES_OF_ROWS = FillsByType(
+    ("normal", "last", "tied", "nan", "negative", "neighbours", "infinite", "limits", "subnormal"),
+    ("uniform", "last", "tied", "low", "same", "saturating", "ties", "shifted"),
+    ("uniform", "last", "tied", "neighbours", "limits"),
+)
+FOR_FACTORS = FillsByType(
+    (
+        *("factors", "exact_factors", "few_factors", "zero_factors", "nan_factors"),
+        *("infinite_factors", "wide_factors", "positive_factors"),
+    ),
+    ("factors", "few_factors", "same", "saturating", "zero_factors"),
+)
+FOR_MOVES = FillsByType(("normal", "special", "binades", "subnormal"), ("uniform", "low", "high"))
 
 
-def by_dtype(
-    floats: tuple[str, ...], codes: tuple[str, ...] = (), integers: tuple[str, ...] = INTEGER_FILLS
-) -> Callable[[str, Attrs], tuple[str, ...]]:
-    """A record's `fills`, where they depend on little but the dtype."""
-
-    def fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
-        if dtype not in QUANTIZED:
-            return floats if "float" in dtype else integers
-        return codes
-
-    return fills
-
-
-def is_known(*sizes: Any) -> bool:
+def is_known(*sizes: object) -> bool:
     """False if any size is symbolic, and so cannot be checked."""
     return all(isinstance(size, int) for size in sizes)
 
@@ -71,14 +70,14 @@ def require_axes(argument: str, axes: Iterable[int], shape: Shape) -> None:
     require(len({axis % rank for axis in axes}) == len(axes), f"{argument} {axes} repeats an axis")
 
 
-def require_divisible(divisor_name: str, divisor: Any, name: str, size: Any) -> None:
+def require_divisible(divisor_name: str, divisor: int, name: str, size: int) -> None:
     require(
         not is_known(size, divisor) or size == 0 or (divisor and size % divisor == 0),
         f"{divisor_name} must divide {name}, {size}",
     )
 
 
-def shape_in(layout: str, sizes: Mapping[str, Any]) -> Shape:
+def shape_in(layout: str, sizes: Mapping[str, int]) -> Shape:
     return tuple(sizes[axis] for axis in layout)
 
 
@@ -92,9 +91,20 @@ def small_sizes(random: Random, axes: str, largest: int = 6) -> dict[str, int]:
     return {axis: random.randint(1, 3 if axis == "N" else largest) for axis in axes}
 
 
-def long_shapes(random: Random, ranks: Iterable[int]) -> Iterator[tuple[Shape, int]]:
-    """Small shapes in which each axis in turn passes or nears a tile, with that axis."""
-    for rank, choices in itertools.product(ranks, (PAST_A_TILE, AROUND_TILES)):
+def long_shapes(
+    random: Random, ranks: Iterable[int], small: Shape = (2, 3)
+) -> Iterator[tuple[Shape, int]]:
+    """Shapes of `small` sizes in which each axis in turn passes or nears a tile, with that axis."""
+    for rank, choices in itertools.product(ranks, LONG_SIZES):
         for axis in range(rank):
-            sizes = (random.choice(choices if i == axis else (2, 3)) for i in range(rank))
-            yield tuple(sizes), axis
+            yield tuple(random.choice(choices if i == axis else small) for i in range(rank)), axis
+
+
+def on_every_axis(rank: int, **attrs: int | Shape) -> Attrs:
+    """Attributes that have the same entry for each spatial axis."""
+    return {name: (entry,) * rank for name, entry in attrs.items()}
+
+
+def extents(cells: Iterable[int], dilation: Shape) -> Shape:
+    """How far a window of so many `cells` reaches along each axis."""
+    return tuple((count - 1) * step + 1 for count, step in zip(cells, dilation))

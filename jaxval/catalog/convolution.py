@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,16 +11,17 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.products import enclose_code_products, enclose_products
 from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
-from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
+from jaxval.cases.product_fills import product_inputs
 from jaxval.catalog import blocks, common, convolution_sketches, products
 from jaxval.catalog.activation_formulas import activated
-from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, check_activation
-from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
+from jaxval.catalog.common import Dimensions, Reference
+from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import (
+    AttrValue,
     Choice,
     optional,
-    parse_flag,
     parse_int,
     parse_ints,
     parse_padding,
@@ -29,8 +29,9 @@ from jaxval.core.attributes import (
     weight_layout,
 )
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import QUANTIZED, FloatFormat
+from jaxval.core.dtypes import FloatFormat, element_type
 from jaxval.core.errors import require
+from jaxval.core.quantized import HostTensor
 from jaxval.reference import convolution
 from jaxval.reference.products import over_channels
 
@@ -53,7 +54,7 @@ def _groups(x_shape: Shape, attrs: Attrs) -> int:
     return attrs.get("groups", 1) or x_shape[attrs["layout"].index("C")]
 
 
-def _output_shape(*shapes: Shape, **attrs: Any) -> Shape:
+def _output_shape(*shapes: Shape, **attrs: AttrValue) -> Shape:
     if _is_transposed(attrs):
         return convolution.transposed_output_shape(*shapes, **attrs)
     return convolution.output_shape(*shapes, **attrs)
@@ -66,7 +67,7 @@ def _output_channels(shapes: Shapes, attrs: Attrs) -> int:
 
 def _extents(w_shape: Shape, attrs: Attrs) -> Shape:
     axes = spatial_axes(_weight_layout(attrs))
-    return tuple((w_shape[axis] - 1) * step + 1 for axis, step in zip(axes, attrs["dilation"]))
+    return common.extents((w_shape[axis] for axis in axes), attrs["dilation"])
 
 
 def _filters(w: np.ndarray, x_shape: Shape, attrs: Attrs) -> np.ndarray:
@@ -85,18 +86,18 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     check_activation(attrs)
     require(0 not in w, f"w has no taps or no channels: its shape is {w}")
     products.require_bias(shapes, _output_channels(shapes, attrs))
-    (_check_cropping if _is_transposed(attrs) else _check_window)(x, w, attrs)
+    check_geometry = _check_cropping if _is_transposed(attrs) else _check_window
+    check_geometry(x, w, attrs)
 
 
 def _check_channels(x: Shape, w: Shape, attrs: Attrs) -> None:
     layout, order, groups = attrs["layout"], _weight_layout(attrs), _groups(x, attrs)
     channels, weights = x[layout.index("C")], dict(zip(order, w))
     whole, repeats = ("I", 1) if _is_transposed(attrs) else ("O", groups)
+    each = f" for each of {groups} groups" if repeats > 1 else ""
     require(
         channels == weights["I"] * repeats,
-        f"w ({order}) has {weights['I']} input channels"
-        + f" for each of {groups} groups" * (repeats > 1)
-        + f", but x ({layout}) has {channels}",
+        f"w ({order}) has {weights['I']} input channels{each}, but x ({layout}) has {channels}",
     )
     require(
         groups and weights[whole] % groups == 0,
@@ -115,10 +116,9 @@ def _check_window(x: Shape, w: Shape, attrs: Attrs) -> None:
 
 def _check_cropping(x: Shape, w: Shape, attrs: Attrs) -> None:
     extra, output = attrs["output_padding"], _output_shape(x, w, **attrs)
+    limits = map(max, attrs["stride"], attrs["dilation"])
     require(
-        all(
-            cells < max(*steps) for cells, *steps in zip(extra, attrs["stride"], attrs["dilation"])
-        ),
+        all(cells < limit for cells, limit in zip(extra, limits)),
         f"output_padding {extra} must be less than the stride or the dilation",
     )
     for axis in spatial_axes(attrs["layout"]):
@@ -133,10 +133,10 @@ def _terms(shapes: Shapes, attrs: Attrs) -> int:
 
 def _bound(call: Call, model: Model) -> Enclosure:
     (x, w, *_), attrs, channels = call.inputs, call.attrs, call.attrs["layout"].index("C")
-    sums: Any = convolution.distribute if _is_transposed(attrs) else convolution.correlate
+    sums: Reference = convolution.distribute if _is_transposed(attrs) else convolution.correlate
     combine = functools.partial(sums, **{name: attrs[name] for name in _GEOMETRY if name in attrs})
     format = accumulator(call.dtype, attrs["mixed_precision"])
-    if call.dtype in QUANTIZED:
+    if element_type(call.dtype).is_quantized:
         total = enclose_code_products(call.inputs, combine, channels)
         return activated(total, call, model)
     extra, spoiled = _transform_error(call, format, model) if model.algorithm else (0.0, False)
@@ -145,13 +145,16 @@ def _bound(call: Call, model: Model) -> Enclosure:
     total = total.also(-np.inf, np.inf, spoiled).also_nan(spoiled)
     not_finite = ~np.isfinite(w)
     if not_finite.any():
+        # A kernel may or may not multiply such a weight by the padding, which gives NaN.
         inside = combine(np.ones(x.shape), not_finite.astype(np.float64))
         everywhere = _filters(not_finite, x.shape, attrs).reshape(-1, count).sum(axis=1)
         total = total.also_nan(inside < over_channels(everywhere, inside, channels))
     return activated(total, call, model)
 
 
-def _transform_error(call: Call, format: FloatFormat, model: Model) -> tuple[Any, Any]:
+def _transform_error(
+    call: Call, format: FloatFormat, model: Model
+) -> tuple[np.ndarray, np.ndarray]:
     """The error, and where a transform may have spread an overflow or a NaN over the image."""
     (x, w, *_), attrs = call.inputs, call.attrs
     images = np.moveaxis(x.astype(np.float64), attrs["layout"].index("C"), 1)
@@ -164,7 +167,7 @@ def _transform_error(call: Call, format: FloatFormat, model: Model) -> tuple[Any
     return np.expand_dims(np.where(spoiled, 0.0, error), axes), np.expand_dims(spoiled, axes)
 
 
-def _inputs(request: Request) -> tuple[Any, ...]:
+def _inputs(request: Request) -> tuple[HostTensor, ...]:
     shapes, attrs = request.shapes, request.attrs
     return product_inputs(
         request,
@@ -174,14 +177,13 @@ def _inputs(request: Request) -> tuple[Any, ...]:
     )
 
 
-def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     if "groups" in attrs and "groups" not in fixed:
         attrs = attrs | {"groups": sizes.get("G", 1)}
     if _is_transposed(attrs) and "output_padding" not in fixed:
         limits = map(max, attrs["stride"], attrs["dilation"])
-        attrs = attrs | {
-            "output_padding": tuple(a % b for a, b in zip(attrs["output_padding"], limits))
-        }
+        extra = tuple(cells % limit for cells, limit in zip(attrs["output_padding"], limits))
+        attrs = attrs | {"output_padding": extra}
     groups, layout = attrs.get("groups", 1), attrs["layout"]
     if groups is None:
         groups = sizes["I"] * sizes.get("G", 1)
@@ -190,19 +192,19 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
     whole = "I" if _is_transposed(attrs) else "O"
     weights = sizes | dict(zip(axes, sizes["taps"])) | {whole: sizes[whole] * groups}
     w = common.shape_in(_weight_layout(attrs), weights)
-    inputs = {
-        axis: max(sizes[axis], 1 - (extent - sum(pair) - 1) // stride)
-        if _is_transposed(attrs)
-        else common.input_size(sizes[axis], extent, stride, pair, sizes.get("spare", 1))
-        for axis, extent, stride, pair in zip(
-            axes, _extents(w, attrs), attrs["stride"], attrs["padding"]
-        )
-    }
-    x = common.shape_in(layout, sizes | inputs | {"C": sizes["I"] * groups})
-    return (x, w, *[(sizes["O"] * groups,)] * (sizes.get("bias", True) or "bias" in fixed)), attrs
+    x = sizes | {"C": sizes["I"] * groups}
+    windows = zip(axes, _extents(w, attrs), attrs["stride"], attrs["padding"])
+    for axis, extent, stride, pair in windows:
+        if _is_transposed(attrs):
+            # At least so many cells that the padding leaves some of the output.
+            x[axis] = max(sizes[axis], 1 - (extent - sum(pair) - 1) // stride)
+        else:
+            x[axis] = common.input_size(sizes[axis], extent, stride, pair, sizes.get("spare", 1))
+    bias = products.bias_shapes(sizes, fixed, sizes["O"] * groups)
+    return (common.shape_in(layout, x), w, *bias), attrs
 
 
-def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (x, w, *bias), attrs = call.shapes, call.attrs
     output = _output_shape(x, w, **attrs)
     # Every block widens the weights again, so it should be no smaller than they are.
@@ -212,9 +214,9 @@ def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
     if not _is_transposed(attrs):
         parts = list(blocks.across_windows(call, rows, output, _extents(w, attrs), attrs["stride"]))
         if parts:
-            return iter(parts)
+            return parts
     if _groups(x, attrs) > 1:
-        return _across_groups(call, pieces)
+        return list(_across_groups(call, pieces))
     axes = {1: _filter_axis(attrs)} | ({2: 0} if bias else {})
     pieces = (math.prod(w) + math.prod(output)) // max(math.prod(x), 4 * blocks.BLOCK_ELEMENTS)
     return blocks.along(call, pieces, axes, attrs["layout"].index("C"))
@@ -262,13 +264,10 @@ def _invalid(rank: int, transposed: bool) -> Iterator[Invalid]:
 
 
 def _record(
-    reference: Callable[..., Any],
-    rank: int,
-    sketches: Callable[[], Iterable[Sketch]],
-    transposed: bool = False,
+    reference: Reference, rank: int, arithmetics: tuple[str, ...], transposed: bool = False
 ) -> Operator:
+    planes = functools.partial(convolution_sketches.planes, transposed)
     return Operator(
-        name=reference.__name__,
         reference=reference,
         bound=_bound,
         output_shape=_output_shape,
@@ -278,29 +277,27 @@ def _record(
             "padding": parse_padding(rank),
             "dilation": parse_ints(rank, minimum=1),
             "activation": parse_activation,
-            "mixed_precision": parse_flag,
             "layout": Choice(*common.LAYOUTS[rank]),
-            **({"groups": optional(parse_int(minimum=1))} if rank == 2 else {}),
-            **({"output_padding": parse_ints(rank, minimum=0)} if transposed else {}),
+            "groups": optional(parse_int(minimum=1)),
+            "output_padding": parse_ints(rank, minimum=0),
         },
-        arithmetics=() if transposed else ACL_ARITHMETICS + RUNTIME_ARITHMETICS * (rank == 2),
+        arithmetics=arithmetics,
         check=_check,
         channel_axis=_filter_axis,
         invalid=tuple(_invalid(rank, transposed)),
-        sketches=sketches,
+        sketches=convolution_sketches.volumes if rank == 3 else planes,
         variations=lambda random: convolution_sketches.variations(random, rank, transposed),
         arrange=_arrange,
-        fills=common.by_dtype(FLOAT_FILLS, CODE_FILLS),
+        fills=products.FILLS,
         inputs=_inputs,
         terms=_terms,
-        dequantized=lambda call: products.dequantized(call, _filter_axis(call.attrs)),
         growth=_growth,
         split=_split,
     )
 
 
 OPERATORS = [
-    _record(convolution.conv2d, 2, lambda: convolution_sketches.planes(False)),
-    _record(convolution.conv3d, 3, convolution_sketches.volumes),
-    _record(convolution.conv_transpose2d, 2, lambda: convolution_sketches.planes(True), True),
+    _record(convolution.conv2d, 2, ACL_ARITHMETICS + RUNTIME_ARITHMETICS),
+    _record(convolution.conv3d, 3, ACL_ARITHMETICS),
+    _record(convolution.conv_transpose2d, 2, (), transposed=True),
 ]

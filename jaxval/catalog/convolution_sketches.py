@@ -7,10 +7,9 @@ the `taps` and a `bias` flag. The windows of a transposed convolution are its in
 import itertools
 from collections.abc import Iterator
 from random import Random
-from typing import Any
 
 from jaxval.catalog import common
-from jaxval.catalog.common import LAYOUTS
+from jaxval.catalog.common import LAYOUTS, Dimensions
 from jaxval.catalog.products import ACTIVATION_FILLS, ACTIVATIONS, random_activation
 from jaxval.catalog.record import Attrs, Sketch
 from jaxval.core.call import Shape
@@ -27,13 +26,8 @@ _SPECIAL = (
 )
 # Parameters past the usual ranges, which shortcuts such as max(x, a * x) get wrong.
 _ODD_ACTIVATIONS = (
-    *(
-        ("leaky_relu", 1.5, 0.0),
-        ("leaky_relu", -0.25, 0.0),
-        ("linear", -2.0, 0.5),
-        ("elu", 2.0, 0.0),
-    ),
-    *(("lu_bounded_relu", 5.0, 1.0), ("bounded_relu", 0.3, 0.0)),
+    *(("leaky_relu", 1.5, 0.0), ("leaky_relu", -0.25, 0.0), ("linear", -2.0, 0.5)),
+    *(("elu", 2.0, 0.0), ("lu_bounded_relu", 5.0, 1.0), ("bounded_relu", 0.3, 0.0)),
 )
 
 
@@ -44,20 +38,10 @@ def volumes() -> Iterator[Sketch]:
         cube = {"N": 1, "D": 3, "H": 3, "W": 3, "I": 4, "O": 4, "taps": (3, 3, 3), "bias": not i}
         yield Sketch(cube, chosen | _SAME | {"activation": "relu" if i else None})
         # Tensor cores, and so TF32, take over only where channels are many and aligned.
-        deep = {
-            "N": 1,
-            "D": 2,
-            "H": 2,
-            "W": 4,
-            "I": 512 >> 3 * i,
-            "O": 8 << 3 * i,
-            "taps": (3, 3, 3),
-        }
-        yield Sketch(deep, chosen)
-        pointwise = _SMALL | {"I": 8, "O": 16, "taps": (1, 1, 1)}
-        yield Sketch(
-            pointwise, other | ({"stride": (2, 1, 2), "padding": ((0, 2),) * 3} if i else {})
-        )
+        channels = {"I": 64, "O": 64} if i else {"I": 512, "O": 8}
+        yield Sketch({"N": 1, "D": 2, "H": 2, "W": 4, "taps": (3, 3, 3)} | channels, chosen)
+        strided = {"stride": (2, 1, 2), "padding": ((0, 2),) * 3} if i else {}
+        yield Sketch(_SMALL | {"I": 8, "O": 16, "taps": (1, 1, 1)}, other | strided)
     yield Sketch(_SMALL | {"bias": False}, {"stride": (1, 2, 3), "dilation": (3, 2, 2)})
     yield Sketch(_SLIM | {"I": 263, "O": 259, "taps": (1, 1, 1)}, {"layout": "NCDHW"})
     yield Sketch(_SLIM | {"N": 259, "W": 1, "O": 261})
@@ -76,9 +60,7 @@ def volumes() -> Iterator[Sketch]:
 
 
 def planes(transposed: bool) -> Iterator[Sketch]:
-    for sketch in _planes():
-        attrs = {n: v for n, v in sketch.attrs.items() if transposed or n != "output_padding"}
-        yield sketch._replace(attrs=attrs)
+    return (each if transposed else each.without("output_padding") for each in _planes())
 
 
 def _planes() -> Iterator[Sketch]:
@@ -108,12 +90,8 @@ def _planes() -> Iterator[Sketch]:
     yield Sketch(slim | {"W": 261, "O": 17}, {"stride": (1, 2), "padding": ((0, 0), (1, 0))})
     yield Sketch(slim | {"H": 2, "I": 1, "O": 3, "taps": (7, 9)}, {"padding": ((3, 3), (4, 4))})
     yield Sketch(small | {"taps": (2, 2)}, {"stride": (2, 2), "mixed_precision": False})
-    for activation in (
-        "gelu",
-        "hard_swish",
-        ("leaky_relu", 0.1, 0.0),
-        ("lu_bounded_relu", 3.0, -1.5),
-    ):
+    with_parameters = (("leaky_relu", 0.1, 0.0), ("lu_bounded_relu", 3.0, -1.5))
+    for activation in ("gelu", "hard_swish", *with_parameters):
         yield Sketch(small, {"activation": activation}, fills=ACTIVATION_FILLS)
     yield Sketch(small | {"G": 2}, planar | uneven | {"activation": "relu6"}, "per_channel")
     yield Sketch(depthwise | {"G": 5, "O": 2}, same, "per_channel")
@@ -123,7 +101,7 @@ def _planes() -> Iterator[Sketch]:
 def variations(random: Random, rank: int, transposed: bool) -> Iterator[Sketch]:
     axes, layouts = "NDHWIO" if rank == 3 else "NHWIO", LAYOUTS[rank]
 
-    def sizes(largest: int) -> dict[str, Any]:
+    def sizes(largest: int) -> Dimensions:
         taps = tuple(random.randint(1, largest) for _ in range(rank))
         extras = {"taps": taps, "bias": random.random() < 0.7, "spare": random.randrange(3)}
         groups = {"G": random.choice([1, random.randint(2, 5)])} if rank == 2 else {}
@@ -133,10 +111,10 @@ def variations(random: Random, rank: int, transposed: bool) -> Iterator[Sketch]:
         extra = {"output_padding": (random.randrange(3), random.randrange(3))} if transposed else {}
         return _random_attrs(random, rank) | extra
 
+    with_groups = axes + "G" if rank == 2 else axes
     for layout in layouts:
         chosen = {"layout": layout, "activation": None}
-        lengths = (common.PAST_A_TILE, common.AROUND_TILES)
-        for axis, choices in itertools.product(axes + "G" * (rank == 2), lengths):
+        for axis, choices in itertools.product(with_groups, common.LONG_SIZES):
             plain = {"dilation": (1,) * rank} if choices is common.PAST_A_TILE else {}
             stretched = sizes(2) | {"N": 1} | {axis: random.choice(choices)}
             yield Sketch(stretched, attrs() | chosen | plain)
@@ -147,7 +125,7 @@ def variations(random: Random, rank: int, transposed: bool) -> Iterator[Sketch]:
     for _ in range(24):
         yield Sketch(sizes(4), attrs())
     # `volumes` has the usual activations already.
-    for activation in (*ACTIVATIONS * (rank == 2), *_ODD_ACTIVATIONS):
+    for activation in (*ACTIVATIONS, *_ODD_ACTIVATIONS) if rank == 2 else _ODD_ACTIVATIONS:
         yield Sketch(sizes(4), attrs() | {"activation": activation}, fills=ACTIVATION_FILLS)
 
 
@@ -159,11 +137,7 @@ def _special_geometries(random: Random, rank: int) -> Iterator[Sketch]:
         for j, (taps, step, pair, spacing, outputs) in enumerate(_SPECIAL):
             channels = {axis: random.choice([1, 3, 4, 8]) for axis in "IO"}
             sizes = dict.fromkeys(spatial, outputs) | channels | {"N": 1 + (i + j) % 2}
-            geometry = {
-                "stride": (step,) * rank,
-                "padding": (pair,) * rank,
-                "dilation": (spacing,) * rank,
-            }
+            geometry = common.on_every_axis(rank, stride=step, padding=pair, dilation=spacing)
             extras = {"taps": (taps,) * rank, "bias": (i + j) % 3 > 0, "spare": j % 2}
             yield Sketch(sizes | extras, chosen | geometry)
         ragged = {"N": 1, "D": 2, "H": 5, "W": 37, "I": 5, "O": 35} | pair_of_taps

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -16,16 +16,16 @@ from jaxval.bounds.multiplication import enclose_product
 from jaxval.bounds.operands import Ball, operand, radius_of
 from jaxval.bounds.selection import enclose_extreme, enclose_moved, requantizable
 from jaxval.bounds.sums import enclose_sum, terms_of
-from jaxval.cases import factor_fills
-from jaxval.cases.generate import Request, tensor
+from jaxval.cases.factor_fills import factors
+from jaxval.cases.generate import Request, tensor, tensors
 from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.movement import MOVED_FILLS, moving_operator
-from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import Choice, parse_flag, parse_int
+from jaxval.catalog.common import Reference
+from jaxval.catalog.movement import moving_operator
+from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import AttrValue, Choice, parse_int
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import HostTensor, values_of
 from jaxval.reference import indexing
 from jaxval.reference.quantization import real
 
@@ -87,12 +87,14 @@ def _gather_variations(random: Random) -> Iterator[Sketch]:
         yield _gather_sketch((3, 5, 4), random.randrange(-3, 3), indices)
 
 
-def _arrange_gather(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange_gather(
+    sizes: tuple[Shape, int, Shape], attrs: Attrs, fixed: frozenset[str]
+) -> Arranged:
     shape, axis, indices = sizes
     return (*axes.arrange((shape, (axis,)), attrs, fixed)[0], indices), attrs
 
 
-def _split_gather(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split_gather(call: Call, pieces: int) -> list[blocks.Block]:
     """Only the output is widened, so only its size counts."""
     (shape, indices), axis = call.shapes, call.attrs["axis"] % len(call.shapes[0])
     output = indexing.gather_shape(shape, indices, axis=axis)
@@ -102,7 +104,7 @@ def _split_gather(call: Call, pieces: int) -> Iterator[blocks.Block]:
     for place, (position, source) in enumerate(sources):
         if output[place] > 1:
             return blocks.along(call, pieces, {position: source}, place)
-    return iter(())
+    return []
 
 
 def _check_scatter(shapes: Shapes, attrs: Attrs) -> None:
@@ -117,7 +119,9 @@ def _check_scatter(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _scatter_sketch(shape: Shape, axis: int, count: int, spare: int = 0, **attrs: Any) -> Sketch:
+def _scatter_sketch(
+    shape: Shape, axis: int, count: int, spare: int = 0, **attrs: AttrValue
+) -> Sketch:
     """`count` updates go along the axis, and leave `spare` cells of the others alone."""
     return Sketch((shape, axis, count, spare), {"axis": axis, **attrs}, "" if count else "empty")
 
@@ -144,7 +148,9 @@ def _scatter_variations(random: Random) -> Iterator[Sketch]:
         yield _scatter_sketch(shape, axis, count, random.randrange(2), reduction=reduction)
 
 
-def _arrange_scatter(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange_scatter(
+    sizes: tuple[Shape, int, int, int], attrs: Attrs, fixed: frozenset[str]
+) -> Arranged:
     shape, meant, count, spare = sizes
     (shape,), _ = axes.arrange((shape, (meant,)), attrs, fixed)
     indices, axis = [max(size - spare, 1) for size in shape], attrs["axis"]
@@ -158,30 +164,28 @@ def _scatter_terms(shapes: Shapes, attrs: Attrs) -> int:
 
 
 def _scatter_fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
-    floats = {"none": MOVED_FILLS, "add": common.SUM_FILLS}.get(
-        attrs["reduction"], common.MAX_FILLS
-    )
-    chosen = factor_fills.FILLS if attrs["reduction"] == "mul" else (floats, _CODE_FILLS)
-    return common.by_dtype(*chosen)(dtype, attrs)
+    if attrs["reduction"] == "mul":
+        return common.FOR_FACTORS(dtype, attrs)
+    by_reduction = {"none": common.FOR_MOVES, "add": common.FOR_SUMS}
+    chosen = by_reduction.get(attrs["reduction"], common.FOR_MAXIMA)
+    return replace(chosen, codes=_CODE_FILLS)(dtype, attrs)
 
 
-def _scatter_inputs(request: Request) -> tuple[Any, ...]:
+def _scatter_inputs(request: Request) -> tuple[HostTensor, ...]:
     reduction = request.attrs["reduction"]
-    fill = factor_fills.factors if reduction == "mul" else tensor
-    x, updates = (fill(request.fill, replace(request.draw, shape=s)) for s in request.shapes[::2])
-    if request.fill == "same":
-        updates = QArray(updates.values, x.qinfo)
+    each = factors if reduction == "mul" else tensor
+    x, updates = tensors(request.fill, request.draws[::2], each)
     return x, _indices(request, distinct=reduction == "none"), updates
 
 
 def _scatter_bound(call: Call, model: Model) -> Enclosure:
     x, indices, updates = call.inputs
-    reduction = call.attrs["reduction"]
+    reduction, axis = call.attrs["reduction"], call.attrs["axis"]
 
-    def scattered(reduction: str, base: Any, new: Any) -> Any:
-        return indexing.scatter(base, indices, new, axis=call.attrs["axis"], reduction=reduction)
+    def scattered(reduction: str, base: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return values_of(indexing.scatter(base, indices, new, axis=axis, reduction=reduction))
 
-    def add_up(both: Any) -> Any:
+    def add_up(both: np.ndarray) -> np.ndarray:
         base, new = np.split(both, [math.prod(x.shape)])
         return scattered("add", base.reshape(x.shape), new)
 
@@ -204,7 +208,7 @@ def _scatter_bound(call: Call, model: Model) -> Enclosure:
     return requantizable(enclosure, (x, updates), scales)
 
 
-def _any_update(value: Any, updates: Any, scattered: Callable[..., Any]) -> Enclosure:
+def _any_update(value: np.ndarray, updates: np.ndarray, scattered: Reference) -> Enclosure:
     """Where several updates meet, the result lies between the least and the greatest of them."""
     contested = scattered("add", np.zeros(value.shape), np.ones(updates.shape)) > 1
     if not contested.any():
@@ -223,18 +227,17 @@ def _joined(*balls: Ball) -> Ball:
     return Ball(value, np.concatenate(radii))
 
 
-def _split_scatter(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split_scatter(call: Call, pieces: int) -> list[blocks.Block]:
     shape, indices, _ = call.shapes
-    for axis, size in enumerate(shape):
-        if size == indices[axis] > 1 and axis != call.attrs["axis"] % len(shape):
-            return blocks.along(call, pieces, dict.fromkeys(range(3), axis), axis)
-    return iter(())
+    whole = (i for i in axes.others(shape, [call.attrs["axis"]]) if shape[i] == indices[i])
+    return blocks.along_any(call, pieces, whole, inputs=3)
 
 
 _INDEXED: dict[str, Any] = {
     "input_dtypes": lambda dtype: {1: "int32"},
     "other_dtypes": lambda dtype: {1: "int64"},
-    "int64_inputs": lambda library: (1,) * (library == "torch"),
+    "int64_inputs": lambda library: (1,) if library == "torch" else (),
+    "check_values": _check_indices,
 }
 OPERATORS = [
     moving_operator(
@@ -243,7 +246,6 @@ OPERATORS = [
         **_INDEXED,
         attributes={"axis": parse_int()},
         check=_check_gather,
-        check_values=_check_indices,
         invalid=(
             Invalid("axis", ((2, 3), (2,)), {"axis": 2}),
             Invalid("holds nothing", ((0, 3), (2,))),
@@ -255,18 +257,12 @@ OPERATORS = [
         split=_split_gather,
     ),
     Operator(
-        name="scatter",
         reference=indexing.scatter,
         bound=_scatter_bound,
-        dtypes=(*FLOATS, "int32", *QUANTIZED),
+        dtypes=common.NUMBERS,
         **_INDEXED,
-        attributes={
-            "axis": parse_int(),
-            "reduction": Choice(*_REDUCTIONS),
-            "mixed_precision": parse_flag,
-        },
+        attributes={"axis": parse_int(), "reduction": Choice(*_REDUCTIONS)},
         check=_check_scatter,
-        check_values=_check_indices,
         invalid=(
             Invalid("updates", ((2, 3), (2, 3), (2, 2))),
             Invalid("must fit", ((2, 3), (2, 4), (2, 4))),

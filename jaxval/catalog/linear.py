@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from random import Random
-from typing import Any
 
 import numpy as np
 
@@ -13,16 +12,18 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.products import enclose_code_products, enclose_products, product_accumulator
 from jaxval.cases.generate import Request
-from jaxval.cases.product_fills import CODE_FILLS, FLOAT_FILLS, product_inputs
+from jaxval.cases.product_fills import product_inputs
 from jaxval.catalog import blocks, common, products
 from jaxval.catalog.activation_formulas import activated
-from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, check_activation
-from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
+from jaxval.catalog.common import Dimensions
+from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
-from jaxval.core.attributes import parse_flag
+from jaxval.core.attributes import AttrValue, parse_flag
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED
+from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED, element_type
 from jaxval.core.errors import require
+from jaxval.core.quantized import HostTensor
 from jaxval.reference import linear
 
 
@@ -41,7 +42,7 @@ def _column_axis(attrs: Attrs) -> int:
     return -2 if _transposes(attrs)["transpose_b"] else -1
 
 
-def _output_shape(*shapes: Shape, **attrs: Any) -> Shape:
+def _output_shape(*shapes: Shape, **attrs: AttrValue) -> Shape:
     return linear.output_shape(shapes[0], shapes[1], **_transposes(attrs))
 
 
@@ -80,16 +81,15 @@ def _bound(call: Call, model: Model) -> Enclosure:
     attrs = call.attrs
     combine = functools.partial(linear.multiply, **_transposes(attrs))
     format = product_accumulator(call.dtype, attrs["mixed_precision"])
-    if call.dtype in QUANTIZED:
+    if element_type(call.dtype).is_quantized:
         total = enclose_code_products(call.inputs, combine, -1)
     else:
-        total = enclose_products(
-            call.inputs, combine, -1, _terms(call.shapes, attrs), format, model
-        )
+        count = _terms(call.shapes, attrs)
+        total = enclose_products(call.inputs, combine, -1, count, format, model)
     return activated(total, call, model)
 
 
-def _inputs(request: Request) -> tuple[Any, ...]:
+def _inputs(request: Request) -> tuple[HostTensor, ...]:
     axis = _column_axis(request.attrs)
 
     def columns(b: np.ndarray) -> np.ndarray:
@@ -99,7 +99,7 @@ def _inputs(request: Request) -> tuple[Any, ...]:
     return product_inputs(request, axis, columns)
 
 
-def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     """`sizes` has M rows, K terms and N columns, where None makes a vector, and the `batches`."""
     rows, depth, columns = (sizes[axis] for axis in "MKN")
     of_a, of_b = sizes.get("batches", ((), ()))
@@ -109,18 +109,16 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
     a, b = ((depth,) if None in pair else (*batch, *pair) for pair, batch in ((a, of_a), (b, of_b)))
     if "transpose_a" in attrs:
         return (a, b), attrs
-    return (a, b[-2:], *[b[-2:-1]] * (sizes.get("bias", True) or "bias" in fixed)), attrs
+    return (a, b[-2:], *products.bias_shapes(sizes, fixed, b[-2])), attrs
 
 
-def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (a, b, *bias), attrs = call.shapes, call.attrs
     if min(len(a), len(b)) == 1:
-        return iter(())
+        return []
+    if batches := blocks.elementwise(call, pieces, whole=2):
+        return batches
     output = _output_shape(a, b, **attrs)
-    for axis in range(-len(output), -2):
-        axes = {i: axis for i, s in enumerate((a, b)) if len(s) >= -axis and s[axis] > 1}
-        if axes:
-            return blocks.along(call, pieces, axes, len(output) + axis)
     # Every block widens the operand that is not cut again, so blocks stay about square.
     pieces = min(pieces, 2) if max(output[-2:]) > 512 else 1
     if output[-2] >= output[-1]:
@@ -176,17 +174,14 @@ def _variations(random: Random, is_layer: bool) -> Iterator[Sketch]:
             tuple(random.choice([size, size, 1]) for size in batch[random.choice([0, 0, 1]) :])
             for _ in range(2)
         ]
-        sizes: dict[str, Any] = {axis: random.randint(1, 9) for axis in "MKN"}
+        sizes: Dimensions = {axis: random.randint(1, 9) for axis in "MKN"}
         sizes |= chosen | {"batches": batches, "bias": random.random() < 0.7}
         if is_layer:
-            return Sketch(
-                sizes, {"activation": None if chosen else products.random_activation(random)}
-            )
+            activation = None if chosen else products.random_activation(random)
+            return Sketch(sizes, {"activation": activation})
         return Sketch(sizes, {f"transpose_{name}": random.random() < 0.5 for name in "ab"})
 
-    for axis, choices, _ in itertools.product(
-        "MKN", (common.PAST_A_TILE, common.AROUND_TILES), range(3)
-    ):
+    for axis, choices, _ in itertools.product("MKN", common.LONG_SIZES, range(3)):
         yield sketch(**{axis: random.choice(choices)})
     for _ in range(3):
         yield sketch(**{axis: random.choice(common.AROUND_TILES[:12]) for axis in "MKN"})
@@ -202,20 +197,18 @@ _product = functools.partial(
     output_shape=_output_shape,
     channel_axis=_column_axis,
     arrange=_arrange,
-    fills=common.by_dtype(FLOAT_FILLS, CODE_FILLS),
+    fills=products.FILLS,
     inputs=_inputs,
     terms=_terms,
-    dequantized=lambda call: products.dequantized(call, _column_axis(call.attrs)),
     growth=_growth,
     split=_split,
 )
 OPERATORS = [
     _product(
-        name="matmul",
         reference=linear.matmul,
         dtypes=(*FLOATS, *QUANTIZED, *FLOAT8),
         output_dtype=lambda dtype, attrs: "float32" if dtype in FLOAT8 else dtype,
-        attributes=dict.fromkeys(("transpose_a", "transpose_b", "mixed_precision"), parse_flag),
+        attributes={"transpose_a": parse_flag, "transpose_b": parse_flag},
         check=_check_matmul,
         invalid=(
             Invalid("summed axes", ((2, 3), (4, 2))),
@@ -228,10 +221,9 @@ OPERATORS = [
         variations=lambda random: _variations(random, is_layer=False),
     ),
     _product(
-        name="fully_connected",
         reference=linear.fully_connected,
         input_dtypes=products.bias_dtype,
-        attributes={"activation": parse_activation, "mixed_precision": parse_flag},
+        attributes={"activation": parse_activation},
         arithmetics=ACL_ARITHMETICS + RUNTIME_ARITHMETICS,
         check=_check_layer,
         invalid=(

@@ -11,15 +11,20 @@ import numpy as np
 
 from jaxval.bounds.selection import enclose_moved
 from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import Choice, parse_int, parse_ints, parse_padding, spatial_axes
+from jaxval.catalog.common import Dimensions, Reference
+from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import (
+    Choice,
+    parse_int,
+    parse_ints,
+    parse_padding,
+    spatial_axes,
+)
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
 from jaxval.reference import movement
 
-LAYOUTS = ("NHWC", "NCHW")
-MOVED_FILLS = ("normal", "special", "binades", "subnormal")
+LAYOUTS = common.LAYOUTS[2]
 _MODES = ("DCR", "CRD")
 _BLOCK = {"block": parse_ints(2, minimum=1), "layout": Choice(*LAYOUTS)}
 # How many times N, H, W and C hold what they must be a multiple of, and the block or the groups.
@@ -31,17 +36,16 @@ _CHANNEL_SIZES = (
 )
 
 
-def moving_operator(reference: Any, **fields: Any) -> Operator:
+def moving_operator(reference: Reference, **fields: Any) -> Operator:
     """The record of an operator whose output is its reference's, to the bit."""
-    shared: dict[str, Any] = {
-        "name": reference.__name__,
-        "reference": reference,
-        "bound": lambda call, model: enclose_moved(reference(*call.inputs, **call.attrs)),
-        "dtypes": (*FLOATS, "int32", *QUANTIZED),
-        "fills": common.by_dtype(MOVED_FILLS, ("uniform", "low", "high")),
-        "growth": axes.grow_all,
-    }
-    return Operator(**shared | fields)
+    moving = functools.partial(
+        Operator,
+        bound=lambda call, model: enclose_moved(reference(*call.inputs, **call.attrs)),
+        dtypes=common.NUMBERS,
+        fills=common.FOR_MOVES,
+        growth=axes.grow_all,
+    )
+    return moving(reference=reference, **fields)
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
@@ -54,7 +58,7 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     """`sizes` counts blocks along the spatial axes."""
     inputs = {
         axis: common.input_size(sizes[axis], step, step, pair, 0)
@@ -63,18 +67,17 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
     return (common.shape_in(attrs["layout"], sizes | inputs),), attrs
 
 
-def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (shape,), block = call.shapes, call.attrs["block"]
     output = movement.output_shape(shape, **call.attrs)
     parts = list(blocks.across_windows(call, pieces, output, block, block))
     channels = call.attrs["layout"].index("C")
     if parts or shape[channels] >= shape[0]:
-        yield from parts or blocks.along(call, pieces, {0: channels}, channels)
-        return
-    firsts = np.arange(math.prod(block)) * shape[0]
-    for part in blocks.along(call, pieces, {0: 0}, 0):
-        images = np.arange(part.positions.start, part.positions.stop)
-        yield part._replace(positions=np.add.outer(firsts, images).ravel())
+        return parts or blocks.along(call, pieces, {0: channels}, channels)
+    # The output holds the whole batch once for each cell of a block.
+    batches = np.arange(math.prod(block) * shape[0]).reshape(-1, shape[0])
+    images = blocks.along(call, pieces, {0: 0}, 0)
+    return [part._replace(positions=batches[:, part.positions].ravel()) for part in images]
 
 
 def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
@@ -102,14 +105,11 @@ def _variations(random: Random) -> Iterator[Sketch]:
     def attrs(layout: str) -> Attrs:
         sides = tuple((random.randrange(5), random.randrange(5)) for _ in range(2))
         block = random.choice([(2, 2), *[(random.randint(1, 5), random.randint(1, 5))] * 3])
-        return {
-            "block": block,
-            "padding": random.choice([((0, 0),) * 2, sides, sides]),
-            "layout": layout,
-        }
+        padding = random.choice([((0, 0),) * 2, sides, sides])
+        return {"block": block, "padding": padding, "layout": layout}
 
     for layout in LAYOUTS:
-        for axis, choices in itertools.product("NHWC", (common.PAST_A_TILE, common.AROUND_TILES)):
+        for axis, choices in itertools.product("NHWC", common.LONG_SIZES):
             sizes = common.small_sizes(random, "NHWC", 3) | {axis: random.choice(choices)}
             yield Sketch(sizes, attrs(layout))
         for axis in "NHWC":
@@ -126,9 +126,7 @@ def _cropped(sketches: Iterable[Sketch]) -> Iterator[Sketch]:
         yield sketch._replace(attrs=attrs)
 
 
-def _arrange_batches(
-    sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]
-) -> tuple[Shapes, Attrs]:
+def _arrange_batches(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     forward = attrs | {"padding": attrs["crops"]}
     (shape,), _ = _arrange(sizes, forward, fixed)
     return (movement.output_shape(shape, **forward),), attrs
@@ -138,22 +136,20 @@ def _check_batches(shapes: Shapes, attrs: Attrs) -> None:
     (shape,), block = shapes, attrs["block"]
     common.require_rank("x", shape, attrs["layout"])
     common.require_divisible(f"the size of block {block}", math.prod(block), "the batch", shape[0])
+    output = movement.batch_to_space_shape(shape, **attrs)
     require(
-        not any(
-            common.is_known(size) and size < 0
-            for size in movement.batch_to_space_shape(shape, **attrs)
-        ),
+        not any(common.is_known(size) and size < 0 for size in output),
         f"crops {attrs['crops']} take more than there is of shape {shape}",
     )
 
 
-def _split_along(names: str, call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split_along(names: str, call: Call, pieces: int) -> list[blocks.Block]:
     """Cuts one of the named axes, which the operator leaves as they are."""
-    return blocks.along_any(call, pieces, {i: i for i in map(call.attrs["layout"].index, names)})
+    return blocks.along_any(call, pieces, map(call.attrs["layout"].index, names))
 
 
 def _channel_operator(
-    reference: Any, factor: str, multiples: Callable[[int], dict[str, int]], **fields: Any
+    reference: Reference, factor: str, multiples: Callable[[int], dict[str, int]], **fields: Any
 ) -> Operator:
     """For an operator whose axes must be the `multiples` that its attribute `factor` gives."""
     modes = [{"mode": mode} for mode in _MODES] if factor == "block" else [{}]
@@ -168,7 +164,7 @@ def _channel_operator(
             what = f"{step}, for {factor} {attrs[factor]},"
             common.require_divisible(what, step, f"axis {axis}", size)
 
-    def arrange(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+    def arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
         counts = common.shape_in(attrs["layout"], sizes)
         return (tuple(count * step for count, step in zip(counts, steps(attrs))),), attrs
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,9 @@ from jaxval.bounds.selection import enclose_extreme
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing
-from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes
+from jaxval.catalog.arithmetics import ACL_ARITHMETICS
+from jaxval.catalog.common import Dimensions, Reference
+from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import (
     Choice,
     Parser,
@@ -29,7 +31,7 @@ from jaxval.core.attributes import (
 )
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.errors import require
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import HostTensor, QArray
 from jaxval.reference import pooling
 from jaxval.reference.quantization import real_values
 
@@ -41,7 +43,11 @@ def _geometry(attrs: Attrs) -> Attrs:
 
 
 def _extents(attrs: Attrs) -> Shape:
-    return tuple((cells - 1) * step + 1 for cells, step in zip(attrs["window"], attrs["dilation"]))
+    return common.extents(attrs["window"], attrs["dilation"])
+
+
+def _whole_axes(attrs: Attrs) -> Shape:
+    return spatial_axes(attrs["layout"]) if attrs["window"] is None else ()
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
@@ -71,7 +77,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
     (x,), attrs = call.inputs, call.attrs
     geometry = _geometry(attrs)
     counting = geometry | {"exclude_padding": attrs["exclude_padding"]}
-    whole = spatial_axes(attrs["layout"]) if attrs["window"] is None else ()
+    whole = _whole_axes(attrs)
     pool: Combine = functools.partial(pooling.pool2d, kind=attrs["kind"], **counting)
     if attrs["kind"] == "max":
         parts = (
@@ -119,20 +125,18 @@ def _terms(shapes: Shapes, attrs: Attrs) -> int:
     return math.prod(attrs["window"] or [shapes[0][i] for i in spatial_axes(attrs["layout"])])
 
 
-def _inputs(request: Request) -> tuple[Any, ...]:
-    attrs = request.attrs
-    whole = spatial_axes(attrs["layout"]) if attrs["window"] is None else ()
-    draw = replace(request.draw, factors=2 if attrs.get("kind") == "l2" else 1, axes=whole)
+def _inputs(request: Request) -> tuple[HostTensor, ...]:
+    factors = 2 if request.attrs.get("kind") == "l2" else 1
+    draw = replace(request.draw, factors=factors, axes=_whole_axes(request.attrs))
     return (tensor(request.fill, draw),)
 
 
 def _fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
-    if attrs["kind"] == "max":
-        return common.by_dtype(common.MAX_FILLS, common.MAX_CODE_FILLS)(dtype, attrs)
-    return common.by_dtype(common.SUM_FILLS, common.SUM_CODE_FILLS)(dtype, attrs)
+    by_type = common.FOR_MAXIMA if attrs["kind"] == "max" else common.FOR_SUMS
+    return by_type(dtype, attrs)
 
 
-def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     layout, window, padding = attrs["layout"], attrs["window"], attrs["padding"]
     if "padding" not in fixed:
         limits = _extents(attrs) if window else [1] * len(padding)
@@ -145,25 +149,20 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
             for cells, pair, step in zip(window, padding, attrs["dilation"])
         )
     attrs = attrs | {"window": window, "padding": padding}
-    inputs = {
-        layout[axis]: common.input_size(
-            sizes[layout[axis]], cells, stride, pair, sizes.get("spare", 1)
-        )
-        for axis, cells, stride, pair in zip(
-            spatial_axes(layout), _extents(attrs), attrs["stride"], padding
-        )
-    }
-    return (common.shape_in(layout, sizes | inputs),), attrs
+    axes, x = [layout[axis] for axis in spatial_axes(layout)], dict(sizes)
+    for axis, cells, stride, pair in zip(axes, _extents(attrs), attrs["stride"], padding):
+        x[axis] = common.input_size(sizes[axis], cells, stride, pair, sizes.get("spare", 1))
+    return (common.shape_in(layout, x),), attrs
 
 
-def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (shape,), attrs = call.shapes, call.attrs
     # ONNX Runtime rounds in another way if one window covers the image, as it may a part.
     if shape[0] == 1 and attrs["window"] and attrs["arithmetic"] != "onnxruntime":
         output = pooling.output_shape(shape, **attrs)
         parts = list(blocks.across_windows(call, pieces, output, _extents(attrs), attrs["stride"]))
         if parts:
-            return iter(parts)
+            return parts
     return blocks.across_planes(call, pieces)
 
 
@@ -209,9 +208,8 @@ _windowed = functools.partial(
 )
 
 
-def _record(reference: Callable[..., Any], rank: int, **fields: Any) -> Operator:
+def _record(reference: Reference, rank: int, **fields: Any) -> Operator:
     return _windowed(
-        name=reference.__name__,
         reference=reference,
         bound=_bound,
         attributes=_window_attributes(rank)
@@ -219,7 +217,6 @@ def _record(reference: Callable[..., Any], rank: int, **fields: Any) -> Operator
             "kind": Choice(*pooling_sketches.KINDS),
             "window": optional(parse_ints(rank, minimum=1)),
             "exclude_padding": parse_flag,
-            "mixed_precision": parse_flag,
         },
         invalid=tuple(_invalid(rank, kind="avg")),
         variations=lambda random: pooling_sketches.variations(random, rank, dilates=rank == 3),
@@ -241,19 +238,17 @@ OPERATORS = [
     ),
     _record(pooling.pool3d, 3, sketches=pooling_sketches.volumes),
     _windowed(
-        name="max_pool_with_indices",
         reference=pooling.max_pool_with_indices,
         bound=_indexed_bound,
         outputs=_indexed_outputs,
         attributes=_window_attributes(2),
         invalid=tuple(_invalid(2)),
         sketches=pooling_sketches.indexed,
-        variations=lambda random: pooling_sketches.of_maxima(
-            pooling_sketches.variations(random, 2, dilates=True, kinds=("max",))
-        ),
+        variations=pooling_sketches.indexed_variations,
         # Small integers tie in nearly every window.
-        fills=common.by_dtype(
-            ("integers", *common.MAX_FILLS), ("uniform", "narrow", "low", "sparse", "extremes")
+        fills=FillsByType(
+            ("integers", *common.FOR_MAXIMA.floats),
+            ("uniform", "narrow", "low", "sparse", "extremes"),
         ),
         split=blocks.across_planes,
     ),

@@ -6,7 +6,6 @@ Sizes count outputs along the spatial axes, or cells if the window is global.
 import itertools
 from collections.abc import Iterable, Iterator
 from random import Random
-from typing import Any
 
 from jaxval.catalog import common
 from jaxval.catalog.common import LAYOUTS
@@ -32,20 +31,9 @@ _FAST_PATHS: tuple[Attrs, ...] = (
 )
 # (window, stride, padding, outputs). In the last three the window covers the whole input.
 _SPECIAL = (
-    *(
-        (2, 2, (0, 0), 3),
-        (3, 1, (1, 1), 4),
-        (3, 2, (1, 1), 4),
-        (3, 2, (0, 1), 3),
-        (2, 1, (0, 0), 3),
-    ),
-    *(
-        (1, 1, (0, 0), 3),
-        (1, 2, (0, 0), 3),
-        (4, 1, (0, 0), 1),
-        (3, 1, (1, 1), 3),
-        (5, 1, (2, 2), 2),
-    ),
+    *((2, 2, (0, 0), 3), (3, 1, (1, 1), 4), (3, 2, (1, 1), 4), (3, 2, (0, 1), 3)),
+    *((2, 1, (0, 0), 3), (1, 1, (0, 0), 3), (1, 2, (0, 0), 3)),
+    *((4, 1, (0, 0), 1), (3, 1, (1, 1), 3), (5, 1, (2, 2), 2)),
 )
 _PLAIN_FILLS = ("normal", "integers", "negative", "uniform", "same")
 
@@ -88,7 +76,7 @@ def volumes() -> Iterator[Sketch]:
     dilated |= {"dilation": (1, 3, 2)}
     narrow = {"window": (2, 1, 2), "padding": ((0, 1), (0, 0), (1, 1))}
     planar, ceil, counted = {"layout": "NCDHW"}, {"ceil_mode": True}, {"exclude_padding": False}
-    maximum, mean, l2 = (dict[str, Any](kind=kind) for kind in KINDS)
+    maximum, mean, l2 = (Attrs(kind=kind) for kind in KINDS)
     yield Sketch(small, mean | uneven | ceil | counted)
     yield Sketch(small, mean | dilated | planar | ceil)
     yield Sketch(small, mean | dilated | counted)
@@ -111,24 +99,20 @@ def volumes() -> Iterator[Sketch]:
 def indexed() -> Iterator[Sketch]:
     for i, layout in enumerate(LAYOUTS[2]):
         yield Sketch(_SMALL, _UNEVEN[i] | {"layout": layout, "ceil_mode": not i})
-        yield Sketch(
-            _SMALL,
-            _UNEVEN[2 - i] | {"layout": layout, "dilation": (2 + i, 3 - i), "ceil_mode": bool(i)},
-        )
-    yield from of_maxima(
-        sketch
-        for sketch in planes()
-        if sketch.attrs["kind"] == "max" and sketch.sizes is not _SMALL
-    )
+        dilated = {"layout": layout, "dilation": (2 + i, 3 - i), "ceil_mode": bool(i)}
+        yield Sketch(_SMALL, _UNEVEN[2 - i] | dilated)
+    maxima = (sketch for sketch in planes() if sketch.attrs["kind"] == "max")
+    yield from _of_maxima(sketch for sketch in maxima if sketch.sizes is not _SMALL)
     yield Sketch(_SMALL | {"N": 0}, _UNEVEN[0], needs="empty")
 
 
-def of_maxima(sketches: Iterable[Sketch]) -> Iterator[Sketch]:
+def indexed_variations(random: Random) -> Iterator[Sketch]:
+    return _of_maxima(variations(random, 2, dilates=True, kinds=("max",)))
+
+
+def _of_maxima(sketches: Iterable[Sketch]) -> Iterator[Sketch]:
     """Those with a window, less the attributes that `max_pool_with_indices` lacks."""
-    for sketch in sketches:
-        attrs = {n: v for n, v in sketch.attrs.items() if n not in ("kind", "exclude_padding")}
-        if attrs["window"]:
-            yield sketch._replace(attrs=attrs)
+    return (each.without("kind", "exclude_padding") for each in sketches if each.attrs["window"])
 
 
 def variations(
@@ -137,14 +121,14 @@ def variations(
     axes = LAYOUTS[rank][0]
 
     def attrs() -> Attrs:
-        steps = (
-            {"dilation": tuple(random.choice([1, 1, 2, 3]) for _ in range(rank))} if dilates else {}
-        )
+        if not dilates:
+            return _random_attrs(random, rank)
+        steps = {"dilation": tuple(random.choice([1, 1, 2, 3]) for _ in range(rank))}
         return _random_attrs(random, rank) | steps
 
     for kind, layout in itertools.product(kinds, LAYOUTS[rank]):
         chosen = {"kind": kind, "layout": layout}
-        for axis, choices in itertools.product(axes, (common.PAST_A_TILE, common.AROUND_TILES)):
+        for axis, choices in itertools.product(axes, common.LONG_SIZES):
             sizes = common.small_sizes(random, axes, 2) | {axis: random.choice(choices)}
             yield Sketch(sizes | {"spare": random.randrange(4)}, attrs() | chosen)
         long = random.choice(common.PAST_A_TILE)
@@ -156,38 +140,26 @@ def variations(
             yield Sketch({"N": 1, "D": 2} | sizes, chosen | {"window": None})
     yield from _special_geometries(random, rank, kinds)
     for _ in range(20):
-        sizes = common.small_sizes(random, axes, 6 if rank == 2 else 4) | {
-            "spare": random.randrange(4)
-        }
-        yield Sketch(sizes, attrs())
+        sizes = common.small_sizes(random, axes, 6 if rank == 2 else 4)
+        yield Sketch(sizes | {"spare": random.randrange(4)}, attrs())
 
 
 def _special_geometries(random: Random, rank: int, kinds: tuple[str, ...]) -> Iterator[Sketch]:
     """What kernels have a path of their own for, under each kind, layout and divisor."""
     axes = LAYOUTS[rank][0]
-    divisors = [(kind, flag) for kind in kinds for flag in (True, False)[: 1 + (kind == "avg")]]
+    divisors = [(kind, flag) for kind in kinds for flag in (True, False) if flag or kind == "avg"]
     for i, ((kind, exclude), layout) in enumerate(itertools.product(divisors, LAYOUTS[rank])):
         chosen = {"kind": kind, "layout": layout, "exclude_padding": exclude}
         for j, (cells, step, pair, outputs) in enumerate(_SPECIAL):
-            sizes = dict.fromkeys(axes, outputs) | {
-                "N": 1 + j % 2,
-                "C": random.choice([1, 3, 4, 8]),
-            }
-            geometry = {
-                "window": (cells,) * rank,
-                "stride": (step,) * rank,
-                "padding": (pair,) * rank,
-            }
+            sizes = dict.fromkeys(axes, outputs) | {"N": 1 + j % 2}
+            sizes |= {"C": random.choice([1, 3, 4, 8]), "spare": random.randrange(2)}
+            geometry = common.on_every_axis(rank, window=cells, stride=step, padding=pair)
             flags = {"ceil_mode": (i + i // 2 + j) % 2 == 0}
-            sizes["spare"] = random.randrange(2)
             yield Sketch(sizes, chosen | geometry | flags, fills=_PLAIN_FILLS)
+        padded = common.on_every_axis(rank, window=3, padding=(1, 1))
         for axis in axes[i % 2 :: 2]:
             whole_tiles = dict.fromkeys(axes, 2) | {axis: common.WHOLE_TILES}
-            yield Sketch(
-                whole_tiles,
-                chosen | {"window": (3,) * rank, "padding": ((1, 1),) * rank},
-                fills=_PLAIN_FILLS,
-            )
+            yield Sketch(whole_tiles, chosen | padded, fills=_PLAIN_FILLS)
 
 
 def _random_attrs(random: Random, rank: int) -> Attrs:
@@ -195,13 +167,13 @@ def _random_attrs(random: Random, rank: int) -> Attrs:
         return tuple(random.randint(1, largest) for _ in range(rank))
 
     window = random.choice([(2,) * rank, (3,) * rank, *[varied(7 if rank == 2 else 4)] * 4])
-    sides = [[random.randrange(cells) for _ in range(2)] for cells in window]
-    padding: Any = random.choice([[(0, 0)] * rank, [(a, a) for a, _ in sides], sides, sides])
+    sides = [(random.randrange(cells), random.randrange(cells)) for cells in window]
+    padding = random.choice([[(0, 0)] * rank, [(a, a) for a, _ in sides], sides, sides])
     return {
         "kind": random.choice([*KINDS, "avg"]),
         "window": window,
         "stride": random.choice([(1,) * rank, window, *[varied(4 if rank == 2 else 3)] * 4]),
-        "padding": tuple(map(tuple, padding)),
+        "padding": tuple(padding),
         "exclude_padding": random.random() < 0.5,
         "ceil_mode": random.random() < 0.5,
         "layout": random.choice(LAYOUTS[rank]),

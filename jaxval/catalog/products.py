@@ -2,24 +2,29 @@
 
 from collections.abc import Mapping
 from random import Random
-from typing import Any
 
-import numpy as np
-
+from jaxval.catalog.common import Dimensions
+from jaxval.catalog.record import FillsByType
 from jaxval.core.activations import Activation
-from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.call import Shape
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
-from jaxval.reference.quantization import real_values
 
 ACTIVATIONS = (
     *("relu", "relu6", "gelu", "logistic", "soft_relu", "hard_swish", "abs", "square", "sqrt"),
     *("identity", ("linear", 0.75, -1.25), ("bounded_relu", 2.5, 0.0), ("leaky_relu", 0.1, 0.0)),
-    *(
-        ("lu_bounded_relu", 3.0, -1.5),
-        ("elu", 0.5, 0.0),
-        ("tanh", 1.5, 0.625),
-        ("swish", 1.25, 0.0),
+    *(("lu_bounded_relu", 3.0, -1.5), ("elu", 0.5, 0.0), ("tanh", 1.5, 0.625)),
+    ("swish", 1.25, 0.0),
+)
+FILLS = FillsByType(
+    (
+        *("normal", "integers", "sparse", "positive", "large", "nan", "infinite", "tiny"),
+        *("sparse_weights", "cancelling", "large_weights", "special_weights", "skipped_nan"),
+        *("subnormal", "limits"),
+    ),
+    (
+        *("uniform", "centered", "cancelling_bias", "narrow", "saturating", "ties", "same"),
+        *("extremes", "large_bias", "coarse", "outside", "overflowing"),
     ),
 )
 ACTIVATION_FILLS = (
@@ -33,7 +38,7 @@ def random_activation(random: Random) -> Activation:
 
 
 def bias_dtype(dtype: str) -> Mapping[int, str]:
-    return {2: "int32"} if dtype in QUANTIZED else {}
+    return {2: "int32"} if element_type(dtype).is_quantized else {}
 
 
 def require_bias(shapes: tuple[Shape, ...], channels: int) -> None:
@@ -41,7 +46,6 @@ def require_bias(shapes: tuple[Shape, ...], channels: int) -> None:
         require(shape == (channels,), f"bias must have shape ({channels},), got {shape}")
 
 
-def dequantized(call: Call, scale_axis: int) -> tuple[Any, ...]:
-    x, w, *bias = call.inputs
-    scale = x.qinfo.scale * np.asarray(w.qinfo.scale, np.float64)
-    return real_values(x), real_values(w, scale_axis), *(b * np.resize(scale, len(b)) for b in bias)
+def bias_shapes(sizes: Dimensions, fixed: frozenset[str], channels: int) -> list[Shape]:
+    """A program has a bias unless its sketch has none and the kernel can do without."""
+    return [(channels,)] if sizes.get("bias", True) or "bias" in fixed else []

@@ -4,26 +4,24 @@ import functools
 import itertools
 from collections.abc import Iterator
 from random import Random
-from typing import Any
 
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.multiplication import enclose_product
 from jaxval.bounds.operands import operand
 from jaxval.bounds.selection import enclose_extreme
-from jaxval.cases import extreme_fills, factor_fills
+from jaxval.cases.factor_fills import factors
 from jaxval.catalog import axes as whole
 from jaxval.catalog import common, summing
-from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
-from jaxval.catalog.record import ACL_ARITHMETICS, Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import parse_flag, parse_ints
+from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS
+from jaxval.catalog.common import Reference
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import AttrValue, parse_flag, parse_ints
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
 from jaxval.reference import reduction
 from jaxval.reference.quantization import real
-
-_DTYPES = (*FLOATS, "int32", *QUANTIZED)
 
 
 def _check_mean(shapes: Shapes, attrs: Attrs) -> None:
@@ -33,7 +31,7 @@ def _check_mean(shapes: Shapes, attrs: Attrs) -> None:
     require(all(shape[axis] != 0 for axis in axes), f"axes {axes} of shape {shape} hold nothing")
 
 
-def _over_axes(function: Any, call: Call) -> Any:
+def _over_axes(function: Reference, call: Call) -> Reference:
     return functools.partial(function, axes=call.attrs["axes"], keepdims=call.attrs["keepdims"])
 
 
@@ -58,12 +56,12 @@ def _product_bound(call: Call, model: Model) -> Enclosure:
     return enclose_product(product, operand(x, model), add_up, format, model)
 
 
-def _extreme_bound(reference: Any, call: Call, model: Model) -> Enclosure:
+def _extreme_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
     (x,) = call.inputs
     return enclose_extreme(_over_axes(reference, call)(real(x)), x, model)
 
 
-def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: Any) -> Sketch:
+def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: AttrValue) -> Sketch:
     needs = "empty" if 0 in shape else ""
     return Sketch((shape, axes), {"axes": axes, "keepdims": keepdims, **attrs}, needs)
 
@@ -103,22 +101,19 @@ def _mean_sketches() -> Iterator[Sketch]:
 
 def _variations(random: Random) -> Iterator[Sketch]:
     def sketch(shape: list[int], chosen: list[int]) -> Sketch:
-        axes = [axis - len(shape) * (random.random() < 0.3) for axis in chosen]
+        axes = [axis - len(shape) if random.random() < 0.3 else axis for axis in chosen]
         return _sketch(tuple(shape), tuple(random.sample(axes, len(axes))), random.random() < 0.5)
 
     for rank in range(1, 5):
         for count in range(1, rank + 1):
             for axes in itertools.combinations(range(rank), count):
                 yield sketch([random.randint(1, 7) for _ in range(rank)], list(axes))
-    sizes = (common.PAST_A_TILE, common.AROUND_TILES)
-    for rank, choices, is_reduced in itertools.product((2, 3, 4), sizes, (True, False)):
+    for rank, choices, is_reduced in itertools.product((2, 3, 4), common.LONG_SIZES, (True, False)):
         for axis in range(rank):
-            shape = [
-                random.choice(choices) if i == axis else random.randint(2, 3) for i in range(rank)
-            ]
+            shape = [random.choice(choices if i == axis else (2, 3)) for i in range(rank)]
             others = [i for i in range(rank) if i != axis]
-            chosen = random.sample(others, random.randint(not is_reduced, len(others)))
-            yield sketch(shape, chosen + [axis] * is_reduced)
+            chosen = random.sample(others, random.randint(0 if is_reduced else 1, len(others)))
+            yield sketch(shape, [*chosen, axis] if is_reduced else chosen)
     for length in (common.WHOLE_TILES, 1024, 1031, 2053, 4096, 8195):
         yield sketch([4, length], [1])
         yield sketch([length, 3], [0])
@@ -126,7 +121,7 @@ def _variations(random: Random) -> Iterator[Sketch]:
     yield sketch([3, common.WHOLE_TILES], [0])
 
 
-def _sketches(**narrow: Any) -> Iterator[Sketch]:
+def _sketches(**narrow: bool) -> Iterator[Sketch]:
     yield _sketch((5, 7), (1,))
     yield _sketch((6, 5), (0,), True)
     yield _sketch((3, 1, 4), (-2,))
@@ -140,43 +135,40 @@ def _sketches(**narrow: Any) -> Iterator[Sketch]:
     yield _sketch((33001, 2), (1,))
     yield _sketch((7, 6), (0,), **narrow)
     yield _sketch((0, 4), (1,))
-    yield _sketch((3, 0), (1,))._replace(fills=("normal", "uniform"))
+    yield _sketch((3, 0), (1,))._replace(fills=("normal", "uniform", "factors"))
 
 
-def _operator(reference: Any, **fields: Any) -> Operator:
-    shared: dict[str, Any] = {
-        "name": reference.__name__,
-        "reference": reference,
-        "output_shape": reduction.output_shape,
-        "dtypes": _DTYPES,
-        "attributes": {"axes": parse_ints(), "keepdims": parse_flag, "mixed_precision": parse_flag},
-        "check": whole.check_axes,
-        "invalid": whole.INVALID_AXES,
-        "sketches": functools.partial(_sketches, mixed_precision=False),
-        "variations": _variations,
-        "arrange": whole.arrange,
-        "fills": common.by_dtype(common.SUM_FILLS, common.SUM_CODE_FILLS),
-        "inputs": whole.inputs,
-        "terms": whole.terms,
-        "growth": whole.grow_all,
-        "split": whole.split,
-    }
-    return Operator(**shared | fields)
+_operator = functools.partial(
+    Operator,
+    output_shape=reduction.output_shape,
+    dtypes=common.NUMBERS,
+    attributes={"axes": parse_ints(), "keepdims": parse_flag},
+    check=whole.check_axes,
+    invalid=whole.INVALID_AXES,
+    sketches=functools.partial(_sketches, mixed_precision=False),
+    variations=_variations,
+    arrange=whole.arrange,
+    fills=common.FOR_SUMS,
+    inputs=whole.inputs,
+    terms=whole.terms,
+    growth=whole.grow_all,
+    split=whole.split,
+)
 
 
-def _extreme(reference: Any, largest: bool) -> Operator:
+def _extreme(reference: Reference, largest: bool) -> Operator:
     return _operator(
-        reference,
+        reference=reference,
         bound=functools.partial(_extreme_bound, reference),
         sketches=_sketches,
-        fills=common.by_dtype(*extreme_fills.FILLS),
-        inputs=lambda request: (extreme_fills.rivals(request, request.attrs["axes"], largest),),
+        fills=common.FOR_EXTREMES_OF_ROWS,
+        inputs=functools.partial(whole.extreme_inputs, largest),
     )
 
 
 OPERATORS = [
     _operator(
-        reduction.reduce_mean,
+        reference=reduction.reduce_mean,
         bound=_mean_bound,
         dtypes=(*FLOATS, *QUANTIZED),
         arithmetics=ACL_ARITHMETICS + RUNTIME_ARITHMETICS,
@@ -184,12 +176,12 @@ OPERATORS = [
         invalid=(*whole.INVALID_AXES, Invalid("axes", ((2, 3),), {"axes": ()})),
         sketches=_mean_sketches,
     ),
-    _operator(reduction.reduce_sum, bound=_sum_bound),
+    _operator(reference=reduction.reduce_sum, bound=_sum_bound),
     _operator(
-        reduction.reduce_prod,
+        reference=reduction.reduce_prod,
         bound=_product_bound,
-        fills=common.by_dtype(*factor_fills.FILLS),
-        inputs=lambda request: (factor_fills.factors(request.fill, request.draw),),
+        fills=common.FOR_FACTORS,
+        inputs=lambda request: (factors(request.fill, request.draw),),
     ),
     _extreme(reduction.reduce_min, largest=False),
     _extreme(reduction.reduce_max, largest=True),

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Real
 from random import Random
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,9 @@ from jaxval.bounds.interpolation import BLENDING_ROUNDINGS, enclose_bilinear, en
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.catalog import blocks, common
-from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import Choice, optional, parse_flag, parse_ints, spatial_axes
+from jaxval.catalog.common import Dimensions
+from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import AttrValue, Choice, optional, parse_ints, spatial_axes
 from jaxval.core.call import Call
 from jaxval.core.errors import require
 from jaxval.core.quantized import QArray
@@ -25,9 +25,13 @@ from jaxval.reference import resampling
 METHODS = ("bilinear", "nearest")
 COORDINATES = ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel")
 ROUNDINGS = tuple(resampling.ROUNDINGS)
+_FLOAT_FILLS = (
+    *("normal", "offset", "sparse", "nan", "infinite", "large", "tiny", "subnormal"),
+    "limits",
+)
 
 
-def _parse_scale(argument: str, value: Any) -> tuple[float, ...]:
+def _parse_scale(argument: str, value: AttrValue) -> tuple[float, ...]:
     items = value.tolist() if isinstance(value, np.ndarray) else value
     require(
         isinstance(items, tuple | list)
@@ -73,7 +77,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
     )
 
 
-def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     """Turns the sketch's target into a size or a scale, unless one of them is pinned."""
     cells = sizes["H"], sizes["W"]
     shape, size, scale = common.shape_in(attrs["layout"], sizes), attrs["size"], attrs["scale"]
@@ -85,16 +89,15 @@ def _arrange(sizes: dict[str, Any], attrs: Attrs, fixed: frozenset[str]) -> tupl
     if "scale" in fixed:
         return (shape,), attrs
     # Rounded up to a short binary fraction, so that float32 finds the same output size.
-    return (shape,), attrs | {
-        "scale": tuple(math.ceil(1024 * n / m) / 1024 for n, m in zip(lengths, cells))
-    }
+    scale = tuple(math.ceil(1024 * n / m) / 1024 for n, m in zip(lengths, cells))
+    return (shape,), attrs | {"scale": scale}
 
 
 def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
     return (tuple(int(axis in "NC") for axis in attrs["layout"]),)
 
 
-def _image(height: int, width: int, *to: float, **others: int) -> dict[str, Any]:
+def _image(height: int, width: int, *to: float, **others: int) -> Dimensions:
     """The sizes of an input, and those `to` resize it to. A fraction there calls for a scale."""
     return {"N": 2, "H": height, "W": width, "C": 3, "to": to} | others
 
@@ -122,30 +125,20 @@ def _sketches() -> Iterator[Sketch]:
 
 
 def _variations(random: Random) -> Iterator[Sketch]:
+    def resized(size: int) -> float:
+        """Doubled, halved or any other, and one time in six a fraction."""
+        length = random.choice([2 * size, -(-size // 2), *[random.randint(1, 2 * size + 5)] * 3])
+        return length + random.choice([0, 0, 0, 0, 0, 0.5])
+
     def sketch(method: str, coordinates: str, **chosen: int) -> Sketch:
         sizes = common.small_sizes(random, "NHWC", 3 if chosen else 8) | chosen
-        to = [
-            random.choice(
-                [
-                    2 * sizes[axis],
-                    -(-sizes[axis] // 2),
-                    *[random.randint(1, 2 * sizes[axis] + 5)] * 3,
-                ]
-            )
-            + random.choice([0, 0, 0, 0, 0, 0.5])
-            for axis in "HW"
-        ]
-        attrs = {
-            "method": method,
-            "coordinates": coordinates,
-            "layout": random.choice(common.LAYOUTS[2]),
-        }
+        to = [resized(sizes[axis]) for axis in "HW"]
+        layout = random.choice(common.LAYOUTS[2])
+        attrs = {"method": method, "coordinates": coordinates, "layout": layout}
         rounding = {"rounding": random.choice(ROUNDINGS)} if method == "nearest" else {}
         return Sketch(sizes | {"to": to}, attrs | rounding)
 
-    for method, axis, choices in itertools.product(
-        METHODS, "NHWC", (common.PAST_A_TILE, common.AROUND_TILES)
-    ):
+    for method, axis, choices in itertools.product(METHODS, "NHWC", common.LONG_SIZES):
         yield sketch(method, random.choice(COORDINATES), **{axis: random.choice(choices)})
     for method, coordinates, _ in itertools.product(METHODS, COORDINATES, range(5)):
         yield sketch(method, coordinates)
@@ -154,7 +147,6 @@ def _variations(random: Random) -> Iterator[Sketch]:
 _X = ((1, 4, 4, 2),)
 OPERATORS = [
     Operator(
-        name="resize",
         reference=resampling.resize,
         bound=_bound,
         output_shape=resampling.output_shape,
@@ -164,7 +156,6 @@ OPERATORS = [
             "method": Choice(*METHODS),
             "coordinates": Choice(*COORDINATES),
             "rounding": Choice(*ROUNDINGS),
-            "mixed_precision": parse_flag,
             "layout": Choice(*common.LAYOUTS[2]),
         },
         check=_check,
@@ -180,18 +171,8 @@ OPERATORS = [
         sketches=_sketches,
         variations=_variations,
         arrange=_arrange,
-        fills=common.by_dtype(
-            (
-                "normal",
-                "offset",
-                "sparse",
-                "nan",
-                "infinite",
-                "large",
-                "tiny",
-                "subnormal",
-                "limits",
-            ),
+        fills=FillsByType(
+            _FLOAT_FILLS,
             ("uniform", "same", "narrow", "ties", "saturating", "high", "shifted", "coarse"),
         ),
         terms=lambda shapes, attrs: 4 if attrs["method"] == "bilinear" else 1,

@@ -9,16 +9,14 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import flushable
-from jaxval.cases import extreme_fills
 from jaxval.catalog import axes, common, summing
+from jaxval.catalog.common import Reference
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.attributes import parse_flag, parse_int
 from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOATS, QUANTIZED
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.reference import scanning
-
-_DTYPES = (*FLOATS, "int32", *QUANTIZED)
 
 
 def _check_index(shapes: Shapes, attrs: Attrs) -> None:
@@ -27,10 +25,12 @@ def _check_index(shapes: Shapes, attrs: Attrs) -> None:
     require(shape[axis] != 0, f"axis {axis} of shape {shape} holds nothing")
 
 
-def _index_bound(reference: Any, call: Call, model: Model) -> Enclosure:
+def _index_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
     (x,) = call.inputs
     index = exactly(reference(x, **call.attrs))
-    flushed = flushable(np.asarray(x, np.float64), model) if call.dtype in FLOATS else None
+    flushed = (
+        flushable(np.asarray(x, np.float64), model) if element_type(call.dtype).is_float else None
+    )
     if flushed is None:
         return index
     other = reference(np.where(flushed, np.zeros_like(x), x), **call.attrs)
@@ -42,26 +42,21 @@ def _cumsum_bound(call: Call, model: Model) -> Enclosure:
     return summing.enclose_total(call, model, functools.partial(scanning.cumsum, **walk))
 
 
-def _operator(reference: Any, flags: tuple[str, ...], *more: Attrs, **fields: Any) -> Operator:
+def _operator(
+    reference: Reference, flags: tuple[str, ...], *more: Attrs, **fields: Any
+) -> Operator:
     """Its sketches take every setting of the `flags`, and `more` attributes."""
     settings = itertools.product((False, True), repeat=len(flags))
     options = [*(dict(zip(flags, setting)) for setting in settings), *more]
-    shared: dict[str, Any] = {
-        "name": reference.__name__,
-        "reference": reference,
-        "dtypes": _DTYPES,
-        "attributes": {"axis": parse_int()}
-        | dict.fromkeys((*flags, "mixed_precision"), parse_flag),
-        "sketches": functools.partial(axes.row_sketches, options),
-        "variations": functools.partial(axes.row_variations, options),
-        "arrange": axes.arrange,
-        "terms": axes.terms,
-        "split": axes.split,
-    }
-    return Operator(**shared | fields)
+    return axes.along_rows(Operator, options, options)(
+        reference=reference,
+        dtypes=common.NUMBERS,
+        attributes={"axis": parse_int()} | dict.fromkeys(flags, parse_flag),
+        **fields,
+    )
 
 
-def _index_operator(reference: Any, largest: bool) -> Operator:
+def _index_operator(reference: Reference, largest: bool) -> Operator:
     return _operator(
         reference,
         ("keepdims", "select_last_index"),
@@ -72,9 +67,8 @@ def _index_operator(reference: Any, largest: bool) -> Operator:
         gives_indices=True,
         check=_check_index,
         invalid=(*axes.INVALID_AXIS, Invalid("holds nothing", ((2, 0),), {"axis": 1})),
-        fills=common.by_dtype(*extreme_fills.FILLS),
-        inputs=lambda request: (extreme_fills.rivals(request, (request.attrs["axis"],), largest),),
-        growth=axes.grow_all,
+        fills=common.FOR_EXTREMES_OF_ROWS,
+        inputs=functools.partial(axes.extreme_inputs, largest),
     )
 
 
@@ -86,10 +80,7 @@ OPERATORS = [
         ("exclusive", "reverse"),
         {"mixed_precision": False},
         bound=_cumsum_bound,
-        check=axes.check_axis,
-        invalid=axes.INVALID_AXIS,
-        fills=common.by_dtype(common.SUM_FILLS, common.SUM_CODE_FILLS),
-        inputs=axes.inputs,
+        fills=common.FOR_SUMS,
         # Some backends scan by halves, which takes a known length.
         growth=axes.grow_others,
     ),

@@ -7,13 +7,15 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
+import numpy as np
+
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.selection import enclose_moved, requantizable
-from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.movement import MOVED_FILLS, moving_operator
-from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.common import Reference
+from jaxval.catalog.movement import moving_operator
+from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import (
     Choice,
     optional,
@@ -24,9 +26,9 @@ from jaxval.core.attributes import (
     parse_real,
 )
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import code_range
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
-from jaxval.core.quantized import QArray
+from jaxval.core.quantized import values_of
 from jaxval.reference import shaping
 from jaxval.reference.quantization import real
 
@@ -39,7 +41,7 @@ Drawer = Callable[[Random, Shape, int], Sketch]
 """Makes up a program for a shape. The number counts the programs, to take options in turn."""
 
 
-def _operator(reference: Any, draw: Drawer, **fields: Any) -> Operator:
+def _operator(reference: Reference, draw: Drawer, **fields: Any) -> Operator:
     def sketches() -> Iterator[Sketch]:
         random = Random(reference.__name__)
         yield from (draw(random, shape, turn) for turn, shape in enumerate(_SHAPES))
@@ -62,10 +64,10 @@ def _of_rank(shape: Shape, least: int, most: int | None = None) -> Shape:
     return (2,) * (least - len(shape)) + shape
 
 
-def _ranked_by(name: str) -> Callable[..., tuple[Shapes, Attrs]]:
+def _ranked_by(name: str) -> Callable[..., Arranged]:
     """An `arrange` for an attribute that has an entry for each axis."""
 
-    def arrange(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+    def arrange(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
         rank = len(sizes[0] if attrs[name] is None else attrs[name])
         return (_of_rank(sizes[0], rank, rank),), attrs
 
@@ -79,12 +81,12 @@ def _require_one_each(name: str, shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _untouched(is_untouched: Callable[[Attrs, int], bool]) -> Callable[..., Iterator[blocks.Block]]:
+def _untouched(is_untouched: Callable[[Attrs, int], bool]) -> Callable[..., list[blocks.Block]]:
     """A `split` along the axes that an operator leaves as they are."""
 
-    def split(call: Call, pieces: int) -> Iterator[blocks.Block]:
+    def split(call: Call, pieces: int) -> list[blocks.Block]:
         free = (axis for axis in range(len(call.shapes[0])) if is_untouched(call.attrs, axis))
-        return blocks.along_any(call, pieces, {axis: axis for axis in free})
+        return blocks.along_any(call, pieces, free)
 
     return split
 
@@ -109,9 +111,9 @@ def _check_pad(shapes: Shapes, attrs: Attrs) -> None:
 
 
 def _check_pad_value(call: Call) -> None:
-    value, (lowest, highest) = call.attrs["value"], code_range("int32")
+    value, int32 = call.attrs["value"], element_type("int32")
     require(
-        call.dtype != "int32" or (value.is_integer() and lowest <= value <= highest),
+        call.dtype != "int32" or (value.is_integer() and int32.lowest <= value <= int32.highest),
         f"value must be an int32 to pad one, got {value}",
     )
 
@@ -123,14 +125,15 @@ def _draw_concatenate(random: Random, shape: Shape, turn: int) -> Sketch:
     return Sketch((shape, lengths), {"axis": axis - len(shape) * random.randrange(2)})
 
 
-def _arrange_concatenate(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange_concatenate(
+    sizes: tuple[Shape, list[int]], attrs: Attrs, fixed: frozenset[str]
+) -> Arranged:
     (shape, lengths), axis = sizes, attrs["axis"]
     shape = _of_rank(shape, max(-axis, axis + 1))
     axis %= len(shape)
     # A pinned axis may not be the one that the lengths were drawn for.
-    lengths = (
-        lengths if shape[axis] in lengths else [shape[axis], *(n % 7 + 1 for n in lengths[1:])]
-    )
+    if shape[axis] not in lengths:
+        lengths = [shape[axis], *(n % 7 + 1 for n in lengths[1:])]
     return tuple((*shape[:axis], length, *shape[axis + 1 :]) for length in lengths), attrs
 
 
@@ -144,34 +147,22 @@ def _check_concatenate(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _concatenate_inputs(request: Request) -> tuple[Any, ...]:
-    xs = [tensor(request.fill, replace(request.draw, shape=shape)) for shape in request.shapes]
-    if request.fill != "same":
-        return tuple(xs)
-    return tuple(QArray(x.values, xs[0].qinfo) for x in xs)
-
-
 def _concatenate_bound(call: Call, model: Model) -> Enclosure:
-    def join(*parts: Any) -> Any:
-        return shaping.concatenate(*parts, axis=call.attrs["axis"])
+    def join(*parts: np.ndarray) -> np.ndarray:
+        return values_of(shaping.concatenate(*parts, axis=call.attrs["axis"]))
 
     return requantizable(enclose_moved(join(*map(real, call.inputs))), call.inputs, join)
 
 
-def _split_concatenate(call: Call, pieces: int) -> Iterator[blocks.Block]:
-    shape = call.shapes[0]
-    for axis, size in enumerate(shape):
-        if size > 1 and axis != call.attrs["axis"] % len(shape):
-            return blocks.along(call, pieces, dict.fromkeys(range(len(call.inputs)), axis), axis)
-    return iter(())
+def _split_concatenate(call: Call, pieces: int) -> list[blocks.Block]:
+    others = axes.others(call.shapes[0], [call.attrs["axis"]])
+    return blocks.along_any(call, pieces, others, len(call.inputs))
 
 
 def _draw_slice(random: Random, shape: Shape, turn: int) -> Sketch:
     def part(size: int) -> tuple[int | None, int | None, int]:
-        low, high = (
-            random.randint(0, min(size // 3, 3)),
-            size - 1 - random.randrange(size // 3 + 1) % 4,
-        )
+        low = random.randint(0, min(size // 3, 3))
+        high = size - 1 - random.randrange(size // 3 + 1) % 4
         step = random.choice(((1,), (1, 2, 3), (-1, -2, 1), (2, -3, -1))[turn % 4])
         first, last = (low, high + 1) if step > 0 else (high, low - 1)
         # Each end counts from the start or from the end, lies outside, or is left open.
@@ -180,11 +171,13 @@ def _draw_slice(random: Random, shape: Shape, turn: int) -> Sketch:
         ends = (last, last, last - size, last - size) if 0 <= last < size else ()
         return begin, random.choice((*ends, outside[1], None)), step
 
-    begin, end, stride = zip(*map(part, shape[: max(len(shape) - (turn % 3 == 0), 1)]))
+    # Every third program leaves the last axis out.
+    sliced = shape[:-1] if turn % 3 == 0 and len(shape) > 1 else shape
+    begin, end, stride = zip(*map(part, sliced))
     return Sketch((shape,), {"begin": begin, "end": end, "stride": stride if turn % 4 else None})
 
 
-def _arrange_slice(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange_slice(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     names = [name for name in ("begin", "end", "stride") if attrs[name] is not None]
     count = len(attrs[next((name for name in names if name in fixed), "begin")])
     mended = {
@@ -208,7 +201,7 @@ def _draw_transpose(random: Random, shape: Shape, turn: int) -> Sketch:
     # One that is its own inverse does not tell a permutation from its inverse.
     cycles = [order for order in orders if any(order[j] != i for i, j in enumerate(order))]
     order = random.choice(cycles if cycles and turn % 3 != 1 else orders[1:] or orders)
-    signed = tuple(axis - len(shape) * (turn % 4 == 3 and axis % 2) for axis in order)
+    signed = tuple(axis - len(shape) if turn % 4 == 3 and axis % 2 else axis for axis in order)
     return Sketch((shape,), {"permutation": None if turn % 8 == 6 else signed})
 
 
@@ -218,9 +211,10 @@ def _check_transpose(shapes: Shapes, attrs: Attrs) -> None:
         common.require_axes("permutation", attrs["permutation"], shapes[0])
 
 
-def _split_transpose(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split_transpose(call: Call, pieces: int) -> list[blocks.Block]:
     order = shaping.axis_order(len(call.shapes[0]), call.attrs["permutation"])
-    return blocks.along_any(call, pieces, {axis: place for place, axis in enumerate(order)})
+    parts = blocks.along_any(call, pieces, order)
+    return [part._replace(axis=order.index(part.axis)) for part in parts]
 
 
 def _draw_tile(random: Random, shape: Shape, turn: int) -> Sketch:
@@ -237,13 +231,14 @@ def _draw_reverse(random: Random, shape: Shape, turn: int) -> Sketch:
     return Sketch((shape, signed), {"axes": signed})
 
 
-def _split_reverse(call: Call, pieces: int) -> Iterator[blocks.Block]:
+def _split_reverse(call: Call, pieces: int) -> list[blocks.Block]:
     (shape,) = call.shapes
-    flipped = {axis % len(shape) for axis in call.attrs["axes"]}
-    for block in blocks.along_any(call, pieces, {axis: axis for axis in range(len(shape))}):
-        size, part = shape[block.axis], block.positions
-        mirrored = slice(size - part.stop, size - part.start)
-        yield block._replace(positions=mirrored) if block.axis in flipped else block
+    parts = blocks.along_any(call, pieces, range(len(shape)))
+    if not parts or parts[0].axis in axes.others(shape, call.attrs["axes"]):
+        return parts
+    size, ends = shape[parts[0].axis], blocks.cuts(shape[parts[0].axis], pieces)
+    mirrored = (slice(size - each.stop, size - each.start) for each in ends)
+    return [part._replace(positions=positions) for part, positions in zip(parts, mirrored)]
 
 
 OPERATORS = [
@@ -281,8 +276,7 @@ OPERATORS = [
             Invalid("may differ only", ((2, 3), (2,)), {"axis": 1}),
         ),
         arrange=_arrange_concatenate,
-        fills=common.by_dtype(MOVED_FILLS, ("uniform", "same", "ties", "saturating", "shifted")),
-        inputs=_concatenate_inputs,
+        fills=replace(common.FOR_MOVES, codes=("uniform", "same", "ties", "saturating", "shifted")),
         split=_split_concatenate,
     ),
     _operator(

@@ -1,19 +1,18 @@
 """Elementwise functions of one tensor."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 from jaxval.bounds.elementary import enclose_function, evaluation_error
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.selection import enclose_moved
-from jaxval.cases.generate import filled_alike
-from jaxval.catalog import blocks, common
-from jaxval.catalog.record import ACL_ARITHMETICS, Invalid, Operator, Sketch
+from jaxval.cases.generate import filled_over
+from jaxval.catalog import axes, blocks, common
+from jaxval.catalog.arithmetics import ACL_ARITHMETICS
+from jaxval.catalog.record import FillsByType, Invalid, Operator, Sketch
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.quantized import QArray
@@ -27,46 +26,33 @@ CODE_FILLS = (
     *("uniform", "high", "ties", "saturating", "same", "outside", "shifted", "coarse", "low"),
     *("narrow", "overflowing"),
 )
-_BARE_CODES = Invalid("x has dtype int8", ((3,),), dtype="int8")
+_SHAPES = (
+    *((2, 3, 5, 7), (4099,), (70001,), (259, 263), (1,), (3, 261, 5), (2, 8, 16, 32)),
+    (2, 1, 3, 2, 3),
+)
 
 
 def sketches() -> Iterator[Sketch]:
-    yield Sketch(((2, 3, 5, 7),))
-    for shape in (
-        (4099,),
-        (70001,),
-        (259, 263),
-        (1,),
-        (3, 261, 5),
-        (2, 8, 16, 32),
-        (2, 1, 3, 2, 3),
-    ):
-        yield Sketch((shape,))
-    yield Sketch(((0, 3),), needs="empty")
-    yield Sketch(((),), needs="empty")
+    yield from (Sketch((shape,)) for shape in _SHAPES)
+    yield from (Sketch((shape,), needs="empty") for shape in ((0, 3), ()))
 
 
 def variations(random: Random) -> Iterator[Sketch]:
-    for rank, choices in itertools.product((1, 2, 3, 4), (common.PAST_A_TILE, common.AROUND_TILES)):
-        for axis in range(rank):
-            sizes = [
-                random.choice(choices) if i == axis else random.randint(1, 3) for i in range(rank)
-            ]
-            yield Sketch((tuple(sizes),))
+    for shape, _ in common.long_shapes(random, (1, 2, 3, 4), small=(1, 2, 3)):
+        yield Sketch((shape,))
     for size in (*range(2, 18), 256, 1024, 1279, 4096):
         yield Sketch(((size,),))
 
 
-def record(name: str, reference: Callable[..., Any], **changes: Any) -> Operator:
-    """The record of an operator that takes one tensor, element by element."""
-    fields: dict[str, Any] = {
-        "sketches": sketches,
-        "variations": variations,
-        "fills": common.by_dtype(_FLOAT_FILLS, CODE_FILLS),
-        "growth": lambda shapes, attrs: ((1,) * len(shapes[0]),),
-        "split": blocks.elementwise,
-    }
-    return Operator(name=name, reference=reference, **fields | changes)
+record = functools.partial(
+    Operator,
+    sketches=sketches,
+    variations=variations,
+    fills=FillsByType(_FLOAT_FILLS, CODE_FILLS),
+    growth=axes.grow_all,
+    split=blocks.elementwise,
+)
+"""The record of an operator that takes one tensor, element by element."""
 
 
 def _operator(
@@ -88,23 +74,21 @@ def _operator(
         if call.dtype == "int32":
             return enclose_moved(reference(x))
         result = enclose_function(unary.FUNCTIONS[name], x, model, error, domain_start, slope)
-        return (
-            replace(result, multiplier=x.qinfo.scale)
-            if linear and isinstance(x, QArray)
-            else result
-        )
+        if linear and isinstance(x, QArray):
+            return replace(result, multiplier=x.qinfo.scale)
+        return result
 
-    invalid = [_BARE_CODES]
+    invalid = [Invalid("x has dtype int8", ((3,),), dtype="int8")]
     if arithmetics:
         invalid.append(Invalid("Did you mean 'acl'", ((3,),), {"arithmetic": "ACL"}, "qasymm8"))
     return record(
-        name,
-        reference,
+        name=name,
+        reference=reference,
         bound=bound,
-        dtypes=(*FLOATS, *["int32"] * linear, *QUANTIZED),
+        dtypes=common.NUMBERS if linear else (*FLOATS, *QUANTIZED),
         arithmetics=arithmetics,
         invalid=tuple(invalid),
-        inputs=filled_alike(span=span),
+        inputs=filled_over(span),
     )
 
 

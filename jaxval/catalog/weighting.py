@@ -3,51 +3,54 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from random import Random
-from typing import Any
 
 import numpy as np
 
 from jaxval.cases import row_fills
+from jaxval.cases.float_fills import floats
 from jaxval.cases.generate import Request
 from jaxval.catalog import axes, blocks, common
+from jaxval.catalog.common import Dimensions
 from jaxval.catalog.formulas import formula_operator
-from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import Choice, optional, parse_flag, parse_int, parse_positive
-from jaxval.core.call import Call
+from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Shapes, Sketch
+from jaxval.core.attributes import (
+    AttrValue,
+    Choice,
+    optional,
+    parse_flag,
+    parse_int,
+    parse_positive,
+)
 from jaxval.core.dtypes import FLOATS
 from jaxval.core.errors import require
+from jaxval.core.quantized import HostTensor
 from jaxval.reference import weighting
 
 LAYOUTS = ("BHSD", "BSHD")
-_SOFTMAX_OPTIONS: list[Attrs] = [
-    {},
-    {"mixed_precision": False},
-    {"scale": 0.3},
-    {"scale": 2.0},
-    *[{}] * 4,
-]
+_SOFTMAX_OPTIONS = axes.among_defaults({"mixed_precision": False}, {"scale": 0.3}, {"scale": 2.0})
+_SOFTMAX_FILLS = ("normal", "peaks", "deep", "raised", "masked", "flat", "wide", "nan", "distant")
+_ATTENTION_FILLS = (
+    *("normal", "peaks", "flat", "deep", "raised", "sparse", "rising", "large_scores"),
+    "nan",
+)
 _VALID = ((1, 2, 3, 4),) * 3
 
 
-def _softmax_operator(reference: Any) -> Operator:
-    return formula_operator(
-        reference,
-        attributes={"axis": parse_int(), "scale": parse_positive, "mixed_precision": parse_flag},
-        check=axes.check_axis,
-        invalid=(*axes.INVALID_AXIS, Invalid("scale", ((2, 3),), {"scale": 0})),
-        sketches=functools.partial(axes.row_sketches, _SOFTMAX_OPTIONS),
-        variations=functools.partial(axes.row_variations, [{}, {"scale": 0.125}]),
-        arrange=axes.arrange,
-        fills=common.by_dtype(row_fills.SCORE_FILLS, row_fills.CODE_FILLS),
-        inputs=lambda request: (
-            row_fills.scores(request.fill, replace(request.draw, axes=(request.attrs["axis"],))),
-        ),
-        terms=axes.terms,
-        growth=axes.grow_all,
-        split=axes.split,
-    )
+def _scores(request: Request) -> tuple[HostTensor, ...]:
+    """The fills that are not made for scores are brought to their spread."""
+    if request.fill in ("normal", "nan"):
+        return (floats(request.fill, request.draw, row_fills.SCORE_SPREAD),)
+    return axes.inputs(request)
+
+
+_softmax_operator = functools.partial(
+    axes.along_rows(formula_operator, _SOFTMAX_OPTIONS, [{}, {"scale": 0.125}]),
+    attributes={"axis": parse_int(), "scale": parse_positive},
+    invalid=(*axes.INVALID_AXIS, Invalid("scale", ((2, 3),), {"scale": 0})),
+    fills=FillsByType(_SOFTMAX_FILLS, axes.ROW_CODE_FILLS),
+    inputs=_scores,
+)
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
@@ -70,7 +73,7 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
         )
 
 
-def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: Any) -> Sketch:
+def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: AttrValue) -> Sketch:
     """`sizes` are the batch, the heads of k, how many of q share each, queries, keys and depths.
 
     `mask` spells the axes of a mask, with 1 for one that it broadcasts along.
@@ -110,23 +113,23 @@ def _variations(random: Random) -> Iterator[Sketch]:
         )
 
 
-def _arrange(sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
+def _arrange(sizes: tuple[Dimensions, str], attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     size, mask = sizes
     size = size | {"H": size["G"] * size["R"], "1": 1}
-    tensors = [dict(zip("BHSD", map(size.get, names))) for names in ("BHQD", "BGKD", "BGKE")]
+    layouts = ("BHQD", "BGKD", "BGKE")
+    tensors = [dict(zip("BHSD", common.shape_in(names, size))) for names in layouts]
     shapes = tuple(common.shape_in(attrs["layout"], each) for each in tensors)
-    mask = mask or "BHQK" * ("mask" in fixed)
+    if not mask and "mask" in fixed:
+        mask = "BHQK"
     return (*shapes, common.shape_in(mask, size)) if mask else shapes, attrs
 
 
-def _inputs(request: Request) -> tuple[Any, ...]:
+def _inputs(request: Request) -> tuple[HostTensor, ...]:
     layout = request.attrs["layout"]
-    shapes = tuple(common.shape_in("BHSD", dict(zip(layout, s))) for s in request.shapes[:3])
+    shapes = [common.shape_in("BHSD", dict(zip(layout, s))) for s in request.shapes[:3]]
     scale = weighting.score_scale(request.attrs["scale"], shapes[0])
     tensors = row_fills.attended(request.fill, request.draw, shapes, scale)
-    masks = (
-        row_fills.visibility(request.draw, s, request.attrs["causal"]) for s in request.shapes[3:]
-    )
+    masks = [row_fills.visibility(draw, request.attrs["causal"]) for draw in request.draws[3:]]
     return *(np.ascontiguousarray(np.moveaxis(x, 1, layout.index("H"))) for x in tensors), *masks
 
 
@@ -136,11 +139,6 @@ def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
     steps = tuple(int(axis in grown) for axis in attrs["layout"])
     masks = (tuple(int(len(s) - i == 4 and n > 1) for i, n in enumerate(s)) for s in shapes[3:])
     return steps, steps, steps, *masks
-
-
-def _split(call: Call, pieces: int) -> Iterator[blocks.Block]:
-    batched = {i: 0 for i, s in enumerate(call.shapes) if len(s) == 4 and s[0] > 1}
-    return blocks.along(call, pieces, batched, 0) if batched else iter(())
 
 
 OPERATORS = [
@@ -156,7 +154,6 @@ OPERATORS = [
             "causal": parse_flag,
             "scale": optional(parse_positive),
             "softcap": optional(parse_positive),
-            "mixed_precision": parse_flag,
             "layout": Choice(*LAYOUTS),
         },
         check=_check,
@@ -170,10 +167,10 @@ OPERATORS = [
         sketches=_sketches,
         variations=_variations,
         arrange=_arrange,
-        fills=common.by_dtype(row_fills.ATTENTION_FILLS),
+        fills=FillsByType(_ATTENTION_FILLS),
         inputs=_inputs,
         terms=lambda shapes, attrs: shapes[1][attrs["layout"].index("S")],
         growth=_growth,
-        split=_split,
+        split=functools.partial(blocks.elementwise, whole=3),
     ),
 ]

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
-from jaxval.cases import plans as fills
 from jaxval.cases.generate import GIVEN, Request
 from jaxval.cases.inputs import Input, named_sizes
-from jaxval.cases.meanings import meaning
+from jaxval.cases.registry import find
+from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS, Roles, filled
 from jaxval.catalog.record import Operator, Shapes, Sketch
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import is_float
@@ -35,9 +35,9 @@ from jaxval.graph.program import Graph
 from jaxval.graph.vocabulary import summed_terms
 
 HEADROOM = 2.0**20
-# In elements computed: what all of a program's plans may cost, and the later phases of its combs.
+# In elements computed: what all of a program's fills may cost, and the later phases of its combs.
 _WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
-_FEWEST_PLANS, _MOST_PHASES = 12, 64
+_FEWEST_FILLS, _MOST_PHASES = 12, 64
 _PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
 _BYTES_PER_ELEMENT = 64
@@ -53,7 +53,7 @@ class Spec:
     model: Model
     suite: str = "quick"
     extras: Sequence[str] = ()
-    """Keys of `fills.OPTIONAL_PLANS`."""
+    """Keys of `OPTIONAL_FILLS`."""
     int64_inputs: Collection[int] = ()
     """Those that the user gave as int64, and that the spec takes as int32."""
     names: Sequence[str] = ()
@@ -104,11 +104,11 @@ class Spec:
 
     def describe_fill(self, fill: str, shapes: Shapes, dtype: str) -> str:
         if fill == GIVEN:
-            return meaning(GIVEN, dtype)
+            return find(GIVEN).description
         alike: dict[str, list[str]] = {}
-        for i, each in fills.assigned(fill, *self._roles(shapes)).items():
+        for i, each in self._roles(shapes).assigned(fill).items():
             if i >= len(self.inputs) or is_float(self.inputs[i].dtype):
-                alike.setdefault(fills.meaning(each), []).append(self._labels.inputs[i])
+                alike.setdefault(find(each).description, []).append(self._labels.inputs[i])
         return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
 
     def program(self, shapes: Shapes) -> Graph:
@@ -162,7 +162,7 @@ class Spec:
                 self.untraced.append(self.describe_sizes(shapes))
         if not traced:
             raise refusals[0]
-        return [Sketch(each, fills=self._plans(each), exhaustive=True) for each in traced]
+        return [Sketch(each, fills=self._fills(each), exhaustive=True) for each in traced]
 
     @property
     def _is_all_given(self) -> bool:
@@ -214,31 +214,26 @@ class Spec:
     def _terms(self, shapes: Shapes) -> int:
         return max(map(summed_terms, self.program(shapes).all_steps()), default=1)
 
-    def _roles(self, shapes: Shapes) -> tuple[list[int], list[int]]:
-        """The main inputs, and all that are to be filled."""
-        free = [i for i in range(len(shapes)) if i not in self.given]
-        own = [i for i in free if i < len(self.inputs)]
-        return fills.main_inputs(self.inputs, shapes, own), free
+    def _roles(self, shapes: Shapes) -> Roles:
+        return Roles.of(self.inputs, shapes, [i for i in range(len(shapes)) if i not in self.given])
 
-    def _plans(self, shapes: Shapes) -> tuple[str, ...]:
+    def _fills(self, shapes: Shapes) -> tuple[str, ...]:
         if self._is_all_given:
             return (GIVEN,)
-        main, free = self._roles(shapes)
-        plans, phases = (
-            budget / max(_work(self.program(shapes)), 1) for budget in _WORK[self.suite]
-        )
-        chosen = fills.distinct(list(fills.PLANS), main, free)[: max(int(plans), _FEWEST_PLANS)]
-        later = itertools.islice(fills.later_phases(main, shapes), int(min(phases, _MOST_PHASES)))
-        return (*chosen, *later, *(n for extra in self.extras for n in fills.OPTIONAL_PLANS[extra]))
+        roles, work = self._roles(shapes), max(_work(self.program(shapes)), 1)
+        count, phases = (int(budget / work) for budget in _WORK[self.suite])
+        chosen = roles.distinct(SPEC_FILLS)[: max(count, _FEWEST_FILLS)]
+        later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
+        return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 
-    def _fill(self, request: Request) -> tuple[Any, ...]:
+    def _fill(self, request: Request) -> tuple[np.ndarray, ...]:
         shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
         sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
         slots, tensors = self.program(shapes).inputs, dict(self.given)
-        for i, fill in fills.assigned(name, *self._roles(shapes)).items():
+        for i, fill in self._roles(shapes).assigned(name).items():
             described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
-            draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, factors=2)
-            tensors[i] = fills.filled(fill, phase, draw, described.limits(sizes))
+            draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
+            tensors[i] = filled(fill, draw, described.limits(sizes))
         return tuple(tensors[i] for i in range(len(shapes)))
 
     def _attachment(self, call: Call, model: Model) -> Attachment:

@@ -88,17 +88,9 @@ def _named(operator: Operator, draft: _Draft) -> _Draft | None:
         attrs = draft.attrs | {"arithmetic": names[(draft.place + offset) % len(names)]}
         # Some arithmetics keep the input's quantization.
         for each in (attrs, attrs | {"out_qinfo": None}):
-            if _admits(operator, draft.shapes, each):
+            if operator.admits(draft.shapes, each):
                 return draft._replace(attrs=each)
     return None
-
-
-def _admits(operator: Operator, shapes: Shapes, attrs: Attrs) -> bool:
-    try:
-        operator.check(shapes, attrs)
-    except UsageError:
-        return False
-    return True
 
 
 def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Draft]:
@@ -129,7 +121,7 @@ def _drafts(operator: Operator, interface: Interface, scope: Scope) -> list[_Dra
         keeps_default = "out_qinfo" in operator.defaults and len(drafts) % 7 == 6
         if "out_qinfo" in operator.attribute_names and not ("out_qinfo" in fixed or keeps_default):
             fitted = attrs | {"out_qinfo": FITTED}
-            attrs = fitted if _admits(operator, shapes, fitted) else attrs
+            attrs = fitted if operator.admits(shapes, fitted) else attrs
         output = operator.output_shape(*shapes, **attrs)
         terms = operator.terms(shapes, attrs)
         drafts.append(_Draft(len(drafts), sketch, shapes, attrs, is_variation, terms, output))
@@ -147,11 +139,9 @@ def _series(
     has_channels = operator.channel_axis and len(draft.shapes[1]) > 1
     if draft.sketch.needs == "per_channel" or (always and has_channels):
         program = replace(program, per_channel=True)
+    names = operator.fills_of(draft.sketch, dtype, draft.attrs)
     if draft.sketch.exhaustive:
-        return Series(program, tuple(map(Fill, draft.sketch.fills)))
-    names = list(operator.fills(dtype, draft.attrs))
-    # A sketch that pins have stripped of its purpose keeps its choice of fills all the same.
-    names = [name for name in names if name in draft.sketch.fills] or names
+        return Series(program, tuple(map(Fill, names)))
     work = program.elements + math.prod(draft.output) * (2 + draft.terms // 32)
     leading = _LEADING_FILLS - scope.is_sampled(interface)
     count = max(_WORK[scope.suite] // work, leading) if work else 1

@@ -1,0 +1,57 @@
+"""The values that an operator may return: its exact result, and the bound around that."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.model import Model
+from jaxval.catalog.blocks import Block
+from jaxval.catalog.record.contract import QUANTIZATION, Contract
+from jaxval.core.call import Attachment, Call
+from jaxval.core.errors import UsageError
+from jaxval.core.quantized import QArray
+from jaxval.reference.quantization import real_values
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Computation(Contract):
+    bound: Callable[[Call, Model], Enclosure | tuple[Enclosure, ...]]
+    """What a right kernel may hold before its last rounding: real values, even for codes."""
+    real_reference: Callable[..., np.ndarray] | None = None
+    """The operator from real values to real values, if `reference` is not that."""
+    implementation: Callable[..., Any] | None = None
+    """The JAX operator, if it is not `jaxval.ops.<name>`."""
+    alike: tuple[str, ...] = ()
+    """Those of its arithmetics that give the same codes, so that one is computed for all."""
+    split: Callable[[Call, int], Iterable[Block]] = lambda call, pieces: ()
+    """Cuts a call into up to so many that each give a part of the output."""
+    attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
+    """What a saved case must hold to be judged without this record."""
+
+    def kernel(self, suffix: str = "") -> Callable[..., Any]:
+        if self.implementation and not suffix:
+            return self.implementation
+        found = getattr(import_module("jaxval.ops"), self.name + suffix, None)
+        if found is None:
+            raise UsageError(f"{self.name} has no implementation of its own: name a kernel")
+        return found
+
+    def real_result(self, call: Call) -> np.ndarray:
+        """The reference's result on what the inputs stand for, before any quantization."""
+        attrs = {name: value for name, value in call.attrs.items() if name not in QUANTIZATION}
+        result = (self.real_reference or self.reference)(*self._real_inputs(call), **attrs)
+        return np.asarray(result[0] if isinstance(result, tuple) else result)
+
+    def _real_inputs(self, call: Call) -> list[np.ndarray]:
+        if self.channel_axis and isinstance(call.lead, QArray):
+            # A bias counts steps of the product of the two scales.
+            x, w, *bias = call.inputs
+            scale = x.qinfo.scale * np.asarray(w.qinfo.scale, np.float64)
+            operands = [real_values(x), real_values(w, self.channel_axis(call.attrs))]
+            return operands + [b * np.resize(scale, len(b)) for b in bias]
+        axis = call.attrs["axis"] if self.per_axis else -1
+        return [real_values(x, axis) if isinstance(x, QArray) else x for x in call.inputs]
