@@ -23,6 +23,7 @@ class Ball(NamedTuple):
 
 
 def operand(tensor: HostTensor, model: Model, channel_axis: int = -1) -> Ball:
+    """An input as a ball: its values, and what dequantizing, narrowing or flushing may change."""
     if isinstance(tensor, QArray):
         real = real_values(tensor, channel_axis)
         return Ball(real, _rounding_error(real, FLOAT32))

@@ -12,7 +12,7 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.bounds.sums import Combine, enclose_sum, terms_of
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
-from jaxval.core.quantized import HostTensor
+from jaxval.core.quantized import HostTensor, QArray
 from jaxval.reference.products import over_channels
 from jaxval.reference.quantization import centered
 

@@ -5,6 +5,7 @@ In `x + f(x)` with a deep `f`, the sum may be judged sharply while `f` is not ju
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,15 +24,27 @@ _SAMPLE = 64
 # A term below this share of the sum, or below two roundings of it, does not matter.
 _NEGLIGIBLE = 2.0**-12
 
-_Key = tuple[str, int, str]
-"""The line, the number of the step, and the words for the part."""
+
+class _Part(NamedTuple):
+    source: str
+    number: int
+    """Of the step's result."""
+    side: str = ""
+    """Which term of a sum it is, or nothing for a product."""
+
+    def name(self, turn: int) -> str:
+        """`turn` counts the parts of this kind on its line."""
+        kind = "sum" if self.side else "product"
+        whole = f"the {kind}" if turn == 1 else f"{kind} {turn}"
+        what = f"{self.side} term" if self.side else "result"
+        return f"the {what} of {whole} at {without_paths(self.source)}"
 
 
 class Branches:
     """Watches the sums and the matrix products of one evaluation."""
 
     def __init__(self) -> None:
-        self._grades: dict[_Key, str | None] = {}
+        self._grades: dict[_Part, str | None] = {}
 
     def watch(self, step: Step, terms: list[Value], total: Value) -> None:
         if not (step.is_float and total.value.size):
@@ -43,10 +56,7 @@ class Branches:
 
     def _watch_product(self, step: Step, result: Value) -> None:
         """A deep part may also join the output through a scatter, a broadcast or a factor."""
-        key, at = (
-            (step.source, step.outputs[0].number, "result of {}product"),
-            spaced(result.value.size, _SAMPLE),
-        )
+        key, at = _Part(step.source, step.outputs[0].number), spaced(result.value.size, _SAMPLE)
         size = np.abs(picked(result.value, step.shape, at))
         radius = 0.0 if result.is_exact else picked(result.radius, step.shape, at)
         # What is far below its bound is zero by cancellation, or was lost in an earlier product.
@@ -58,7 +68,7 @@ class Branches:
         shape, at = step.shape, spaced(math.prod(step.shape), _SAMPLE)
         least = max(2 * step.format.unit, _NEGLIGIBLE) * np.abs(picked(total.value, shape, at))
         for side, term in zip(("left", "right"), terms):
-            key = step.source, step.outputs[0].number, side + " term of {}sum"
+            key = _Part(step.source, step.outputs[0].number, side)
             if not _is_whole(term, shape):
                 continue
             size = np.abs(picked(term.value, shape, at))
@@ -68,7 +78,7 @@ class Branches:
             )
             self._note(key, size, is_lost=matters & is_lost, shows=matters & ~is_hidden)
 
-    def _note(self, key: _Key, size: Array, is_lost: Array, shows: Array) -> None:
+    def _note(self, key: _Part, size: Array, is_lost: Array, shows: Array) -> None:
         """A step of a loop, or of a large tensor, comes several times. The worst counts."""
         nonzero = np.count_nonzero(size)
         if np.count_nonzero(is_lost) > nonzero / 2:
@@ -80,11 +90,10 @@ class Branches:
         """Names that stay the same at other sizes, each with WIDE or SHOWN."""
         turns: Counter[tuple[str, str]] = Counter()
         grades = []
-        for (source, _, words), mark in self._grades.items():
-            turns[source, words] += 1
-            turn = turns[source, words]
-            what = words.format("the ") if turn == 1 else f"{words.format('')} {turn}"
-            grades += [Grade(f"the {what} at {without_paths(source)}", mark)] if mark else []
+        for part, mark in self._grades.items():
+            turns[part.source, part.side] += 1
+            if mark:
+                grades.append(Grade(part.name(turns[part.source, part.side]), mark))
         return tuple(grades)
 
 
