@@ -40,7 +40,9 @@ def untested_script(target: Target, saved: SavedCase) -> str:
     if not fits(target.operator, saved):
         return ""
     ways: list[Way] = [exported, by_name] if target.interface.own else [by_name]
-    for way in [*ways, *[copied] * callable(target.kernel)]:
+    if callable(target.kernel):
+        ways.append(copied)
+    for way in ways:
         if (source := _source(way, target, saved)) and source.is_public:
             return _script(replace(source, is_doubtful=way is copied), target, saved)
     return ""

@@ -3,18 +3,19 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxval.cases.saved import SavedCase
 from jaxval.core.case import CALL, IN_PLACE, RUNTIME
 from jaxval.core.privacy import public
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reproducer import copying
 from jaxval.reproducer.literals import value_source
 from jaxval.reproducer.syntax import Unwritable, is_public
 from jaxval.targets.direct import Target
 from jaxval.targets.naming import split_name
+from jaxval.verdict.contract import as_returned
 
 _REAL_TYPES = (
     'if real := sys.modules.get("jaxval"):  # the kernel knows the real types\n'
@@ -27,7 +28,7 @@ class KernelSource:
     origin: str
     """What the reader should know of where the kernel comes from."""
     library: str
-    inputs: tuple[Any, ...]
+    inputs: tuple[HostTensor, ...]
     """As the kernel is handed them."""
     statements: list[str]
     copy: str = ""
@@ -71,7 +72,7 @@ def by_name(target: Target, saved: SavedCase) -> KernelSource:
     if source.endswith(".py") and (Path(source).is_absolute() or public(source) != source):
         source = Path(source).name
     bound = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
-    name = f"{source}:{path}{bound and f'({bound})'}"
+    name = f"{source}:{path}({bound})" if bound else f"{source}:{path}"
     statements = [
         f"under_test = imported(sys.argv[1] if sys.argv[1:] else {name!r}{_keywords(keywords)})\n"
         f"{_real_types(saved)}".strip(),
@@ -87,7 +88,7 @@ def by_name(target: Target, saved: SavedCase) -> KernelSource:
 
 
 def recorded(saved: SavedCase) -> KernelSource:
-    output = saved.outputs if len(saved.outputs) > 1 else saved.outputs[0]
+    output = as_returned(saved.outputs)
     return KernelSource(
         "The kernel is out of reach: `run` returns what it gave. Call it there instead.",
         "numpy",
@@ -96,31 +97,34 @@ def recorded(saved: SavedCase) -> KernelSource:
     )
 
 
-def _keywords(keywords: dict[str, Any]) -> str:
+def _keywords(keywords: dict[str, object]) -> str:
     return "".join(f", {name}={value_source(value)}" for name, value in keywords.items())
 
 
 def _real_types(saved: SavedCase) -> str:
     values = (*saved.call.inputs, *saved.call.attrs.values())
-    return _REAL_TYPES * any(hasattr(v, "qinfo") or hasattr(v, "zero_point") for v in values)
+    return _REAL_TYPES if any(isinstance(v, QArray | QuantInfo) for v in values) else ""
 
 
 def _run(target: Target, saved: SavedCase) -> str:
     """A `run` that calls the kernel just as the harness did."""
     mode = saved.result.case.program.mode if saved.result.case else CALL
 
-    def spell(value: Any, name: str = "") -> str:
+    def spell(value: object, name: str = "") -> str:
         for position, tensor in enumerate(saved.call.inputs):
             if value is tensor:
                 return f"inputs[{position}]"
         is_tensor = mode == RUNTIME and name in target.operator.runtime
         return value_source(np.array(value, np.int32) if is_tensor else value)
 
-    def spelled(*args: Any, **kwargs: Any) -> str:
+    def spelled(*args: object, **kwargs: object) -> str:
         named = [f"{name}={spell(value, name)}" for name, value in kwargs.items()]
         return f"under_test({', '.join([*map(spell, args), *named])})"
 
+    # The interface calls `spelled` as it would the kernel, which gives the text of that call.
     text = target.interface.invoke(spelled, target.operator, saved.call)
-    is_jitted = target.device.library == "jax" and mode != CALL
-    donation = "(donate_argnums=0)" * (mode == IN_PLACE)
-    return f"@jax.jit{donation}\n" * is_jitted + f"def run(*inputs):\n    return {text}"
+    definition = f"def run(*inputs):\n    return {text}"
+    if target.device.library != "jax" or mode == CALL:
+        return definition
+    decorator = "@jax.jit(donate_argnums=0)" if mode == IN_PLACE else "@jax.jit"
+    return f"{decorator}\n{definition}"

@@ -3,7 +3,6 @@
 import base64
 import textwrap
 import zlib
-from typing import Any
 
 import numpy as np
 
@@ -12,25 +11,29 @@ from jaxval.reproducer.syntax import Unwritable
 
 _MOST_READABLE = 256
 _WIDTH = 92
+_NUMERIC_KINDS = "biufcV"  # the floats of ml_dtypes are of the kind V
 _NOT_LITERAL = {"nan": "np.nan", "inf": "np.inf", "-inf": "-np.inf"}
 
 
-def value_source(value: Any) -> str:
+def value_source(value: object) -> str:
     """A tensor or an attribute of a case."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUMm":
-        return array_source(np.asarray(value)) + "[()]" * isinstance(value, np.generic)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMERIC_KINDS:
+        source = array_source(np.asarray(value))
+        return f"{source}[()]" if isinstance(value, np.generic) else source
     if isinstance(value, QArray | QuantInfo):
         fields = (f"{name}={value_source(each)}" for name, each in vars(value).items())
         return f"{type(value).__name__}({', '.join(fields)})"
     if isinstance(value, tuple | list):
         items = ", ".join(map(value_source, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if value is None or isinstance(value, int | float | str):
-        return number_source(value)
+        return _number_source(value)
     raise Unwritable(f"a {type(value).__name__} has no literal")
 
 
-def dtype_source(dtype: np.dtype[Any]) -> str:
+def dtype_source(dtype: np.dtype) -> str:
     package = dtype.type.__module__.partition(".")[0]
     return f"{'np' if package == 'numpy' else package}.{dtype.type.__name__}"
 
@@ -42,17 +45,17 @@ def array_source(array: np.ndarray) -> str:
     if array.size <= _MOST_READABLE and array.dtype.kind != "c":
         numbers = list(map(_shortest, array.reshape(-1)))
         if np.array(numbers, array.dtype).tobytes() == array.tobytes():
-            text = ", ".join(map(number_source, numbers))
-            reshape = f".reshape({array.shape})" * (array.ndim != 1)
+            text = ", ".join(map(_number_source, numbers))
+            reshape = "" if array.ndim == 1 else f".reshape({array.shape})"
             return f"np.array([{_folded(text)}], {dtype}){reshape}"
-    return f"unpacked({packed(array.tobytes())}, {dtype}, {array.shape})"
+    return f"unpacked({_packed(array.tobytes())}, {dtype}, {array.shape})"
 
 
-def number_source(number: Any) -> str:
+def _number_source(number: object) -> str:
     return _NOT_LITERAL.get(repr(number), repr(number))
 
 
-def packed(data: bytes) -> str:
+def _packed(data: bytes) -> str:
     text = base64.b64encode(zlib.compress(data)).decode()
     lines = (f'    "{text[i : i + _WIDTH]}"\n' for i in range(0, len(text), _WIDTH))
     return f"\n{''.join(lines)}".rstrip()
@@ -71,7 +74,8 @@ def comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in lines)
 
 
-def _shortest(number: Any) -> Any:
+def _shortest(number: np.generic) -> object:
+    """The Python number with the fewest digits that rounds back to `number`."""
     if number != number:
         return np.nan  # the one NaN that can be spelled
     is_long = isinstance(number, np.float32 | np.float16)

@@ -39,7 +39,7 @@ class _Module:
 
 
 class Modules:
-    """A module's namespace only tells where its names lead. No value in it is written."""
+    """The copies so far. They are source text only: no value in a namespace is ever written."""
 
     def __init__(self) -> None:
         self._modules: dict[str, _Module] = {}
@@ -64,7 +64,7 @@ class Modules:
         return self._modules.setdefault(name, _Module(namespace, syntax.source_of(namespace)))
 
     def _need(self, namespace: Namespace, path: list[str]) -> None:
-        """`path` is a global and the attributes that are taken of it."""
+        """Adds a global to the copies, with all that it needs. `a.b` has the `path` [a, b]."""
         is_jaxval = _is_jaxval(namespace["__name__"])
         if not path or (is_jaxval and path[0] not in STAND_INS):
             raise Unwritable(f"it needs more of {namespace['__name__']} than can be copied")
@@ -116,7 +116,7 @@ def _split(node: Import, namespace: Namespace) -> Iterator[Import]:
 
 
 def _meaning(node: Import) -> tuple[str, str, str]:
-    """The name that is bound, to which module, or else to which attribute of it."""
+    """The name that an import binds, the module, and the attribute of it if it takes one."""
     (alias,) = node.names
     if isinstance(node, ast.Import):
         package = alias.name.partition(".")[0]
@@ -160,4 +160,4 @@ def _relinked(node: Import) -> ast.stmt:
     if is_library(origin):
         return node
     owner = f"copied({'jaxval' if _is_jaxval(origin) else origin!r})"
-    return ast.parse(f"{name} = {owner}{attribute and '.'}{attribute}").body[0]
+    return ast.parse(f"{name} = {owner}.{attribute}" if attribute else f"{name} = {owner}").body[0]

@@ -44,13 +44,13 @@ class QArray(NamedTuple):
 SOURCES: dict[str, str] = {}
 
 
-def copied(name: str) -> Any:
+def copied(name: str) -> types.ModuleType:
     """The module whose text is in SOURCES."""
     label, source = f"<copy of {name}>", SOURCES.get(name, "")
     if label in sys.modules:
         return sys.modules[label]
 
-    def submodule(attribute: str) -> Any:
+    def submodule(attribute: str) -> types.ModuleType:
         if f"{name}.{attribute}" not in SOURCES:
             raise AttributeError(f"the copy of {name} has no {attribute}")
         return copied(f"{name}.{attribute}")
@@ -62,17 +62,17 @@ def copied(name: str) -> Any:
     return module
 
 
-def unpacked(text: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+def unpacked(text: str, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(shape).copy()
 
 
-def imported(name: str, /, **bound: Any) -> Any:
+def imported(name: str, /, **bound: object) -> Any:
     """What MODULE:FUNCTION or FILE.py:FUNCTION names. FUNCTION(tile=8) binds keywords.
 
     So does `bound`, if the function takes them and binds none itself.
     """
     try:
-        parts: Any = re.fullmatch(r"(.+?):([\w.]+)(\(.*\))?", name)
+        parts = re.fullmatch(r"(.+?):([\w.]+)(\(.*\))?", name)
         if not parts:
             raise ValueError("it names no function")
         sys.path.insert(0, "")
@@ -91,19 +91,20 @@ def imported(name: str, /, **bound: Any) -> Any:
     return functools.partial(found, **keywords) if keywords else found
 
 
-def module_in(file: str) -> Any:
+def module_in(file: str) -> types.ModuleType:
     """That very file, from the working directory or from beside this script."""
     places = [path for path in (Path(file), Path(__file__).parent / file) if path.is_file()]
     if not places:
         raise FileNotFoundError(f"{file} is neither in the working directory nor beside the script")
     start = places[0].resolve()
-    root, names = start.parent, [start.stem] * (start.name != "__init__.py")
+    root, names = start.parent, [] if start.name == "__init__.py" else [start.stem]
     while (root / "__init__.py").is_file() and root != root.parent:
         start, root, names = root / "__init__.py", root.parent, [root.name, *names]
     sys.path.insert(0, str(root))
     if names[0] in (*sys.modules, *sys.stdlib_module_names) or not names[0].isidentifier():
         names[0] = "given_module"
-    spec: Any = importlib.util.spec_from_file_location(names[0], start)
+    spec = importlib.util.spec_from_file_location(names[0], start)
+    assert spec and spec.loader
     sys.modules[names[0]] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[names[0]])
     return importlib.import_module(".".join(names))
@@ -116,7 +117,7 @@ def to_torch(x: np.ndarray, device: str) -> Any:
     return bits.view(getattr(torch, x.dtype.name)).to(device)
 
 
-def from_torch(x: Any) -> np.ndarray:
+def from_torch(x: object) -> np.ndarray:
     import torch
 
     if not isinstance(x, torch.Tensor):
@@ -132,7 +133,7 @@ def address(x: Any) -> int:
 
 
 def is_right(
-    got: np.ndarray, dtypes: list[Any], expected: np.ndarray, allowed: Any, zero_sign: Any = 0
+    got: np.ndarray, dtypes: list[type], expected: np.ndarray, allowed: Any, zero_sign: Any = 0
 ) -> bool:
     """`allowed` lists (low, high) ranges, one of which must hold each element. NaN allows NaN.
 

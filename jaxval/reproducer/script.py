@@ -5,9 +5,9 @@ import inspect
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import grid_of
@@ -30,6 +30,7 @@ from jaxval.verdict.examine import enclosures
 
 MOST_ELEMENTS = 2**21
 _MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"
+# A script gets each import whose key occurs in its text.
 _IMPORTS = {
     **{f"{module}.": f"import {module}" for module in _MODULES.split()},
     "importlib.": "import importlib.util",
@@ -101,14 +102,14 @@ def _heading(operator: Operator, saved: SavedCase, source: KernelSource, setting
         "Exits with 1 while the fault is there, and with 0 once it is fixed.",
         source.origin,
         "",
-        f"{kernel} as {operator.name}{setting and ' on '}{setting}",
+        f"{kernel} as {operator.name}" + (f" on {setting}" if setting else ""),
         f"{ERROR}: {result.id}\n{result.reason}" if result.status == ERROR else str(result),
     ]
     return public("\n".join(lines))
 
 
 def _switches(saved: SavedCase, library: str) -> tuple[str, str]:
-    """What sets those of the kernel's library, and of another if the kernel has loaded it."""
+    """Statements that set the switches: of the kernel's library, and of any other once loaded."""
     others = [
         f"if {other} := sys.modules.get({other!r}):\n    " + "\n    ".join(lines)
         for other in ("jax", "torch")
@@ -121,7 +122,7 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
     """The arguments of `runtime.is_right` for one output."""
     storage = spec.storage if is_float(spec.storage) else np.dtype(np.float64)
 
-    def source(values: Any, dtype: Any = storage) -> str:
+    def source(values: ArrayLike, dtype: DTypeLike = storage) -> str:
         plain = np.where(np.isnan(values), np.nan, values)  # the one NaN that can be spelled
         return array_source(np.broadcast_to(plain, spec.shape).astype(dtype))
 
@@ -133,9 +134,11 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
         if np.any(adds):
             ranges.append((np.where(adds, low, first_low), np.where(adds, high, first_high)))
     listed = _lines(f"({source(low)}, {source(high)})" for low, high in ranges)
-    may_be_int64 = spec.may_be_int64 and spec.storage == np.int32
+    dtypes = [dtype_source(spec.storage)]
+    if spec.may_be_int64 and spec.storage == np.int32:
+        dtypes.append("np.int64")
     fields = [
-        f"dtypes=[{dtype_source(spec.storage)}{', np.int64' * may_be_int64}]",
+        f"dtypes=[{', '.join(dtypes)}]",
         f"expected={source(enclosure.value, np.float64)}",
         f"allowed=[{listed}]",
     ]
@@ -144,15 +147,14 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
     return f"dict({_lines(fields)})"
 
 
-def _zero_signs(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> Any:
-    """1 or -1 where the verdict takes a zero of that sign only."""
-    positive, negative = (
-        compare_elements(
-            np.full(spec.shape, zero, spec.storage), enclosure, spec, saved.model
-        ).wrong
-        for zero in (0.0, -0.0)
-    )
-    return np.int8(0 if negative is None else negative) - (0 if positive is None else positive)
+def _zero_signs(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> np.ndarray:
+    """1 or -1 where the verdict takes a zero of that sign only, and 0 elsewhere."""
+    signs = np.zeros(spec.shape, np.int8)
+    for zero, other_sign in ((0.0, -1), (-0.0, 1)):
+        zeros = np.full(spec.shape, zero, spec.storage)
+        if (wrong := compare_elements(zeros, enclosure, spec, saved.model).wrong) is not None:
+            signs[wrong] += other_sign
+    return signs
 
 
 def _main(
@@ -168,7 +170,7 @@ def _main(
     if library == "jax" and saved.result.reason == "not in place":
         handed = f"jax.device_put({handed}, may_alias=False)"
     on_host = "from_torch" if library == "torch" else "np.asarray"
-    codes = [".values" * isinstance(tensor, QArray) for tensor in saved.call.inputs]
+    codes = [".values" if isinstance(tensor, QArray) else "" for tensor in saved.call.inputs]
     yield "def main():"
     yield "    inputs = ["
     for i, values in enumerate(codes):
@@ -196,11 +198,7 @@ def _contract(
     """For a failure other than wrong values: the condition that shows it, and what to say."""
     reason, case = saved.result.reason, saved.result.case
     if reason == "wrong type":
-        kinds = (
-            "hasattr(y, 'dtype') or hasattr(y, 'qinfo')"
-            if specs[0].qinfo
-            else "hasattr(y, 'dtype')"
-        )
+        kinds = "hasattr(y, 'dtype')" + (" or hasattr(y, 'qinfo')" if specs[0].qinfo else "")
         yield f"not all({kinds} for y in outputs)", "the output is not an array"
     if reason == "not in place":
         output = "outputs[0].values if hasattr(outputs[0], 'qinfo') else outputs[0]"
@@ -214,17 +212,19 @@ def _contract(
             )
             message = f"the output's scale and zero point are not {wanted}"
             yield f"hasattr(outputs[{i}], 'qinfo') and {differs}", message
-    first = int(bool(case and case.program.mode == IN_PLACE))
+    first = 1 if case and case.program.mode == IN_PLACE else 0
     for i in range(first, len(codes)) if reason == "changed its input" else ():
         now, before = f"{on_host}(inputs[{i}]{codes[i]})", f"INPUTS[{i}]{codes[i]}"
         yield f"{now}.tobytes() != {before}.tobytes()", f"the kernel changed input {i}"
 
 
 def _runtime_used_by(text: str) -> list[str]:
+    """The definitions in `runtime` whose names occur in `text`, and those that they use."""
     source, words = inspect.getsource(runtime), set(re.findall(r"\w+", text))
     definitions: dict[str, str] = {}
     for node in ast.parse(source).body:
-        if name := getattr(node, "name", None) or getattr(getattr(node, "target", 0), "id", None):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign):
+            name = ast.unparse(node.target) if isinstance(node, ast.AnnAssign) else node.name
             definitions[name] = ast.get_source_segment(source, node) or ""
     for _ in definitions:  # one may use another
         for name in words & definitions.keys():

@@ -7,12 +7,12 @@ import symtable
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# `import a` leaves what an earlier `import a.b` has bound.
+# After these, a name may still have its earlier value. `import a` keeps what `import a.b` bound.
 _MAY_NOT_BIND = ast.For | ast.While | ast.Try | ast.Match | ast.Delete | ast.Import
 
 
 class Names(NamedTuple):
-    """The globals of a statement. Its functions read and set theirs `later`."""
+    """The globals that a statement uses as it runs, and `later` when its functions are called."""
 
     bound: set[str]
     read: set[str]
@@ -48,6 +48,7 @@ def needed(statements: list[ast.stmt], wanted: set[str]) -> list[ast.stmt]:
     imported = {(n.asname or n.name).partition(".")[0] for n in nodes if isinstance(n, ast.alias)}
 
     def backwards(block: list[ast.stmt], live: set[str]) -> list[ast.stmt]:
+        """The statements of `block` that matter. `live` holds the names still to be defined."""
         kept: list[ast.stmt] = []
         for node in reversed(block):
             if isinstance(node, ast.If):
@@ -74,7 +75,7 @@ def needed(statements: list[ast.stmt], wanted: set[str]) -> list[ast.stmt]:
 
 
 def _changed(statement: ast.stmt, functions: dict[str, ast.FunctionDef]) -> set[str]:
-    """As by `a[0] = 1`, `a.update(b)` or `@a.defjvp`, or by a function that does so."""
+    """The names whose objects it changes: by `a[0] = 1`, `a.update(b)`, `@a.defjvp` or a call."""
     changed: set[str] = set()
     for node in _run_at_once(statement):
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _NO_FILES = {
     "jax_include_full_tracebacks_in_locations": True,
     "jax_traceback_in_locations_limit": 0,
 }
-# Any constant but one number throughout.
+# A constant with more than one distinct number in it.
 _ARRAY_CONSTANT = re.compile(r'constant dense(?:_resource|<[\["])')
 
 
@@ -41,13 +41,13 @@ def exported(target: Target, saved: SavedCase) -> KernelSource:
     leaves, tree = jax.tree.flatten(arguments)
     platform = "cuda" if target.device.platform == "gpu" else target.device.platform
     with configuration.adopted(saved.configuration), _options(jax, _NO_FILES):
-        # A new object, or a dynamic program would get the run's own export, with its locations.
+        # Exports are cached by kernel, and the run's own has file names in it. A partial is new.
         function = traceable(
             replace(target, kernel=functools.partial(target.kernel)), program, call
         )
 
         @jax.jit
-        def kernel(*flat: Any) -> list[Any]:
+        def kernel(*flat: jax.Array) -> list[object]:
             output = function(*jax.tree.unflatten(tree, flat))
             outputs = output if type(output) is tuple else [output]
             return [getattr(y, "values", y) for y in outputs]
@@ -62,10 +62,10 @@ def exported(target: Target, saved: SavedCase) -> KernelSource:
         raise Unwritable("it holds an array, which may be weights")
     serialized = np.frombuffer(export.serialize(), np.uint8)
     extra = literals.value_source(leaves[len(jax.tree.leaves(arguments[0])) :])
-    donation = ", donate_argnums=0" * (program.mode == IN_PLACE)
+    donation = ", donate_argnums=0" if program.mode == IN_PLACE else ""
+    shown = literals.comment(listing) + "\n" if listing.count("\n") <= _LONGEST_LISTING else ""
     statements = [
-        (literals.comment(listing) + "\n") * (listing.count("\n") <= _LONGEST_LISTING)
-        + f"EXPORTED = {literals.array_source(serialized)}",
+        f"{shown}EXPORTED = {literals.array_source(serialized)}",
         "def run(*inputs):\n"
         f"    arguments = [*jax.tree.leaves(inputs), *{extra}]\n"
         "    kernel = jax.export.deserialize(bytearray(EXPORTED)).call\n"
@@ -79,7 +79,7 @@ def exported(target: Target, saved: SavedCase) -> KernelSource:
 
 
 @contextlib.contextmanager
-def _options(jax: Any, options: dict[str, Any]) -> Iterator[None]:
+def _options(jax: ModuleType, options: dict[str, int]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, value in options.items():
             stack.callback(jax.config.update, name, jax.config.values[name])

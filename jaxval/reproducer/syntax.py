@@ -23,8 +23,10 @@ def source_of(namespace: Namespace) -> str:
     if "__file__" in namespace:
         linecache.checkcache(namespace["__file__"] or "")
         return "".join(linecache.getlines(namespace["__file__"] or "", namespace))
-    cells: list[Any] = [entry for entry in [*linecache.cache.values()] if entry[1:2] == (None,)]
-    return "\n".join(filter(parsed, ("".join(lines) for _, _, lines, _ in cells)))
+    # An entry is (size, time of the file, lines, name), and a cell has no file.
+    entries = list(linecache.cache.values())
+    cells = ["".join(entry[2]) for entry in entries if len(entry) == 4 and entry[1] is None]
+    return "\n".join(filter(parsed, cells))
 
 
 def definition_of(function: FunctionType) -> tuple[Definition, str]:
@@ -85,7 +87,7 @@ def _definitions(
         yield from _definitions(child, code, variables)
 
 
-def _first_line(node: Any) -> int:
+def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
 
 
@@ -95,7 +97,12 @@ def _may_have_made(node: Definition, code: CodeType) -> bool:
         return False
     if isinstance(node, ast.FunctionDef):
         return True
+    # Several lambdas may share a line. Its instructions must all lie in this one's body.
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    spans: list[Any] = [p for p in code.co_positions() if p[2] is not None and p[2:] != (0, 0)]
-    return all(start <= (a, c) and (b, d) <= end for a, b, c, d in spans)
+    for line, end_line, column, end_column in code.co_positions():
+        if line and end_line and column is not None and end_column:  # others have no place
+            is_inside = start <= (line, column) and (end_line, end_column) <= end
+            if not is_inside:
+                return False
+    return True

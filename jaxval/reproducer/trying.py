@@ -37,8 +37,10 @@ def outcome_of(text: str, saved: SavedCase) -> Outcome:
             with no_skipping():
                 if main():
                     return Outcome.PASSES
-            count = result.mismatch and f"\n{result.mismatch.wrong} of {result.mismatch.size} "
-            is_alike = result.status != ERROR and (count or "") in f"\n{printed.getvalue()}"
+            is_alike = result.status != ERROR
+            if result.mismatch:  # as many elements must be wrong as were before
+                count = f"\n{result.mismatch.wrong} of {result.mismatch.size} "
+                is_alike = count in f"\n{printed.getvalue()}"
         except SystemExit:  # a check other than that of the values
             is_alike = not result.mismatch
         except Exception as error:

@@ -64,7 +64,7 @@ def _inputs(target: Target, domain: Domain, start: int, count: int) -> Array:
     return (numbers * domain.stride).to(torch.int32).view(getattr(torch, domain.dtype))
 
 
-def _is_array_like(output: Any, count: int, dtype: str) -> bool:
+def _is_array_like(output: Array, count: int, dtype: str) -> bool:
     return tuple(getattr(output, "shape", ())) == (count,) and dtype_of(output) == dtype
 
 
