@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
 from jaxval.bounds.model import Model
@@ -21,7 +22,6 @@ from jaxval.core.dtypes import TF32, is_float
 from jaxval.core.encoding import JsonObject, to_json
 from jaxval.core.grounds import AUDIT, OTHER_INPUTS, Gap, Grounds
 from jaxval.core.privacy import public
-from jaxval.core.quantized import Array
 from jaxval.core.result import ERROR, INCONCLUSIVE, MOVED, PASS, SHARP, WIDE, Grade, Result
 from jaxval.frontends.calling import Convention
 from jaxval.frontends.stepping import Primitive
@@ -58,8 +58,8 @@ class _StepKernel:
     step: Primitive
     operands: int
 
-    def __call__(self, *inputs: Array) -> object:
-        return as_returned(tuple(self.step.run(list(inputs[: self.operands]))))
+    def __call__(self, *inputs: jax.Array) -> object:
+        return as_returned(tuple(self.step.run(inputs[: self.operands])))
 
 
 class AuditRun:
@@ -80,7 +80,9 @@ class AuditRun:
         self._skipped: dict[str, None] = {}
         self._gaps: dict[Gap, None] = {}
 
-    def visit(self, step: Primitive, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def visit(
+        self, step: Primitive, operands: Sequence[jax.Array], outputs: Sequence[jax.Array]
+    ) -> None:
         earlier = self._results.get(step)
         if why := step.refusal:
             self._skipped[public(f"{why}, from {step.source}")] = None
@@ -91,7 +93,7 @@ class AuditRun:
             result = self._judged_turn(_StepKernel(step, len(operands)), operands, outputs)
             self._results[step] = result if earlier is None else _merged(earlier, result)
 
-    def finish(self, outputs: Sequence[Array]) -> None:
+    def finish(self, outputs: Sequence[jax.Array]) -> None:
         """`outputs` are what the model returned."""
         floats = [np.asarray(y) for y in outputs if _holds_floats(y)]
         if floats and all(np.isnan(y).all() for y in floats):
@@ -128,7 +130,7 @@ class AuditRun:
         return self._saved(failure, may_shrink=False)
 
     def _judged_turn(
-        self, kernel: _StepKernel, operands: Sequence[Array], outputs: Sequence[Array]
+        self, kernel: _StepKernel, operands: Sequence[jax.Array], outputs: Sequence[jax.Array]
     ) -> Result:
         step, call = kernel.step, kernel.step.call(operands)
         blank, arrays = self._blank(step, call), tuple(map(np.asarray, outputs))
@@ -243,6 +245,6 @@ def _place(source: str) -> str:
     return re.sub(r"[^\w.:-]+", "_", line[0] if line else source) or "unknown"
 
 
-def _holds_floats(array: Array) -> bool:
+def _holds_floats(array: jax.Array) -> bool:
     # The dtype of a random key is not NumPy's.
-    return isinstance(array.dtype, np.dtype) and is_float(array.dtype) and 0 not in array.shape
+    return isinstance(array.dtype, np.dtype) and is_float(array.dtype) and array.size > 0
