@@ -115,8 +115,9 @@ def with_wrong_tanh():
     """A device whose tanh is 1% off, even once it is exported."""
     run = stepping.run_on_device
 
-    def spoiling(step, operands):
-        return [1.01 * y if step.name == "tanh" else y for y in run(step, operands)]
+    def spoiling(equation, operands):
+        outputs = run(equation, operands)
+        return [1.01 * outputs[0]] if equation.primitive.name == "tanh" else outputs
 
     return mock.patch.object(stepping, "run_on_device", spoiling)
 
