@@ -34,8 +34,8 @@ _LN2 = math.log(2)
 _NARROW, _MARGIN = 2.0**-6, 1.04
 # Past every format's range, yet finite: float64's own overflow says nothing about a kernel.
 _HUGE = 1e300
-# A gate below this has closed: any formula gives either the true value or zero.
-_CLOSED = 2.0**-58
+# Past this argument a gate that is closing has shut: any formula gives the true value or zero.
+_GATE_REACH = 40.0
 # Keeps a slope above zero where float64 has rounded the function to its limit.
 _LEAST_SLOPE = 2.0**-50
 Formula = Callable[[Array, Array], Array]
@@ -81,7 +81,8 @@ class Function:
         size = np.abs(y)
         error = _budget(step, leeway, y)
         if self.is_gate and not leeway.is_last:
-            error = np.where(size > _CLOSED, np.maximum(error, inner_share(step.name)), size)
+            is_shut = (np.abs(x) > _GATE_REACH) & (size < 1 / 2)
+            error = np.where(is_shut, size, np.maximum(error, inner_share(step.name)))
         if self.half_roundings and step.format.unit > FLOAT32.unit:
             error = error + self.half_roundings * step.format.unit * size
         if step.name == "logistic":
