@@ -7,9 +7,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxval.core.call import Shape
-from jaxval.core.dtypes import code_range, float_format, is_float, numpy_dtype
+from jaxval.core.dtypes import element_type, is_float, numpy_dtype
 from jaxval.core.errors import UsageError, require
 
 Sizes = Mapping[str, int]
@@ -46,6 +47,7 @@ class Input:
             is_pair = isinstance(self.within, tuple | list) and len(self.within) == 2
             require(is_pair, f"within must be (lowest, highest), got {self.within!r}")
         if is_confined:
+            # The named sizes are not known yet, so they are taken to leave room for any index.
             low, high = self.limits(dict.fromkeys(self.names, 2**31))
             require(low <= high, f"no {self.dtype} value fits {self}")
 
@@ -60,17 +62,17 @@ class Input:
         """The ends of what is allowed, as values of the dtype. An open end is infinite."""
         low, high = self.within or (None, None)
         low, high = -math.inf if low is None else low, math.inf if high is None else high
-        if is_float(self.dtype):
-            low = max(low, float_format(self.dtype).tiny) if self.positive else low
+        type = element_type(self.dtype)
+        if type.format:
+            low = max(low, type.format.tiny) if self.positive else low
             return _inward(low, math.inf, self.dtype), _inward(high, -math.inf, self.dtype)
         if self.below is not None:
             count = sizes[self.below] if isinstance(self.below, str) else self.below
             low, high = max(low, 0), min(high, count - 1)
         low = max(low, 1) if self.positive else low
-        least, most = (0, 1) if self.dtype == bool else code_range(self.dtype)
         return (
-            low if low == -math.inf else max(math.ceil(low), least),
-            high if high == math.inf else min(math.floor(high), most),
+            low if low == -math.inf else max(math.ceil(low), type.lowest),
+            high if high == math.inf else min(math.floor(high), type.highest),
         )
 
 
@@ -84,7 +86,7 @@ def named_sizes(inputs: Sequence[Input], shapes: Sequence[Shape]) -> dict[str, i
     return sizes
 
 
-def _dimension(size: Any) -> int | str:
+def _dimension(size: object) -> int | str:
     """A symbolic dimension of `jax.export` counts as its name."""
     if isinstance(size, Integral) and int(size) >= 0:
         return int(size)
@@ -92,7 +94,7 @@ def _dimension(size: Any) -> int | str:
     return str(size)
 
 
-def _dtype(dtype: Any) -> np.dtype[Any]:
+def _dtype(dtype: DTypeLike) -> np.dtype:
     is_torch = str(dtype).startswith("torch.")
     try:
         found = numpy_dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)
@@ -102,14 +104,12 @@ def _dtype(dtype: Any) -> np.dtype[Any]:
     return found
 
 
-def _inward(end: float, toward: float, dtype: np.dtype[Any]) -> float:
+def _inward(end: float, toward: float, dtype: np.dtype) -> float:
+    """The value of `dtype` that is nearest to `end`, on the side of `toward`."""
     if math.isinf(end):
         return end
-    largest = float_format(dtype).max
+    largest = element_type(dtype).highest
     stored = np.asarray(np.clip(end, -largest, largest), dtype)
-    is_outside = (float(stored) - end) * math.copysign(1, toward) < 0
-    return float(
-        np.nextafter(stored, np.asarray(math.copysign(largest, toward), dtype))
-        if is_outside
-        else stored
-    )
+    if (float(stored) - end) * math.copysign(1, toward) < 0:
+        return float(np.nextafter(stored, np.asarray(math.copysign(largest, toward), dtype)))
+    return float(stored)

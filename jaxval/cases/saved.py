@@ -14,18 +14,27 @@ import numpy as np
 from jaxval.bounds.model import Model
 from jaxval.core import npy
 from jaxval.core.call import Attachment, Call, storage_of
-from jaxval.core.encoding import attribute_from_json, attributes_from_json, check_format, to_json
+from jaxval.core.encoding import (
+    Json,
+    JsonObject,
+    attribute_from_json,
+    attributes_from_json,
+    check_format,
+    to_json,
+)
 from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.privacy import public
-from jaxval.core.quantized import QArray, dtype_of, values_of
+from jaxval.core.quantized import HostTensor, QArray, dtype_of, values_of
 from jaxval.core.result import Result
 
 FORMAT = 2
+_NEW_IN_FORMAT_2 = {"address": None, "configuration": (), "input_names": (), "description": ""}
 _ATTACHED = "attached_"
 LARGEST_FILE = 2**32
 _LARGEST_HEADER = 2**24
 # We store files uncompressed. One that somebody has zipped again may grow, but only so far.
 _LARGEST_GROWTH = 2**26
+_USER_DEFINED = 2  # what `isbuiltin` is for a dtype of ml_dtypes
 _MALFORMED = (
     ArithmeticError,
     AttributeError,
@@ -42,18 +51,18 @@ class SavedCase:
     result: Result
     """The verdict on `call`. Its `case` is the one that `call` was shrunk from."""
     call: Call
-    outputs: tuple[Any, ...]
+    outputs: tuple[HostTensor, ...]
     """What the kernel returned, if that was arrays."""
     model: Model
     kernel: str | None
-    """For people to read. None is the operator's own implementation."""
+    """The name of the kernel, for people to read. None is the operator's own implementation."""
     arrays: str
     reproducer: str = field(default="", repr=False, compare=False)
-    """The text of a script that shows the failure. The file holds no code, so not this either."""
+    """The text of a script that shows the failure. It is not saved: the file holds no code."""
     attachment: Attachment | None = field(default=None, repr=False, compare=False)
     address: str | None = None
     """What `--kernel` takes to get this very kernel, if anything does."""
-    configuration: Mapping[str, Any] = field(default_factory=dict)
+    configuration: Mapping[str, Json] = field(default_factory=dict)
     """The switches of JAX and PyTorch that were not at their defaults."""
     input_names: tuple[str, ...] = ()
     description: str = ""
@@ -70,7 +79,7 @@ class SavedCase:
             "tensors": {name: describe_tensor(tensor) for name, tensor in tensors.items()},
             "model": self.model.declared(),
             "kernel": self.kernel and public(self.kernel),
-            # Without its folder, or a keyword's value, it would name something else.
+            # An address with its private parts taken out would lead to another kernel.
             "address": self.address if public(self.address or "") == self.address else None,
             "configuration": dict(self.configuration),
             "input_names": self.input_names,
@@ -82,15 +91,16 @@ class SavedCase:
             about, arrays = self.attachment
             header["attachment"] = {"header": about, "arrays": list(arrays)}
             stored |= {_ATTACHED + name: array for name, array in arrays.items()}
+        text = np.frombuffer(json.dumps(header).encode(), np.uint8)
         with path.open("wb") as file:
-            np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **stored)
+            np.savez(file, header=text, **stored)
 
     @classmethod
     def load(cls, path: Path) -> "SavedCase":
         with reading(f"{path} as a saved case"), _opened(path) as archive:
             header = json.loads(_member(archive, "header", _LARGEST_HEADER).tobytes())
             check_format(header["format"], FORMAT, "it")
-            header = _migrated(header)
+            header = _NEW_IN_FORMAT_2 | header if header["format"] == 1 else header
             tensors = {n: restored(_member(archive, n), t) for n, t in header["tensors"].items()}
             inputs, outputs = (
                 tuple(tensor for name, tensor in tensors.items() if name.startswith(prefix))
@@ -99,12 +109,8 @@ class SavedCase:
             call = Call(inputs, attributes_from_json(header["attrs"]))
             result, model = Result.from_json(header["result"]), Model(**header["model"])
             texts = [result.id, result.op, result.dtype, result.status, result.detail, result.cause]
-            texts += [
-                *result.notes,
-                header["kernel"] or "",
-                header["address"] or "",
-                header["arrays"],
-            ]
+            texts += [*result.notes, header["arrays"]]
+            texts += [header["kernel"] or "", header["address"] or ""]
             require(all(isinstance(text, str) for text in texts), "a name in it is not text")
             if attachment := header.get("attachment"):
                 arrays = {name: _member(archive, _ATTACHED + name) for name in attachment["arrays"]}
@@ -122,17 +128,6 @@ class SavedCase:
                 input_names=tuple(map(str, header["input_names"])),
                 description=str(header["description"]),
             )
-
-
-def _migrated(header: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 did not record whether a kernel's name leads back to it."""
-    added: dict[str, Any] = {
-        "address": None,
-        "configuration": {},
-        "input_names": (),
-        "description": "",
-    }
-    return added | header if header["format"] == 1 else header
 
 
 @contextlib.contextmanager
@@ -180,18 +175,18 @@ def _member(archive: zipfile.ZipFile, name: str, limit: int = LARGEST_FILE) -> n
         raise UsageError(f"its {name} {violation.detail}") from None
 
 
-def describe_tensor(tensor: Any) -> dict[str, Any]:
+def describe_tensor(tensor: HostTensor) -> JsonObject:
     qinfo = {"qinfo": to_json(tensor.qinfo)} if isinstance(tensor, QArray) else {}
     return {"dtype": dtype_of(tensor), "shape": list(tensor.shape), **qinfo}
 
 
-def portable(tensor: Any) -> np.ndarray:
+def portable(tensor: HostTensor) -> np.ndarray:
     """The values, with the float types that .npy has no name for as unsigned bit patterns."""
     values = np.asarray(values_of(tensor))
-    return values if values.dtype.isbuiltin != 2 else values.view(f"u{values.itemsize}")
+    return values if values.dtype.isbuiltin != _USER_DEFINED else values.view(f"u{values.itemsize}")
 
 
-def restored(values: np.ndarray, about: dict[str, Any]) -> Any:
+def restored(values: np.ndarray, about: JsonObject) -> HostTensor:
     """The tensor that `portable` and `describe_tensor` were given."""
     storage = storage_of(about["dtype"])
     require(

@@ -74,7 +74,7 @@ def filled(fill: str, draw: Draw, limits: tuple[float, float]) -> np.ndarray:
     storage, shape = draw.type.storage, draw.shape
     if not draw.size:
         return np.zeros(shape, storage)
-    # Any input may be a factor of a product.
+    # Each input may be a factor of a product.
     draw = replace(draw, shape=shape or (1,), factors=2, is_for_spec=True)
     if storage == np.bool_:
         return _mask(draw).reshape(shape)

@@ -83,11 +83,12 @@ def across_planes(call: Call, pieces: int) -> list[Block]:
 
 def across_windows(
     call: Call, pieces: int, output_shape: Shape, extents: Shape, strides: Shape
-) -> Iterator[Block]:
+) -> list[Block]:
     """Cuts a spatial axis into pieces that overlap by a window, and mends `padding` to suit."""
-    padding = call.attrs["padding"]
+    padding, found = call.attrs["padding"], []
     for i, axis in enumerate(spatial_axes(call.attrs["layout"])):
         size, outputs, (before, after) = call.shapes[0][axis], output_shape[axis], padding[i]
+        # Each piece is at least twice as long as what it shares with its neighbours.
         count = min(pieces, outputs, size // (2 * (extents[i] + before + after + strides[i])))
         if count < 2:
             continue
@@ -98,8 +99,9 @@ def across_windows(
             ends = max(-start, 0), after if is_last else max(stop - size, 0)
             x = sliced(call.inputs[0], axis, slice(max(start, 0), size if is_last else stop))
             piece = call.with_attrs(padding=(*padding[:i], ends, *padding[i + 1 :]))
-            yield Block(piece.with_inputs(x, *call.inputs[1:]), axis, part)
-        return
+            found.append(Block(piece.with_inputs(x, *call.inputs[1:]), axis, part))
+        break
+    return found
 
 
 def reduced_parts(tensor: HostTensor, axes: Shape) -> Iterator[HostTensor]:

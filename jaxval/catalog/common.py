@@ -1,12 +1,11 @@
 """What the records of several families share."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
-from jaxval.catalog.record import Attrs, FillsByType
+from jaxval.catalog.record import FillsByType
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.errors import require
@@ -81,12 +80,6 @@ def shape_in(layout: str, sizes: Mapping[str, int]) -> Shape:
     return tuple(sizes[axis] for axis in layout)
 
 
-def input_size(outputs: int, extent: int, stride: int, padding: Shape, spare: int) -> int:
-    """A size that gives about `outputs` windows, with `spare` cells that no window reaches."""
-    size = (outputs - 1) * stride + extent - sum(padding) + spare % stride
-    return size if size >= 1 else size + stride * math.ceil((1 - size) / stride)
-
-
 def small_sizes(random: Random, axes: str, largest: int = 6) -> dict[str, int]:
     return {axis: random.randint(1, 3 if axis == "N" else largest) for axis in axes}
 
@@ -100,11 +93,7 @@ def long_shapes(
             yield tuple(random.choice(choices if i == axis else small) for i in range(rank)), axis
 
 
-def on_every_axis(rank: int, **attrs: int | Shape) -> Attrs:
-    """Attributes that have the same entry for each spatial axis."""
-    return {name: (entry,) * rank for name, entry in attrs.items()}
-
-
-def extents(cells: Iterable[int], dilation: Shape) -> Shape:
-    """How far a window of so many `cells` reaches along each axis."""
-    return tuple((count - 1) * step + 1 for count, step in zip(cells, dilation))
+def long_sizes(random: Random, axes: str, largest: int) -> Iterator[dict[str, int]]:
+    """The same for axes that have letters."""
+    for axis, choices in itertools.product(axes, LONG_SIZES):
+        yield small_sizes(random, axes, largest) | {axis: random.choice(choices)}

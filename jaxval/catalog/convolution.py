@@ -12,7 +12,7 @@ from jaxval.bounds.products import enclose_code_products, enclose_products
 from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import product_inputs
-from jaxval.catalog import blocks, common, convolution_sketches, products
+from jaxval.catalog import blocks, common, convolution_sketches, products, windows
 from jaxval.catalog.activation_formulas import activated
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.common import Dimensions, Reference
@@ -20,11 +20,9 @@ from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import (
     AttrValue,
-    Choice,
     optional,
     parse_int,
     parse_ints,
-    parse_padding,
     spatial_axes,
     weight_layout,
 )
@@ -66,8 +64,7 @@ def _output_channels(shapes: Shapes, attrs: Attrs) -> int:
 
 
 def _extents(w_shape: Shape, attrs: Attrs) -> Shape:
-    axes = spatial_axes(_weight_layout(attrs))
-    return common.extents((w_shape[axis] for axis in axes), attrs["dilation"])
+    return windows.extents((w_shape[i] for i in spatial_axes(_weight_layout(attrs))), attrs)
 
 
 def _filters(w: np.ndarray, x_shape: Shape, attrs: Attrs) -> np.ndarray:
@@ -106,8 +103,7 @@ def _check_channels(x: Shape, w: Shape, attrs: Attrs) -> None:
 
 
 def _check_window(x: Shape, w: Shape, attrs: Attrs) -> None:
-    axes, extents = spatial_axes(attrs["layout"]), _extents(w, attrs)
-    padded = tuple(x[axis] + sum(pair) for axis, pair in zip(axes, attrs["padding"]))
+    extents, padded = _extents(w, attrs), windows.padded(x, attrs)
     require(
         not any(common.is_known(size) and extent > size for extent, size in zip(extents, padded)),
         f"the window of w, {extents} with dilation, is larger than the padded input, {padded}",
@@ -161,8 +157,7 @@ def _transform_error(
     filters = _filters(w.astype(np.float64), x.shape, attrs)
     axes = spatial_axes(attrs["layout"])
     image = _output_shape(*call.shapes, **attrs) if _is_transposed(attrs) else x.shape
-    padded = tuple(image[axis] + sum(pair) for axis, pair in zip(axes, attrs["padding"]))
-    error, peak = transform_error(images, filters, padded, format, model)
+    error, peak = transform_error(images, filters, windows.padded(image, attrs), format, model)
     spoiled = ~(peak < format.max)
     return np.expand_dims(np.where(spoiled, 0.0, error), axes), np.expand_dims(spoiled, axes)
 
@@ -192,16 +187,14 @@ def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged
     whole = "I" if _is_transposed(attrs) else "O"
     weights = sizes | dict(zip(axes, sizes["taps"])) | {whole: sizes[whole] * groups}
     w = common.shape_in(_weight_layout(attrs), weights)
-    x = sizes | {"C": sizes["I"] * groups}
-    windows = zip(axes, _extents(w, attrs), attrs["stride"], attrs["padding"])
-    for axis, extent, stride, pair in windows:
-        if _is_transposed(attrs):
-            # At least so many cells that the padding leaves some of the output.
-            x[axis] = max(sizes[axis], 1 - (extent - sum(pair) - 1) // stride)
-        else:
-            x[axis] = common.input_size(sizes[axis], extent, stride, pair, sizes.get("spare", 1))
+    cells, reach = sizes | {"C": sizes["I"] * groups}, _extents(w, attrs)
     bias = products.bias_shapes(sizes, fixed, sizes["O"] * groups)
-    return (common.shape_in(layout, x), w, *bias), attrs
+    if not _is_transposed(attrs):
+        return (windows.input_shape(cells, attrs, reach, attrs["stride"]), w, *bias), attrs
+    for axis, extent, stride, pair in zip(axes, reach, attrs["stride"], attrs["padding"]):
+        # There must be so many cells that the padding leaves some of the output.
+        cells[axis] = max(sizes[axis], 1 - (extent - sum(pair) - 1) // stride)
+    return (common.shape_in(layout, cells), w, *bias), attrs
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
@@ -212,7 +205,7 @@ def _split(call: Call, pieces: int) -> list[blocks.Block]:
     if rows > 1 and x[0] > 1:
         return blocks.along(call, rows, {0: 0}, 0)
     if not _is_transposed(attrs):
-        parts = list(blocks.across_windows(call, rows, output, _extents(w, attrs), attrs["stride"]))
+        parts = blocks.across_windows(call, rows, output, _extents(w, attrs), attrs["stride"])
         if parts:
             return parts
     if _groups(x, attrs) > 1:
@@ -237,9 +230,7 @@ def _across_groups(call: Call, pieces: int) -> Iterator[blocks.Block]:
 
 
 def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
-    steps = {0: 1} | dict(zip(spatial_axes(attrs["layout"]), attrs["stride"]))
-    x, *fixed = shapes
-    return tuple(steps.get(axis, 0) for axis in range(len(x))), *((0,) * len(s) for s in fixed)
+    return windows.growth(attrs, attrs["stride"], channels=0), *((0,) * len(s) for s in shapes[1:])
 
 
 def _invalid(rank: int, transposed: bool) -> Iterator[Invalid]:
@@ -266,21 +257,15 @@ def _invalid(rank: int, transposed: bool) -> Iterator[Invalid]:
 def _record(
     reference: Reference, rank: int, arithmetics: tuple[str, ...], transposed: bool = False
 ) -> Operator:
+    own = {"activation": parse_activation, "groups": optional(parse_int(minimum=1))}
+    own["output_padding"] = parse_ints(rank, minimum=0)
     planes = functools.partial(convolution_sketches.planes, transposed)
     return Operator(
         reference=reference,
         bound=_bound,
         output_shape=_output_shape,
         input_dtypes=products.bias_dtype,
-        attributes={
-            "stride": parse_ints(rank, minimum=1),
-            "padding": parse_padding(rank),
-            "dilation": parse_ints(rank, minimum=1),
-            "activation": parse_activation,
-            "layout": Choice(*common.LAYOUTS[rank]),
-            "groups": optional(parse_int(minimum=1)),
-            "output_padding": parse_ints(rank, minimum=0),
-        },
+        attributes=windows.attributes(rank) | own,
         arithmetics=arithmetics,
         check=_check,
         channel_axis=_filter_axis,

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from random import Random
 
-from jaxval.catalog import common
+from jaxval.catalog import common, windows
 from jaxval.catalog.common import LAYOUTS, Dimensions
 from jaxval.catalog.products import ACTIVATION_FILLS, ACTIVATIONS, random_activation
 from jaxval.catalog.record import Attrs, Sketch
@@ -137,7 +137,7 @@ def _special_geometries(random: Random, rank: int) -> Iterator[Sketch]:
         for j, (taps, step, pair, spacing, outputs) in enumerate(_SPECIAL):
             channels = {axis: random.choice([1, 3, 4, 8]) for axis in "IO"}
             sizes = dict.fromkeys(spatial, outputs) | channels | {"N": 1 + (i + j) % 2}
-            geometry = common.on_every_axis(rank, stride=step, padding=pair, dilation=spacing)
+            geometry = windows.on_every_axis(rank, stride=step, padding=pair, dilation=spacing)
             extras = {"taps": (taps,) * rank, "bias": (i + j) % 3 > 0, "spare": j % 2}
             yield Sketch(sizes | extras, chosen | geometry)
         ragged = {"N": 1, "D": 2, "H": 5, "W": 37, "I": 5, "O": 35} | pair_of_taps

@@ -31,6 +31,12 @@ from jaxval.reference.quantization import real
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max")
 _CODE_FILLS = ("uniform", "same", "centered", "saturating", "shifted")
+# The shape, the axis, and the shape of the indices.
+_GATHERS = (
+    *(((5, 7), 0, (4,)), ((3, 6, 4), 1, (2, 5)), ((4, 4, 4), -1, (4,)), ((9,), 0, (2, 3, 2))),
+    *(((2, 3, 5, 2), -2, (1,)), ((263, 259), 0, (2, 131)), ((259, 7), 1, (261,))),
+    *(((70001,), 0, (300,)), ((5, 2), 0, (33001,)), ((4, 3), 1, ()), ((4, 3), 0, (0,))),
+)
 
 
 def _check_indices(call: Call) -> None:
@@ -63,20 +69,6 @@ def _check_gather(shapes: Shapes, attrs: Attrs) -> None:
 def _gather_sketch(shape: Shape, axis: int, indices: Shape) -> Sketch:
     needs = "empty" if 0 in (*shape, *indices) or not indices else ""
     return Sketch((shape, axis, indices), {"axis": axis}, needs)
-
-
-def _gather_sketches() -> Iterator[Sketch]:
-    yield _gather_sketch((5, 7), 0, (4,))
-    yield _gather_sketch((3, 6, 4), 1, (2, 5))
-    yield _gather_sketch((4, 4, 4), -1, (4,))
-    yield _gather_sketch((9,), 0, (2, 3, 2))
-    yield _gather_sketch((2, 3, 5, 2), -2, (1,))
-    yield _gather_sketch((263, 259), 0, (2, 131))
-    yield _gather_sketch((259, 7), 1, (261,))
-    yield _gather_sketch((70001,), 0, (300,))
-    yield _gather_sketch((5, 2), 0, (33001,))
-    yield _gather_sketch((4, 3), 1, ())
-    yield _gather_sketch((4, 3), 0, (0,))
 
 
 def _gather_variations(random: Random) -> Iterator[Sketch]:
@@ -250,7 +242,7 @@ OPERATORS = [
             Invalid("axis", ((2, 3), (2,)), {"axis": 2}),
             Invalid("holds nothing", ((0, 3), (2,))),
         ),
-        sketches=_gather_sketches,
+        sketches=lambda: itertools.starmap(_gather_sketch, _GATHERS),
         variations=_gather_variations,
         arrange=_arrange_gather,
         inputs=lambda request: (tensor(request.fill, request.draw), _indices(request)),

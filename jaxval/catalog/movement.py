@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds.selection import enclose_moved
-from jaxval.catalog import axes, blocks, common
+from jaxval.catalog import axes, blocks, common, windows
 from jaxval.catalog.common import Dimensions, Reference
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import (
@@ -18,7 +18,6 @@ from jaxval.core.attributes import (
     parse_int,
     parse_ints,
     parse_padding,
-    spatial_axes,
 )
 from jaxval.core.call import Call, Shape
 from jaxval.core.errors import require
@@ -49,9 +48,9 @@ def moving_operator(reference: Reference, **fields: Any) -> Operator:
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
-    (shape,), block, padding = shapes, attrs["block"], attrs["padding"]
+    (shape,), block = shapes, attrs["block"]
     common.require_rank("x", shape, attrs["layout"])
-    padded = tuple(shape[i] + sum(pair) for i, pair in zip(spatial_axes(attrs["layout"]), padding))
+    padded = windows.padded(shape, attrs)
     require(
         not any(common.is_known(size) and size % step for size, step in zip(padded, block)),
         f"block {block} must divide the padded height and width, {padded}",
@@ -60,17 +59,14 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
 
 def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     """`sizes` counts blocks along the spatial axes."""
-    inputs = {
-        axis: common.input_size(sizes[axis], step, step, pair, 0)
-        for axis, step, pair in zip("HW", attrs["block"], attrs["padding"])
-    }
-    return (common.shape_in(attrs["layout"], sizes | inputs),), attrs
+    block = attrs["block"]
+    return (windows.input_shape(sizes | {"spare": 0}, attrs, block, block),), attrs
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (shape,), block = call.shapes, call.attrs["block"]
     output = movement.output_shape(shape, **call.attrs)
-    parts = list(blocks.across_windows(call, pieces, output, block, block))
+    parts = blocks.across_windows(call, pieces, output, block, block)
     channels = call.attrs["layout"].index("C")
     if parts or shape[channels] >= shape[0]:
         return parts or blocks.along(call, pieces, {0: channels}, channels)
@@ -78,11 +74,6 @@ def _split(call: Call, pieces: int) -> list[blocks.Block]:
     batches = np.arange(math.prod(block) * shape[0]).reshape(-1, shape[0])
     images = blocks.along(call, pieces, {0: 0}, 0)
     return [part._replace(positions=batches[:, part.positions].ravel()) for part in images]
-
-
-def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
-    steps = dict(zip("HW", attrs["block"]))
-    return (tuple(steps.get(axis, 1) for axis in attrs["layout"]),)
 
 
 def _sketches() -> Iterator[Sketch]:
@@ -109,8 +100,7 @@ def _variations(random: Random) -> Iterator[Sketch]:
         return {"block": block, "padding": padding, "layout": layout}
 
     for layout in LAYOUTS:
-        for axis, choices in itertools.product("NHWC", common.LONG_SIZES):
-            sizes = common.small_sizes(random, "NHWC", 3) | {axis: random.choice(choices)}
+        for sizes in common.long_sizes(random, "NHWC", 3):
             yield Sketch(sizes, attrs(layout))
         for axis in "NHWC":
             whole_tiles = dict.fromkeys("NHWC", 2) | {axis: common.WHOLE_TILES}
@@ -211,7 +201,7 @@ OPERATORS = [
         sketches=_sketches,
         variations=_variations,
         arrange=_arrange,
-        growth=_growth,
+        growth=lambda shapes, attrs: (windows.growth(attrs, attrs["block"]),),
         runtime=("block", "padding"),
         split=_split,
     ),

@@ -16,7 +16,7 @@ from jaxval.bounds.operands import flushable
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing
+from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing, windows
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS
 from jaxval.catalog.common import Dimensions, Reference
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes
@@ -26,7 +26,6 @@ from jaxval.core.attributes import (
     optional,
     parse_flag,
     parse_ints,
-    parse_padding,
     spatial_axes,
 )
 from jaxval.core.call import Call, OutputSpec, Shape
@@ -43,7 +42,7 @@ def _geometry(attrs: Attrs) -> Attrs:
 
 
 def _extents(attrs: Attrs) -> Shape:
-    return common.extents(attrs["window"], attrs["dilation"])
+    return windows.extents(attrs["window"], attrs)
 
 
 def _whole_axes(attrs: Attrs) -> Shape:
@@ -149,26 +148,17 @@ def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged
             for cells, pair, step in zip(window, padding, attrs["dilation"])
         )
     attrs = attrs | {"window": window, "padding": padding}
-    axes, x = [layout[axis] for axis in spatial_axes(layout)], dict(sizes)
-    for axis, cells, stride, pair in zip(axes, _extents(attrs), attrs["stride"], padding):
-        x[axis] = common.input_size(sizes[axis], cells, stride, pair, sizes.get("spare", 1))
-    return (common.shape_in(layout, x),), attrs
+    return (windows.input_shape(sizes, attrs, _extents(attrs), attrs["stride"]),), attrs
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (shape,), attrs = call.shapes, call.attrs
-    # ONNX Runtime rounds in another way if one window covers the image, as it may a part.
+    # ONNX Runtime rounds in another way if one window covers its input, and one may cover a block.
     if shape[0] == 1 and attrs["window"] and attrs["arithmetic"] != "onnxruntime":
         output = pooling.output_shape(shape, **attrs)
-        parts = list(blocks.across_windows(call, pieces, output, _extents(attrs), attrs["stride"]))
-        if parts:
+        if parts := blocks.across_windows(call, pieces, output, _extents(attrs), attrs["stride"]):
             return parts
     return blocks.across_planes(call, pieces)
-
-
-def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
-    strides = dict(zip(spatial_axes(attrs["layout"]), attrs["stride"]))
-    return (tuple(strides.get(axis, 1) for axis in range(len(shapes[0]))),)
 
 
 def _invalid(rank: int, **kind: str) -> Iterator[Invalid]:
@@ -190,11 +180,8 @@ def _invalid(rank: int, **kind: str) -> Iterator[Invalid]:
 
 
 def _window_attributes(rank: int) -> dict[str, Parser]:
-    return dict.fromkeys(("window", "stride", "dilation"), parse_ints(rank, minimum=1)) | {
-        "padding": parse_padding(rank),
-        "ceil_mode": parse_flag,
-        "layout": Choice(*common.LAYOUTS[rank]),
-    }
+    own = {"window": parse_ints(rank, minimum=1), "ceil_mode": parse_flag}
+    return windows.attributes(rank) | own
 
 
 _windowed = functools.partial(
@@ -204,7 +191,7 @@ _windowed = functools.partial(
     arrange=_arrange,
     inputs=_inputs,
     terms=_terms,
-    growth=_growth,
+    growth=lambda shapes, attrs: (windows.growth(attrs, attrs["stride"]),),
 )
 
 

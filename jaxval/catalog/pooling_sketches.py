@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from jaxval.catalog import common
+from jaxval.catalog import common, windows
 from jaxval.catalog.common import LAYOUTS
 from jaxval.catalog.record import Attrs, Sketch
 
@@ -128,8 +128,7 @@ def variations(
 
     for kind, layout in itertools.product(kinds, LAYOUTS[rank]):
         chosen = {"kind": kind, "layout": layout}
-        for axis, choices in itertools.product(axes, common.LONG_SIZES):
-            sizes = common.small_sizes(random, axes, 2) | {axis: random.choice(choices)}
+        for sizes in common.long_sizes(random, axes, 2):
             yield Sketch(sizes | {"spare": random.randrange(4)}, attrs() | chosen)
         long = random.choice(common.PAST_A_TILE)
         for i in range(rank):
@@ -153,10 +152,10 @@ def _special_geometries(random: Random, rank: int, kinds: tuple[str, ...]) -> It
         for j, (cells, step, pair, outputs) in enumerate(_SPECIAL):
             sizes = dict.fromkeys(axes, outputs) | {"N": 1 + j % 2}
             sizes |= {"C": random.choice([1, 3, 4, 8]), "spare": random.randrange(2)}
-            geometry = common.on_every_axis(rank, window=cells, stride=step, padding=pair)
+            geometry = windows.on_every_axis(rank, window=cells, stride=step, padding=pair)
             flags = {"ceil_mode": (i + i // 2 + j) % 2 == 0}
             yield Sketch(sizes, chosen | geometry | flags, fills=_PLAIN_FILLS)
-        padded = common.on_every_axis(rank, window=3, padding=(1, 1))
+        padded = windows.on_every_axis(rank, window=3, padding=(1, 1))
         for axis in axes[i % 2 :: 2]:
             whole_tiles = dict.fromkeys(axes, 2) | {axis: common.WHOLE_TILES}
             yield Sketch(whole_tiles, chosen | padded, fills=_PLAIN_FILLS)

@@ -23,6 +23,26 @@ from jaxval.core.errors import require
 from jaxval.reference import reduction
 from jaxval.reference.quantization import real
 
+# The shape, the axes, and `keepdims` where it is set.
+_MEANS = (
+    *(((5, 7), (1,)), ((6, 5), (0,), True), ((9,), (0,)), ((3, 1, 4), (1,), True)),
+    *(((3, 4, 5), (-1,), True), ((4, 4, 4), (-2,)), ((1, 6, 1, 5), (1,))),
+    # Several axes: adjacent or not, and in any order.
+    *(((2, 5, 6, 3), (1, 2)), ((2, 3, 4, 8), (2, 3), True), ((3, 4, 5, 6), (3, 1))),
+    *(((4, 3, 5, 2), (2, 0), True), ((3, 3, 3, 3), (0, 2)), ((2, 3, 4, 5), (-1, 0, -3), True)),
+    *(((5, 2, 4, 3), (-4, -2)), ((3, 2, 4, 5), (3, 2, 1, 0)), ((4, 5), (0, 1), True)),
+    ((2, 3, 2, 4, 3), (4, 0, 2)),
+    # Past a tile, whole tiles, and past 16 bits.
+    *(((263, 259), (1,)), ((261, 263), (0,)), ((3, 259, 5), (1,), True), ((16, 256), (-1,))),
+    *(((32, 8, 8, 16), (1, 2), True), ((3, 4099), (1,)), ((4101, 3), (0,))),
+    *(((70001,), (0,), True), ((259, 2, 263), (0, 2)), ((66001, 2), (1,))),
+)
+_OTHERS = (
+    *(((5, 7), (1,)), ((6, 5), (0,), True), ((3, 1, 4), (-2,)), ((2, 5, 6, 3), (1, 2))),
+    *(((3, 4, 5, 6), (-1, 1), True), ((3, 3, 3), (2, 0, 1)), ((263, 259), (-1,))),
+    *(((261, 2, 131), (0,), True), ((3, 4099), (1,)), ((70001,), (0,)), ((33001, 2), (1,))),
+)
+
 
 def _check_mean(shapes: Shapes, attrs: Attrs) -> None:
     (shape,), axes = shapes, attrs["axes"]
@@ -67,33 +87,7 @@ def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: AttrValu
 
 
 def _mean_sketches() -> Iterator[Sketch]:
-    yield _sketch((5, 7), (1,))
-    yield _sketch((6, 5), (0,), True)
-    yield _sketch((9,), (0,))
-    yield _sketch((3, 1, 4), (1,), True)
-    yield _sketch((3, 4, 5), (-1,), True)
-    yield _sketch((4, 4, 4), (-2,))
-    yield _sketch((1, 6, 1, 5), (1,))
-    yield _sketch((2, 5, 6, 3), (1, 2))
-    yield _sketch((2, 3, 4, 8), (2, 3), True)
-    yield _sketch((3, 4, 5, 6), (3, 1))
-    yield _sketch((4, 3, 5, 2), (2, 0), True)
-    yield _sketch((3, 3, 3, 3), (0, 2))
-    yield _sketch((2, 3, 4, 5), (-1, 0, -3), True)
-    yield _sketch((5, 2, 4, 3), (-4, -2))
-    yield _sketch((3, 2, 4, 5), (3, 2, 1, 0))
-    yield _sketch((4, 5), (0, 1), True)
-    yield _sketch((2, 3, 2, 4, 3), (4, 0, 2))
-    yield _sketch((263, 259), (1,))
-    yield _sketch((261, 263), (0,))
-    yield _sketch((3, 259, 5), (1,), True)
-    yield _sketch((16, 256), (-1,))
-    yield _sketch((32, 8, 8, 16), (1, 2), True)
-    yield _sketch((3, 4099), (1,))
-    yield _sketch((4101, 3), (0,))
-    yield _sketch((70001,), (0,), True)
-    yield _sketch((259, 2, 263), (0, 2))
-    yield _sketch((66001, 2), (1,))
+    yield from itertools.starmap(_sketch, _MEANS)
     yield _sketch((7, 6), (0,), mixed_precision=False)
     yield _sketch((3, 5, 4), (1, 2), mixed_precision=False)
     yield _sketch((0, 4), (1,))
@@ -122,17 +116,7 @@ def _variations(random: Random) -> Iterator[Sketch]:
 
 
 def _sketches(**narrow: bool) -> Iterator[Sketch]:
-    yield _sketch((5, 7), (1,))
-    yield _sketch((6, 5), (0,), True)
-    yield _sketch((3, 1, 4), (-2,))
-    yield _sketch((2, 5, 6, 3), (1, 2))
-    yield _sketch((3, 4, 5, 6), (-1, 1), True)
-    yield _sketch((3, 3, 3), (2, 0, 1))
-    yield _sketch((263, 259), (-1,))
-    yield _sketch((261, 2, 131), (0,), True)
-    yield _sketch((3, 4099), (1,))
-    yield _sketch((70001,), (0,))
-    yield _sketch((33001, 2), (1,))
+    yield from itertools.starmap(_sketch, _OTHERS)
     yield _sketch((7, 6), (0,), **narrow)
     yield _sketch((0, 4), (1,))
     yield _sketch((3, 0), (1,))._replace(fills=("normal", "uniform", "factors"))

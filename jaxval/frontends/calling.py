@@ -2,18 +2,17 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-import numpy as np
 
-from jaxval.core.dtypes import is_float
+from jaxval.core.encoding import Json
 from jaxval.core.errors import UsageError, Violation
 from jaxval.core.privacy import public
-from jaxval.frontends.structure import Place, arranged, placed
+from jaxval.core.quantized import Array
+from jaxval.frontends.gradients import with_gradients
+from jaxval.frontends.structure import Place, PyTree, arranged, placed
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
 
@@ -25,15 +24,15 @@ class _Array:
 class Convention:
     """How a function is called. With `gradients`, a cotangent follows for each float output."""
 
-    tree: Any
-    leaves: tuple[Any, ...]
+    tree: jax.tree_util.PyTreeDef
+    leaves: tuple[object, ...]
     """Plain Python values are passed as they are."""
     gradients: bool = False
     outputs: tuple[Place, ...] | None = None
-    """Those of the spec, once they are known."""
+    """The places of the spec's outputs, once they are known."""
 
     @classmethod
-    def of(cls, args: Any, is_array: Callable[[Any], bool], gradients: bool) -> "Convention":
+    def of(cls, args: PyTree, is_array: Callable[[object], bool], gradients: bool) -> "Convention":
         leaves, tree = jax.tree.flatten(args)
         return cls(tree, tuple(_Array() if is_array(x) else x for x in leaves), gradients)
 
@@ -46,7 +45,7 @@ class Convention:
         """Whether the arrays are simply the arguments."""
         return not self.gradients and self.tree == jax.tree.structure((0,) * self.count)
 
-    def arguments(self, arrays: Sequence[Any]) -> Any:
+    def arguments(self, arrays: Sequence[Array]) -> PyTree:
         remaining = iter(arrays)
         leaves = [next(remaining) if isinstance(x, _Array) else x for x in self.leaves]
         return jax.tree.unflatten(self.tree, leaves)
@@ -63,18 +62,17 @@ class Convention:
         pairs = (pair for name, x in zip(names, arguments) for pair in placed(x, Place((name,))))
         return [str(place) for place, leaf in pairs if isinstance(leaf, _Array)]
 
-    def call(self, function: Kernel, *arrays: Any) -> list[Any]:
+    def call(self, function: Kernel, *arrays: Array) -> list[Array]:
         """The leaves of the result, then the gradient of each float input if asked for."""
 
-        def flat(*inputs: Any) -> list[Any]:
+        def flat(*inputs: Array) -> list[Array]:
             return arranged(function(*self.arguments(inputs)), self.outputs)
 
         if len(arrays) == self.count:
             return flat(*arrays)
-        vjp = _torch_vjp if hasattr(arrays[0], "requires_grad") else _jax_vjp
-        return vjp(flat, list(arrays[: self.count]), list(arrays[self.count :]))
+        return with_gradients(flat, arrays[: self.count], arrays[self.count :])
 
-    def to_json(self) -> Any:
+    def to_json(self) -> Json:
         """None if an argument is private, or an object that only its own class could rebuild."""
         try:
             arguments = _encoded(jax.tree.unflatten(self.tree, self.leaves))
@@ -83,7 +81,7 @@ class Convention:
         return {"arguments": arguments, "gradients": self.gradients, "outputs": self.outputs}
 
     @classmethod
-    def from_json(cls, data: Any) -> "Convention":
+    def from_json(cls, data: Json) -> "Convention":
         if data is None:
             raise UsageError(
                 "a saved case cannot hold the kernel's arguments: one is an object of its own "
@@ -106,53 +104,14 @@ class FlatKernel:
     def _function(self) -> Kernel:
         return load_kernel(self._kernel) if isinstance(self._kernel, str) else self._kernel
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
         leaves = self.convention.call(self._function, *arrays)
         if len(leaves) != self._outputs:
             raise Violation("wrong type", f"got {len(leaves)} outputs, expected {self._outputs}")
         return tuple(leaves) if len(leaves) > 1 else leaves[0]
 
 
-def _jax_vjp(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
-    floats = [i for i, x in enumerate(inputs) if is_float(np.dtype(x.dtype))]
-
-    def of_floats(*chosen: Any) -> tuple[list[Any], list[Any]]:
-        outputs = flat(*(dict(enumerate(inputs)) | dict(zip(floats, chosen))).values())
-        return [y for y in outputs if is_float(np.dtype(y.dtype))], outputs
-
-    primals, pullback, outputs = jax.vjp(of_floats, *(inputs[i] for i in floats), has_aux=True)
-    _require_like(primals, cotangents)
-    return [*outputs, *pullback(cotangents)]
-
-
-def _torch_vjp(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
-    torch = sys.modules["torch"]
-    with torch.inference_mode(False), torch.enable_grad():
-        # A tensor that was made under inference_mode can take no part in a backward pass.
-        usable = [x.clone() if x.is_inference() else x for x in (*inputs, *cotangents)]
-        return _torch_pullback(flat, usable[: len(inputs)], usable[len(inputs) :])
-
-
-def _torch_pullback(flat: Kernel, inputs: list[Any], cotangents: list[Any]) -> list[Any]:
-    torch = sys.modules["torch"]
-    floats = [x.requires_grad_() for x in inputs if x.is_floating_point()]
-    outputs = flat(*inputs)
-    primals = [y for y in outputs if y.is_floating_point()]
-    _require_like(primals, cotangents)
-    linked = [(y, cotangent) for y, cotangent in zip(primals, cotangents) if y.requires_grad]
-    if not linked:
-        return [*outputs, *map(torch.zeros_like, floats)]
-    ys, weights = zip(*linked)
-    return [*outputs, *torch.autograd.grad(ys, floats, weights, materialize_grads=True)]
-
-
-def _require_like(primals: list[Any], cotangents: list[Any]) -> None:
-    got, expected = ([f"{y.dtype}{list(y.shape)}" for y in ys] for ys in (primals, cotangents))
-    if got != expected:
-        raise Violation("wrong type", f"the float outputs are {got}, expected {expected}")
-
-
-def _encoded(node: Any) -> Any:
+def _encoded(node: PyTree) -> Json:
     if isinstance(node, _Array):
         return {"array": None}
     if type(node) in (tuple, list):
@@ -166,10 +125,13 @@ def _encoded(node: Any) -> Any:
     raise TypeError(type(node))
 
 
-def _decoded(data: Any) -> Any:
+def _decoded(data: Json) -> PyTree:
     ((kind, content),) = data.items()
     if kind == "dict":
         return {_decoded(key): _decoded(item) for key, item in content}
     if kind in ("tuple", "list"):
-        return (tuple if kind == "tuple" else list)(map(_decoded, content))
-    return _Array() if kind == "array" else float(content) if kind == "float" else content
+        items = list(map(_decoded, content))
+        return tuple(items) if kind == "tuple" else items
+    if kind == "array":
+        return _Array()
+    return float(content) if kind == "float" else content

@@ -2,33 +2,37 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
+from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.inputs import Input
 from jaxval.catalog.record import Attrs, Operator, Sketch
-from jaxval.core.attributes import parse_flag, parse_plain
+from jaxval.core.attributes import AttrValue, parse_plain
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, dtype_name, is_float
 from jaxval.core.errors import choose, require
 from jaxval.frontends.calling import Convention
 from jaxval.frontends.spec import Spec
+from jaxval.frontends.stored import with_signature
+from jaxval.frontends.structure import PyTree
+from jaxval.targets.naming import Kernel
 
 _MIXED = inspect.Parameter("mixed_precision", inspect.Parameter.KEYWORD_ONLY, default=True)
 
 
 def define(
-    spec: Callable[..., Any],
+    spec: Kernel,
     *inputs: Input | Sequence[int | str],
     name: str | None = None,
-    dtypes: Iterable[Any] | str = FLOATS,
-    attributes: Mapping[str, Sequence[Any]] | None = None,
+    dtypes: Iterable[DTypeLike] | str = FLOATS,
+    attributes: Mapping[str, Sequence[AttrValue]] | None = None,
 ) -> Operator:
     """An operator whose reference, bound and cases all follow from `spec`.
 
@@ -46,65 +50,64 @@ def define(
     require(names, "dtypes is empty")
     defined = _Defined(spec, described, names[0], _choices(signature, attributes or {}))
 
-    def reference(*arrays: Any, **attrs: Any) -> Any:
+    def reference(*arrays: np.ndarray, **attrs: AttrValue) -> PyTree:
         values = [each.value for each in defined.bound(Call(arrays, attrs), Model())]
         return tuple(values) if len(values) > 1 else values[0]
 
-    def implementation(*arrays: Any, **attrs: Any) -> Any:
+    def implementation(*arrays: jax.Array, **attrs: AttrValue) -> PyTree:
         return _rounded_once(spec, *arrays, **attrs)
 
-    reference.__doc__, vars(reference)["__signature__"] = spec.__doc__, signature
+    reference.__doc__ = spec.__doc__
     others = {i: x.dtype.name for i, x in enumerate(described) if not is_float(x.dtype)}
     usual = {name: values[0] for name, values in defined.choices.items()} | {_MIXED.name: True}
     return Operator(
         name=name or getattr(spec, "__name__", ""),
-        reference=reference,
+        reference=with_signature(reference, signature.parameters.values()),
         implementation=implementation,
         bound=defined.bound,
-        output_shape=lambda *shapes, **attrs: defined.at(attrs).output_shape(*shapes),
-        outputs=lambda call: defined.at(call.attrs, call.dtype).output_specs(call),
+        output_shape=lambda *shapes, **attrs: defined.at(attrs).program(shapes).outputs[0].shape,
+        outputs=lambda call: defined.at(call.attrs, call.dtype).outputs(call),
         dtypes=names,
         input_dtypes=lambda dtype: others,
-        attributes=dict.fromkeys(defined.choices, parse_plain) | {_MIXED.name: parse_flag},
+        attributes=dict.fromkeys(defined.choices, parse_plain),
         extras=(_MIXED.name,),
-        check=lambda shapes, attrs: defined.at(attrs).check(shapes, {}),
+        check=lambda shapes, attrs: defined.at(attrs).check(shapes, attrs),
         check_values=lambda call: defined.at(call.attrs).check_values(call),
         sketches=defined.sketches,
-        inputs=lambda request: defined.at(request.attrs, request.draw.dtype).inputs(request),
-        terms=lambda shapes, attrs: defined.at(attrs).terms(shapes, {}),
-        describe_fill=lambda fill, shapes, dtype: defined.at(usual).describe_fill(
-            fill, shapes, dtype
-        ),
+        inputs=lambda request: defined.at(request.attrs, request.draw.dtype).fill(request),
+        terms=lambda shapes, attrs: defined.at(attrs).terms(shapes, attrs),
+        describe_fill=lambda *what: defined.at(usual).describe_fill(*what),
         describe_sizes=lambda shapes: defined.at(usual).describe_sizes(shapes),
     )
 
 
 @dataclass
 class _Defined:
-    spec: Callable[..., Any]
+    """A function with attributes, which is another `Spec` for each of their values and dtypes."""
+
+    spec: Kernel
     inputs: list[Input]
     first_dtype: str
-    choices: dict[str, list[Any]]
-    _records: dict[Any, Operator] = field(default_factory=dict)
+    choices: dict[str, list[AttrValue]]
+    _specs: dict[tuple[str, str], Spec] = field(default_factory=dict)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_records": {}}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_specs": {}}
 
-    def at(self, attrs: Attrs, dtype: str = "") -> Operator:
-        """The record of the spec as a function of its arrays alone."""
+    def at(self, attrs: Attrs, dtype: str = "") -> Spec:
         dtype = dtype if dtype in FLOATS else self.first_dtype
         key = dtype, repr(sorted(attrs.items()))
-        if key not in self._records:
+        if key not in self._specs:
             inputs = [replace(x, dtype=dtype) if is_float(x.dtype) else x for x in self.inputs]
             convention = Convention.of(tuple(inputs), lambda leaf: True, gradients=False)
             function = partial(_rounded_once, self.spec, **attrs)
-            # Under this model a bound allows for flushed subnormals only when it is asked to.
             names = convention.input_names(self.spec)
-            spec = Spec(function, convention, inputs, {}, Model(subnormals="keep"), names=names)
-            self._records[key] = spec.record()
-        return self._records[key]
+            # Under this model a bound allows for flushed subnormals only when it is asked to.
+            model = Model(subnormals="keep")
+            self._specs[key] = Spec(function, convention, inputs, {}, model, names=names)
+        return self._specs[key]
 
-    def bound(self, call: Call, model: Model) -> Any:
+    def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
         return self.at(call.attrs, call.dtype).bound(call, model)
 
     def sketches(self) -> Iterator[Sketch]:
@@ -118,14 +121,14 @@ class _Defined:
             yield from itertools.islice(self._sketches_at(attrs), i, None, len(mixes))
 
     def _sketches_at(self, attrs: Attrs) -> Iterator[Sketch]:
-        sketches = self.at(attrs | {_MIXED.name: True}).sketches()
+        sketches = self.at(attrs | {_MIXED.name: True}).sketches
         return (sketch._replace(attrs=attrs) for sketch in sketches)
 
 
 def _rounded_once(
-    spec: Callable[..., Any], /, *arrays: Any, mixed_precision: bool = True, **attrs: Any
-) -> Any:
-    def converted(tree: Any, dtype: Any) -> Any:
+    spec: Kernel, /, *arrays: jax.Array, mixed_precision: bool = True, **attrs: AttrValue
+) -> PyTree:
+    def converted(tree: PyTree, dtype: DTypeLike) -> PyTree:
         return jax.tree.map(lambda x: x.astype(dtype) if is_float(x.dtype) else x, tree)
 
     dtype = next(x.dtype for x in arrays if is_float(x.dtype))
@@ -133,7 +136,7 @@ def _rounded_once(
     return converted(outputs, dtype)
 
 
-def _signature(spec: Callable[..., Any], inputs: list[Input]) -> inspect.Signature:
+def _signature(spec: Kernel, inputs: list[Input]) -> inspect.Signature:
     parameters = list(inspect.signature(spec).parameters.values())
     arrays = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
     require(
@@ -147,14 +150,17 @@ def _signature(spec: Callable[..., Any], inputs: list[Input]) -> inspect.Signatu
     return inspect.Signature([*parameters, _MIXED])
 
 
-def _choices(signature: inspect.Signature, given: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _choices(
+    signature: inspect.Signature, given: Mapping[str, Sequence[AttrValue]]
+) -> dict[str, list[AttrValue]]:
     *keywords, _ = (p for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
     for name, values in given.items():
         choose("attribute", name, [p.name for p in keywords])
         require(isinstance(values, list | tuple), f"give a list of values for {name}")
     choices = {}
     for p in keywords:
-        values = [*[p.default] * (p.default is not p.empty), *given.get(p.name, ())]
+        default = [] if p.default is p.empty else [p.default]
+        values = [*default, *given.get(p.name, ())]
         require(values, f"{p.name} has no default: list its values in attributes")
         choices[p.name] = list(dict.fromkeys(parse_plain(p.name, value) for value in values))
     return choices

@@ -13,9 +13,9 @@ from jaxval.graph.program import Graph
 
 class Labels(NamedTuple):
     inputs: tuple[str, ...]
-    """The cotangents follow the function's own."""
+    """The function's own, then the cotangents."""
     outputs: tuple[str, ...]
-    """The gradients follow the function's own."""
+    """The function's own, then the gradients."""
     axes: tuple[tuple[str, ...], ...]
     """For each output, the name of each axis, or an empty one."""
 

@@ -7,9 +7,9 @@ from jaxval.catalog.common import AROUND_TILES, PAST_A_TILE
 
 _SMALL = (5, 7, 3, 6, 9, 2)
 _ALIGNED = (64, 128, 32, 16)
-# Many names at once would multiply out of hand.
+# With more names than this large at once, the tensors would be too large.
 _MOST_LARGE = 3
-_LONG = 1031
+_LONG = 1031  # the first prime past four tiles of 256
 _FULL_ROUNDS = 12
 
 
@@ -28,6 +28,6 @@ def assignments(names: Sequence[str], suite: str) -> Iterator[dict[str, int]]:
         yield small | {name: _LONG}
         yield small | {name: 1}
     random = Random(0)
-    for _ in range(_FULL_ROUNDS * (suite == "full")):
+    for _ in range(_FULL_ROUNDS if suite == "full" else 0):
         chosen = random.sample(names, min(len(names), 2))
         yield small | {name: random.choice(AROUND_TILES + PAST_A_TILE) for name in chosen}

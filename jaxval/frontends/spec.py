@@ -3,9 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +13,9 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import GIVEN, Request
 from jaxval.cases.inputs import Input, named_sizes
-from jaxval.cases.registry import find
+from jaxval.cases.registry import FILLS, find
 from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS, Roles, filled
-from jaxval.catalog.record import Operator, Shapes, Sketch
+from jaxval.catalog.record import Attrs, Operator, Shapes, Sketch
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
@@ -26,18 +25,21 @@ from jaxval.frontends.calling import Convention
 from jaxval.frontends.labels import Labels, labelled
 from jaxval.frontends.sizes import assignments
 from jaxval.frontends.stored import attachment, flat_record
-from jaxval.frontends.structure import Place, placed
+from jaxval.frontends.structure import Place, PyTree, placed
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import Prepared, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.evaluate import enclose, require_supported
 from jaxval.graph.program import Graph
 from jaxval.graph.vocabulary import summed_terms
+from jaxval.targets.naming import Kernel
 
 HEADROOM = 2.0**20
+"""A kernel may rearrange a spec, so what comes within this factor of overflow may overflow."""
 # In elements computed: what all of a program's fills may cost, and the later phases of its combs.
 _WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
 _FEWEST_FILLS, _MOST_PHASES = 12, 64
+# Matrix products run so much faster than the other steps.
 _PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
 _BYTES_PER_ELEMENT = 64
@@ -45,7 +47,7 @@ _BYTES_PER_ELEMENT = 64
 
 @dataclass
 class Spec:
-    function: Callable[..., Any]
+    function: Kernel
     convention: Convention
     inputs: Sequence[Input]
     given: Mapping[int, np.ndarray]
@@ -55,36 +57,33 @@ class Spec:
     extras: Sequence[str] = ()
     """Keys of `OPTIONAL_FILLS`."""
     int64_inputs: Collection[int] = ()
-    """Those that the user gave as int64, and that the spec takes as int32."""
+    """The inputs that the user gave as int64, and that the spec takes as int32."""
     names: Sequence[str] = ()
-    """Of the inputs, if not as `function` has them."""
+    """The names of the inputs, if they are not those that `function` gives them."""
     untraced: list[str] = field(default_factory=list)
     """The sizes that `sketches` has had to leave out."""
     _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Graph] = field(default_factory=dict)
     _prepared: dict[Shapes, Prepared] = field(default_factory=dict)
-    _last: tuple[Any, Model, tuple[Enclosure, ...]] | None = None
+    _last: tuple[tuple[np.ndarray, ...], Model, tuple[Enclosure, ...]] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_programs": {}, "_prepared": {}, "_last": None}
 
     def record(self) -> Operator:
         name = getattr(self.function, "__name__", "spec")
+        name = f"spec_{name}" if name.isidentifier() and name != "spec" else "spec"
         first = self.program(self.sketches[0].sizes)
+        output_dtype = first.outputs[0].dtype.name
         return replace(
-            flat_record(
-                f"spec_{name}" if name.isidentifier() and name != "spec" else "spec",
-                [slot.dtype for slot in first.inputs],
-                self.outputs,
-                self.bound,
-            ),
+            flat_record(name, [x.dtype for x in first.inputs], self.outputs, self.bound),
             output_shape=lambda *shapes: self.program(shapes).outputs[0].shape,
-            output_dtype=functools.partial(_constant, first.outputs[0].dtype.name),
-            check=lambda shapes, attrs: self._check(shapes),
-            check_values=self._check_values,
+            output_dtype=lambda dtype, attrs: output_dtype,
+            check=self.check,
+            check_values=self.check_values,
             sketches=lambda: self.sketches,
-            inputs=self._fill,
-            terms=lambda shapes, attrs: self._terms(shapes),
+            inputs=self.fill,
+            terms=self.terms,
             attachment=self._attachment,
             int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
             input_labels=self._labels.inputs,
@@ -105,6 +104,8 @@ class Spec:
     def describe_fill(self, fill: str, shapes: Shapes, dtype: str) -> str:
         if fill == GIVEN:
             return find(GIVEN).description
+        if fill.partition(".")[0] not in FILLS:  # an earlier release has stored the case
+            return ""
         alike: dict[str, list[str]] = {}
         for i, each in self._roles(shapes).assigned(fill).items():
             if i >= len(self.inputs) or is_float(self.inputs[i].dtype):
@@ -112,7 +113,7 @@ class Spec:
         return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
 
     def program(self, shapes: Shapes) -> Graph:
-        """For the inputs, and for the cotangents too if `shapes` has those."""
+        """The spec traced at `shapes`, with its gradients if those include the cotangents'."""
         if shapes not in self._programs:
             count = len(self.inputs)
             named_sizes(self.inputs, shapes[:count])
@@ -132,7 +133,8 @@ class Spec:
         )
 
     def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
-        # The judge first asks whether subnormals were kept, which the output alone has to tell.
+        # The judge first tries a model that keeps subnormals. Where they may be flushed, one
+        # evaluation serves both, and the output alone tells whether they were.
         model = replace(model, subnormals="any") if self.model.subnormals == "any" else model
         if self._last is None or self._last[0] is not call.inputs or self._last[1] != model:
             is_roomy = "overflow" not in self.extras and not self._is_all_given
@@ -140,10 +142,35 @@ class Spec:
             context = Context(model, headroom, self.convention.gradients, grades_branches=True)
             if call.shapes not in self._prepared:
                 self._prepared[call.shapes] = prepare(self.program(call.shapes))
-            self._last = None
+            self._last = None  # frees its memory first
             enclosures = enclose(self._prepared[call.shapes], call.inputs, context)
             self._last = call.inputs, model, enclosures
         return self._last[2]
+
+    def check(self, shapes: Shapes, attrs: Attrs) -> None:
+        self.program(shapes)
+
+    def check_values(self, call: Call) -> None:
+        sizes = named_sizes(self.inputs, call.shapes)
+        for i, (described, x) in enumerate(zip(self.inputs, call.inputs)):
+            if x.dtype == bool and x.ndim and i not in self.given:
+                require(x.any(-1).all(), "a row of a mask keeps nothing")
+            low, high = described.limits(sizes)
+            values = x.astype(np.float64)
+            require(not np.any((values < low) | (values > high)), f"values outside {described}")
+
+    def terms(self, shapes: Shapes, attrs: Attrs) -> int:
+        return max(map(summed_terms, self.program(shapes).all_steps()), default=1)
+
+    def fill(self, request: Request) -> tuple[np.ndarray, ...]:
+        shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
+        sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
+        slots, tensors = self.program(shapes).inputs, dict(self.given)
+        for i, fill in self._roles(shapes).assigned(name).items():
+            described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
+            draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
+            tensors[i] = filled(fill, draw, described.limits(sizes))
+        return tuple(tensors[i] for i in range(len(shapes)))
 
     @functools.cached_property
     def sketches(self) -> list[Sketch]:
@@ -174,12 +201,12 @@ class Spec:
         programs = [self.program(sketch.sizes) for sketch in self.sketches]
         return labelled(self.inputs, names, self.kernel_convention, programs)
 
-    def _noting_places(self, *arguments: Any) -> Any:
+    def _noting_places(self, *arguments: PyTree) -> PyTree:
         returned = self.function(*arguments)
         self._places = tuple(place for place, _ in placed(returned))
         return returned
 
-    def _traced(self, structs: list[Any]) -> Graph:
+    def _traced(self, structs: list[jax.ShapeDtypeStruct]) -> Graph:
         try:
             flat = functools.partial(self.convention.call, self._noting_places)
             program = trace(flat, *structs, is_spec=True).graph
@@ -193,26 +220,11 @@ class Spec:
         require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
         return program
 
-    def _cotangents(self, shapes: Shapes) -> list[Any]:
+    def _cotangents(self, shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
         floats = [slot for slot in self.program(shapes).outputs if is_float(slot.dtype)]
         has_floats = floats and any(is_float(x.dtype) for x in self.inputs)
         require(has_floats, "gradients need a float input and a float output")
         return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in floats]
-
-    def _check(self, shapes: Shapes) -> None:
-        self.program(shapes)
-
-    def _check_values(self, call: Call) -> None:
-        sizes = named_sizes(self.inputs, call.shapes)
-        for i, (described, x) in enumerate(zip(self.inputs, call.inputs)):
-            if x.dtype == bool and x.ndim and i not in self.given:
-                require(x.any(-1).all(), "a row of a mask keeps nothing")
-            low, high = described.limits(sizes)
-            values = x.astype(np.float64)
-            require(not np.any((values < low) | (values > high)), f"values outside {described}")
-
-    def _terms(self, shapes: Shapes) -> int:
-        return max(map(summed_terms, self.program(shapes).all_steps()), default=1)
 
     def _roles(self, shapes: Shapes) -> Roles:
         return Roles.of(self.inputs, shapes, [i for i in range(len(shapes)) if i not in self.given])
@@ -226,31 +238,18 @@ class Spec:
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
         return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 
-    def _fill(self, request: Request) -> tuple[np.ndarray, ...]:
-        shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
-        sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
-        slots, tensors = self.program(shapes).inputs, dict(self.given)
-        for i, fill in self._roles(shapes).assigned(name).items():
-            described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
-            draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
-            tensors[i] = filled(fill, draw, described.limits(sizes))
-        return tuple(tensors[i] for i in range(len(shapes)))
-
     def _attachment(self, call: Call, model: Model) -> Attachment:
         return attachment(
             self.kernel_convention, self.outputs(call), self.bound(call, model), self.int64_inputs
         )
 
 
-def _constant(value: str, *unused: Any) -> str:
-    return value
-
-
 def _work(program: Graph) -> float:
+    """About how many elements it takes to bound `program` once."""
     total = 0.0
     for step in program.steps:
         size = math.prod(step.shape)
         is_view = step.name in ("broadcast", "reshape", "transpose")
-        total += size * (not is_view) + size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
+        total += (0 if is_view else size) + size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
         total += step.params.get("length", 1) * sum(map(_work, step.bodies))
     return total

@@ -1,45 +1,51 @@
 """A saved case holds its bound, so that it can be replayed without the spec."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxval.bounds.enclosure import Enclosure, Span
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
 from jaxval.core.call import Attachment, Call, OutputSpec
+from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError
 from jaxval.frontends.calling import Convention, FlatKernel
 from jaxval.targets.naming import Kernel
 
 
+def with_signature(function: Kernel, parameters: Iterable[inspect.Parameter]) -> Kernel:
+    """A record reads its inputs and attributes from the signature of its reference."""
+    function.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
+    return function
+
+
 def flat_record(
     name: str,
-    dtypes: Sequence[np.dtype[Any]],
+    dtypes: Sequence[np.dtype],
     outputs: Callable[[Call], tuple[OutputSpec, ...]],
     bound: Callable[[Call, Model], tuple[Enclosure, ...]],
 ) -> Operator:
     """An operator with inputs of `dtypes` and no attributes, whose bound is its reference."""
     names = [dtype.name for dtype in dtypes]
 
-    def reference(*inputs: Any) -> tuple[Any, ...]:
+    def reference(*inputs: np.ndarray) -> tuple[ArrayLike, ...]:
         return tuple(each.value for each in bound(Call(inputs, {}), Model()))
 
     kind = inspect.Parameter.POSITIONAL_ONLY
     parameters = [inspect.Parameter(f"input{i}", kind) for i in range(len(names))]
-    vars(reference)["__signature__"] = inspect.Signature(parameters)
     return Operator(
         name=name,
-        reference=reference,
+        reference=with_signature(reference, parameters),
         bound=bound,
         outputs=outputs,
         dtypes=(next((each for each in names if each != "bool"), "bool"),),
         input_dtypes=lambda dtype: dict(enumerate(names)),
-        sketches=tuple,
+        sketches=lambda: (),
         fills=lambda dtype, attrs: (),
     )
 
@@ -63,7 +69,7 @@ def attachment(
     return Attachment(header | {"outputs": outputs}, arrays)
 
 
-def _output_spec(about: dict[str, Any]) -> OutputSpec:
+def _output_spec(about: JsonObject) -> OutputSpec:
     shape, dtype = tuple(about["shape"]), about["dtype"]
     return OutputSpec(shape, dtype, may_be_int64=dtype == "int32", name=str(about.get("name", "")))
 
@@ -76,13 +82,8 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
     def enclosure(i: int, count: int) -> Enclosure:
         parts = ([arrays[f"{part}{i}_{j}"] for part in Span._fields] for j in range(count))
         main, *others = (Span(*each) for each in parts)
-        return Enclosure(
-            arrays[f"value{i}"],
-            main.low,
-            main.high,
-            tuple(others),
-            integers=arrays.get(f"integers{i}"),
-        )
+        value, integers = arrays[f"value{i}"], arrays.get(f"integers{i}")
+        return Enclosure(value, main.low, main.high, tuple(others), integers=integers)
 
     try:
         specs = tuple(map(_output_spec, header["outputs"]))

@@ -2,11 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
 from jaxval.core.errors import Violation
+from jaxval.core.quantized import Array
+
+PyTree: TypeAlias = Any
+"""A user's arguments or result: arrays and plain values, in any nest of containers."""
 
 
 class Place(NamedTuple):
@@ -27,7 +31,7 @@ class Place(NamedTuple):
 ROOT = Place(())
 
 
-def placed(tree: Any, place: Place = ROOT) -> Iterator[tuple[Place, Any]]:
+def placed(tree: PyTree, place: Place = ROOT) -> Iterator[tuple[Place, PyTree]]:
     """The leaves in JAX's order. Containers that JAX takes for leaves are opened too."""
     for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
         here = place
@@ -41,7 +45,7 @@ def placed(tree: Any, place: Place = ROOT) -> Iterator[tuple[Place, Any]]:
             yield from placed(member, here.below(name, not isinstance(leaf, Mapping)))
 
 
-def _members(leaf: Any) -> list[tuple[Any, Any]] | None:
+def _members(leaf: object) -> list[tuple[object, PyTree]] | None:
     if hasattr(leaf, "dtype"):
         return None
     if isinstance(leaf, Mapping):
@@ -53,7 +57,7 @@ def _members(leaf: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def arranged(returned: Any, wanted: Sequence[Place] | None) -> list[Any]:
+def arranged(returned: PyTree, wanted: Sequence[Place] | None) -> list[Array]:
     """The leaves of what a kernel `returned`, in the order of the `wanted` places."""
     pairs = list(placed(returned))
     places, leaves = [place for place, _ in pairs], [leaf for _, leaf in pairs]
@@ -65,7 +69,7 @@ def arranged(returned: Any, wanted: Sequence[Place] | None) -> list[Any]:
         by_key = dict(zip(map(key, places), leaves))
         if len(by_key) == len(leaves) and by_key.keys() == set(map(key, wanted)):
             return [by_key[key(place)] for place in wanted]
-    # Match tuples by position, unless that takes a named output from the spec's of that name.
+    # The outputs are paired by position, unless one has the name of another of the spec's.
     named = set(filter(None, map(_names, wanted)))
     is_misplaced = any(
         _names(a) in named and _names(a) != _names(b) for a, b in zip(places, wanted)

@@ -1,31 +1,24 @@
-"""What is asked of one operator, and the step from a sketch to a valid program."""
+"""Which cases of one operator are asked for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from jaxval.catalog.record import QUANTIZATION, Attrs, Operator, Shapes
+from jaxval.catalog.record import QUANTIZATION, Attrs, Shapes
+from jaxval.catalog.record.contract import Contract
+from jaxval.core.attributes import AttrValue
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, JIT, RUNTIME, Program
 from jaxval.core.errors import require
 from jaxval.targets.interface import Interface
 
 SUITES = ("quick", "full", "fusion", "acl", "acl-nightly")
-OPT_INS = (
-    JIT,
-    IN_PLACE,
-    DYNAMIC,
-    RUNTIME,
-    "empty",
-    "per_channel",
-    "always_per_channel",
-)
+OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel", "always_per_channel")
 
 
 @dataclass(frozen=True)
 class Scope:
     suite: str
     dtypes: tuple[str, ...]
-    pins: Mapping[str, Any] = field(default_factory=dict)
+    pins: Mapping[str, AttrValue] = field(default_factory=dict)
     opt_in: frozenset[str] = frozenset()
     size: int = 1
 
@@ -36,7 +29,7 @@ class Scope:
         """With a whole catalogue to cover, `quick` gives each of our programs one dtype only."""
         return interface.own and self.suite == "quick"
 
-    def fixed(self, operator: Operator, interface: Interface) -> Attrs:
+    def fixed(self, operator: Contract, interface: Interface) -> Attrs:
         """The pins, and the defaults of the attributes that the kernel does not name."""
         unnamed = [name for name in operator.attribute_names if name not in interface.attributes]
         for name in unnamed:
@@ -47,7 +40,7 @@ class Scope:
         return {name: operator.defaults.get(name) for name in unnamed} | dict(self.pins)
 
     def program(
-        self, operator: Operator, interface: Interface, dtype: str, shapes: Shapes, attrs: Attrs
+        self, operator: Contract, interface: Interface, dtype: str, shapes: Shapes, attrs: Attrs
     ) -> Program:
         ignored = () if operator.gives_codes(dtype, attrs) else QUANTIZATION
         changed = tuple(
