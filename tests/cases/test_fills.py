@@ -137,6 +137,15 @@ class EarlierNamesTest(parameterized.TestCase):
         self.assertEndsWith(case.id, f"/{fill}")
         self.assertIsInstance(operator.describe_fill(fill, case.program.shapes, dtype), str)
 
+    def test_so_can_one_of_a_defined_operator(self):
+        operator = jaxval.define(lambda x, y: x * y, ("n",), ("n",), name="times")
+        shapes = ((5,), (5,))
+        self.assertEqual(operator.describe_fill("large2", shapes, "float32"), "")
+        self.assertIn(
+            "for y, normal values times 128",
+            operator.describe_fill("amplified2", shapes, "float32"),
+        )
+
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--update"]:
