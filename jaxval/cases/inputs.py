@@ -53,9 +53,11 @@ class Input:
 
     @property
     def names(self) -> list[str]:
+        """The named sizes that it mentions."""
         return [size for size in (*self.shape, self.below) if isinstance(size, str)]
 
     def shape_at(self, sizes: Sizes) -> Shape:
+        """Its shape, given the size of each name."""
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
 
     def limits(self, sizes: Sizes) -> tuple[float, float]:

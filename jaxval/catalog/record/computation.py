@@ -33,6 +33,7 @@ class Computation(Contract):
     """What a saved case must hold to be judged without this record."""
 
     def kernel(self, suffix: str = "") -> Callable[..., Any]:
+        """The operator's own implementation, or a variant of it such as `_runtime`."""
         if self.implementation and not suffix:
             return self.implementation
         found = getattr(import_module("jaxval.ops"), self.name + suffix, None)

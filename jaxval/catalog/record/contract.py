@@ -67,8 +67,10 @@ class Contract:
     check_values: Callable[[Call], None] = lambda call: None
     """The same for what shapes do not tell, such as an index out of range. Inputs may be traced."""
     invalid: tuple[Invalid, ...] = ()
+    """Calls that jaxval's own tests require it to refuse."""
 
     output_shape: Callable[..., Shape] = lambda x, *others, **attrs: x
+    """Takes the shapes of the inputs, and the attributes. By default, the first input's."""
     output_dtype: Callable[[str, Attrs], str] = lambda dtype, attrs: dtype
     gives_indices: bool = False
     """Whether a kernel may return int64 for its int32 output."""
@@ -81,23 +83,28 @@ class Contract:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
+        """The signature of `reference`."""
         return inspect.signature(self.reference)
 
     @functools.cached_property
     def input_parameters(self) -> tuple[inspect.Parameter, ...]:
+        """The parameters that take arrays."""
         return tuple(p for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY)
 
     @functools.cached_property
     def attribute_names(self) -> tuple[str, ...]:
+        """The names of the keyword-only parameters."""
         return tuple(p.name for p in self.signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
 
     @functools.cached_property
     def defaults(self) -> Attrs:
+        """The attributes that have a default, with it."""
         parameters = (self.signature.parameters[name] for name in self.attribute_names)
         return {p.name: p.default for p in parameters if p.default is not p.empty}
 
     @functools.cached_property
     def parsers(self) -> Mapping[str, Parser]:
+        """`attributes`, with the parsers that all operators share."""
         return {
             "out_qinfo": optional(parse_qinfo) if "out_qinfo" in self.defaults else parse_qinfo,
             "arithmetic": optional(Choice(*self.arithmetics)),
@@ -107,25 +114,31 @@ class Contract:
 
     @property
     def layouts(self) -> tuple[str, ...]:
+        """The values that the attribute `layout` may take, if there is one."""
         parser = self.attributes.get("layout")
         return parser.names if isinstance(parser, Choice) else ()
 
     def input_name(self, position: int) -> str:
+        """What messages call an input."""
         return self.input_parameters[min(position, len(self.input_parameters) - 1)].name
 
     def is_optional(self, position: int) -> bool:
+        """Whether an input may be left out."""
         parameters = self.input_parameters
         return position < len(parameters) and parameters[position].default is None
 
     def gives_codes(self, dtype: str, attrs: Attrs) -> bool:
+        """Whether the output is quantized."""
         return self.output_dtype(dtype, attrs) in CODE_TYPES
 
     def output_qinfo(self, call: Call) -> QuantInfo | None:
+        """The quantization of the output, if it has one. By default, that of the input."""
         if not self.gives_codes(call.dtype, call.attrs):
             return None
         return call.attrs.get("out_qinfo") or call.lead.qinfo
 
     def output_specs(self, call: Call) -> tuple[OutputSpec, ...]:
+        """The shape, dtype and quantization of each output."""
         if self.outputs:
             return self.outputs(call)
         shape = self.output_shape(*call.shapes, **call.attrs)
@@ -142,6 +155,7 @@ class Contract:
         )
 
     def admits(self, shapes: Shapes, attrs: Attrs) -> bool:
+        """Whether `check` passes."""
         try:
             self.check(shapes, attrs)
         except UsageError:

@@ -86,6 +86,7 @@ class CaseSpace(Contract):
     fills: Callable[[str, Attrs], tuple[str, ...]] = _USUAL_FILLS
     """For a dtype, the most telling first: large programs get only a few."""
     inputs: Callable[[Request], tuple[HostTensor, ...]] = filled_alike
+    """Makes the inputs of a case. By default, each of them gets the fill."""
     terms: Callable[[Shapes, Attrs], int] = lambda shapes, attrs: 1
     """The most elements of the first input that go into one output."""
 
