@@ -15,8 +15,8 @@ import numpy as np
 import jaxval
 from benchmarks.tolerances import acl_accepts, allclose_limits, as_float64
 from jaxval.cases.generate import make_call
-from jaxval.core.call import storage_of
 from jaxval.core.case import Case
+from jaxval.core.dtypes import element_type
 from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import QArray
 from jaxval.runner.run import LocalRun, usable_cores
@@ -56,7 +56,7 @@ def _outputs(entry, seed, cases):
         expected = target.operator.reference(*call.inputs, **call.attrs)
         with np.errstate(over="ignore"):
             if not isinstance(expected, QArray):
-                expected = expected.astype(storage_of(entry.dtype))
+                expected = expected.astype(element_type(entry.dtype).storage)
         yield as_float64(actual), as_float64(expected)
 
 

@@ -21,6 +21,7 @@ from jaxval import QArray, QuantInfo, catalog
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.core.call import Call
 from jaxval.runner.machine import usable_cores
+from jaxval.targets.own import own_kernel
 from jaxval.targets.runtimes import is_installed, load_runtime
 
 STORAGES = (np.int8, np.uint8)
@@ -127,7 +128,7 @@ def count(name: str, arithmetic: str, outputs: int, with_runtime: bool) -> Count
     counts = Counter[str]()
     for op, call in calls(name, arithmetic):
         operator = catalog.lookup(op)
-        kernels = {"ops": operator.kernel(), "reference": operator.reference}
+        kernels = {"ops": own_kernel(operator), "reference": operator.reference}
         if with_runtime:
             kernels["runtime"] = getattr(load_runtime(arithmetic), op)
         codes = {k: np.asarray(f(*call.inputs, **call.attrs).values) for k, f in kernels.items()}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxval.core.dtypes import BFLOAT16, FLOAT32, FLOATS, FORMATS, STORAGE, TF32
+from jaxval.core.dtypes import BFLOAT16, FLOAT32, FLOATS, FORMATS, TF32, element_type
 from jaxval.core.errors import choose
 from jaxval.targets.device import Device, find_device
 
@@ -88,7 +88,7 @@ def operand_bits(multiply: Function, size: int) -> str:
 
 def subnormals(multiply: Function, dtype: str) -> str:
     tiny = FORMATS[dtype].tiny
-    x, factors = np.array([[tiny / 4, tiny], [8, 0.25]]).astype(STORAGE[dtype])
+    x, factors = np.array([[tiny / 4, tiny], [8, 0.25]]).astype(element_type(dtype).storage)
     products = _run(multiply, x, factors).astype(np.float64)
     flushed = [name for name, y in zip(("inputs", "results"), products) if y == 0]
     return f"{' and '.join(flushed)} are flushed to zero" if flushed else "kept"
@@ -110,10 +110,10 @@ def rounding(function: Function, exact: Function, *shapes: tuple[int, ...]) -> s
 
 def round_trip(cast_and_back: Function, dtype: str) -> str:
     (x,) = _mantissas((_SAMPLES,))
-    y = _run(functools.partial(cast_and_back, dtype=STORAGE[dtype]), x)
+    y = _run(functools.partial(cast_and_back, dtype=element_type(dtype).storage), x)
     if np.array_equal(y, x):
         return "the casts are dropped"
-    is_nearest = np.array_equal(y, x.astype(STORAGE[dtype]).astype(np.float32))
+    is_nearest = np.array_equal(y, x.astype(element_type(dtype).storage).astype(np.float32))
     return "rounds to nearest" if is_nearest else "rounds, but not to nearest"
 
 
@@ -121,14 +121,14 @@ def accumulator(add_rows: Function, dtype: str) -> str:
     """Integers that cancel: in any order, only a float32 accumulator holds every partial sum."""
     rng = np.random.default_rng(0)
     half = rng.integers(1, 2 ** FORMATS[dtype].precision, (64, 256)) / 64
-    x = rng.permuted(np.hstack([half, -half]), axis=1).astype(STORAGE[dtype])
+    x = rng.permuted(np.hstack([half, -half]), axis=1).astype(element_type(dtype).storage)
     is_narrow = _run(add_rows, x).astype(np.float64).any()
     return "partial sums are rounded below float32" if is_narrow else "accumulates in float32"
 
 
 def drift(multiply: Function) -> str:
     """Rounding to nearest errs both ways on a long positive sum, and truncation only one way."""
-    a, b = (x.astype(STORAGE["bfloat16"]) for x in _mantissas((64, 4096), (4096, 64)))
+    a, b = (x.astype(element_type("bfloat16").storage) for x in _mantissas((64, 4096), (4096, 64)))
     exact = a.astype(np.float64) @ b.astype(np.float64)
     errors = (_run(multiply, a, b) - exact) / (exact * FLOAT32.unit)
     kind = "sums are truncated" if np.mean(errors < 0) > 0.95 else "sums are not biased low"

@@ -9,7 +9,7 @@ from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, FloatGrid, is_power_of_two
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, operand
-from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, code_range
+from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, element_type
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference.quantization import real_values
 
@@ -52,7 +52,7 @@ def enclose_cast(x: np.ndarray, to: str, model: Model) -> Enclosure:
 
 def enclose_truncated(real: Array) -> Enclosure:
     """`real` cut to an int32. Where there is no such integer, any will do."""
-    whole, (lowest, highest) = np.trunc(real), code_range(np.int32)
+    whole, (lowest, highest) = np.trunc(real), element_type(np.int32).integer_range
     unspecified = ~((whole >= lowest) & (whole <= highest))
     return exactly(np.where(unspecified, 0.0, whole)).also(-np.inf, np.inf, unspecified)
 

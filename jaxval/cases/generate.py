@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Fillable(Protocol):
     def real_result(self, call: Call) -> np.ndarray: ...
 
 
-def tensor(fill: str, draw: Draw) -> Any:
+def tensor(fill: str, draw: Draw) -> HostTensor:
     """One input of any dtype."""
     if draw.type.is_quantized:
         return codes(fill, draw)

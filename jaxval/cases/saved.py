@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxval.bounds.model import Model
 from jaxval.core import npy
-from jaxval.core.call import Attachment, Call, storage_of
+from jaxval.core.call import Attachment, Call
+from jaxval.core.dtypes import element_type
 from jaxval.core.encoding import (
     Json,
     JsonObject,
@@ -188,7 +189,7 @@ def portable(tensor: HostTensor) -> np.ndarray:
 
 def restored(values: np.ndarray, about: JsonObject) -> HostTensor:
     """The tensor that `portable` and `describe_tensor` were given."""
-    storage = storage_of(about["dtype"])
+    storage = element_type(about["dtype"]).storage
     require(
         list(values.shape) == about["shape"]
         and values.dtype == portable(np.empty(0, storage)).dtype,

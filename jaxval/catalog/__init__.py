@@ -1,7 +1,8 @@
 """One record for each operator: reference, bound, attributes, cases."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 
 from jaxval.catalog.record import Invalid, Operator, Sketch
@@ -14,12 +15,13 @@ __all__ = [
     "chains",
     "families",
     "is_builtin",
-    "load",
+    "is_chain",
     "load_options",
     "lookup",
     "lookup_stored",
     "operators",
     "register",
+    "registering",
 ]
 
 _FAMILIES = (
@@ -71,8 +73,12 @@ def chains() -> dict[str, Operator]:
     return import_module("jaxval.catalog.fusion").chains()
 
 
+def is_chain(name: str) -> bool:
+    return "+" in name
+
+
 def _own(name: str) -> Operator | None:
-    return (chains() if "+" in name else _builtin()).get(name)
+    return (chains() if is_chain(name) else _builtin()).get(name)
 
 
 def lookup(name: str | Operator) -> Operator:
@@ -80,7 +86,7 @@ def lookup(name: str | Operator) -> Operator:
         return name
     found = (_own(name) or _registered.get(name)) if isinstance(name, str) else None
     if found is None:
-        raise unknown("operator", name, chains() if "+" in str(name) else operators())
+        raise unknown("operator", name, chains() if is_chain(str(name)) else operators())
     return found
 
 
@@ -94,10 +100,11 @@ def register(operator: Operator) -> Operator:
     return operator
 
 
-def load(module: str) -> None:
-    """Imports a module or a file for the operators that it registers."""
+@contextlib.contextmanager
+def registering(module: str) -> Iterator[None]:
+    """Notes that the operators which are registered meanwhile come from `module`."""
     before = set(_registered)
-    import_module("jaxval.targets.importing").load_module(module)
+    yield
     require(_registered, f"{module} does not call jaxval.register")
     _sources.update((name, module) for name in _registered if name not in before)
 

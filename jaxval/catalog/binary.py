@@ -22,6 +22,7 @@ from jaxval.core.call import Call
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of
 from jaxval.reference import binary
+from jaxval.reference.quantization import real
 
 Bound = Callable[[Call, Model], Enclosure]
 
@@ -164,7 +165,7 @@ def _comparison(name: str) -> Operator:
 
 def _select_bound(call: Call, model: Model) -> Enclosure:
     condition, x, y = call.inputs
-    chosen = enclose_moved(binary.select(condition, binary.numbers(x), binary.numbers(y)))
+    chosen = enclose_moved(binary.select(condition, real(x), real(y)))
     if not isinstance(x, QArray):
         return chosen
     return replace(chosen, multiplier=np.where(condition, x.qinfo.scale, y.qinfo.scale))

@@ -19,6 +19,7 @@ from jaxval.bounds.codes import in_codes
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
+from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog.activation_formulas import activate, activated
 from jaxval.catalog.formulas import formula_bound
@@ -175,7 +176,7 @@ class Chain:
         draw = replace(request.draw, shape=request.shapes[2])
         if not isinstance(x, QArray):
             return x, w, tensor("integers" if request.fill == "integers" else "normal", draw)
-        addend = tensor("centered", draw)
+        addend = codes("centered", draw)
         return x, w, QArray(addend.values, QuantInfo(x.qinfo.scale / 3, addend.qinfo.zero_point))
 
     def record(self) -> Operator:
@@ -183,7 +184,6 @@ class Chain:
         return Operator(
             name="+".join(stage.name for stage in self.stages),
             reference=self.composed(lambda stage: stage.reference),
-            implementation=self.composed(Operator.kernel),
             bound=self.bound,
             output_shape=lambda *shapes, **attrs: list(self.shapes(shapes, attrs))[-1],
             dtypes=(*FLOATS, *QUANTIZED),
@@ -252,6 +252,10 @@ def _stored(result: Enclosure, like: QArray) -> tuple[QArray, QArray]:
     return QArray(low.astype(storage), like.qinfo), QArray(high.astype(storage), like.qinfo)
 
 
+def chain_named(name: str) -> Chain:
+    return Chain(tuple(map(catalog.lookup, name.split("+"))))
+
+
 @functools.cache
 def chains() -> dict[str, Operator]:
-    return {name: Chain(tuple(map(catalog.lookup, name.split("+")))).record() for name in _CHAINS}
+    return {name: chain_named(name).record() for name in _CHAINS}

@@ -24,8 +24,10 @@ _PIN_SPELLINGS = {"true": "True", "false": "False", "none": "None"}
 def _load(modules: Names) -> Names:
     for module in modules or ():
         from jaxval import catalog
+        from jaxval.targets.importing import load_module
 
-        catalog.load(module)
+        with catalog.registering(module):
+            load_module(module)
     return modules
 
 

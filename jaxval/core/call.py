@@ -77,7 +77,3 @@ class OutputSpec(NamedTuple):
     @property
     def storage(self) -> np.dtype:
         return element_type(self.dtype).storage
-
-
-def storage_of(dtype: str) -> np.dtype:
-    return element_type(dtype).storage

@@ -6,7 +6,6 @@ types, or for a type that is not described here.
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 from types import ModuleType
@@ -189,23 +188,3 @@ def float_format(dtype: DTypeLike) -> FloatFormat:
 def _library_of(dtype: DTypeLike) -> ModuleType:
     """NumPy or ml_dtypes, whichever defines `dtype` and so knows its limits."""
     return import_module(np.dtype(dtype).type.__module__)
-
-
-def code_range(dtype: str | np.dtype | type) -> tuple[int, int]:
-    return element_type(dtype).integer_range
-
-
-class _Storage(Mapping[str, np.dtype]):
-    def __getitem__(self, name: str) -> np.dtype:
-        if name not in DTYPES:
-            raise KeyError(name)
-        return element_type(name).storage
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(DTYPES)
-
-    def __len__(self) -> int:
-        return len(DTYPES)
-
-
-STORAGE = _Storage()

@@ -73,10 +73,12 @@ class QuantInfo:
 
     @property
     def per_channel(self) -> bool:
+        """Whether there is a scale for each channel."""
         return np.ndim(self.scale) == 1
 
     @property
     def is_traced(self) -> bool:
+        """Whether the scale or the zero point is a JAX tracer."""
         return _is_traced(self.scale) or _is_traced(self.zero_point)
 
     def along(self, axis: int, ndim: int) -> Affine:
@@ -113,10 +115,12 @@ class QArray(Generic[ArrayT]):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the codes."""
         return tuple(self.values.shape)
 
     @property
     def ndim(self) -> int:
+        """That of the codes."""
         return len(self.shape)
 
     def __array__(self, *args: object, **kwargs: object) -> np.ndarray:

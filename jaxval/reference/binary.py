@@ -24,7 +24,6 @@ _NAMED = {
     "litert": {"add": litert.add, "mul": litert.mul},
     "onnxruntime": {"add": onnxruntime.add, "mul": onnxruntime.mul},
 }
-numbers = real
 
 
 def _binary(name: str, doc: str, function: Function) -> Callable[..., HostTensor]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxval.cases.saved import SavedCase
+from jaxval.catalog import is_chain
 from jaxval.core.case import CALL, IN_PLACE, RUNTIME
 from jaxval.core.privacy import public
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
@@ -64,7 +65,8 @@ def copied(target: Target, saved: SavedCase) -> KernelSource:
 
 def by_name(target: Target, saved: SavedCase) -> KernelSource:
     address = saved.address
-    if target.interface.own and target.operator.implementation is None:
+    is_in_ops = not (target.operator.implementation or is_chain(target.operator.name))
+    if target.interface.own and is_in_ops:
         address = f"jaxval.ops:{target.operator.name}"
     if address is None or hasattr(target.kernel, "convention"):
         raise Unwritable("no name leads to it")

@@ -25,8 +25,8 @@ from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.literals import array_source, comment, dtype_source, value_source
 from jaxval.reproducer.syntax import Unwritable
 from jaxval.targets import configuration
+from jaxval.verdict.comparison import enclosures
 from jaxval.verdict.elements import allowed_ranges, compare_elements
-from jaxval.verdict.examine import enclosures
 
 MOST_ELEMENTS = 2**21
 _MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"

@@ -34,9 +34,9 @@ from jaxval.targets import configuration
 from jaxval.targets.device import Device, describe_environment
 from jaxval.targets.direct import Target
 from jaxval.targets.interface import Interface
+from jaxval.verdict.comparison import enclosures, relative_error
 from jaxval.verdict.contract import Arrays, as_returned, checked_arrays
 from jaxval.verdict.diagnosis import Leads
-from jaxval.verdict.examine import enclosures, relative_error
 
 _THINNED_TERMS = 8
 # A transform such as Winograd's breaks the bound of a short sum too, but by less than this.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxval.cases.meanings import meaning
-from jaxval.core.dtypes import STORAGE
+from jaxval.core.dtypes import DTYPES
 from jaxval.core.encoding import check_format
 from jaxval.core.errors import UsageError, require
 from jaxval.core.privacy import public
@@ -82,8 +82,8 @@ def require_no_stray_space(entries: Iterable[KnownFailure], ids: Iterable[str]) 
 
 
 def _is_part_of_an_id(word: str) -> bool:
-    is_fill = any(meaning(word.lower(), dtype) for dtype in STORAGE)
-    return is_fill or word.lower() in STORAGE or bool(re.fullmatch(r"\d+([x_]\d+)+", word))
+    is_fill = any(meaning(word.lower(), dtype) for dtype in DTYPES)
+    return is_fill or word.lower() in DTYPES or bool(re.fullmatch(r"\d+([x_]\d+)+", word))
 
 
 def _stray_space(pattern: str, reason: str) -> str:

@@ -19,7 +19,8 @@ from jaxval.runner.plan import Batch
 from jaxval.runner.process import Crash, WorkerProcess, wait_for_any
 from jaxval.runner.settings import Settings
 from jaxval.targets.device import Environment
-from jaxval.verdict.judge import pending, reconciled
+from jaxval.verdict.agreement import reconciled
+from jaxval.verdict.outcomes import pending
 
 T = TypeVar("T")
 

@@ -24,6 +24,7 @@ from jaxval.targets.device import Device
 from jaxval.targets.direct import Target
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import kernel_name
+from jaxval.targets.own import own_kernel
 from jaxval.verdict.diagnosis import Leads
 
 
@@ -34,7 +35,7 @@ def unshrunk(
     saved = _generated(settings, failure, environment)
     operator = settings.operators()[failure.op]
     kernel = settings.kernel_for(failure.op)
-    kernel = operator.kernel() if kernel is None else kernel
+    kernel = own_kernel(operator) if kernel is None else kernel
     device = Device(**environment["device"], library=interface.arrays)
     # A script that is not tested needs no more of a kernel than its name.
     target = Target(operator, kernel, interface, device)  # type: ignore[arg-type]

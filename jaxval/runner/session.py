@@ -22,6 +22,7 @@ from jaxval.targets.device import describe_environment, find_device
 from jaxval.targets.direct import Target
 from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
+from jaxval.targets.own import own_kernel
 from jaxval.targets.runtimes import load_runtime
 from jaxval.targets.torch_compile import forget_compiled
 from jaxval.verdict.agreement import reconciled
@@ -30,7 +31,7 @@ from jaxval.verdict.matching import Matcher
 
 
 @dataclass
-class Prepared:
+class PreparedBatch:
     """The calls of a batch, and the outputs of those that ran in a pack."""
 
     calls: dict[Case, Call]
@@ -81,7 +82,7 @@ class Session:
 
     def target(self, op: str) -> Target:
         operator, kernel = self.operators[op], self._kernels[op]
-        kernel = operator.kernel() if kernel is None else kernel
+        kernel = own_kernel(operator) if kernel is None else kernel
         return Target(operator, kernel, self.interfaces[op], self.device)
 
     def trial(self, program: Program, leads: Leads) -> Trial:
@@ -108,10 +109,12 @@ class Session:
                     self.health.require()
                 yield from self.judged(batch, ready, matcher=matcher)
 
-    def _starting(self, batch: Batch, pool: ThreadPoolExecutor | None) -> Callable[[], Prepared]:
+    def _starting(
+        self, batch: Batch, pool: ThreadPoolExecutor | None
+    ) -> Callable[[], PreparedBatch]:
         """Starts to prepare `batch` if there is a `pool`. The function returned finishes that."""
         if not self.packs(batch):
-            return lambda: Prepared({})
+            return lambda: PreparedBatch({})
         return pool.submit(self.prepare, batch).result if pool else lambda: self.prepare(batch)
 
     def packs(self, batch: Batch) -> bool:
@@ -119,12 +122,12 @@ class Session:
         first, last = batch[0].program, batch[-1].program
         return self.settings.pack and first.mode not in (CALL, IN_PLACE) and first != last
 
-    def prepare(self, batch: Batch) -> Prepared:
+    def prepare(self, batch: Batch) -> PreparedBatch:
         """Runs the programs of `batch` as one pack, once for each round of fills."""
         from jaxval.targets.compiled import Pack  # it loads JAX
 
         target = self.target(batch[0].program.op)
-        prepared = Prepared({case: make_call(target.operator, case) for case in batch})
+        prepared = PreparedBatch({case: make_call(target.operator, case) for case in batch})
         series = _by_program(batch)
         try:
             pack = Pack(
@@ -141,7 +144,7 @@ class Session:
     def judged(
         self,
         batch: Batch,
-        prepared: Prepared,
+        prepared: PreparedBatch,
         starting: Callable[[int], None] = lambda index: None,
         matcher: Matcher | None = None,
     ) -> Iterator[Result]:

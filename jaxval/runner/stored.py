@@ -34,6 +34,8 @@ _OPTIONAL_IN_HEADER = {
     "settings.layouts": tuple[str, ...],
     "settings.named_ops": tuple[str, ...],
     "left_out": tuple[str, ...],
+    "gaps": tuple[tuple[str, str], ...],
+    "judged": dict,
     "arrays": str,
     "workers": dict,
 }

@@ -12,7 +12,7 @@ import cloudpickle
 from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
 from jaxval.runner.plan import Batch
-from jaxval.runner.session import Prepared, Session
+from jaxval.runner.session import PreparedBatch, Session
 from jaxval.runner.settings import Settings
 from jaxval.runner.sources import source_digest
 from jaxval.runner.worker import announce_case
@@ -65,7 +65,7 @@ def open_session(argv: list[str], switches: Configuration, pickled: bytes) -> De
 
 def run_batch(batch: Batch, pack: bool) -> tuple[list[Result], bool]:
     """The results, and whether the process is still usable. If it is not, they stop short."""
-    prepared = _session.prepare(batch) if pack and _session.packs(batch) else Prepared({})
+    prepared = _session.prepare(batch) if pack and _session.packs(batch) else PreparedBatch({})
     if _session.health.is_lost:
         return [], False
     results = list(_session.judged(batch, prepared, announce_case))

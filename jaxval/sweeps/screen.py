@@ -19,6 +19,7 @@ from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOAT32
 from jaxval.quant.wide import widen, with_64_bits
 from jaxval.sweeps.domain import Domain
+from jaxval.targets.own import own_kernel
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -59,7 +60,7 @@ def float64_function(operator: Operator, template: Call) -> Function | None:
         or operator.output_specs(template)[0].dtype != template.dtype
     ):
         return None
-    traced = getattr(operator.kernel(), "__wrapped__", None)
+    traced = getattr(own_kernel(operator), "__wrapped__", None)
     if traced is None:
         return None
     function = functools.partial(traced, **template.attrs)

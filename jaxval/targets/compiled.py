@@ -16,6 +16,7 @@ from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Program
 from jaxval.core.errors import Violation
 from jaxval.core.quantized import Tensor, register_with_jax, values_of, with_values
 from jaxval.targets.direct import Target, fetch, to_device
+from jaxval.targets.own import own_kernel
 
 register_with_jax()
 
@@ -64,7 +65,7 @@ def arguments_of(target: Target, program: Program, call: Call) -> Arguments:
 def traceable(target: Target, program: Program, example: Call) -> Traceable:
     attrs, extra = example.attrs, {}
     if program.mode == RUNTIME and target.interface.own:
-        target = replace(target, kernel=target.operator.kernel("_runtime"))
+        target = replace(target, kernel=own_kernel(target.operator, "_runtime"))
         extra = {"output_shape": target.operator.output_specs(example)[0].shape}
 
     def function(inputs: tuple[Tensor, ...], tensors: Attrs) -> object:

@@ -3,7 +3,7 @@
 Everything calls `judge.judge`. It does these steps in order:
 
 1. `contract.checked_arrays` checks the number, types, shapes and dtypes of the outputs.
-2. `examine.compare_outputs` cuts the call into blocks and gets the enclosure of each.
+2. `comparison.compare_outputs` cuts the call into blocks and gets the enclosure of each.
    It calls `elements.compare_elements` on every block.
 3. An output within its bounds is graded, since a pass under a wide bound does not count.
    For any other, `location` and `picture` say where the wrong elements lie.

@@ -55,9 +55,6 @@ def compare_elements(
     )
 
 
-assess = compare_elements
-
-
 def allowed_ranges(enclosure: Enclosure, grid: Grid, model: Model) -> list[Span]:
     """The enclosure's spans once they are rounded to the output's dtype."""
     ranges = [

@@ -27,13 +27,12 @@ from jaxval.core.result import (
     Mismatch,
     Result,
 )
-from jaxval.verdict.agreement import reconciled  # noqa: F401
+from jaxval.verdict.comparison import Comparison, compare_outputs
 from jaxval.verdict.contract import Arrays, checked_arrays
 from jaxval.verdict.diagnosis import Diagnoser
-from jaxval.verdict.examine import Comparison, compare_outputs
 from jaxval.verdict.location import describe_location
 from jaxval.verdict.matching import Matcher
-from jaxval.verdict.outcomes import from_exception, pending  # noqa: F401
+from jaxval.verdict.outcomes import from_exception
 from jaxval.verdict.picture import picture_of
 from jaxval.verdict.suspects import FLUSHED
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
-from jaxval.verdict.examine import blocks_of, is_valid
+from jaxval.verdict.comparison import blocks_of, is_valid
 
 
 class Matcher:

@@ -9,7 +9,7 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import FloatGrid, grid_of
 from jaxval.core.call import OutputSpec
 from jaxval.core.dtypes import FLOAT16, element_type
-from jaxval.verdict.examine import Rounding
+from jaxval.verdict.comparison import Rounding
 
 # In codes: the kernel's own arithmetic may put a value this close to a whole code on either side.
 _NUDGE = 1e-3

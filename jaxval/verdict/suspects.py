@@ -17,8 +17,14 @@ from jaxval.core.dtypes import FLOAT16, FLOAT32, FloatFormat, element_type
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.quantized import dtype_of
 from jaxval.verdict import misrounding
+from jaxval.verdict.comparison import (
+    Rounding,
+    compare_outputs,
+    enclosures,
+    is_valid,
+    relative_error,
+)
 from jaxval.verdict.contract import Arrays, checked_arrays
-from jaxval.verdict.examine import Rounding, compare_outputs, enclosures, is_valid, relative_error
 
 Suspect = tuple[str, Callable[[], bool]]
 """A cause in words, and the test of whether it explains the outputs."""

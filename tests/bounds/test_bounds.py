@@ -12,7 +12,7 @@ from jaxval.cases.draw import Draw
 from jaxval.cases.float_fills import floats
 from jaxval.catalog.common import SUM_FILLS
 from jaxval.core.activations import DEFAULT_PARAMETERS
-from jaxval.core.dtypes import FLOATS, STORAGE
+from jaxval.core.dtypes import FLOATS, element_type
 
 BFLOAT16 = ml_dtypes.bfloat16
 
@@ -50,7 +50,7 @@ class SummationOrderTest(parameterized.TestCase):
     @np.errstate(all="ignore")
     def test_any_order_of_a_mean_is_inside(self, dtype, mixed_precision, add):
         rng = np.random.default_rng(0)
-        accumulator = np.float32 if mixed_precision else STORAGE[dtype]
+        accumulator = np.float32 if mixed_precision else element_type(dtype).storage
         for fill in SUM_FILLS:
             for count, chain in ((2, True), (7, False), (61, True), (300, False), (300, True)):
                 x = floats(fill, Draw(rng, (count, 24), dtype, terms=count, axes=(0,)))

@@ -11,15 +11,15 @@ import jaxval
 from jaxval import QArray, QuantInfo, catalog, ops, reference
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import make_call
-from jaxval.core.call import storage_of
 from jaxval.core.case import Case
-from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.dtypes import QUANTIZED, element_type
 from jaxval.core.quantized import values_of
 from jaxval.runner.plan import make_plan
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import own_interface
-from jaxval.verdict import examine
-from jaxval.verdict.judge import judge, pending
+from jaxval.verdict import comparison
+from jaxval.verdict.judge import judge
+from jaxval.verdict.outcomes import pending
 
 OPERATORS = {name: op for name, op in catalog.operators().items() if catalog.is_builtin(op)}
 
@@ -41,13 +41,13 @@ def small_cases(name, most=5000):
 
 @np.errstate(all="ignore")
 def rounded_reference(operator, call):
-    results = examine.as_tuple(operator.reference(*call.inputs, **call.attrs))
+    results = comparison.as_tuple(operator.reference(*call.inputs, **call.attrs))
     specs = operator.output_specs(call)
     return tuple(np.asarray(values_of(y)).astype(spec.storage) for y, spec in zip(results, specs))
 
 
 def zeros(shape, dtype):
-    array = np.zeros(shape, storage_of(dtype))
+    array = np.zeros(shape, element_type(dtype).storage)
     return QArray(array, QuantInfo(1.0)) if dtype in QUANTIZED else array
 
 
@@ -91,12 +91,12 @@ class OperatorTest(parameterized.TestCase):
             outputs = rounded_reference(operator, call)
             spoiled = outputs[0].copy()
             spoiled.flat[rng.integers(spoiled.size, size=3)] = 101
-            whole = examine.examine(operator, call, (spoiled, *outputs[1:]), Model())
+            whole = comparison.compare_outputs(operator, call, (spoiled, *outputs[1:]), Model())
             with (
-                mock.patch("jaxval.verdict.examine.BLOCK_ELEMENTS", 24),
+                mock.patch("jaxval.verdict.comparison.BLOCK_ELEMENTS", 24),
                 mock.patch("jaxval.catalog.blocks.BLOCK_ELEMENTS", 24),
             ):
-                cut = examine.examine(operator, call, (spoiled, *outputs[1:]), Model())
+                cut = comparison.compare_outputs(operator, call, (spoiled, *outputs[1:]), Model())
             np.testing.assert_array_equal(cut.wrong, whole.wrong, case.id)
             self.assertTrue(cut.wrong is None or cut.wrong[cut.worst.at], case.id)
 

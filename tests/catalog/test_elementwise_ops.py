@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval import QArray, QuantInfo
-from jaxval.core.dtypes import STORAGE
+from jaxval.core.dtypes import element_type
 from jaxval.runner.run import LocalRun
 from jaxval.runner.settings import Settings
 
@@ -82,7 +82,7 @@ def fixed_point_mul(x, y, *, out_qinfo):
 
 def fixed_point_requantize(x, *, out_qinfo, to=None):
     whole = rescaled(steps(x), x.qinfo.scale / out_qinfo.scale)
-    return codes(whole, out_qinfo, STORAGE[to] if to else x.values.dtype)
+    return codes(whole, out_qinfo, element_type(to).storage if to else x.values.dtype)
 
 
 def fixed_point_maximum(x, y, *, out_qinfo):
@@ -91,7 +91,7 @@ def fixed_point_maximum(x, y, *, out_qinfo):
 
 def quantizer(rounding):
     return lambda x, *, out_qinfo, to: codes(
-        rounding(x.astype(f32) * f32(1 / out_qinfo.scale)), out_qinfo, STORAGE[to]
+        rounding(x.astype(f32) * f32(1 / out_qinfo.scale)), out_qinfo, element_type(to).storage
     )
 
 

@@ -2,7 +2,7 @@ from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval import catalog, reference
-from jaxval.core.call import storage_of
+from jaxval.core.dtypes import element_type
 from jaxval.runner.settings import Settings
 
 CHAIN = "conv2d+add+activation+pool2d"
@@ -13,7 +13,9 @@ def staged(fault=None):
 
     def kernel(x, w, addend, *, kind, window, activation, out_qinfo=None):
         def stored(y):
-            return y if isinstance(y, jaxval.QArray) else y.astype(storage_of(x.dtype.name))
+            return (
+                y if isinstance(y, jaxval.QArray) else y.astype(element_type(x.dtype.name).storage)
+            )
 
         def pooled(y, **options):
             return stored(reference.pool2d(y, kind=kind, window=window, stride=window, **options))

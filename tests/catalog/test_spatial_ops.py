@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import jaxval
 from jaxval import QArray, QuantInfo, ops, reference
-from jaxval.core.call import storage_of
+from jaxval.core.dtypes import element_type
 from tests.kernel_tables import assert_passes, is_caught
 
 F32, F64 = np.float32, np.float64
@@ -262,7 +262,7 @@ class DefinitionTest(parameterized.TestCase):
         assert_array_equal(np.ravel(y), [0, 2, 4, np.inf, np.inf])
 
     def test_float8_products_are_not_rounded_to_float8(self, module):
-        a = np.array([448, 1.125], storage_of("float8_e4m3fn"))
+        a = np.array([448, 1.125], element_type("float8_e4m3fn").storage)
         self.assertEqual(F32(module.matmul(a, a)), 448**2 + 1.125**2)
 
     def test_a_vector_has_no_channels_to_scale(self, module):

@@ -32,6 +32,10 @@ def tanh_by_exp(x):
     return (np.exp(2 * x) - 1) / (np.exp(2 * x) + 1)
 
 
+def sigmoid_by_tanh(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
 def swiglu(a, b):
     return jax.nn.silu(a) * b
 
@@ -52,9 +56,7 @@ ENTRIES = [
     *right("gelu_by_tanh", tanh_gelu(), specs(jax.nn.gelu), ONE),
     *right("gelu_by_sigmoid", by_sigmoid, specs(jax.nn.gelu), ONE),
     *right("silu_by_exp2", silu, specs(jax.nn.silu), ONE),
-    *right(
-        "sigmoid_by_tanh", upcast(lambda x: 0.5 + 0.5 * np.tanh(x / 2)), specs(jax.nn.sigmoid), ONE
-    ),
+    *right("silu_by_tanh", upcast(lambda x: x * sigmoid_by_tanh(x)), specs(jax.nn.silu), ONE),
     *right("swiglu", upcast(lambda a, b: a * b * sigmoid(a)), specs(swiglu), ONE * 2),
     *right("torch_gelu", by_torch("gelu"), specs(exact_gelu), ONE, arrays="torch"),
     *right(
@@ -72,6 +74,7 @@ ENTRIES = [
     *faulty("quick_gelu", upcast(lambda x: x * sigmoid(1.702 * x)), specs(jax.nn.gelu), ONE),
     *faulty("mistyped_constant", tanh_gelu(0.0447), sharp(jax.nn.gelu), ONE, ["float32"]),
     *faulty("overflowing_tanh", tanh_gelu(tanh=tanh_by_exp), specs(jax.nn.gelu), ONE),
+    *faulty("cancelling_sigmoid", upcast(sigmoid_by_tanh), specs(jax.nn.sigmoid), ONE),
     *faulty("cancelling_tanh", upcast(lambda x: 2 * sigmoid(2 * x) - 1), specs(jnp.tanh), ONE),
     *faulty(
         "overflowing_sigmoid",

@@ -17,7 +17,7 @@ from jaxval.graph.analysis import prepare
 from jaxval.graph.context import Context
 from jaxval.graph.evaluate import enclose, require_supported
 from jaxval.graph.rules import RULES
-from jaxval.verdict.elements import assess
+from jaxval.verdict.elements import compare_elements
 
 SHAPE = (6, 8)
 INDICES = np.array([[5, 0, 2], [2, -1, 9]])
@@ -194,7 +194,9 @@ def bounds(function, *arrays):
 @np.errstate(all="ignore")
 def wrong(output, enclosure):
     output = np.asarray(output)
-    found = assess(output, enclosure, OutputSpec(output.shape, output.dtype.name), Model()).wrong
+    found = compare_elements(
+        output, enclosure, OutputSpec(output.shape, output.dtype.name), Model()
+    ).wrong
     return np.zeros(output.shape, bool) if found is None else found
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxval import QArray, QuantInfo, catalog
-from jaxval.core.dtypes import FLOATS, STORAGE
+from jaxval.core.dtypes import DTYPES, FLOATS
 from jaxval.core.quantized import dtype_of
 
 CODES = {"uint8": "qasymm8", "int8": "qasymm8_signed"}
@@ -73,7 +73,7 @@ class Node:
         dtypes = [dtype_of(x) for x in translation.inputs]
         lead = next((dtype for dtype in dtypes if dtype != "bool"), "bool")
         for dtype in dtypes:
-            require_dtype(dtype, STORAGE)
+            require_dtype(dtype, DTYPES)
         require_dtype(lead, operator.dtypes)
         specs = operator.output_specs(operator.bind(translation.inputs, translation.attrs))
         # Indices are int64 in ONNX. Outputs past the operator's own, as a norm's mean, are left.

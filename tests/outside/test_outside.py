@@ -18,7 +18,7 @@ from jaxval import UsageError, reference
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.cli.app import app
-from jaxval.core.call import storage_of
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import values_of
 from jaxval.outside.judging import Judging
 from jaxval.outside.manifest import Manifest
@@ -102,7 +102,7 @@ class RoundTripTest(FolderTest):
             outputs = getattr(reference, op)(*call.inputs, **call.attrs)
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
             for name, y, spec in zip(entry.outputs, outputs, entry.operator.output_specs(call)):
-                np.save(self.folder / name, values_of(y).astype(storage_of(spec.dtype)))
+                np.save(self.folder / name, values_of(y).astype(element_type(spec.dtype).storage))
         judged = command("judge", self.folder)
         self.assertEqual(judged.exit_code, 0, judged.output)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from jaxval.bounds.model import Model
 from jaxval.catalog.blocks import Block
 from jaxval.catalog.record.contract import QUANTIZATION, Contract
 from jaxval.core.call import Attachment, Call
-from jaxval.core.errors import UsageError
 from jaxval.core.quantized import QArray
 from jaxval.reference.quantization import real_values
 
@@ -31,15 +29,6 @@ class Computation(Contract):
     """Cuts a call into up to so many that each give a part of the output."""
     attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
     """What a saved case must hold to be judged without this record."""
-
-    def kernel(self, suffix: str = "") -> Callable[..., Any]:
-        """The operator's own implementation, or a variant of it such as `_runtime`."""
-        if self.implementation and not suffix:
-            return self.implementation
-        found = getattr(import_module("jaxval.ops"), self.name + suffix, None)
-        if found is None:
-            raise UsageError(f"{self.name} has no implementation of its own: name a kernel")
-        return found
 
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""

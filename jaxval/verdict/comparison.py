@@ -85,9 +85,6 @@ def compare_outputs(
     return found
 
 
-examine = compare_outputs
-
-
 def enclosures(
     operator: Operator, call: Call, specs: tuple[OutputSpec, ...], model: Model
 ) -> list[Enclosure]:
