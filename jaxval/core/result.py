@@ -95,7 +95,7 @@ class Result(Judged):
     """The particulars: the two shapes, a traceback, why the case is inconclusive."""
     mismatch: Mismatch | None = None
     cause: str = ""
-    """The alternative model that explains a wrong output, if one does."""
+    """The likely cause of a wrong output, if one is found."""
     notes: tuple[str, ...] = ()
     share: float = 0.0
     """The worst error as a share of its bound."""
@@ -120,14 +120,17 @@ class Result(Judged):
 
     @property
     def ok(self) -> bool:
+        """Whether the status is `pass`."""
         return self.status == PASS
 
     @property
     def all_grades(self) -> tuple[Grade, ...]:
+        """`grades`, with the one that a plain pass leaves out."""
         return (Grade(THE_OUTPUT, SHARP),) if self.ok and not self.grades else self.grades
 
     @property
     def failed(self) -> bool:
+        """Whether the status is `fail` or `error`."""
         return self.status in (FAIL, ERROR)
 
     @property
@@ -143,17 +146,20 @@ class Result(Judged):
         return "\n".join(filter(None, [*lines, *self.notes]))
 
     def with_note(self, note: str) -> Self:
+        """A copy with one more note."""
         return replace(self, notes=(*self.notes, note))
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [f"{self.status}: {self.id}", self.message]))
 
     def to_json(self) -> JsonObject:
+        """The record that `results.jsonl` holds."""
         data = to_json(vars(self) | {"mismatch": self.mismatch and vars(self.mismatch)})
         return data | {"case": self.case and self.case.to_json()}
 
     @classmethod
     def from_json(cls, data: JsonObject) -> "Result":
+        """The result that `to_json` was given."""
         parsed: JsonObject = {
             "mismatch": data["mismatch"] and Mismatch.from_json(data["mismatch"]),
             "case": data["case"] and Case.from_json(data["case"]),

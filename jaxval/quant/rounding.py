@@ -7,6 +7,7 @@ from jax import lax
 from jaxval.core.errors import choose
 
 POLICIES = ("half_away", "half_even", "to_zero")
+"""The values that `rounding` may take."""
 
 
 def round_to_integer(x: jax.Array, rounding: str = "half_away") -> jax.Array:

@@ -1,4 +1,4 @@
-"""erf, erfc and the normal distribution function, which NumPy lacks, to about 1e-15 relative."""
+"""erf, erfc and the normal distribution function, which NumPy lacks, on float64 to about 1e-15."""
 
 import math
 
@@ -20,12 +20,11 @@ _TAIL_END = 40.0
 
 @quietly
 def erf(x: np.ndarray) -> np.ndarray:
-    x = np.asarray(x, np.float64)
     return np.where(np.abs(x) < _SERIES_LIMIT, _erf_series(x), np.copysign(1 - _tail(x, 1.0), x))
 
 
 def erfc(x: np.ndarray) -> np.ndarray:
-    return _erfc(np.asarray(x, np.float64), 1.0)
+    return _erfc(x, 1.0)
 
 
 def normal_cdf(x: np.ndarray) -> np.ndarray:

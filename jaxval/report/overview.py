@@ -42,6 +42,7 @@ class Overview:
 
     @property
     def groups(self) -> list[Group]:
+        """The failures, grouped by the fault that they seem to share."""
         return self.summary.groups
 
     def shrunk(self, failure: Result) -> SavedCase | None:

@@ -42,6 +42,7 @@ class Report(Overview, Judged):
 
     @property
     def failures(self) -> list[Result]:
+        """The results whose status is `fail` or `error`."""
         return [result for result in self.results if result.failed]
 
     @property

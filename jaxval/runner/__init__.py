@@ -1,1 +1,1 @@
-"""Plans a run, executes it here or in worker processes, and judges each output."""
+"""Plans a run, executes it here or in worker processes, and keeps its results."""

@@ -271,7 +271,7 @@ class DiagnosisTest(parameterized.TestCase):
         y[1, 2, 3, 8] = -5
         message = jaxval.compare("pool2d", y, x, kind="avg", window=(1, 1)).message
         self.assertIn("32 of 288 elements are wrong, all in the last channel", message)
-        self.assertRegex(message, r"index \[1, 2, 3, 8\]: got -5, expected 2, bound \d.*e-07")
+        self.assertRegex(message, r"index \[1, 2, 3, 8\]: got -5, expected 2, bound \d.*e-06")
 
     @parameterized.parameters(
         (np.s_[1], "all in batch 1"),

@@ -53,6 +53,7 @@ class RangeTest(parameterized.TestCase):
         (E4M3, 448, [448], [np.nan, -1e9, 480]),
         (E4M3, 1000, [448, np.nan], [-448, 0, -12345, np.inf]),
         (E5M2, 1e6, [57344, np.inf], [0, -np.inf, np.nan]),
+        (E5M2, np.inf, [57344, np.inf], [0, -np.inf, np.nan]),
         (E2M1, 100, [6], [np.nan, 0, -6, 100]),
     )
     def test_what_a_large_value_may_become(self, dtype, value, allowed, refused):
