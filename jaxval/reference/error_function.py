@@ -40,7 +40,7 @@ def _erfc(x: np.ndarray, rate: float) -> np.ndarray:
 
 
 def _erf_series(x: np.ndarray) -> np.ndarray:
-    return x * np.polyval(_SERIES, x * x)
+    return x * np.polyval(np.array(_SERIES), x * x)
 
 
 def _tail(x: np.ndarray, rate: float) -> np.ndarray:
