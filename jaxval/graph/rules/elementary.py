@@ -56,6 +56,8 @@ class Function:
     """It grows as exp(exponent * |x|), which may be computed as a power of two."""
     is_direct: bool = False
     """As the only step it must take its argument as it is, whatever its `exponent`."""
+    is_gaussian: bool = False
+    """It decays as exp(-x * x), which rounds the square."""
     half_roundings: int = 0
     """XLA expands it into a formula, and in a half type rounds so many steps of that."""
     domain: tuple[float, float] = (-np.inf, np.inf)
@@ -84,12 +86,14 @@ class Function:
             is_shut = (np.abs(x) > _GATE_REACH) & (size < 1 / 2)
             error = np.where(is_shut, size, np.maximum(error, inner_share(step.name)))
         if self.half_roundings and step.format.unit > FLOAT32.unit:
-            error = error + self.half_roundings * step.format.unit * size
+            error = error + self.half_roundings * (step.format.unit * size + step.format.smallest)
         if step.name == "logistic":
             # exp(-x) may overflow, which gives zero.
             error = np.where(y * step.format.max < 2, np.maximum(error, y), error)
         if self.exponent and not (self.is_direct and _is_only_step(leeway)):
             error = error + size * np.nan_to_num(roundings("argument") * self.exponent * np.abs(x))
+        if self.is_gaussian:
+            error = error + size * np.nan_to_num(roundings("argument") * np.maximum(x, 0.0) ** 2)
         return finite_only(error, y)
 
     def _reach(self, x: Array, error: Formula) -> Ends:
@@ -147,13 +151,15 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
         # As exp(y * log(x)), which magnifies the error of the logarithm and of the product.
         magnified = inner_share("log") + FLOAT32.unit + roundings("argument")
         share, error = inner_share("pow") + exponent * magnified, 0.0
-    if not step.inputs[1].shape:
+    if not step.inputs[1].shape and y.value == 3:
         # XLA makes x * x * x of a cube, and rounds the square.
-        share = share + step.format.unit * (y.value == 3)
+        share, error = share + step.format.unit, error + step.format.smallest * np.abs(x.value)
     low, high = corners(np.power, [x, y])
     least, most = ends(x)
     crossing = (least < 0) & (most > 0)
     low = np.where(crossing, np.where(y.value > 0, np.minimum(low, 0.0), np.nan), low)
+    # An exponent of ±1/2 may be taken for a square root, which -inf does not have.
+    low = np.where((least == -np.inf) & (np.abs(y.value) == 0.5), np.nan, low)
     # A power that underflows even float64 is still no exact zero.
     underflows = (value == 0) & (exponent > 0)
     interval = widened((low, high), share, error + FLOAT32.smallest * underflows)
@@ -218,7 +224,7 @@ _FUNCTIONS = {
     "logistic": Function(
         _logistic, lambda x, y: y * (1 - y) + _LEAST_SLOPE * y, is_gate=True, half_roundings=2
     ),
-    "erfc": Function(erfc, _erf_slope, is_gate=True, half_roundings=2),
+    "erfc": Function(erfc, _erf_slope, is_gate=True, is_gaussian=True, half_roundings=2),
     "erf": Function(erf, _erf_slope),
     "sin": Function(np.sin, _one, everywhere=True),
     "cos": Function(np.cos, _one, everywhere=True),
