@@ -23,7 +23,7 @@ def _opencl(ulps: int) -> Budget:
 
 FUNCTIONS = {
     **dict.fromkeys(("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt"), _opencl(4)),
-    **dict.fromkeys(("sin", "cos", "asin", "acos", "sinh", "cosh", "asinh", "acosh"), _opencl(4)),
+    **dict.fromkeys(("sin", "cos", "asin", "acos", "cosh", "asinh", "acosh"), _opencl(4)),
     **dict.fromkeys(("tan", "atan", "atanh"), _opencl(5)),
     "atan2": _opencl(6),
     **dict.fromkeys(("erf", "erfc", "pow"), _opencl(16)),
@@ -34,6 +34,7 @@ FUNCTIONS = {
     **dict.fromkeys(("exp2m1", "log2p1"), Budget(8, "derived", "expm1 or log1p, and a factor")),
     "logistic": Budget(8, "derived", "exp's 4, and 4 for the sum and the division"),
     "tanh": Budget(8, "measured", "OpenCL allows 5, but XLA reaches 5.4 on an H100"),
+    "sinh": Budget(8, "measured", "OpenCL allows 4, but XLA reaches 6.4 on a CPU"),
     "expm1": Budget(8, "measured", "OpenCL allows 4, but XLA reaches 5.5 on a CPU"),
 }
 """In float32 ULP, before the result is rounded."""

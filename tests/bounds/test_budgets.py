@@ -21,7 +21,7 @@ taken from a named source, or measured.
 
 These are in float32 ULP, before the result is rounded. OpenCL's limits are those that its
 conformance tests apply, in `math_brute_force/function_list.cpp` of KhronosGroup/OpenCL-CTS.
-`jaxval sweep` made the measurements.
+A measurement is the largest error found against NumPy in float64.
 
 {}
 

@@ -319,6 +319,23 @@ class RangeTest(parameterized.TestCase):
         self.assertEmpty(report.failures)
         self.assertGreater(sum(result.ok for result in report.results), len(report.results) / 2)
 
+    @parameterized.parameters(
+        (lax.erfc, np.linspace(4, 9, 999, dtype="float32")),
+        (lax.sinh, np.linspace(0.3, 0.6, 99999, dtype="float32")),
+        (lax.exp, np.linspace(16, 80, 999).astype(jnp.bfloat16)),
+        (lax.expm1, np.float16([-2e-7, 6e-8, 0.5])),
+        (lambda x: x**0.5, np.float16([-np.inf, 2, 3])),
+        (lambda x: x**3.0, np.float16([0.003101, 2, 3])),
+    )
+    def test_a_last_step_has_room_for_how_xla_computes_it(self, function, x):
+        (enclosure,) = bounds(function, x)
+        self.assertFalse(wrong(jax.jit(function)(x), enclosure).any())
+
+    def test_a_masked_infinity_may_give_zero_or_nan(self):
+        x, keep = np.float32([np.inf, np.inf, 2]), np.array([False, False, True])
+        (enclosure,) = bounds(lambda x, keep: x * keep.astype(x.dtype), x, keep)
+        self.assertEqual(list(wrong(np.float32([0, np.nan, 0]), enclosure)), [False, False, True])
+
     def test_an_overflow_on_the_way_does_not_spoil_the_result(self):
         (enclosure,) = bounds(lambda x: 1 / (1 + jnp.exp(-x)), np.float32([-100, -1000]))
         self.assertFalse(wrong(np.float32([0, 0]), enclosure).any())

@@ -90,7 +90,7 @@ class Function:
         if step.name == "logistic":
             # exp(-x) may overflow, which gives zero.
             error = np.where(y * step.format.max < 2, np.maximum(error, y), error)
-        if self.exponent and not (self.is_direct and _is_only_step(leeway)):
+        if self.exponent and not (self.is_direct and _is_only_step(step, leeway)):
             error = error + size * np.nan_to_num(roundings("argument") * self.exponent * np.abs(x))
         if self.is_gaussian:
             error = error + size * np.nan_to_num(roundings("argument") * np.maximum(x, 0.0) ** 2)
@@ -109,15 +109,15 @@ def _budget(step: Step, leeway: Leeway, y: Array) -> Array:
     return evaluation_error(step.name, y) if leeway.is_last else inner_share(step.name) * np.abs(y)
 
 
-def _is_only_step(leeway: Leeway) -> bool:
-    """No other step is there for a factor such as log2(e) to be folded into."""
-    return leeway.is_first and leeway.is_last
+def _is_only_step(step: Step, leeway: Leeway) -> bool:
+    """No other step can take in a factor such as log2(e), and no half type excuses rounding one."""
+    return leeway.is_first and leeway.is_last and step.format.unit <= FLOAT32.unit
 
 
 def exp(step: Step, context: Context, x: Value) -> Value:
     if step.name == "exp2":
         x = x.map(lambda array: array * _LN2)
-    elif step.name == "exp" and _is_only_step(context.leeway(step)):
+    elif step.name == "exp" and _is_only_step(step, context.leeway(step)):
         return Function(np.exp, exponent=1, is_direct=True)(step, context, x)
     if x.limits is None:
         ball = balls.exp(x.ball, step.format)
@@ -145,7 +145,7 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
     y, leeway = y._replace(value=y.value.astype(np.float64)), context.leeway(step)
     value = np.power(x.value, y.value)
     exponent = np.nan_to_num(np.abs(y.value * np.log(np.abs(x.value))), nan=0.0, posinf=0.0)
-    if _is_only_step(leeway):
+    if _is_only_step(step, leeway):
         share, error = 0.0, evaluation_error("pow", np.where(np.isfinite(value), value, 0.0))
     else:
         # As exp(y * log(x)), which magnifies the error of the logarithm and of the product.
@@ -159,11 +159,12 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
     crossing = (least < 0) & (most > 0)
     low = np.where(crossing, np.where(y.value > 0, np.minimum(low, 0.0), np.nan), low)
     # An exponent of ±1/2 may be taken for a square root, which -inf does not have.
-    low = np.where((least == -np.inf) & (np.abs(y.value) == 0.5), np.nan, low)
+    is_root = (least == -np.inf) & (np.abs(y.value) == 0.5)
+    low = np.where(is_root, np.nan, low)
     # A power that underflows even float64 is still no exact zero.
     underflows = (value == 0) & (exponent > 0)
     interval = widened((low, high), share, error + FLOAT32.smallest * underflows)
-    return between(value, *interval, x, y, unknown(0.0, crossing))
+    return between(value, *interval, x, y, unknown(0.0, crossing | is_root))
 
 
 def _atan2(step: Step, context: Context, y: Value, x: Value) -> Value:
