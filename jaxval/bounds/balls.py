@@ -77,8 +77,8 @@ def divide(a: Ball, b: Ball, format: FloatFormat = FLOAT32, is_last: bool = Fals
     nearest = np.maximum(np.abs(b.value) - radius_of(b), 0.0)
     share = radius_of(b) / nearest * (1 + own)
     if is_last:
-        radius = np.abs(value) * (share + reciprocal_share(format)) + evaluation_error("div", value)
-        radius *= value != 0
+        radius = np.abs(value) * (share + reciprocal_share(format))
+        radius += evaluation_error("div", value) * (value != 0)
     else:
         radius = np.abs(value) * (share + own)
     if a.radius is not None:

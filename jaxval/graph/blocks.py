@@ -81,13 +81,18 @@ class Assembly:
 
 
 def blockwise(
-    rule: Callable[..., Value], operands: Sequence[Value], shape: Shape, weight: int = 1
+    rule: Callable[..., Value],
+    operands: Sequence[Value],
+    shape: Shape,
+    weight: int = 1,
+    whole_axes: Shape = (),
 ) -> Value:
     """`rule` of operands whose leading axes broadcast to `shape`, or that are scalars.
 
-    Each element of the result is made from `weight` elements of an operand.
+    Each element of the result is made from `weight` elements of an operand. No block cuts
+    the `whole_axes`.
     """
-    size = max(BLOCK // max(weight, 1), 1)
+    size = max(BLOCK // max(weight, 1), math.prod(shape[min(whole_axes, default=len(shape)) :]))
     if math.prod(shape) <= size or not are_on_host(operands):
         return rule(*operands)
     assembly = Assembly(shape)

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxval.bounds import balls
 from jaxval.bounds.budgets import inner_share, roundings
-from jaxval.bounds.enclosure import finite_only
 from jaxval.bounds.grid import Array
 from jaxval.bounds.operands import radius_of
 from jaxval.graph.blocks import blockwise
@@ -14,7 +13,7 @@ from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rounding import settled
 from jaxval.graph.rules.arithmetic import add
-from jaxval.graph.rules.common import Rule, elementwise
+from jaxval.graph.rules.common import Rule
 from jaxval.graph.rules.elementary import exp
 from jaxval.graph.values import Value, widened
 
@@ -49,26 +48,23 @@ def _without_masks(x: Value, shift: Array) -> Value:
 
 def _online_exp(step: Step, context: Context, x: Value) -> Value:
     """A kernel may rescale its terms whenever a greater one comes, or subtract their log-sum."""
-    weights, axes = elementwise(exp)(step, context, x), step.params["axes"]
-    format = step.params["sum"]
-    total, peak = (
-        reduce(weights.value, axes, keepdims=True, initial=0) for reduce in (np.sum, np.max)
-    )
+    axes, format = step.params["axes"], step.params["sum"]
     length = math.prod(step.shape[axis] for axis in axes)
     each_rescaling = inner_share("exp") + roundings("rescaling", format)
-    detour = np.log(total / peak) * (inner_share("log") + roundings("logsumexp", format))
 
-    def on_block(part: Value, total: Value, peak: Value, detour: Value) -> Value:
+    def on_rows(part: Value) -> Value:
+        weights = exp(step, context, settled(part, context)).spread(part.value.shape)
+        total = np.sum(weights.value, axes, keepdims=True)
+        peak = np.max(weights.value, axes, keepdims=True, initial=0)
         # A term is rescaled at most once for each greater one, and those cannot outweigh the total.
-        rescalings = np.fmin(total.value / part.value, length) * (part.value < peak.value)
-        drift = np.expm1(np.maximum(rescalings * each_rescaling, detour.value))
-        radius = part.radius + drift * (part.value + part.radius)
-        limits = part.limits and widened(part.limits, drift)
-        return Value(*balls.mended(part.value, radius, part.ball), step.format, limits)
+        rescalings = np.fmin(total / weights.value, length) * (weights.value < peak)
+        detour = np.log(total / peak) * (inner_share("log") + roundings("logsumexp", format))
+        drift = np.expm1(np.fmax(rescalings * each_rescaling, detour))
+        radius = radius_of(weights.ball) + drift * (weights.value + radius_of(weights.ball))
+        limits = weights.limits and widened(weights.limits, drift)
+        return Value(*balls.mended(weights.value, radius, weights.ball), step.format, limits)
 
-    weights = weights._replace(radius=radius_of(weights.ball)).spread(step.shape)
-    rows = map(Value, (total, peak, finite_only(detour, detour)))
-    return blockwise(on_block, [weights, *rows], step.shape)
+    return blockwise(on_rows, [x], step.shape, whole_axes=axes)
 
 
 RULES: dict[str, Rule] = {"softmax_shift": _shift, "online_exp": _online_exp}
