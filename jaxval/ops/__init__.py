@@ -8,6 +8,7 @@ Inputs go by position, as arrays or QArrays, and attributes by keyword. Many ope
   `litert` asks for that library's codes, bit for bit.
 """
 
+# Each module exports only its operators: `jitted` lists them in its `__all__`.
 from jaxval.ops.binary import *  # noqa: F403
 from jaxval.ops.conversion import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403

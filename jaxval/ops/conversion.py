@@ -10,23 +10,14 @@ from jaxval.ops.jitted import jitted
 from jaxval.quant.affine import float32_codes, nearest_codes, real_values, spread
 from jaxval.quant.wide import widen
 
-__all__ = ["cast", "dequantize", "quantize", "requantize"]
-
 
 @jitted
-def quantize(
-    x: jax.Array, *, out_qinfo: QuantInfo, to: str = "qasymm8", axis: int = -1
-) -> DeviceTensor:
-    """The codes of dtype `to` for `x`, as ONNX's QuantizeLinear gives them.
-
-    The quotient is a float32, ties go to even, and NaN becomes the zero point. Per-channel scales
-    and zero points run along `axis`.
-    """
+def quantize(x: jax.Array, *, out_qinfo: QuantInfo, to: str, axis: int) -> DeviceTensor:
     return float32_codes(widen(x), out_qinfo, element_type(to).storage, "half_even", axis)
 
 
 @jitted
-def dequantize(x: QArray, *, to: str = "float32", axis: int = -1) -> jax.Array:
+def dequantize(x: QArray, *, to: str, axis: int) -> jax.Array:
     """scale * (code - zero_point), computed in float32 and returned as `to`.
 
     Per-channel scales and zero points run along `axis`.
@@ -40,8 +31,7 @@ def dequantize(x: QArray, *, to: str = "float32", axis: int = -1) -> jax.Array:
 
 
 @jitted
-def requantize(x: QArray, *, out_qinfo: QuantInfo, to: str | None = None) -> DeviceTensor:
-    """The codes of dtype `to` (by default that of x) that are nearest to the values of x."""
+def requantize(x: QArray, *, out_qinfo: QuantInfo, to: str | None) -> DeviceTensor:
     return nearest_codes(real_values(x), out_qinfo, element_type(to or x.values.dtype).storage)
 
 

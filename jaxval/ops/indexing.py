@@ -11,12 +11,9 @@ from jaxval.core.quantized import DeviceTensor, values_of
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import storing, working_values
 
-__all__ = ["gather", "scatter"]
-
 
 @jitted
-def gather(x: DeviceTensor, indices: jax.Array, *, axis: int = 0) -> DeviceTensor:
-    """The slices of `x` at `indices` along `axis`. A negative index counts from the end."""
+def gather(x: DeviceTensor, indices: jax.Array, *, axis: int) -> DeviceTensor:
     leading = [slice(None)] * (axis % x.ndim)
     return values_of(x).at[*leading, indices].get(mode="clip")
 
@@ -28,9 +25,9 @@ def scatter(
     indices: jax.Array,
     updates: DeviceTensor,
     *,
-    axis: int = 0,
-    reduction: str = "none",
-    mixed_precision: bool = True,
+    axis: int,
+    reduction: str,
+    mixed_precision: bool,
 ) -> jax.Array:
     """Writes each update to `x` at the update's own position, except along `axis`.
 

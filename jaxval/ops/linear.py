@@ -5,13 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxval.core.activations import Activation
+from jaxval.core.attributes import AttrValue
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, type_of, values_of, with_values
 from jaxval.ops.jitted import jitted
 from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, finish, full_precision, signed_codes
 from jaxval.ops.values import float_accumulator
-
-__all__ = ["fully_connected", "matmul"]
 
 # So many products of two int8 values sum exactly in float32.
 _EXACT_TERMS = EXACT_SUM // LARGEST_CODE**2
@@ -22,16 +20,12 @@ def matmul(
     a: DeviceTensor,
     b: DeviceTensor,
     *,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
+    transpose_a: bool,
+    transpose_b: bool,
+    mixed_precision: bool,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
 ) -> DeviceTensor:
-    """a @ b as in NumPy: batch axes broadcast, and a vector's axis is left out of the result.
-
-    float8 operands give a float32 result.
-    """
     a, b = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
     if type_of(a).is_float and type_of(a).bits <= 8:
         return _float8_sums(values_of(a), values_of(b), mixed_precision)
@@ -40,20 +34,10 @@ def matmul(
 
 @jitted
 def fully_connected(
-    x: DeviceTensor,
-    w: DeviceTensor,
-    bias: jax.Array | None = None,
-    *,
-    activation: Activation = None,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
+    x: DeviceTensor, w: DeviceTensor, bias: jax.Array | None = None, **attrs: AttrValue
 ) -> DeviceTensor:
-    """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
-    total = _sums(x, _transposed(w), mixed_precision)
-    return finish(
-        total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_fully_connected=True
-    )
+    total = _sums(x, _transposed(w), attrs.pop("mixed_precision"))
+    return finish(total, (x, w, bias), -1, is_fully_connected=True, **attrs)
 
 
 def _transposed(x: DeviceTensor) -> DeviceTensor:

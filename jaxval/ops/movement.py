@@ -11,16 +11,7 @@ from jax.typing import ArrayLike
 from jaxval.core.attributes import Choice, Padding, Sizes, parse_ints
 from jaxval.core.errors import require
 from jaxval.core.quantized import DeviceTensor, QArray, dtype_of, type_of, values_of, with_values
-from jaxval.ops.jitted import jitted
-
-__all__ = [
-    "batch_to_space",
-    "channel_shuffle",
-    "depth_to_space",
-    "space_to_batch",
-    "space_to_batch_runtime",
-    "space_to_depth",
-]
+from jaxval.ops.jitted import exported, jitted
 
 # The order of a block's rows (i), its columns (j) and the channels, in the depth.
 _DEPTHS = {"DCR": "ijC", "CRD": "Cij"}
@@ -28,47 +19,31 @@ _SPACE = {"H": "Hi", "W": "Wj"}
 
 
 @jitted
-def space_to_batch(
-    x: DeviceTensor, *, block: Sizes, padding: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
-) -> DeviceTensor:
-    """Pads height and width with zero, then makes a batch of each position in a `block`."""
+def space_to_batch(x: DeviceTensor, *, block: Sizes, padding: Padding, layout: str) -> DeviceTensor:
     pads = dict(zip("HW", padding))
     padded = lax.pad(values_of(x), _zero(x), [(*pads.get(axis, (0, 0)), 0) for axis in layout])
     return _regrouped(padded, layout, _SPACE, {"N": "ijN"}, i=block[0], j=block[1])
 
 
 @jitted
-def batch_to_space(
-    x: DeviceTensor, *, block: Sizes, crops: Padding = ((0, 0), (0, 0)), layout: str = "NHWC"
-) -> DeviceTensor:
-    """The inverse of `space_to_batch`, with `crops` in place of its padding."""
+def batch_to_space(x: DeviceTensor, *, block: Sizes, crops: Padding, layout: str) -> DeviceTensor:
     whole = _regrouped(values_of(x), layout, {"N": "ijN"}, _SPACE, i=block[0], j=block[1])
     before, after = zip(*(dict(zip("HW", crops)).get(axis, (0, 0)) for axis in layout))
     return lax.slice(whole, before, [size - cut for size, cut in zip(whole.shape, after)])
 
 
 @jitted
-def space_to_depth(
-    x: DeviceTensor, *, block: int, mode: str = "DCR", layout: str = "NHWC"
-) -> DeviceTensor:
-    """Moves each square of `block` by `block` cells to the channels.
-
-    The new channels are ordered by position first in `mode` "DCR", and by channel first in "CRD".
-    """
+def space_to_depth(x: DeviceTensor, *, block: int, mode: str, layout: str) -> DeviceTensor:
     return _regrouped(values_of(x), layout, _SPACE, {"C": _DEPTHS[mode]}, i=block, j=block)
 
 
 @jitted
-def depth_to_space(
-    x: DeviceTensor, *, block: int, mode: str = "DCR", layout: str = "NHWC"
-) -> DeviceTensor:
-    """The inverse of `space_to_depth`. CRD is PyTorch's pixel_shuffle."""
+def depth_to_space(x: DeviceTensor, *, block: int, mode: str, layout: str) -> DeviceTensor:
     return _regrouped(values_of(x), layout, {"C": _DEPTHS[mode]}, _SPACE, i=block, j=block)
 
 
 @jitted
-def channel_shuffle(x: DeviceTensor, *, groups: int, layout: str = "NHWC") -> DeviceTensor:
-    """Takes one channel from each of `groups` equal groups in turn."""
+def channel_shuffle(x: DeviceTensor, *, groups: int, layout: str) -> DeviceTensor:
     return _regrouped(values_of(x), layout, {"C": "gC"}, {"C": "Cg"}, g=groups)
 
 
@@ -90,6 +65,7 @@ def _regrouped(
     )
 
 
+@exported
 def space_to_batch_runtime(
     x: DeviceTensor,
     *,

@@ -1,4 +1,7 @@
-"""Operators that divide a tensor by its spread. Those of codes take float32 parameters."""
+"""Operators that divide a tensor by its spread. Those of codes take float32 parameters.
+
+`affine` is the scale and the bias, as far as they are given.
+"""
 
 from typing import Any
 
@@ -10,86 +13,43 @@ from jaxval.core.attributes import Sizes
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import on_working_values
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "l2_normalize", "layer_norm", "rms_norm"]
-
 
 @jitted
 @on_working_values
-def layer_norm(
-    x: jax.Array,
-    scale: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-) -> jax.Array:
-    """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis` on."""
+def layer_norm(x: jax.Array, *affine: jax.Array | None, axis: int, epsilon: float) -> jax.Array:
     axes = tuple(range(axis % x.ndim, x.ndim))
-    return _affine(_standardized(x, axes, epsilon), scale, bias)
+    return _affine(_standardized(x, axes, epsilon), *affine)
 
 
 @jitted
 @on_working_values
-def rms_norm(
-    x: jax.Array, scale: jax.Array | None = None, *, axis: int = -1, epsilon: float = 1e-5
-) -> jax.Array:
-    """x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on."""
+def rms_norm(x: jax.Array, *affine: jax.Array | None, axis: int, epsilon: float) -> jax.Array:
     axes = tuple(range(axis % x.ndim, x.ndim))
-    return _affine(_over_root_mean_square(x, axes, epsilon), scale, None)
+    return _affine(_over_root_mean_square(x, axes, epsilon), *affine)
 
 
 @jitted
 @on_working_values
-def batch_norm(
-    x: jax.Array,
-    mean: jax.Array,
-    variance: jax.Array,
-    scale: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    *,
-    epsilon: float = 1e-5,
-    layout: str = "NHWC",
-) -> jax.Array:
-    """(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for each channel.
-
-    `x` may have any rank: `layout` only says whether its channels come second or last.
-    """
-    mean, variance, scale, bias = _per_channel(x, layout, mean, variance, scale, bias)
-    return _affine((x - mean) * lax.rsqrt(variance + epsilon), scale, bias)
+def batch_norm(x: jax.Array, *vectors: jax.Array | None, epsilon: float, layout: str) -> jax.Array:
+    mean, variance, *affine = _per_channel(x, layout, *vectors)
+    return _affine((x - mean) * lax.rsqrt(variance + epsilon), *affine)
 
 
 @jitted
 @on_working_values
 def instance_norm(
-    x: jax.Array,
-    scale: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    *,
-    epsilon: float = 1e-5,
-    layout: str = "NHWC",
+    x: jax.Array, *affine: jax.Array | None, epsilon: float, layout: str
 ) -> jax.Array:
-    """`group_norm` with a group for each channel."""
     axes = range(1, x.ndim - 1) if layout == "NHWC" else range(2, x.ndim)
     y = _standardized(x, tuple(axes), epsilon)
-    return _affine(y, *_per_channel(y, layout, scale, bias))
+    return _affine(y, *_per_channel(y, layout, *affine))
 
 
 @jitted
 @on_working_values
 def group_norm(
-    x: jax.Array,
-    scale: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    *,
-    groups: int,
-    epsilon: float = 1e-5,
-    layout: str = "NHWC",
+    x: jax.Array, *affine: jax.Array | None, groups: int, epsilon: float, layout: str
 ) -> jax.Array:
-    """(x - mean) / sqrt(variance + epsilon) * scale + bias, by groups of channels.
-
-    The statistics are over each of `groups` runs of consecutive channels, in each image. `scale`
-    and `bias` have an entry for each channel.
-    """
     if layout == "NHWC":
         shape = (*x.shape[:-1], groups, x.shape[-1] // groups)
         axes = (*range(1, x.ndim - 1), x.ndim)
@@ -97,13 +57,12 @@ def group_norm(
         shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
         axes = tuple(range(2, x.ndim + 1))
     y = _standardized(x.reshape(shape), axes, epsilon).reshape(x.shape)
-    return _affine(y, *_per_channel(y, layout, scale, bias))
+    return _affine(y, *_per_channel(y, layout, *affine))
 
 
 @jitted
 @on_working_values
-def l2_normalize(x: jax.Array, *, axis: int = -1, epsilon: float = 1e-12) -> jax.Array:
-    """x / max(its Euclidean norm along `axis`, epsilon)."""
+def l2_normalize(x: jax.Array, *, axis: int, epsilon: float) -> jax.Array:
     norm = lax.sqrt(jnp.sum(x * x, axis, keepdims=True))
     return x / jnp.maximum(norm, epsilon)
 
@@ -123,6 +82,8 @@ def _per_channel(x: jax.Array, layout: str, *vectors: jax.Array | None) -> list[
     return [None if v is None else lax.expand_dims(v.astype(x.dtype), others) for v in vectors]
 
 
-def _affine(y: jax.Array, scale: jax.Array | None, bias: jax.Array | None) -> jax.Array:
+def _affine(
+    y: jax.Array, scale: jax.Array | None = None, bias: jax.Array | None = None
+) -> jax.Array:
     y = y if scale is None else y * jnp.broadcast_to(scale.astype(y.dtype), y.shape)
     return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)

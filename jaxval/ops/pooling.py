@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxval.core.attributes import Padding, Sizes
+from jaxval.core.attributes import AttrValue
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
 from jaxval.ops.accumulate import code_accumulator, float32_sum, keeping_nan
 from jaxval.ops.jitted import jitted
@@ -14,104 +14,20 @@ from jaxval.quant import litert, onnxruntime
 from jaxval.quant.affine import centered, float32_codes, float32_values, real_values
 from jaxval.quant.wide import round32, widen
 
-__all__ = ["max_pool_with_indices", "pool2d", "pool3d"]
-
 # Unrolled taps fuse into one pass over the input, but each adds to the compile time.
 _MOST_UNROLLED_TAPS = 9
 
 
-@jitted
-def pool2d(
-    x: DeviceTensor,
-    *,
-    kind: str,
-    window: Sizes | None,
-    stride: Sizes = (1, 1),
-    padding: Padding = ((0, 0), (0, 0)),
-    dilation: Sizes = (1, 1),
-    exclude_padding: bool = True,
-    ceil_mode: bool = False,
-    mixed_precision: bool = True,
-    layout: str = "NHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> DeviceTensor:
-    """The maximum, mean or root mean square of each window: `kind` is "max", "avg" or "l2".
-
-    `window=None` is one window over the whole image. A mean counts the padding unless
-    `exclude_padding`. `ceil_mode` keeps a last window that overhangs the padding.
-    """
-    windows = Windows(
-        x.shape, layout, window, stride, padding, dilation, ceil_mode, exclude_padding
-    )
-    return _pool(x, windows, kind, mixed_precision, out_qinfo, arithmetic)
-
-
-@jitted
-def pool3d(
-    x: DeviceTensor,
-    *,
-    kind: str,
-    window: Sizes | None,
-    stride: Sizes = (1, 1, 1),
-    padding: Padding = ((0, 0),) * 3,
-    dilation: Sizes = (1, 1, 1),
-    exclude_padding: bool = True,
-    ceil_mode: bool = False,
-    mixed_precision: bool = True,
-    layout: str = "NDHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> DeviceTensor:
-    """As `pool2d`, over depth as well."""
-    windows = Windows(
-        x.shape, layout, window, stride, padding, dilation, ceil_mode, exclude_padding
-    )
-    return _pool(x, windows, kind, mixed_precision, out_qinfo, arithmetic)
-
-
-@jitted
-def max_pool_with_indices(
-    x: DeviceTensor,
-    *,
-    window: Sizes,
-    stride: Sizes = (1, 1),
-    padding: Padding = ((0, 0), (0, 0)),
-    dilation: Sizes = (1, 1),
-    ceil_mode: bool = False,
-    layout: str = "NHWC",
-) -> tuple[DeviceTensor, jax.Array]:
-    """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
-    windows = Windows(x.shape, layout, window, stride, padding, dilation, ceil_mode)
-    values = values_of(x)
-    largest = windows.max(values)
-    return largest, _first_places(values, largest, windows, layout)
-
-
-def _first_places(x: jax.Array, largest: jax.Array, windows: Windows, layout: str) -> jax.Array:
-    row, column = (lax.broadcasted_iota(np.int32, x.shape, layout.index(axis)) for axis in "HW")
-    width = lax.convert_element_type(x.shape[layout.index("W")], np.int32)
-    # Places are counted from one here, since padding reads as zero.
-    value_at, number_at = windows.taps(x), windows.taps(row * width + column + 1)
-
-    def visit(tap: jax.Array, found: jax.Array) -> jax.Array:
-        value = value_at(tap)
-        is_first = (found == 0) & ((value == largest) | (value != value))
-        return lax.select(is_first, number_at(tap), found)
-
-    nothing = lax.full(largest.shape, 0, np.int32)
-    is_small = windows.cells <= _MOST_UNROLLED_TAPS
-    return lax.fori_loop(0, windows.cells, visit, nothing, unroll=is_small) - 1
-
-
 def _pool(
     x: DeviceTensor,
-    windows: Windows,
+    *,
     kind: str,
     mixed_precision: bool,
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
-) -> jax.Array:
+    **geometry: AttrValue,
+) -> DeviceTensor:
+    windows = Windows(x.shape, **geometry)
     if not isinstance(x, QArray):
         return _float_pool(x, windows, kind, mixed_precision)
     if kind == "max":
@@ -123,6 +39,31 @@ def _pool(
         return _onnxruntime_average(x, windows, out_qinfo or x.qinfo)
     average = _exact_average if arithmetic is None else _acl_average
     return average(x, windows, kind, out_qinfo or x.qinfo)
+
+
+pool2d = jitted(_pool, "pool2d")
+pool3d = jitted(_pool, "pool3d")
+
+
+@jitted
+def max_pool_with_indices(
+    x: DeviceTensor, *, layout: str, **geometry: AttrValue
+) -> tuple[DeviceTensor, jax.Array]:
+    windows, values = Windows(x.shape, layout, **geometry), values_of(x)
+    largest = windows.max(values)
+    row, column = (lax.broadcasted_iota(np.int32, x.shape, layout.index(axis)) for axis in "HW")
+    width = lax.convert_element_type(x.shape[layout.index("W")], np.int32)
+    # Places are counted from one here, since padding reads as zero.
+    value_at, number_at = windows.taps(values), windows.taps(row * width + column + 1)
+
+    def visit(tap: jax.Array, found: jax.Array) -> jax.Array:
+        value = value_at(tap)
+        is_first = (found == 0) & ((value == largest) | (value != value))
+        return lax.select(is_first, number_at(tap), found)
+
+    nothing = lax.full(largest.shape, 0, np.int32)
+    is_small = windows.cells <= _MOST_UNROLLED_TAPS
+    return largest, lax.fori_loop(0, windows.cells, visit, nothing, unroll=is_small) - 1
 
 
 def _float_pool(x: jax.Array, windows: Windows, kind: str, mixed_precision: bool) -> jax.Array:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import QArray, QuantInfo, dtype_of, require_8_bits, type_of
 from jaxval.ops.activations import activate
-from jaxval.ops.tables import map_codes
+from jaxval.ops.values import map_codes
 from jaxval.quant import litert
 from jaxval.quant.affine import nearest_codes, scale_along
 from jaxval.quant.fixed_point import requantize

@@ -18,8 +18,6 @@ from jaxval.quant.affine import float32_codes, float32_values
 from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen
 
-__all__ = ["reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum"]
-
 
 def _reduction(reduce: Function) -> Function:
     """Adds `keepdims` to an operator, and hands it `axes` that are not negative."""
@@ -40,11 +38,10 @@ def reduce_mean(
     x: DeviceTensor,
     *,
     axes: Sizes,
-    mixed_precision: bool = True,
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
+    mixed_precision: bool,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
 ) -> jax.Array:
-    """The mean over `axes`. ACL's arithmetics round after each axis, in the order listed."""
     count = math.prod(x.shape[axis] for axis in axes)
     if not isinstance(x, QArray):
         total = lax.reduce_sum(working_values(x, mixed_precision), axes)
@@ -59,8 +56,7 @@ def reduce_mean(
 @jitted
 @_reduction
 @storing
-def reduce_sum(x: DeviceTensor, *, axes: Sizes, mixed_precision: bool = True) -> jax.Array:
-    """The sum over `axes`. int32 wraps."""
+def reduce_sum(x: DeviceTensor, *, axes: Sizes, mixed_precision: bool) -> jax.Array:
     count = math.prod(x.shape[axis] for axis in axes)
     return summed(lambda terms: lax.reduce_sum(terms, axes), x, count, count, mixed_precision)
 
@@ -69,7 +65,6 @@ def reduce_sum(x: DeviceTensor, *, axes: Sizes, mixed_precision: bool = True) ->
 @_reduction
 @on_working_values
 def reduce_prod(x: jax.Array, *, axes: Sizes) -> jax.Array:
-    """The product over `axes`. int32 wraps."""
     return lax.reduce_prod(x, axes)
 
 
@@ -77,7 +72,6 @@ def reduce_prod(x: jax.Array, *, axes: Sizes) -> jax.Array:
 @_reduction
 @storing
 def reduce_min(x: DeviceTensor, *, axes: Sizes) -> jax.Array:
-    """The least element over `axes`, or the dtype's highest if there is none. NaN propagates."""
     return _extreme(lax.reduce_min, x, axes)
 
 
@@ -85,7 +79,6 @@ def reduce_min(x: DeviceTensor, *, axes: Sizes) -> jax.Array:
 @_reduction
 @storing
 def reduce_max(x: DeviceTensor, *, axes: Sizes) -> jax.Array:
-    """The greatest element over `axes`, or the dtype's lowest if there is none. NaN propagates."""
     return _extreme(lax.reduce_max, x, axes)
 
 

@@ -9,8 +9,6 @@ from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import stored_like, working_values
 
-__all__ = ["resize"]
-
 # Whether a position that lies `fraction` past a cell takes the next one.
 _MOVES_UP = {
     "round_prefer_floor": lambda fraction: fraction > 0.5,
@@ -24,20 +22,16 @@ _MOVES_UP = {
 def resize(
     x: DeviceTensor,
     *,
-    size: Sizes | None = None,
-    scale: tuple[float, ...] | None = None,
-    method: str = "bilinear",
-    coordinates: str = "half_pixel",
-    rounding: str = "round_prefer_floor",
-    mixed_precision: bool = True,
-    layout: str = "NHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
+    size: Sizes | None,
+    scale: tuple[float, ...] | None,
+    method: str,
+    coordinates: str,
+    rounding: str,
+    mixed_precision: bool,
+    layout: str,
+    out_qinfo: QuantInfo | None,
+    arithmetic: str | None,
 ) -> DeviceTensor:
-    """Height and width resampled to `size`, or by `scale`. Edge cells repeat beyond the edge.
-
-    `coordinates` and `rounding` are ONNX's coordinate_transformation_mode and nearest_mode.
-    """
     sources = {
         axis: _sources(x.shape[axis], size[i] if size else 0, scale[i] if scale else 0, coordinates)
         for i, axis in enumerate(spatial_axes(layout))

@@ -11,42 +11,22 @@ from jaxval.ops.accumulate import summed
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import Function, storing
 
-__all__ = ["argmax", "argmin", "cumsum"]
-
 
 @jitted
-def argmin(
-    x: DeviceTensor, *, axis: int, keepdims: bool = False, select_last_index: bool = False
-) -> jax.Array:
-    """The int32 index of the least element along `axis`, or of a NaN.
-
-    Among equals the first wins, or the last if `select_last_index`.
-    """
+def argmin(x: DeviceTensor, *, axis: int, keepdims: bool, select_last_index: bool) -> jax.Array:
     return _index(lax.lt, values_of(x), axis % x.ndim, keepdims, select_last_index)
 
 
 @jitted
-def argmax(
-    x: DeviceTensor, *, axis: int, keepdims: bool = False, select_last_index: bool = False
-) -> jax.Array:
-    """As `argmin`, for the greatest element."""
+def argmax(x: DeviceTensor, *, axis: int, keepdims: bool, select_last_index: bool) -> jax.Array:
     return _index(lax.gt, values_of(x), axis % x.ndim, keepdims, select_last_index)
 
 
 @jitted
 @storing
 def cumsum(
-    x: DeviceTensor,
-    *,
-    axis: int,
-    exclusive: bool = False,
-    reverse: bool = False,
-    mixed_precision: bool = True,
+    x: DeviceTensor, *, axis: int, exclusive: bool, reverse: bool, mixed_precision: bool
 ) -> jax.Array:
-    """The running sum along `axis`, from its end if `reverse`.
-
-    `exclusive` leaves each element out of its own sum.
-    """
     axis %= x.ndim
     size = x.shape[axis]
 

@@ -6,20 +6,11 @@ from jax import lax
 from jaxval.core.attributes import Ends, Padding, Sizes
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
 from jaxval.ops.jitted import jitted
-from jaxval.ops.tables import map_codes
-from jaxval.ops.values import stored_like
-
-__all__ = ["concatenate", "pad", "reverse", "strided_slice", "tile", "transpose"]
+from jaxval.ops.values import map_codes, stored_like
 
 
 @jitted
-def pad(
-    x: DeviceTensor, *, padding: Padding, mode: str = "constant", value: float = 0.0
-) -> DeviceTensor:
-    """Adds (before, after) cells to every axis, as `numpy.pad` does in the same `mode`.
-
-    `value` is a real number, even if `x` is quantized.
-    """
+def pad(x: DeviceTensor, *, padding: Padding, mode: str, value: float) -> DeviceTensor:
     if mode != "constant":
         return jnp.pad(values_of(x), padding, mode) if padding else values_of(x)
     number = jnp.asarray(value, None if isinstance(x, QArray) else x.dtype)
@@ -30,9 +21,8 @@ def pad(
 
 @jitted
 def concatenate(
-    *xs: DeviceTensor, axis: int, out_qinfo: QuantInfo | None = None, arithmetic: str | None = None
+    *xs: DeviceTensor, axis: int, out_qinfo: QuantInfo | None, arithmetic: str | None
 ) -> DeviceTensor:
-    """Joins tensors along `axis`. Quantized ones are requantized to `out_qinfo`."""
     if isinstance(xs[0], QArray):
         out_qinfo = out_qinfo or xs[0].qinfo
     parts = [
@@ -42,10 +32,7 @@ def concatenate(
 
 
 @jitted
-def strided_slice(
-    x: DeviceTensor, *, begin: Ends, end: Ends, stride: Sizes | None = None
-) -> DeviceTensor:
-    """x[begin:end:stride] on each of the leading axes, as Python reads it, None included."""
+def strided_slice(x: DeviceTensor, *, begin: Ends, end: Ends, stride: Sizes | None) -> DeviceTensor:
     values = values_of(x)
     for axis, part in enumerate(map(slice, begin, end, stride or [1] * len(begin))):
         size = values.shape[axis]
@@ -58,18 +45,15 @@ def strided_slice(
 
 
 @jitted
-def transpose(x: DeviceTensor, *, permutation: Sizes | None = None) -> DeviceTensor:
-    """Axis i of the output is axis permutation[i] of `x`. None reverses the axes."""
+def transpose(x: DeviceTensor, *, permutation: Sizes | None) -> DeviceTensor:
     return jnp.transpose(values_of(x), permutation)
 
 
 @jitted
 def tile(x: DeviceTensor, *, repeats: Sizes) -> DeviceTensor:
-    """Lays `repeats[i]` copies of `x` side by side along each axis i."""
     return jnp.tile(values_of(x), repeats)
 
 
 @jitted
 def reverse(x: DeviceTensor, *, axes: Sizes) -> DeviceTensor:
-    """Reverses the order of the elements along `axes`."""
     return lax.rev(values_of(x), [axis % x.ndim for axis in axes])

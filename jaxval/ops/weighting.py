@@ -10,24 +10,17 @@ from jax import lax
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import float_accumulator, on_working_values
 
-__all__ = ["attention", "log_softmax", "softmax"]
-
 
 @jitted
 @on_working_values
-def softmax(x: jax.Array, *, axis: int = -1, scale: float = 1.0) -> jax.Array:
-    """exp(scale * x), divided by its sum along `axis`.
-
-    A row that holds NaN or +inf, or nothing but -inf, gives NaN.
-    """
+def softmax(x: jax.Array, *, axis: int, scale: float) -> jax.Array:
     weights = lax.exp(_below_peak(x, axis, scale))
     return weights / jnp.sum(weights, axis, keepdims=True)
 
 
 @jitted
 @on_working_values
-def log_softmax(x: jax.Array, *, axis: int = -1, scale: float = 1.0) -> jax.Array:
-    """The logarithm of `softmax`."""
+def log_softmax(x: jax.Array, *, axis: int, scale: float) -> jax.Array:
     below = _below_peak(x, axis, scale)
     # The peak's own 1 is kept out of the sum, where it would swamp terms that are all tiny.
     peaks = (below == 0).astype(below.dtype)
@@ -42,18 +35,12 @@ def attention(
     v: jax.Array,
     mask: jax.Array | None = None,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    softcap: float | None = None,
-    mixed_precision: bool = True,
-    layout: str = "BHSD",
+    causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    mixed_precision: bool,
+    layout: str,
 ) -> jax.Array:
-    """softmax(scale * q k^T) v. `scale` is 1 / sqrt(D) unless it is given.
-
-    Consecutive heads of `q` share a head of `k` and `v`. `mask` broadcasts to (B, H, queries,
-    keys): True where a query sees a key, or a float to add. If `causal`, query i sees no key past
-    i. A query that sees nothing gives zero. `softcap` turns a score s into c * tanh(s / c) first.
-    """
     dot = functools.partial(
         jnp.einsum,
         precision=lax.Precision.HIGHEST,

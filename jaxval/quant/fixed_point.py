@@ -12,6 +12,8 @@ from jaxval.quant.affine import saturate
 from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen, with_64_bits
 
+_ARITHMETICS = ("acl", "acl-opencl", "acl-2023", "litert", "onnxruntime")
+
 
 def split_multiplier(multiplier: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """A positive multiplier in fixed point, as int32 (mantissa, exponent).
@@ -51,7 +53,7 @@ def requantize(
         is_valid = np.isfinite(multiplier) & (np.asarray(multiplier) > 0)
         require(is_valid.all(), f"multiplier must be positive and finite, got {multiplier!r}")
     storage = code_type(dtype).storage
-    scheme = choose("arithmetic", arithmetic, [*_SCHEMES, "onnxruntime"])
+    scheme = choose("arithmetic", arithmetic, _ARITHMETICS)
     with jax.enable_x64(True):
         return _requantize(accumulator, jnp.asarray(multiplier), zero_point, storage, scheme)
 
@@ -83,21 +85,9 @@ def fixed_point_steps(
     # Past these limits the code saturates, or is the zero point, whatever the exact shift.
     left, right = jnp.clip(exponent, 0, 31), jnp.clip(-exponent, 0, 40)
     shifted = jnp.clip(integers.astype(np.int64) << left, -(2**31), 2**31 - 1)
-    return _SCHEMES[arithmetic](shifted * mantissa, right, (1 << right) >> 1)
-
-
-def _truncate_then_round(product: jax.Array, right: jax.Array, half: jax.Array) -> jax.Array:
-    return ((product >> 31) + half) >> right
-
-
-def _round_twice(product: jax.Array, right: jax.Array, half: jax.Array) -> jax.Array:
+    product, half = shifted * mantissa, (1 << right) >> 1
+    if arithmetic in ("acl", "acl-opencl"):
+        return ((product >> 31) + half) >> right
+    # The others round the product too, where those truncate it.
     high = (product + 2**30) >> 31
     return jnp.sign(high) * ((jnp.abs(high) + half) >> right)
-
-
-_SCHEMES = {
-    "acl": _truncate_then_round,
-    "acl-opencl": _truncate_then_round,
-    "acl-2023": _round_twice,
-    "litert": _round_twice,
-}
