@@ -13,22 +13,18 @@ from jaxval.quant.affine import real_values
 
 # Any base but 0, 1 and -1 overflows int32 at this exponent.
 _OVERFLOWING_EXPONENT = 32
-_NAMED = {
-    "litert": {"add": litert.add, "mul": litert.mul},
-    "onnxruntime": {"add": onnxruntime.add, "mul": onnxruntime.mul},
-}
 
 
 def _operands(*tensors: DeviceTensor) -> list[jax.Array]:
     return jnp.broadcast_arrays(*(real_values(x) if isinstance(x, QArray) else x for x in tensors))
 
 
-def _binary(name: str, function: Function) -> PublicOperator:
+def _binary(name: str, function: Function, **arithmetics: Function) -> PublicOperator:
     def operator(
         x: DeviceTensor, y: DeviceTensor, *, out_qinfo: QuantInfo | None, arithmetic: str | None
     ) -> DeviceTensor:
         if arithmetic and isinstance(x, QArray) and isinstance(y, QArray):
-            return _NAMED[arithmetic][name](x, y, out_qinfo or x.qinfo)
+            return arithmetics[arithmetic](x, y, out_qinfo or x.qinfo)
         return stored_like(x, function(*_operands(x, y)), out_qinfo)
 
     return jitted(operator, name)
@@ -51,9 +47,9 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(is_small | (lax.abs(x) == 1), power, 0)
 
 
-add = _binary("add", lax.add)
+add = _binary("add", lax.add, litert=litert.add, onnxruntime=onnxruntime.add)
 sub = _binary("sub", lax.sub)
-mul = _binary("mul", lax.mul)
+mul = _binary("mul", lax.mul, litert=litert.mul, onnxruntime=onnxruntime.mul)
 div = _binary("div", in_float32(lax.div))
 div.__doc__ = "x / y. int32 truncates."
 minimum = _binary("minimum", lax.min)
@@ -71,7 +67,6 @@ greater_equal = _comparison("greater_equal", lax.ge)
 @jitted
 @storing
 def squared_difference(x: DeviceTensor, y: DeviceTensor, *, mixed_precision: bool) -> jax.Array:
-
     def function(x: jax.Array, y: jax.Array) -> jax.Array:
         return lax.square(lax.sub(x, y))
 

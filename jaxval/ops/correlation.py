@@ -42,7 +42,8 @@ class Correlation:
         for i, axis in enumerate(spatial_axes(self._weight_layout)):
             if self.dilation[i] > 1 and w.shape[axis] > 1:
                 return self._in_phases(x, w, accumulator, i, w.shape[axis])
-        if self._outgrows_input(x, w):
+        axes = zip(spatial_axes(self.layout), spatial_axes(self._weight_layout))
+        if any(isinstance(x.shape[i], int) and w.shape[j] > x.shape[i] for i, j in axes):
             return self._padded_first(x, w, accumulator)
         return self._convolve(x, w, full_precision(x.dtype), accumulator)
 
@@ -97,10 +98,6 @@ class Correlation:
         # In two dimensions the autotuner may pick cuDNN's FFT or Winograd, which are less exact.
         return lax.platform_dependent(x, w, cuda=as_volume, default=as_given)
 
-    def _outgrows_input(self, x: jax.Array, w: jax.Array) -> bool:
-        axes = zip(spatial_axes(self.layout), spatial_axes(self._weight_layout))
-        return any(isinstance(x.shape[i], int) and w.shape[j] > x.shape[i] for i, j in axes)
-
     def _padded_first(self, x: jax.Array, w: jax.Array, accumulator: DTypeLike) -> jax.Array:
         """Pads `x` beforehand, so that it is no smaller than the filter.
 
@@ -151,11 +148,6 @@ class Correlation:
         sizes = self.groups, x.shape[axis] // self.groups
         return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
-    def _of_each_group(self, x: jax.Array, channels: range) -> jax.Array:
-        axis = self.channel_axis
-        part = lax.slice_in_dim(self._grouped(x), channels.start, channels.stop, axis=axis + 1)
-        return lax.collapse(part, axis, axis + 2)
-
     def _int8_products(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """XLA has no integer convolution on the GPU, but float32 holds short sums exactly."""
         filters = self._weight_layout.index("O")
@@ -188,7 +180,9 @@ class Correlation:
         )
         for axis, part in zip(axes, piece):
             w = lax.slice_in_dim(w, part.start, part.stop, axis=axis)
-        x, w = self._of_each_group(x, piece[-1]).astype(np.float32), w.astype(np.float32)
+        group, channels = self.channel_axis, piece[-1]
+        x = lax.slice_in_dim(self._grouped(x), channels.start, channels.stop, axis=group + 1)
+        x, w = lax.collapse(x, group, group + 2).astype(np.float32), w.astype(np.float32)
         if self.groups > 1:
             # XLA would make this an int8 convolution, and those it gets wrong when grouped.
             x, w = lax.optimization_barrier((x, w))

@@ -1,17 +1,15 @@
 """What convolutions and matrix products share: their operands, and all that follows the sums."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import lax
 
 from jaxval.core.activations import Activation, resolve_activation
-from jaxval.core.quantized import QArray, QuantInfo, dtype_of, require_8_bits, type_of
-from jaxval.ops.activations import activate
-from jaxval.ops.values import map_codes
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, require_8_bits, type_of
+from jaxval.ops.unary import activate
+from jaxval.ops.values import map_codes, stored_like
 from jaxval.quant import litert
-from jaxval.quant.affine import nearest_codes, scale_along
+from jaxval.quant.affine import scale_along, spread
 from jaxval.quant.fixed_point import requantize
 from jaxval.quant.wide import round32, widen
 
@@ -19,9 +17,6 @@ EXACT_SUM = 2**24
 """float32 holds every integer up to this one."""
 LARGEST_CODE = 128
 """The greatest magnitude that `signed_codes` gives."""
-
-Operands = tuple[Any, Any, jax.Array | None]
-"""The input, the weights and the bias. The first two are both arrays or both QArrays."""
 
 
 def full_precision(dtype: np.dtype) -> lax.Precision:
@@ -41,7 +36,7 @@ def signed_codes(x: QArray) -> tuple[jax.Array, jax.Array]:
 
 def finish(
     total: jax.Array,
-    inputs: Operands,
+    inputs: tuple[DeviceTensor, DeviceTensor, jax.Array | None],
     channel_axis: int,
     activation: Activation,
     out_qinfo: QuantInfo | None,
@@ -50,37 +45,28 @@ def finish(
 ) -> jax.Array:
     """activation(total + bias), as the dtype of x. On codes, `total` is the exact int32 sum."""
     x, w, bias = inputs
-    if not isinstance(x, QArray):
-        total = _add_bias(lax.convert_element_type(total, np.float32), bias, channel_axis)
-        return lax.convert_element_type(activate(total, activation), x.dtype)
-    total = _add_bias(total, bias, channel_axis)
+    total = total if isinstance(x, QArray) else lax.convert_element_type(total, np.float32)
+    if bias is not None:
+        bias = lax.convert_element_type(bias, total.dtype)
+        total = lax.add(total, spread(bias, total.shape, channel_axis))
+    if not (isinstance(x, QArray) and isinstance(w, QArray)):
+        return stored_like(x, activate(total, activation), None)
     out_qinfo = out_qinfo or x.qinfo
     if arithmetic == "litert":
         multiplier = litert.multiplier(x.qinfo.scale, w.qinfo.scale, out_qinfo)
-        if w.qinfo.per_channel:
-            multiplier = _over_channels(multiplier, total, channel_axis)
+        multiplier = spread(multiplier, total.shape, channel_axis)
         rescale = litert.rescale_once if is_fully_connected else litert.rescale
         codes = rescale(total, multiplier, out_qinfo, x.values.dtype)
         return litert.activated(codes, activation, out_qinfo)
     scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
     if arithmetic is None:
-        return nearest_codes(activate(widen(total) * scale, activation), out_qinfo, x.values.dtype)
+        return stored_like(x, activate(widen(total) * scale, activation), out_qinfo)
     multiplier = round32(round32(scale) / widen(out_qinfo.scale))
-    codes = requantize(total, multiplier, out_qinfo.zero_point, dtype_of(x), arithmetic=arithmetic)
+    dtype = type_of(x).name
+    codes = requantize(total, multiplier, out_qinfo.zero_point, dtype, arithmetic=arithmetic)
     name, a, b = resolve_activation(activation)
     if name == "identity":
         return codes
     # ACL activates the codes that it has already rounded, with float32 parameters.
     activation = name, float(np.float32(a)), float(np.float32(b))
     return map_codes(lambda y: activate(y, activation), QArray(codes, out_qinfo), None, arithmetic)
-
-
-def _add_bias(total: jax.Array, bias: jax.Array | None, channel_axis: int) -> jax.Array:
-    if bias is None:
-        return total
-    bias = lax.convert_element_type(bias, total.dtype)
-    return lax.add(total, _over_channels(bias, total, channel_axis))
-
-
-def _over_channels(vector: jax.Array, total: jax.Array, channel_axis: int) -> jax.Array:
-    return lax.broadcast_in_dim(vector, total.shape, (channel_axis % total.ndim,))

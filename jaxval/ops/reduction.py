@@ -14,17 +14,14 @@ from jaxval.ops.accumulate import centered_sum, code_accumulator, float32_sum, k
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import Function, on_working_values, stored_like, storing, working_values
 from jaxval.quant import litert, onnxruntime
-from jaxval.quant.affine import float32_codes, float32_values
-from jaxval.quant.rounding import round_to_integer
+from jaxval.quant.affine import float32_codes, float32_values, round_to_integer
 from jaxval.quant.wide import round32, widen
 
 
 def _reduction(reduce: Function) -> Function:
     """Adds `keepdims` to an operator, and hands it `axes` that are not negative."""
 
-    def operator(
-        x: DeviceTensor, *, axes: Sizes, keepdims: bool = False, **attrs: AttrValue
-    ) -> jax.Array:
+    def operator(x: DeviceTensor, *, axes: Sizes, keepdims: bool, **attrs: AttrValue) -> jax.Array:
         axes = tuple(axis % x.ndim for axis in axes)
         shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
         return lax.reshape(reduce(x, axes=axes, **attrs), shape)
@@ -47,10 +44,14 @@ def reduce_mean(
         total = lax.reduce_sum(working_values(x, mixed_precision), axes)
         mean = lax.div(*(lax.convert_element_type(y, np.float32) for y in (total, count)))
         return lax.convert_element_type(mean, x.dtype)
-    if arithmetic in _MEANS_OF_SUMS:
-        total = centered_sum(lambda codes: lax.reduce_sum(codes, axes), x, count, count)
-        return _MEANS_OF_SUMS[arithmetic](total, count, x, out_qinfo or x.qinfo)
-    return _acl_mean(x, axes, out_qinfo, "to_zero" if arithmetic == "acl-opencl" else "half_away")
+    if arithmetic in ("acl", "acl-2023", "acl-opencl"):
+        rounding = "to_zero" if arithmetic == "acl-opencl" else "half_away"
+        return _acl_mean(x, axes, out_qinfo, rounding)
+    total = centered_sum(lambda codes: lax.reduce_sum(codes, axes), x, count, count)
+    if arithmetic is None:
+        return stored_like(x, total * (widen(x.qinfo.scale) / widen(count)), out_qinfo)
+    runtime_mean = litert.mean if arithmetic == "litert" else onnxruntime.mean
+    return runtime_mean(total, count, x, out_qinfo or x.qinfo)
 
 
 @jitted
@@ -89,13 +90,6 @@ def _extreme(reduce: Function, x: DeviceTensor, axes: Sizes) -> jax.Array:
         # The extreme of nothing is infinite, which no code of `x` stands for.
         return reduce(working_values(x), axes)
     return working_values(QArray(lax.optimization_barrier(reduce(x.values, axes)), x.qinfo))
-
-
-def _nearest_mean(total: jax.Array, count: int, x: QArray, out: QuantInfo) -> jax.Array:
-    return stored_like(x, total * (widen(x.qinfo.scale) / widen(count)), out)
-
-
-_MEANS_OF_SUMS = {None: _nearest_mean, "litert": litert.mean, "onnxruntime": onnxruntime.mean}
 
 
 def _acl_mean(x: QArray, axes: Sizes, out_qinfo: QuantInfo | None, rounding: str) -> jax.Array:

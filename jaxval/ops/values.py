@@ -45,10 +45,7 @@ def storing(formula: Function) -> Function:
     """
 
     def operator(
-        *inputs: DeviceTensor,
-        out_qinfo: QuantInfo | None = None,
-        arithmetic: None = None,
-        **attrs: AttrValue,
+        *inputs: DeviceTensor, out_qinfo: QuantInfo | None, arithmetic: None, **attrs: AttrValue
     ) -> jax.Array:
         lead = next(x for x in inputs if dtype_of(x) != "bool")
         return stored_like(lead, formula(*inputs, **attrs), out_qinfo)
@@ -60,7 +57,7 @@ def on_working_values(formula: Function) -> Function:
     """`storing`, for a `formula` on the working values of `x`. It adds `mixed_precision` too."""
 
     def operator(
-        x: DeviceTensor, *others: jax.Array, mixed_precision: bool = True, **attrs: AttrValue
+        x: DeviceTensor, *others: jax.Array, mixed_precision: bool, **attrs: AttrValue
     ) -> jax.Array:
         return formula(working_values(x, mixed_precision), *others, **attrs)
 

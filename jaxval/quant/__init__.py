@@ -1,10 +1,9 @@
 """Quantization in JAX: affine codes, fake quantization and fixed-point requantization."""
 
 from jaxval.core.quantized import register_with_jax
-from jaxval.quant.affine import dequantize, quantize
+from jaxval.quant.affine import POLICIES, dequantize, quantize, round_to_integer
 from jaxval.quant.fake import fake_quant, quantized
 from jaxval.quant.fixed_point import requantize, split_multiplier
-from jaxval.quant.rounding import POLICIES, round_to_integer
 
 __all__ = [
     "POLICIES",

@@ -1,6 +1,6 @@
 """Between real values and codes.
 
-`quantize` and `dequantize` are public. The rest work on float64, inside `with_64_bits`.
+What `jaxval.quant` does not export works on float64, inside `with_64_bits`.
 """
 
 import jax
@@ -10,11 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxval.core.dtypes import code_type, element_type
-from jaxval.core.errors import require
+from jaxval.core.errors import choose, require
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen, with_64_bits
 
+POLICIES = ("half_away", "half_even", "to_zero")
+"""The values that `rounding` may take."""
 # A few float64 roundings can leave an exact tie just short of itself; this puts it back.
 _TIE_NUDGE = 1 + 2.0**-50
 
@@ -45,6 +46,19 @@ def dequantize(x: QArray, *, axis: int = -1) -> jax.Array:
     return _dequantize(x, axis)
 
 
+def round_to_integer(x: jax.Array, rounding: str = "half_away") -> jax.Array:
+    """`x` rounded to whole numbers, in its own dtype.
+
+    `rounding` is `half_away` or `half_even` for the nearest one, with ties away from zero or to
+    even, or `to_zero` to truncate.
+    """
+    if choose("rounding", rounding, POLICIES) == "to_zero":
+        return jnp.trunc(x)
+    if rounding == "half_even":
+        return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
+
+
 @jax.jit(static_argnums=(2, 3, 4))
 @with_64_bits
 def _quantize(
@@ -65,7 +79,7 @@ def scale_along(qinfo: QuantInfo, shape: tuple[int, ...], axis: int = -1) -> jax
 
 
 def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
-    """Scales or zero points, along `axis` of `shape`. A single one stays as it is."""
+    """A value for each channel, along `axis` of `shape`. A single one stays as it is."""
     if not vector.ndim:
         return vector
     require(-len(shape) <= axis < len(shape), f"axis {axis} is out of range for shape {shape}")

@@ -8,8 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxval.core.dtypes import code_type
 from jaxval.core.errors import choose, require
-from jaxval.quant.affine import saturate
-from jaxval.quant.rounding import round_to_integer
+from jaxval.quant.affine import round_to_integer, saturate
 from jaxval.quant.wide import round32, widen, with_64_bits
 
 _ARITHMETICS = ("acl", "acl-opencl", "acl-2023", "litert", "onnxruntime")

@@ -11,9 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxval.core.activations import Activation, clamp_limits
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.quant.affine import centered, float32_codes, saturate
+from jaxval.quant.affine import centered, float32_codes, round_to_integer, saturate
 from jaxval.quant.fixed_point import fixed_point_steps, split_wide_multiplier
-from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import divide64, widen
 
 # An addition brings its operands to a common scale with so many bits of fraction.

@@ -9,9 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.quant.affine import centered, saturate
+from jaxval.quant.affine import centered, round_to_integer, saturate
 from jaxval.quant.fixed_point import float32_product
-from jaxval.quant.rounding import round_to_integer
 from jaxval.quant.wide import round32, widen
 
 

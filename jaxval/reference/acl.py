@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import quietly
-from jaxval.reference.quantization import offset_codes, real_values, round_half_away
+from jaxval.reference.arrays import quietly, round_half_away
+from jaxval.reference.quantization import offset_codes, real_values
 
 ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
 
@@ -39,7 +39,6 @@ def elementwise(
     return quantize(function(dequantize(x).astype(np.float64)), out_qinfo, x.values.dtype)
 
 
-@quietly
 def ordered_sum(terms: np.ndarray, leading_axes: int = 1) -> np.ndarray:
     """The float32 sum over the leading axes, one term at a time in row-major order."""
     total = np.zeros(terms.shape[leading_axes:], np.float32)
@@ -52,7 +51,6 @@ def ordered_sum(terms: np.ndarray, leading_axes: int = 1) -> np.ndarray:
     return total
 
 
-@quietly
 def rescale(
     accumulator: np.ndarray,
     scale: float,

@@ -20,6 +20,13 @@ def widened(x: np.ndarray) -> np.ndarray:
     return array if array.dtype.kind in "iu" else array.astype(np.float64, copy=False)
 
 
+@quietly
+def round_half_away(x: np.ndarray) -> np.ndarray:
+    # Adding 1/2 and truncating would round the float just below 1/2 up.
+    whole = np.trunc(x)
+    return whole + np.copysign(np.abs(x - whole) >= 0.5, x)
+
+
 def truncated(x: np.ndarray, integers: np.dtype) -> np.ndarray:
     """Real values cut toward zero. Those out of range are clamped, and NaN becomes 0."""
     return np.asarray(np.clip(np.nan_to_num(x), *element_type(integers).extremes)).astype(integers)

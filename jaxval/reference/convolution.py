@@ -11,7 +11,7 @@ from jaxval.core.attributes import Attrs, AttrValue, Padding, Sizes, spatial_axe
 from jaxval.core.quantized import HostTensor, QuantInfo
 from jaxval.reference.arrays import quietly
 from jaxval.reference.products import factor, finish
-from jaxval.reference.windows import Slide, slid_shape, window_view
+from jaxval.reference.windows import Slide, slid_shape, slides_over, window_view, with_depth
 
 # The elements of the patch matrix that exist at a time: few enough to stay in cache.
 _BLOCK_ELEMENTS = 2**15
@@ -61,24 +61,11 @@ def conv2d(
     return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
 
 
-def conv3d(
-    x: HostTensor,
-    w: HostTensor,
-    bias: np.ndarray | None = None,
-    *,
-    stride: Sizes = (1, 1, 1),
-    padding: Padding = ((0, 0),) * 3,
-    dilation: Sizes = (1, 1, 1),
-    activation: Activation = None,
-    mixed_precision: bool = True,
-    layout: str = "NDHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> HostTensor:
-    """As `conv2d` with one group, over depth as well. `w` is DHWIO, or OIDHW with NCDHW."""
-    geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation}
-    total = correlate(factor(x), factor(w), layout=layout, **geometry)
-    return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
+conv3d = with_depth(
+    conv2d,
+    "conv3d",
+    "As `conv2d` with one group, over depth as well. `w` is DHWIO, or OIDHW with NCDHW.",
+)
 
 
 def conv_transpose2d(
@@ -163,31 +150,15 @@ def _reversed_slides(
     return slides
 
 
-def _slides(
-    x_shape: Sizes,
-    w_shape: Sizes,
-    layout: str,
-    stride: Sizes,
-    padding: Padding,
-    dilation: Sizes,
-    **unused: object,
-) -> list[Slide]:
-    kernel = [w_shape[axis] for axis in spatial_axes(weight_layout(layout))]
-    return [
-        Slide(axis, x_shape[axis], taps, step, widths, spacing)
-        for axis, taps, step, widths, spacing in zip(
-            spatial_axes(layout), kernel, stride, padding, dilation, strict=True
-        )
-    ]
+def _slides(x_shape: Sizes, w_shape: Sizes, layout: str, **attrs: AttrValue) -> list[Slide]:
+    window = tuple(w_shape[axis] for axis in spatial_axes(weight_layout(layout)))
+    return slides_over(x_shape, window, layout=layout, **attrs)
 
 
 def _channels_last(x: np.ndarray, w: np.ndarray, layout: str) -> tuple[np.ndarray, np.ndarray, str]:
     new = layout.replace("C", "") + "C"
-    return (
-        _rearranged(x, layout, new),
-        _rearranged(w, weight_layout(layout), weight_layout(new)),
-        new,
-    )
+    w = _rearranged(w, weight_layout(layout), weight_layout(new))
+    return _rearranged(x, layout, new), w, new
 
 
 def _rearranged(x: np.ndarray, layout: str, new_layout: str) -> np.ndarray:

@@ -32,16 +32,6 @@ def gather(x: HostTensor, indices: np.ndarray, *, axis: int = 0) -> HostTensor:
     return picked(x, [*[slice(None)] * (axis % x.ndim), indices])
 
 
-def destinations(x_shape: Sizes, indices: np.ndarray, axis: int) -> np.ndarray:
-    """The flat position in `x` at which each update lands."""
-    require_in_range(indices, x_shape[axis])
-    if not indices.size:
-        return np.zeros(0, np.intp)
-    at: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
-    at[axis] = indices % x_shape[axis]
-    return np.ravel_multi_index(at, x_shape).ravel()
-
-
 @on_real_values(takes_mixed_precision=True)
 def scatter(
     x: np.ndarray,
@@ -56,10 +46,14 @@ def scatter(
     There, its entry of `indices` gives the position. `reduction` combines an update with what is
     there. Without one, the last update to a place stays here, and any may in a kernel.
     """
-    at = destinations(x.shape, indices, axis)
+    require_in_range(indices, x.shape[axis])
     result = x.flatten()
-    if reduction == "none":
-        result[at] = updates.ravel()
-    else:
-        _REDUCTIONS[reduction].at(result, at, updates.ravel())
+    if indices.size:
+        places: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
+        places[axis] = indices % x.shape[axis]
+        at = np.ravel_multi_index(places, x.shape).ravel()
+        if reduction == "none":
+            result[at] = updates.ravel()
+        else:
+            _REDUCTIONS[reduction].at(result, at, updates.ravel())
     return result.reshape(x.shape)

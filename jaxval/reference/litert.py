@@ -8,8 +8,8 @@ import numpy as np
 from jaxval.core.activations import Activation, clamp_limits
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import quietly
-from jaxval.reference.quantization import centered, round_half_away
+from jaxval.reference.arrays import round_half_away
+from jaxval.reference.quantization import centered
 
 # The bits of fraction that an addition keeps.
 _FRACTION_BITS = 20
@@ -20,13 +20,11 @@ def rescale(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     return _multiplied(integers, *_fixed_point(multiplier))
 
 
-@quietly
 def rescale_once(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     """The fully connected kernels multiply in float64."""
     return round_half_away(integers * multiplier)
 
 
-@quietly
 def activate(steps: np.ndarray, activation: Activation, out_scale: float) -> np.ndarray:
     limits = np.array(clamp_limits(activation), np.float32) / np.float32(out_scale)
     return np.clip(steps, *round_half_away(limits))

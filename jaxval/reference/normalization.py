@@ -76,8 +76,7 @@ def instance_norm(
     layout: str = "NHWC",
 ) -> np.ndarray:
     """`group_norm` with a group for each channel."""
-    y = _by_group(x, None, epsilon, layout)
-    return _affine(y, *_per_channel(x, layout, scale, bias))
+    return _affine(_by_group(x, None, epsilon, layout), *_per_channel(x, layout, scale, bias))
 
 
 @on_real_values(takes_mixed_precision=True)
@@ -95,8 +94,7 @@ def group_norm(
     The statistics are over each of `groups` runs of consecutive channels, in each image. `scale`
     and `bias` have an entry for each channel.
     """
-    y = _by_group(x, groups, epsilon, layout)
-    return _affine(y, *_per_channel(x, layout, scale, bias))
+    return _affine(_by_group(x, groups, epsilon, layout), *_per_channel(x, layout, scale, bias))
 
 
 @on_real_values(takes_mixed_precision=True)

@@ -7,13 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import quietly
 from jaxval.reference.quantization import centered
 
 _single = np.float32
 
 
-@quietly
 def rescale(
     total: np.ndarray, scale: float, weight_scale: np.ndarray, out_scale: float
 ) -> np.ndarray:
@@ -21,18 +19,15 @@ def rescale(
     return np.rint(_single(total) * multiplier).astype(np.float64)
 
 
-@quietly
 def mean(total: np.ndarray, count: int, scale: float, out_scale: float) -> np.ndarray:
     multiplier = _single(scale) / (_single(out_scale) * _single(count))
     return np.rint(_single(total) * multiplier).astype(np.float64)
 
 
-@quietly
 def quantize(value: np.ndarray, out: QuantInfo) -> np.ndarray:
     return _steps(value / _single(out.scale) + _single(out.zero_point), out)
 
 
-@quietly
 def add(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
     a, b = (y, x) if _is_repeated_innermost(x.shape, y.shape) else (x, y)
     of_a, of_b = (_single(each.qinfo.scale) / _single(out.scale) for each in (a, b))
@@ -41,7 +36,6 @@ def add(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
     return _steps(_fused(a.values, of_a, _fused(b.values, of_b, offset)), out)
 
 
-@quietly
 def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
     multiplier = _single(x.qinfo.scale) * _single(y.qinfo.scale) / _single(out.scale)
     return _steps(_single(centered(x) * centered(y)) * multiplier + _single(out.zero_point), out)

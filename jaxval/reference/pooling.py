@@ -10,13 +10,14 @@ from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import acl, litert, onnxruntime
 from jaxval.reference.arrays import along, quietly, widened
 from jaxval.reference.quantization import centered, from_steps, real, stored_like
-from jaxval.reference.windows import Slide, slid_shape, window_view
+from jaxval.reference.windows import Slide, slid_shape, slides_over, window_view, with_depth
 
 
 def output_shape(x_shape: Sizes, **attrs: AttrValue) -> Sizes:
-    return slid_shape(x_shape, _slides(x_shape, **attrs))
+    return slid_shape(x_shape, slides_over(x_shape, **attrs))
 
 
+@quietly
 def pool2d(
     x: HostTensor,
     *,
@@ -37,62 +38,7 @@ def pool2d(
     `window=None` is one window over the whole image. A mean counts the padding unless
     `exclude_padding`. `ceil_mode` keeps a last window that overhangs the padding.
     """
-    slides = _slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)
-    return _pool_tensor(x, kind, slides, exclude_padding, out_qinfo, arithmetic)
-
-
-def pool3d(
-    x: HostTensor,
-    *,
-    kind: str,
-    window: Sizes | None,
-    stride: Sizes = (1, 1, 1),
-    padding: Padding = ((0, 0),) * 3,
-    dilation: Sizes = (1, 1, 1),
-    exclude_padding: bool = True,
-    ceil_mode: bool = False,
-    mixed_precision: bool = True,
-    layout: str = "NDHWC",
-    out_qinfo: QuantInfo | None = None,
-    arithmetic: str | None = None,
-) -> HostTensor:
-    """As `pool2d`, over depth as well."""
-    slides = _slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)
-    return _pool_tensor(x, kind, slides, exclude_padding, out_qinfo, arithmetic)
-
-
-def max_pool_with_indices(
-    x: HostTensor,
-    *,
-    window: Sizes,
-    stride: Sizes = (1, 1),
-    padding: Padding = ((0, 0), (0, 0)),
-    dilation: Sizes = (1, 1),
-    ceil_mode: bool = False,
-    layout: str = "NHWC",
-) -> tuple[HostTensor, np.ndarray]:
-    """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
-    largest, indices = real(x), places(x.shape, layout)
-    for slide in reversed(_slides(x.shape, window, stride, padding, ceil_mode, layout, dilation)):
-        largest, indices = _fold_with_indices(largest, indices, slide)
-    return stored_like(x, largest, None), indices
-
-
-def places(shape: Sizes, layout: str) -> np.ndarray:
-    """The index of each cell in its own image plane."""
-    plane = [size if axis in spatial_axes(layout) else 1 for axis, size in enumerate(shape)]
-    return np.broadcast_to(np.arange(math.prod(plane), dtype=np.int32).reshape(plane), shape)
-
-
-@quietly
-def _pool_tensor(
-    x: HostTensor,
-    kind: str,
-    slides: list[Slide],
-    exclude_padding: bool,
-    out_qinfo: QuantInfo | None,
-    arithmetic: str | None,
-) -> HostTensor:
+    slides = slides_over(x.shape, window, stride, padding, ceil_mode, layout, dilation)
     if not isinstance(x, QArray):
         return _pool(widened(x), 1.0, kind, slides, exclude_padding)
     out_qinfo = out_qinfo or x.qinfo
@@ -108,40 +54,47 @@ def _pool_tensor(
     return stored_like(x, pooled, out_qinfo)
 
 
+pool3d = with_depth(pool2d, "pool3d", "As `pool2d`, over depth as well.")
+
+
+def max_pool_with_indices(
+    x: HostTensor,
+    *,
+    window: Sizes,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+) -> tuple[HostTensor, np.ndarray]:
+    """Each window's maximum, and the int32 place h * W + w of its first occurrence."""
+    largest, indices = real(x), places(x.shape, layout)
+    for slide in reversed(
+        slides_over(x.shape, window, stride, padding, ceil_mode, layout, dilation)
+    ):
+        largest, indices = _fold_with_indices(largest, indices, slide)
+    return stored_like(x, largest, None), indices
+
+
+def places(shape: Sizes, layout: str) -> np.ndarray:
+    """The index of each cell in its own image plane."""
+    plane = [size if axis in spatial_axes(layout) else 1 for axis, size in enumerate(shape)]
+    return np.broadcast_to(np.arange(math.prod(plane), dtype=np.int32).reshape(plane), shape)
+
+
 def window_sum(x: np.ndarray, **geometry: AttrValue) -> np.ndarray:
     """The sum of the input cells in each window, in the dtype of `x`."""
-    return _sum(x, _slides(x.shape, **geometry))
+    return _sum(x, slides_over(x.shape, **geometry))
 
 
 def window_max(x: np.ndarray, **geometry: AttrValue) -> np.ndarray:
     """The largest input cell in each window, in the dtype of `x`. NaN propagates."""
-    return _max(x, _slides(x.shape, **geometry))
+    return _max(x, slides_over(x.shape, **geometry))
 
 
 def divisor(shape: Sizes, *, exclude_padding: bool, **geometry: AttrValue) -> np.ndarray:
     """How many cells each window of an input of `shape` counts: float64, to broadcast."""
-    return _divisor(_slides(shape, **geometry), exclude_padding)
-
-
-def _slides(
-    shape: Sizes,
-    window: Sizes | None,
-    stride: Sizes = (1, 1),
-    padding: Padding = ((0, 0), (0, 0)),
-    ceil_mode: bool = False,
-    layout: str = "NHWC",
-    dilation: Sizes | None = None,
-    **unused: object,
-) -> list[Slide]:
-    axes = spatial_axes(layout)
-    if window is None:
-        return [Slide(axis, shape[axis], shape[axis], 1, (0, 0)) for axis in axes]
-    return [
-        Slide(axis, shape[axis], taps, step, widths, spacing, ceil_mode)
-        for axis, taps, step, widths, spacing in zip(
-            axes, window, stride, padding, dilation or [1] * len(axes), strict=True
-        )
-    ]
+    return _divisor(slides_over(shape, **geometry), exclude_padding)
 
 
 def _pool(

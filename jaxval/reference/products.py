@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import acl, litert, onnxruntime
-from jaxval.reference.activations import activate
 from jaxval.reference.arrays import along, quietly, widened
 from jaxval.reference.quantization import centered, from_steps, stored_like
+from jaxval.reference.unary import activate
 
 
 def factor(tensor: HostTensor) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxval.core.attributes import AttrValue
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import Affine, HostTensor, QArray, QuantInfo
 from jaxval.core.signatures import wrapping
-from jaxval.reference.arrays import padded, quietly, widened
+from jaxval.reference.arrays import padded, quietly, round_half_away, widened
 
 
 def centered(x: QArray) -> np.ndarray:
@@ -74,13 +74,6 @@ def on_real_values(
         return wrapping(formula, operator, **precision, out_qinfo=None, arithmetic=None)
 
     return decorate
-
-
-@quietly
-def round_half_away(x: np.ndarray) -> np.ndarray:
-    # Adding 1/2 and truncating would round the float just below 1/2 up.
-    whole = np.trunc(x)
-    return whole + np.copysign(np.abs(x - whole) >= 0.5, x)
 
 
 def offset_codes(steps: np.ndarray, qinfo: QuantInfo | Affine, storage: DTypeLike) -> np.ndarray:

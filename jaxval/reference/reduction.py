@@ -8,14 +8,8 @@ from jaxval.core.attributes import Sizes
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, with_values
 from jaxval.reference import acl, litert, onnxruntime
-from jaxval.reference.arrays import quietly, rows, widened
-from jaxval.reference.quantization import (
-    centered,
-    from_steps,
-    on_real_values,
-    round_half_away,
-    stored_like,
-)
+from jaxval.reference.arrays import quietly, round_half_away, rows, widened
+from jaxval.reference.quantization import centered, from_steps, on_real_values, stored_like
 
 # So many mantissas, each at least 1/2, have a product that float64 holds.
 _MANTISSAS = 512

@@ -1,14 +1,13 @@
-"""Elementwise functions of one tensor."""
+"""Elementwise functions of one tensor, and the activations that other operators fuse."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from jaxval.core.activations import Activation
+from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.core.signatures import named
 from jaxval.reference import acl, error_function
-from jaxval.reference.activations import activate
 from jaxval.reference.arrays import quietly
 from jaxval.reference.quantization import on_real_values, real, stored_like
 
@@ -16,6 +15,41 @@ Function = Callable[[np.ndarray], np.ndarray]
 
 FUNCTIONS: dict[str, Function] = {}
 """By name, the formula of each operator below."""
+
+
+def _logistic(x: np.ndarray) -> np.ndarray:
+    decay = np.exp(-np.abs(x))
+    return np.where(x < 0, decay, 1.0) / (1 + decay)
+
+
+# Each follows its formula under IEEE rules, as PyTorch's do: NaN propagates, and gelu, swish and
+# hard_swish of -inf are -inf * 0, which is NaN.
+_ACTIVATIONS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
+    "identity": lambda x, a, b: x,
+    "linear": lambda x, a, b: a * x + b,
+    "relu": lambda x, a, b: np.maximum(0.0, x),
+    "bounded_relu": lambda x, a, b: np.minimum(a, np.maximum(0.0, x)),
+    "lu_bounded_relu": lambda x, a, b: np.minimum(a, np.maximum(b, x)),
+    "leaky_relu": lambda x, a, b: np.where(x > 0, x, a * x),
+    "soft_relu": lambda x, a, b: np.logaddexp(0.0, x),
+    "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
+    "logistic": lambda x, a, b: _logistic(x),
+    "tanh": lambda x, a, b: a * np.tanh(b * x),
+    "abs": lambda x, a, b: np.abs(x),
+    "square": lambda x, a, b: x * x,
+    "sqrt": lambda x, a, b: np.sqrt(x),
+    "hard_swish": lambda x, a, b: x * (np.clip(x + 3, 0, 6) / 6),
+    "swish": lambda x, a, b: x * _logistic(a * x),
+    "gelu": lambda x, a, b: x * error_function.normal_cdf(x),
+    # (1 + tanh(t)) / 2 is logistic(2t), which does not cancel for negative t.
+    "gelu_tanh": lambda x, a, b: x * _logistic(np.sqrt(8 / np.pi) * x * (1 + 0.044715 * x * x)),
+}
+
+
+@quietly
+def activate(y: np.ndarray, activation: Activation) -> np.ndarray:
+    name, a, b = resolve_activation(activation)
+    return np.asarray(_ACTIVATIONS[name](np.asarray(y, np.float64), a, b))
 
 
 def _unary(

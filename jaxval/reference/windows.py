@@ -1,10 +1,15 @@
-"""Where a sliding window falls on one axis, for pooling and convolution alike."""
+"""Sliding windows over any number of spatial axes, for pooling and convolution alike."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxval.core.attributes import AttrValue, Padding, Sizes, spatial_axes
+from jaxval.core.quantized import HostTensor
+from jaxval.core.signatures import named
 from jaxval.reference.arrays import padded
 
 
@@ -50,6 +55,28 @@ class Slide(NamedTuple):
                 yield tap, slice(first, last + 1), cells
 
 
+def slides_over(
+    shape: Sizes,
+    window: Sizes | None,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+    dilation: Sizes | None = None,
+    **unused: object,
+) -> list[Slide]:
+    """A slide for each spatial axis. `window=None` is one window over everything."""
+    axes = spatial_axes(layout)
+    if window is None:
+        return [Slide(axis, shape[axis], shape[axis], 1, (0, 0)) for axis in axes]
+    return [
+        Slide(axis, shape[axis], taps, step, widths, spacing, ceil_mode)
+        for axis, taps, step, widths, spacing in zip(
+            axes, window, stride, padding, dilation or [1] * len(axes), strict=True
+        )
+    ]
+
+
 def slid_shape(shape: Sequence[int], slides: Sequence[Slide]) -> tuple[int, ...]:
     """`shape`, with the number of windows on each axis that has a slide."""
     outputs = {slide.axis: slide.outputs for slide in slides}
@@ -76,3 +103,19 @@ def window_view(x: np.ndarray, slides: Sequence[Slide]) -> np.ndarray:
         + [x.strides[slide.axis] * slide.dilation for slide in slides],
         writeable=False,
     )
+
+
+def with_depth(planar: Callable[..., HostTensor], name: str, doc: str) -> Callable[..., HostTensor]:
+    """An operator on images, as one on volumes: with defaults for three axes, and no `groups`."""
+    volumetric = functools.partial(
+        planar, stride=(1, 1, 1), padding=((0, 0),) * 3, dilation=(1, 1, 1), layout="NDHWC"
+    )
+
+    def operator(*inputs: HostTensor, **attrs: AttrValue) -> HostTensor:
+        return volumetric(*inputs, **attrs)
+
+    signature = inspect.signature(volumetric)
+    parameters = [each for each in signature.parameters.values() if each.name != "groups"]
+    operator.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    operator.__module__ = planar.__module__
+    return named(operator, name, doc)

@@ -16,7 +16,6 @@ from jaxval.core.dtypes import FLOATS, element_type
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.reference import (
     acl,
-    activations,
     convolution,
     error_function,
     movement,
@@ -415,11 +414,11 @@ class ActivationTest(ReferenceTestCase):
         }.items()
     )
     def test_matches_mpmath(self, name, formula):
-        self.assert_accurate(activations.activate(self.POINTS, (name, 2.0, -0.5)), formula)
+        self.assert_accurate(unary.activate(self.POINTS, (name, 2.0, -0.5)), formula)
 
     @parameterized.parameters(*DEFAULT_PARAMETERS)
     def test_only_nan_and_minus_infinity_give_nan(self, name):
-        y = activations.activate(np.array([NAN, INF, -INF]), name)
+        y = unary.activate(np.array([NAN, INF, -INF]), name)
         undefined = name in ("sqrt", "hard_swish", "swish", "gelu", "gelu_tanh")
         assert_array_equal(np.isnan(y), [True, False, undefined])
 
