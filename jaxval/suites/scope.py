@@ -25,10 +25,6 @@ class Scope:
     def allows(self, feature: str, interface: Interface) -> bool:
         return not feature or interface.own or feature in self.opt_in
 
-    def is_sampled(self, interface: Interface) -> bool:
-        """With a whole catalogue to cover, `quick` gives each of our programs one dtype only."""
-        return interface.own and self.suite == "quick"
-
     def fixed(self, operator: Contract, interface: Interface) -> Attrs:
         """The pins, and the defaults of the attributes that the kernel does not name."""
         unnamed = [name for name in operator.attribute_names if name not in interface.attributes]
