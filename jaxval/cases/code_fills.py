@@ -1,4 +1,4 @@
-"""Fills of integers and of codes, and those that differ in how the output is quantized."""
+"""Fills that have a form for codes or for integers, and some of them one for floats too."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxval.cases.draw import Draw
-from jaxval.cases.fitting import Fit
-from jaxval.cases.float_fills import span
-from jaxval.cases.registry import Codes, FillRule, Mix, code_fill, declare, find
+from jaxval.bounds.grid import ulp
+from jaxval.cases.draw import Draw, Fit
+from jaxval.cases.float_fills import nudged
+from jaxval.cases.registry import Codes, FillRule, Mix, Output, code_fill, declare, find
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
 
 SMALL_INTEGERS = 9
@@ -24,7 +25,7 @@ def integers(fill: str, draw: Draw) -> np.ndarray:
 def codes(fill: str, draw: Draw) -> QArray:
     """They are `uniform` under a fill that has no form for codes."""
     (low, high), margin = draw.type.integer_range, _share(draw, 1 / 8)
-    form, storage = find(fill).codes or uniform_codes, draw.type.storage
+    form, storage = find(fill).codes or _uniform_codes, draw.type.storage
     drawn = form(draw, int(draw.rng.integers(low + margin, high - margin + 1)))
     # The codes reach from a sixteenth of the operator's span to a little past it.
     whole_span = max(map(abs, draw.span)) / _share(draw, 1 / 2)
@@ -59,7 +60,7 @@ def _small_integers(draw: Draw) -> np.ndarray:
     return draw.rng.integers(-reach, reach, draw.shape, draw.type.storage, endpoint=True)
 
 
-def uniform_codes(draw: Draw, zero: int) -> Codes:
+def _uniform_codes(draw: Draw, zero: int) -> Codes:
     return Codes(_between(draw, *draw.type.integer_range), zero)
 
 
@@ -96,7 +97,7 @@ def _extremes(draw: Draw, zero: int) -> Codes:
 def _outside(draw: Draw, zero: int) -> Codes:
     (low, high), rng, reach = draw.type.integer_range, draw.rng, _near_end(draw)
     sides = [low - rng.integers(1, reach), high + rng.integers(1, reach)]
-    return uniform_codes(draw, int(rng.choice(sides, p=[0.8, 0.2])))
+    return _uniform_codes(draw, int(rng.choice(sides, p=[0.8, 0.2])))
 
 
 @code_fill("centered", "random codes around a central zero point", Mix("centered", "centered"))
@@ -111,23 +112,10 @@ def _centered(draw: Draw, zero: int) -> Codes:
     return Codes(values, zero, has_exact_scale=True)
 
 
-declare(
-    FillRule(
-        "uniform",
-        "random codes or integers over the whole range",
-        codes=uniform_codes,
-        integers=_uniform_integers,
-        mix=Mix("uniform", "uniform"),
-    ),
-    FillRule("small", "integers from -9 to 9", integers=_small_integers),
-)
-
-
-def _output_fill(
-    name: str, words: str, *parts: str
-) -> Callable[[Callable[[Fit], QuantInfo]], None]:
+def _output_fill(name: str, words: str, *parts: str) -> Callable[[Output], None]:
     """Declares a fill that is about the output's quantization. Its floats are for `quantize`."""
-    rule = FillRule(name, f"random values, {words}", span, uniform_codes, mix=Mix(*parts))
+    floats = find("span").floats
+    rule = FillRule(name, f"random values, {words}", floats, _uniform_codes, mix=Mix(*parts))
     return lambda output: declare(replace(rule, output=output))
 
 
@@ -155,3 +143,99 @@ def _saturating(fit: Fit) -> QuantInfo:
 @_output_fill("overflowing", "whose output codes would need over 16 bits", "uniform", "centered")
 def _overflowing(fit: Fit) -> QuantInfo:
     return fit.centered(fit.scale(stretch=2.0**-10))
+
+
+def _sparse_floats(draw: Draw) -> np.ndarray:
+    """With few terms the bound is a few roundings, so narrowed operands stand out."""
+    if draw.is_for_spec:
+        return draw.strewn(2)
+    values = np.zeros(draw.shape)
+    at = np.append(draw.scattered(2), [0, draw.size - 1])
+    values.flat[at] = draw.rng.standard_normal(len(at))
+    values.flat[-1] = abs(values.flat[-1]) + 1
+    return values
+
+
+def _sparse_codes(draw: Draw, zero: int) -> Codes:
+    dense, values = _uniform_codes(draw, zero).values, np.full(draw.shape, zero)
+    if draw.size:
+        at = draw.scattered(2)
+        values.flat[at] = dense.flat[at]
+        values.flat[[0, -1]] = draw.type.highest - 1
+    return Codes(values, zero)
+
+
+def _tied_floats(draw: Draw) -> np.ndarray:
+    """Halves and whole numbers, up to where the format has no fractions left."""
+    if element_type(draw.converted_to).is_quantized:
+        # Eighths of the output scale that is fitted to them, which is a power of two.
+        return draw.rng.integers(-800, 801, draw.shape) * 2.0 ** draw.rng.integers(-12, 3)
+    whole = np.floor(np.exp2(draw.uniform(-2, draw.format.precision + 2)))
+    halves = draw.rng.choice([0.5, 0.5, 0.5, 0.0], draw.shape)
+    values = nudged(draw, draw.signs() * (whole + halves))
+    # A scalar loop over the last few elements may have a tie rule of its own.
+    values.flat[-3:] = -0.5, -1.5, 2.5
+    return values
+
+
+def _tied_output(fit: Fit) -> QuantInfo:
+    """Results land on ties if the scales of the input and the output are both powers of two."""
+    exponent = math.ceil(math.log2(fit.scale())) + int(fit.draw.rng.integers(2))
+    return fit.centered(2.0**exponent)
+
+
+def _float_limits(draw: Draw) -> np.ndarray:
+    largest = draw.format.max
+    values = draw.planted(draw.signs() * largest * draw.uniform(0.5, 1), [largest, -largest], 0.5)
+    values.reshape(-1)[: draw.size // 3] = -largest
+    return values
+
+
+def _integer_limits(draw: Draw) -> np.ndarray:
+    """The type's own limits, and the first integers that float32, int16 and uint16 lack."""
+    low, high = draw.type.integer_range
+    edges = [low, low + 1, high, 0, -1, 2**24 + 1, -(2**24) - 1, 2**15, -(2**15) - 1, 2**16 + 1]
+    return np.resize(edges, draw.shape)
+
+
+@np.errstate(all="ignore")
+def _midpoints(draw: Draw) -> np.ndarray:
+    """A tenth of the values are zero, which a cast to bool needs."""
+    source, target = draw.type.format, element_type(draw.converted_to).format
+    signs = draw.rng.choice([-1, 0, 1], draw.shape, p=[0.45, 0.1, 0.45])
+    # From below float16's subnormals to just inside int32.
+    wide = signs * np.exp2(draw.uniform(-27 if source else 0, 30))
+    spacing = ulp(wide, target) if target else 1.0
+    step = ulp(wide, source) if source else 1.0
+    middle = (np.floor(wide / spacing) + 0.5) * spacing
+    return np.where(wide == 0, 0.0, middle + step * draw.rng.integers(-1, 2, draw.shape))
+
+
+declare(
+    FillRule(
+        "uniform",
+        "random codes or integers over the whole range",
+        codes=_uniform_codes,
+        integers=_uniform_integers,
+        mix=Mix("uniform", "uniform"),
+    ),
+    FillRule("small", "integers from -9 to 9", integers=_small_integers),
+    FillRule("sparse", "mostly zeros, so that sums are short", _sparse_floats, _sparse_codes),
+    FillRule(
+        "ties",
+        "values that put results on and beside the ties of rounding to a whole number or a code",
+        _tied_floats,
+        lambda draw, zero: _uniform_codes(draw, zero)._replace(has_exact_scale=True),
+        mix=Mix("sparse", "narrow"),
+        output=_tied_output,
+    ),
+    FillRule(
+        "limits", "values at and near the limits of a type", _float_limits, None, _integer_limits
+    ),
+    FillRule(
+        "midpoints",
+        "values halfway between two of the output's dtype, and their neighbours",
+        floats=_midpoints,
+        integers=_midpoints,
+    ),
+)

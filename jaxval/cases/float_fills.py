@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxval.cases.draw import Draw
-from jaxval.cases.registry import Mix, alike, float_fill, float_form
+from jaxval.cases.registry import FillRule, Mix, alike, declare, float_fill, float_form
 from jaxval.core.dtypes import FLOAT32
 
 # A float32 sum of whole numbers is exact up to 2^24. This leaves room for a bias.
@@ -30,26 +30,32 @@ def floats(fill: str, draw: Draw, scale: float = 1.0) -> np.ndarray:
     return np.asarray(values if scale == 1 else values * scale).astype(draw.type.storage)
 
 
-@float_fill("normal", "standard normal values")
 def _normal(draw: Draw) -> np.ndarray:
     return draw.rng.standard_normal(draw.shape, np.float32)
 
 
-@float_fill("positive", "positive values of about one size", alike("positive"))
 def _positive(draw: Draw) -> np.ndarray:
-    """Long one-signed sums stall a narrow accumulator."""
     return draw.uniform(0.5, 1.5)
 
 
-@float_fill("negative", "negative values of about one size")
-def _negative(draw: Draw) -> np.ndarray:
-    """They lose to a zero that a kernel pads with, or starts a maximum from."""
-    return -_positive(draw)
+declare(
+    FillRule("normal", "standard normal values", _normal),
+    FillRule("offset", "small variations on a mean of 300", lambda draw: 300 + 4 * _normal(draw)),
+    # Long one-signed sums stall a narrow accumulator.
+    FillRule("positive", "positive values of about one size", _positive, mix=alike("positive")),
+    # They lose to a zero that a kernel pads with, or starts a maximum from.
+    FillRule("negative", "negative values of about one size", lambda draw: -_positive(draw)),
+)
 
 
-@float_fill("offset", "small variations on a mean of 300")
-def _offset(draw: Draw) -> np.ndarray:
-    return 300 + 4 * _normal(draw)
+@float_fill("nan", "normal values with NaN among them")
+def _nan(draw: Draw) -> np.ndarray:
+    return draw.planted(_normal(draw), [np.nan], 0.3)
+
+
+@float_fill("near_one", "values close to 1")
+def _near_one(draw: Draw) -> np.ndarray:
+    return 1 + draw.binades(-draw.format.precision - 1, 0)
 
 
 @float_fill("integers", "small whole numbers, so that sums are exact", alike("integers"))
@@ -116,11 +122,6 @@ def _spikes(draw: Draw) -> np.ndarray:
     return draw.planted(_normal(draw), [spike, -spike / 3], 0.1)
 
 
-@float_fill("nan", "normal values with NaN among them")
-def _nan(draw: Draw) -> np.ndarray:
-    return draw.planted(_normal(draw), [np.nan], 0.3)
-
-
 @float_fill("infinite", "normal values with infinities among them")
 def _infinite(draw: Draw) -> np.ndarray:
     """Infinities at the corners meet padding, and a region of them fills whole windows."""
@@ -147,7 +148,7 @@ def _special(draw: Draw) -> np.ndarray:
 @float_fill(
     "span", "uniform values where the operator varies, by default from -8 to 8", Mix("span", "span")
 )
-def span(draw: Draw) -> np.ndarray:
+def _span(draw: Draw) -> np.ndarray:
     return draw.uniform(*draw.span)
 
 
@@ -155,11 +156,6 @@ def span(draw: Draw) -> np.ndarray:
 def _moderate(draw: Draw) -> np.ndarray:
     """In these binades, polynomials and range reductions hand over to each other."""
     return draw.binades(-14, min(26, math.log2(draw.format.max)))
-
-
-@float_fill("near_one", "values close to 1")
-def _near_one(draw: Draw) -> np.ndarray:
-    return 1 + draw.binades(-draw.format.precision - 1, 0)
 
 
 @float_fill("landmarks", "values near zero crossings, overflow and underflow")

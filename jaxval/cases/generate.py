@@ -7,8 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxval.cases.code_fills import codes, integers
-from jaxval.cases.draw import Draw, Request
-from jaxval.cases.fitting import Fit
+from jaxval.cases.draw import Draw, Fit, Request
 from jaxval.cases.float_fills import floats
 from jaxval.cases.registry import FILLS, FillRule, declare, find
 from jaxval.core.attributes import Attrs

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.cases.draw import Draw
-from jaxval.cases.fitting import Fit
+from jaxval.cases.draw import Draw, Fit
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import UsageError, unknown
 from jaxval.core.quantized import QuantInfo
@@ -36,6 +35,7 @@ class Codes(NamedTuple):
 
 Form = Callable[[Draw], np.ndarray]
 CodeForm = Callable[[Draw, int], Codes]
+Output = Callable[[Fit], QuantInfo]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class FillRule:
     """For two inputs that broadcast, and whose values depend on each other."""
     attention: Callable[[Draw, np.ndarray, np.ndarray, np.ndarray, float], None] | None = None
     """Changes normal queries, keys and values (BHSD) in place, given the scale of the scores."""
-    output: Callable[[Fit], QuantInfo] = Fit.spanning
+    output: Output = Fit.spanning
     """The quantization of an output that holds codes."""
 
     @property
@@ -84,26 +84,14 @@ def declare(*rules: FillRule) -> None:
         FILLS[rule.name] = rule
 
 
-def float_fill(name: str, description: str, mix: Mix | None = None) -> Callable[[Form], Form]:
+def float_fill(name: str, description: str, mix: Mix | None = None) -> Callable[[Form], None]:
     """A decorator that declares a fill which has a form for floats only."""
-
-    def decorate(form: Form) -> Form:
-        declare(FillRule(name, description, form, mix=mix))
-        return form
-
-    return decorate
+    return lambda form: declare(FillRule(name, description, form, mix=mix))
 
 
-def code_fill(
-    name: str, description: str, mix: Mix | None = None
-) -> Callable[[CodeForm], CodeForm]:
+def code_fill(name: str, description: str, mix: Mix | None = None) -> Callable[[CodeForm], None]:
     """The same for codes."""
-
-    def decorate(form: CodeForm) -> CodeForm:
-        declare(FillRule(name, description, codes=form, mix=mix))
-        return form
-
-    return decorate
+    return lambda form: declare(FillRule(name, description, codes=form, mix=mix))
 
 
 def declare_mix(name: str, description: str, *parts: str) -> None:

@@ -37,12 +37,7 @@ _LARGEST_HEADER = 2**24
 _LARGEST_GROWTH = 2**26
 _USER_DEFINED = 2  # what `isbuiltin` is for a dtype of ml_dtypes
 _MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    RuntimeError,
-    SyntaxError,
-    TypeError,
+    *(ArithmeticError, AttributeError, LookupError, RuntimeError, SyntaxError, TypeError),
     ValueError,
 )
 

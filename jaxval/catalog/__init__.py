@@ -5,59 +5,28 @@ import functools
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 
-from jaxval.catalog.record import Invalid, Operator, Sketch
+from jaxval.catalog.record import Operator
 from jaxval.core.errors import require, unknown
 
-__all__ = [
-    "Invalid",
-    "Operator",
-    "Sketch",
-    "chains",
-    "families",
-    "is_builtin",
-    "is_chain",
-    "load_options",
-    "lookup",
-    "lookup_stored",
-    "operators",
-    "register",
-    "registering",
-]
-
 _FAMILIES = (
-    "pooling",
-    "convolution",
-    "linear",
-    "resampling",
-    "movement",
-    "reduction",
-    "scanning",
-    "shaping",
-    "indexing",
-    "normalization",
-    "weighting",
-    "unary",
-    "activation",
-    "binary",
+    *("pooling", "convolution", "linear", "resampling", "movement", "reduction", "scanning"),
+    *("shaping", "indexing", "normalization", "weighting", "unary", "activation", "binary"),
     "conversion",
 )
 _registered: dict[str, Operator] = {}
 _sources: dict[str, str] = {}
 
 
-def _family(name: str) -> list[Operator]:
-    return import_module(f"jaxval.catalog.{name}").OPERATORS
-
-
 def families() -> dict[str, list[Operator]]:
     """Those of the user's own come last, as the family `registered`."""
-    found = {name: _family(name) for name in _FAMILIES}
+    found = {name: import_module(f"jaxval.catalog.{name}").OPERATORS for name in _FAMILIES}
     return found | ({"registered": list(_registered.values())} if _registered else {})
 
 
 @functools.cache
 def _builtin() -> dict[str, Operator]:
-    return {operator.name: operator for name in _FAMILIES for operator in _family(name)}
+    by_family = families()
+    return {operator.name: operator for name in _FAMILIES for operator in by_family[name]}
 
 
 def operators() -> dict[str, Operator]:

@@ -3,7 +3,6 @@
 from jaxval.core.activations import resolve_activation
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call
-from jaxval.core.case import FITTED
 from jaxval.core.errors import require
 
 ACL_ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
@@ -23,24 +22,19 @@ def check_activation(attrs: Attrs) -> None:
     )
 
 
-def check_pooling(attrs: Attrs) -> None:
-    name = attrs.get("arithmetic")
+def check_pooling(attrs: Attrs, requantizes: bool) -> None:
+    name, kind = attrs.get("arithmetic"), attrs.get("kind")
     if name in RUNTIME_ARITHMETICS:
-        require(attrs["kind"] != "l2", f"arithmetic {name} has no pooling of kind 'l2'")
+        require(kind != "l2", f"arithmetic {name} has no pooling of kind 'l2'")
         require(set(attrs["dilation"]) == {1}, f"arithmetic {name} has no pooling with dilation")
-        _require_same_quantization(attrs, attrs["out_qinfo"] != FITTED)
+        require(
+            not requantizes or (name, kind) == ("onnxruntime", "avg"),
+            f"arithmetic {name} has no {kind} pooling whose out_qinfo differs from the input's",
+        )
 
 
 def check_pooled_quantization(call: Call) -> None:
-    if call.attrs.get("arithmetic") in RUNTIME_ARITHMETICS:
+    if call.attrs["arithmetic"] in RUNTIME_ARITHMETICS:
         given, out = call.lead.qinfo, call.attrs["out_qinfo"]
         if out and not (given.is_traced or out.is_traced):
-            _require_same_quantization(call.attrs, out == given)
-
-
-def _require_same_quantization(attrs: Attrs, is_same: bool) -> None:
-    name, kind = attrs["arithmetic"], attrs["kind"]
-    require(
-        is_same or (name, kind) == ("onnxruntime", "avg"),
-        f"arithmetic {name} has no {kind} pooling whose out_qinfo differs from the input's",
-    )
+            check_pooling(call.attrs, requantizes=out != given)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -105,11 +105,8 @@ def grow_all(shapes: Shapes, attrs: Attrs) -> Shapes:
     return tuple((1,) * len(shape) for shape in shapes)
 
 
-def grow_others(shapes: Shapes, attrs: Attrs) -> Shapes:
-    """Every axis of the only input grows, but for those that the operator works along."""
-    (shape,) = shapes
-    free = others(shape, axes_of(attrs))
-    return (tuple(int(axis in free) for axis in range(len(shape))),)
+def _row_sketch(shape: Shape, axis: int, **attrs: AttrValue) -> Sketch:
+    return Sketch((shape, (axis,)), {"axis": axis, **attrs}, "empty" if 0 in shape else "")
 
 
 def among_defaults(*options: Attrs) -> list[Attrs]:
@@ -117,42 +114,34 @@ def among_defaults(*options: Attrs) -> list[Attrs]:
     return [{}, *options, {}, {}, {}, {}]
 
 
-def _row_sketch(shape: Shape, axis: int, **attrs: AttrValue) -> Sketch:
-    return Sketch((shape, (axis,)), {"axis": axis, **attrs}, "empty" if 0 in shape else "")
+def along_rows(options: Sequence[Attrs], varied: Sequence[Attrs]) -> functools.partial[Operator]:
+    """Makes the record of an operator along one `axis`.
 
+    Its sketches take the other attributes from `options` in turn, and its variations from `varied`.
+    """
 
-def _row_sketches(options: Sequence[Attrs]) -> Iterator[Sketch]:
-    """Programs along one `axis`, which take the other attributes from `options` in turn."""
-    for (shape, axis), attrs in zip(_ROWS, itertools.cycle(options)):
-        yield _row_sketch(shape, axis, **attrs)
-    yield _row_sketch((0, 4), 1)
+    def sketches() -> Iterator[Sketch]:
+        for (shape, axis), attrs in zip(_ROWS, itertools.cycle(options)):
+            yield _row_sketch(shape, axis, **attrs)
+        yield _row_sketch((0, 4), 1)
 
+    def variations(random: Random) -> Iterator[Sketch]:
+        for attrs in varied:
+            for rank in (1, 2, 4):
+                shape = tuple(random.randint(2, 7) for _ in range(rank))
+                yield _row_sketch(shape, random.randrange(-rank, rank), **attrs)
+            yield _row_sketch((3, random.choice((1031, 2053, 513))), -1, **attrs)
+        for shape, long in common.long_shapes(random, (2, 3)):
+            for axis in (long, (long + 1) % len(shape)):
+                signed = axis - len(shape) * random.randrange(2)
+                yield _row_sketch(shape, signed, **random.choice(varied))
 
-def _row_variations(options: Sequence[Attrs], random: Random) -> Iterator[Sketch]:
-    for attrs in options:
-        for rank in (1, 2, 4):
-            shape = tuple(random.randint(2, 7) for _ in range(rank))
-            yield _row_sketch(shape, random.randrange(-rank, rank), **attrs)
-        yield _row_sketch((3, random.choice((1031, 2053, 513))), -1, **attrs)
-    for shape, long in common.long_shapes(random, (2, 3)):
-        for axis in (long, (long + 1) % len(shape)):
-            signed = axis - len(shape) * random.randrange(2)
-            yield _row_sketch(shape, signed, **random.choice(options))
-
-
-def along_rows(
-    record: Callable[..., Operator], options: Sequence[Attrs], varied: Sequence[Attrs]
-) -> Callable[..., Operator]:
-    """`record`, with the fields of an operator along one `axis`. Its variations take `varied`."""
     return functools.partial(
-        record,
-        check=check_axis,
-        invalid=INVALID_AXIS,
-        sketches=functools.partial(_row_sketches, options),
-        variations=functools.partial(_row_variations, varied),
-        arrange=arrange,
-        inputs=inputs,
-        terms=terms,
-        growth=grow_all,
-        split=split,
+        record, check=check_axis, invalid=INVALID_AXIS, sketches=sketches, variations=variations
     )
+
+
+record = functools.partial(
+    Operator, arrange=arrange, inputs=inputs, terms=terms, growth=grow_all, split=split
+)
+"""Makes the record of an operator that works along whole axes."""

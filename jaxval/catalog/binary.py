@@ -1,9 +1,11 @@
 """Elementwise operators on several tensors, which broadcast."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,11 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.selection import enclose_moved
 from jaxval.cases.generate import Request, filled_alike, filled_over, tensor, tensors
 from jaxval.cases.pair_fills import facing
-from jaxval.catalog import blocks, broadcasting, common
+from jaxval.catalog import blocks, common
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
-from jaxval.core.call import Call
+from jaxval.core.attributes import AttrValue
+from jaxval.core.call import Call, Shape
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of
 from jaxval.reference import binary
@@ -36,18 +39,67 @@ _CODE_FILLS = (
 )
 _INTEGER_FILLS = ("uniform", "small", "close", "pairs")
 _MISMATCHED = Invalid("do not broadcast", ((2, 3), (2,)))
+_PAIRS = (
+    ((2, 3, 7, 11), (2, 3, 7, 11)),  # room for every pair of special values
+    *(((4099,), (4099,)), ((70001,), (70001,)), ((259, 263), (259, 1)), ((2, 3, 261), (261,))),
+    *(((2, 8, 4, 32), (8, 1, 1)), ((3, 259), (1,)), ((1,), (2, 261)), ((1, 19), (19, 1))),
+    *(((2, 1, 5, 1, 3), (3, 1, 4, 3)), ((5, 5, 5), (5, 1, 5))),
+)
+
+
+def _output_shape(*shapes: Shape, **unused: AttrValue) -> Shape:
+    """NumPy's rule, for symbolic sizes too."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        longer = [size for size in sizes if size != 1] or [1]
+        require(
+            all(size == longer[0] for size in longer),
+            f"shapes {' and '.join(map(str, shapes))} do not broadcast",
+        )
+        result.append(longer[0])
+    return tuple(reversed(result))
+
+
+def _check_shapes(shapes: Shapes, attrs: Attrs) -> None:
+    _output_shape(*shapes)
+
+
+def _sketches() -> Iterator[Sketch]:
+    yield from map(Sketch, _PAIRS)
+    for shapes in (((0, 3), (1, 3)), ((4, 3), ()), ((), ())):
+        yield Sketch(shapes, needs="empty")
+
+
+def _variations(random: Random) -> Iterator[Sketch]:
+    """Every way for two axes to broadcast, in shapes of up to six axes."""
+    ways = ((True, True), (True, False), (False, True))
+    for pattern in list(itertools.product(ways, repeat=2)) * 2:
+        kept = [*random.choices(ways, k=random.randint(0, 4)), *pattern]
+        sizes = [random.randint(2, 3) if len(kept) < 5 else 2 for _ in kept]
+        long = random.choice(common.PAST_A_TILE + common.AROUND_TILES)
+        sizes[random.randrange(len(sizes))] = long
+        shapes = [tuple(n if way[i] else 1 for n, way in zip(sizes, kept)) for i in range(2)]
+        yield Sketch(tuple(_with_fewer_axes(shape, random) for shape in shapes))
+    for size in (1, 2, 3, 7, 8, 9, 16, 17, 256, 1279):
+        yield Sketch(((size,), (size,)))
+
+
+def _with_fewer_axes(shape: Shape, random: Random) -> Shape:
+    while len(shape) > 1 and shape[0] == 1 and random.random() < 0.7:
+        shape = shape[1:]
+    return shape
 
 
 _record = functools.partial(
     Operator,
-    output_shape=broadcasting.output_shape,
+    output_shape=_output_shape,
     dtypes=common.NUMBERS,
-    check=broadcasting.check,
+    check=_check_shapes,
     invalid=(_MISMATCHED, Invalid("x has dtype int8", ((3,), (3,)), dtype="int8")),
-    sketches=broadcasting.sketches,
-    variations=broadcasting.variations,
+    sketches=_sketches,
+    variations=_variations,
     fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS, _INTEGER_FILLS),
-    growth=broadcasting.growth,
+    growth=lambda shapes, attrs: tuple(tuple(int(size != 1) for size in s) for s in shapes),
     split=blocks.elementwise,
 )
 
@@ -91,11 +143,6 @@ def _squared_difference_bound(call: Call, model: Model) -> Enclosure:
     return pairs.enclose_squared_difference(x, y, format, model)
 
 
-def _squared_difference_sketches() -> Iterator[Sketch]:
-    yield from broadcasting.sketches()
-    yield Sketch(((3, 5, 31), (5, 31)), {"mixed_precision": False})
-
-
 def _division_inputs(request: Request) -> tuple[HostTensor, ...]:
     """No integer quotient is unspecified: it would end many a process with SIGFPE."""
     if request.draw.dtype != "int32":
@@ -133,14 +180,12 @@ def _power_inputs(request: Request) -> tuple[HostTensor, ...]:
 
 def _check_slope(shapes: Shapes, attrs: Attrs) -> None:
     x, slope = shapes
-    require(
-        broadcasting.output_shape(x, slope) == x,
-        f"slope must broadcast to the shape of x, {x}, got {slope}",
-    )
+    fits = _output_shape(x, slope) == x
+    require(fits, f"slope must broadcast to the shape of x, {x}, got {slope}")
 
 
 def _slope_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    return (broadcasting.output_shape(*sizes), min(reversed(sizes), key=math.prod)), attrs
+    return (_output_shape(*sizes), min(reversed(sizes), key=math.prod)), attrs
 
 
 def _comparison_inputs(request: Request) -> tuple[HostTensor, HostTensor]:
@@ -175,7 +220,7 @@ def _select_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arrang
     """Each of the three inputs takes its turn at being broadcast."""
     first, second = sizes
     orders = [(second, first, first), (first, second, first), (first, first, second)]
-    orders += [(first, second, second), (broadcasting.output_shape(*sizes), first, second)]
+    orders += [(first, second, second), (_output_shape(*sizes), first, second)]
     return orders[sum(first + second) % len(orders)], attrs
 
 
@@ -209,7 +254,7 @@ OPERATORS = [
     _arithmetic(
         "squared_difference",
         _squared_difference_bound,
-        sketches=_squared_difference_sketches,
+        sketches=lambda: (*_sketches(), Sketch(((3, 5, 31), (5, 31)), {"mixed_precision": False})),
     ),
     _arithmetic(
         "prelu",

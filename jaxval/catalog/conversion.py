@@ -4,19 +4,13 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 
-from jaxval.bounds.conversion import (
-    enclose_cast,
-    enclose_dequantized,
-    enclose_quantized,
-    enclose_requantized,
-)
+from jaxval.bounds import conversion as bounds
 from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, stacked, tensor
-from jaxval.catalog import blocks, common, unary
+from jaxval.catalog import axes, blocks, unary
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import AttrValue, Choice, optional, parse_int
 from jaxval.core.call import Call
@@ -45,11 +39,6 @@ def _sketches(targets: tuple[str, ...]) -> Iterator[Sketch]:
         yield sketch.with_attrs(to=to)
 
 
-def _variations(targets: tuple[str, ...], random: Random) -> Iterator[Sketch]:
-    for sketch in unary.variations(random):
-        yield sketch.with_attrs(to=random.choice(targets))
-
-
 def _record(targets: tuple[str, ...]) -> functools.partial[Operator]:
     """Makes the record of a conversion whose attribute `to` is one of `targets`."""
     return functools.partial(
@@ -57,7 +46,7 @@ def _record(targets: tuple[str, ...]) -> functools.partial[Operator]:
         output_dtype=lambda dtype, attrs: attrs["to"] or dtype,
         attributes={"to": Choice(*targets)},
         sketches=functools.partial(_sketches, targets),
-        variations=functools.partial(_variations, targets),
+        variations=lambda random: unary.variations(random, to=targets),
         real_reference=lambda x, **attrs: x.astype(np.float64),
     )
 
@@ -91,7 +80,7 @@ def _qinfo(call: Call) -> QuantInfo:
 
 def _check_axis(shapes: Shapes, attrs: Attrs) -> None:
     if attrs["axis"] != -1:
-        common.require_axes("axis", [attrs["axis"]], shapes[0])
+        axes.check_axis(shapes, attrs)
 
 
 def _check_channels(call: Call) -> None:
@@ -124,7 +113,7 @@ def _converted_inputs(request: Request) -> tuple[HostTensor]:
 OPERATORS = [
     _per_axis_record(QUANTIZED)(
         reference=conversion.quantize,
-        bound=lambda call, model: enclose_quantized(
+        bound=lambda call, model: bounds.enclose_quantized(
             call.inputs[0], call.attrs["out_qinfo"], call.attrs["axis"], model
         ),
         dtypes=FLOATS,
@@ -140,7 +129,7 @@ OPERATORS = [
     ),
     _per_axis_record(FLOATS)(
         reference=conversion.dequantize,
-        bound=lambda call, model: enclose_dequantized(call.lead, call.attrs["axis"]),
+        bound=lambda call, model: bounds.enclose_dequantized(call.lead, call.attrs["axis"]),
         inputs=_dequantize_inputs,
         dtypes=QUANTIZED,
         invalid=(
@@ -151,7 +140,7 @@ OPERATORS = [
     ),
     _record(QUANTIZED)(
         reference=conversion.requantize,
-        bound=lambda call, model: enclose_requantized(*call.inputs),
+        bound=lambda call, model: bounds.enclose_requantized(*call.inputs),
         dtypes=QUANTIZED,
         attributes={"to": optional(Choice(*QUANTIZED))},
         invalid=(
@@ -161,7 +150,7 @@ OPERATORS = [
     ),
     _record(_PLAIN)(
         reference=conversion.cast,
-        bound=lambda call, model: enclose_cast(call.inputs[0], call.attrs["to"], model),
+        bound=lambda call, model: bounds.enclose_cast(call.inputs[0], call.attrs["to"], model),
         dtypes=_PLAIN,
         invalid=(
             Invalid("unknown to 'qasymm8'", ((3,),), {"to": "qasymm8"}),

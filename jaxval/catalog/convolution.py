@@ -13,24 +13,18 @@ from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import product_inputs
 from jaxval.catalog import blocks, common, convolution_sketches, products, windows
-from jaxval.catalog.activation_formulas import activated
+from jaxval.catalog.activation import activated
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.common import Dimensions, Reference
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
-from jaxval.core.attributes import (
-    AttrValue,
-    optional,
-    parse_int,
-    parse_ints,
-    spatial_axes,
-    weight_layout,
-)
+from jaxval.core.attributes import optional, parse_int, parse_ints, spatial_axes, weight_layout
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import FloatFormat, element_type
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor
 from jaxval.reference import convolution
+from jaxval.reference.convolution import output_shape, transposed_output_shape
 from jaxval.reference.products import over_channels
 
 _GEOMETRY = ("stride", "padding", "output_padding", "dilation", "groups", "layout")
@@ -52,12 +46,6 @@ def _groups(x_shape: Shape, attrs: Attrs) -> int:
     return attrs.get("groups", 1) or x_shape[attrs["layout"].index("C")]
 
 
-def _output_shape(*shapes: Shape, **attrs: AttrValue) -> Shape:
-    if _is_transposed(attrs):
-        return convolution.transposed_output_shape(*shapes, **attrs)
-    return convolution.output_shape(*shapes, **attrs)
-
-
 def _output_channels(shapes: Shapes, attrs: Attrs) -> int:
     repeats = _groups(shapes[0], attrs) if _is_transposed(attrs) else 1
     return shapes[1][_filter_axis(attrs)] * repeats
@@ -76,20 +64,10 @@ def _filters(w: np.ndarray, x_shape: Shape, attrs: Attrs) -> np.ndarray:
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
-    (x, w, *_), layout = shapes, attrs["layout"]
+    (x, w, *_), layout, order = shapes, attrs["layout"], _weight_layout(attrs)
     common.require_rank("x", x, layout)
-    common.require_rank("w", w, _weight_layout(attrs))
-    _check_channels(x, w, attrs)
-    check_activation(attrs)
-    require(0 not in w, f"w has no taps or no channels: its shape is {w}")
-    products.require_bias(shapes, _output_channels(shapes, attrs))
-    check_geometry = _check_cropping if _is_transposed(attrs) else _check_window
-    check_geometry(x, w, attrs)
-
-
-def _check_channels(x: Shape, w: Shape, attrs: Attrs) -> None:
-    layout, order, groups = attrs["layout"], _weight_layout(attrs), _groups(x, attrs)
-    channels, weights = x[layout.index("C")], dict(zip(order, w))
+    common.require_rank("w", w, order)
+    groups, channels, weights = _groups(x, attrs), x[layout.index("C")], dict(zip(order, w))
     whole, repeats = ("I", 1) if _is_transposed(attrs) else ("O", groups)
     each = f" for each of {groups} groups" if repeats > 1 else ""
     require(
@@ -100,9 +78,11 @@ def _check_channels(x: Shape, w: Shape, attrs: Attrs) -> None:
         groups and weights[whole] % groups == 0,
         f"groups={groups} does not divide axis {whole} of w ({order}), whose shape is {w}",
     )
-
-
-def _check_window(x: Shape, w: Shape, attrs: Attrs) -> None:
+    check_activation(attrs)
+    require(0 not in w, f"w has no taps or no channels: its shape is {w}")
+    products.require_bias(shapes, _output_channels(shapes, attrs))
+    if _is_transposed(attrs):
+        return _check_cropping(x, w, attrs)
     extents, padded = _extents(w, attrs), windows.padded(x, attrs)
     require(
         not any(common.is_known(size) and extent > size for extent, size in zip(extents, padded)),
@@ -111,7 +91,7 @@ def _check_window(x: Shape, w: Shape, attrs: Attrs) -> None:
 
 
 def _check_cropping(x: Shape, w: Shape, attrs: Attrs) -> None:
-    extra, output = attrs["output_padding"], _output_shape(x, w, **attrs)
+    extra, output = attrs["output_padding"], transposed_output_shape(x, w, **attrs)
     limits = map(max, attrs["stride"], attrs["dilation"])
     require(
         all(cells < limit for cells, limit in zip(extra, limits)),
@@ -133,8 +113,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
     combine = functools.partial(sums, **{name: attrs[name] for name in _GEOMETRY if name in attrs})
     format = accumulator(call.dtype, attrs["mixed_precision"])
     if element_type(call.dtype).is_quantized:
-        total = enclose_code_products(call.inputs, combine, channels)
-        return activated(total, call, model)
+        return activated(enclose_code_products(call.inputs, combine, channels), call, model)
     extra, spoiled = _transform_error(call, format, model) if model.algorithm else (0.0, False)
     count = _terms(call.shapes, attrs)
     total = enclose_products(call.inputs, combine, channels, count, format, model, extra)
@@ -148,15 +127,13 @@ def _bound(call: Call, model: Model) -> Enclosure:
     return activated(total, call, model)
 
 
-def _transform_error(
-    call: Call, format: FloatFormat, model: Model
-) -> tuple[np.ndarray, np.ndarray]:
+def _transform_error(call: Call, format: FloatFormat, model: Model) -> tuple[np.ndarray, ...]:
     """The error, and where a transform may have spread an overflow or a NaN over the image."""
     (x, w, *_), attrs = call.inputs, call.attrs
     images = np.moveaxis(x.astype(np.float64), attrs["layout"].index("C"), 1)
     filters = _filters(w.astype(np.float64), x.shape, attrs)
     axes = spatial_axes(attrs["layout"])
-    image = _output_shape(*call.shapes, **attrs) if _is_transposed(attrs) else x.shape
+    image = transposed_output_shape(*call.shapes, **attrs) if _is_transposed(attrs) else x.shape
     error, peak = transform_error(images, filters, windows.padded(image, attrs), format, model)
     spoiled = ~(peak < format.max)
     return np.expand_dims(np.where(spoiled, 0.0, error), axes), np.expand_dims(spoiled, axes)
@@ -164,12 +141,11 @@ def _transform_error(
 
 def _inputs(request: Request) -> tuple[HostTensor, ...]:
     shapes, attrs = request.shapes, request.attrs
-    return product_inputs(
-        request,
-        _filter_axis(attrs),
-        lambda w: _filters(w, shapes[0], attrs).reshape(-1, _terms(shapes, attrs)),
-        symmetric="groups" in attrs,
-    )
+
+    def rows(w: np.ndarray) -> np.ndarray:
+        return _filters(w, shapes[0], attrs).reshape(-1, _terms(shapes, attrs))
+
+    return product_inputs(request, _filter_axis(attrs), rows, symmetric="groups" in attrs)
 
 
 def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
@@ -199,7 +175,7 @@ def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
     (x, w, *bias), attrs = call.shapes, call.attrs
-    output = _output_shape(x, w, **attrs)
+    output = (transposed_output_shape if _is_transposed(attrs) else output_shape)(x, w, **attrs)
     # Every block widens the weights again, so it should be no smaller than they are.
     rows = min(pieces, (math.prod(x) + math.prod(output)) // math.prod(w))
     if rows > 1 and x[0] > 1:
@@ -254,16 +230,15 @@ def _invalid(rank: int, transposed: bool) -> Iterator[Invalid]:
         yield Invalid("does not divide", (x, uneven[0]), {"groups": uneven[1]})
 
 
-def _record(
-    reference: Reference, rank: int, arithmetics: tuple[str, ...], transposed: bool = False
-) -> Operator:
+def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) -> Operator:
+    transposed = reference is convolution.conv_transpose2d
     own = {"activation": parse_activation, "groups": optional(parse_int(minimum=1))}
     own["output_padding"] = parse_ints(rank, minimum=0)
     planes = functools.partial(convolution_sketches.planes, transposed)
     return Operator(
         reference=reference,
         bound=_bound,
-        output_shape=_output_shape,
+        output_shape=transposed_output_shape if transposed else output_shape,
         input_dtypes=products.bias_dtype,
         attributes=windows.attributes(rank) | own,
         arithmetics=arithmetics,
@@ -284,5 +259,5 @@ def _record(
 OPERATORS = [
     _record(convolution.conv2d, 2, ACL_ARITHMETICS + RUNTIME_ARITHMETICS),
     _record(convolution.conv3d, 3, ACL_ARITHMETICS),
-    _record(convolution.conv_transpose2d, 2, (), transposed=True),
+    _record(convolution.conv_transpose2d, 2),
 ]

@@ -47,9 +47,8 @@ def volumes() -> Iterator[Sketch]:
     yield Sketch(_SLIM | {"N": 259, "W": 1, "O": 261})
     yield Sketch(_SLIM | {"D": 261, "W": 1, "I": 259, "taps": (2, 1, 1)})
     yield Sketch(_SLIM | {"H": 263, "taps": (1, 3, 1)}, {"layout": "NCDHW"} | _SAME)
-    yield Sketch(
-        _SLIM | {"W": 263, "O": 17}, {"stride": (1, 1, 2), "padding": ((0, 0), (0, 0), (1, 0))}
-    )
+    along_rows = {"stride": (1, 1, 2), "padding": ((0, 0), (0, 0), (1, 0))}
+    yield Sketch(_SLIM | {"W": 263, "O": 17}, along_rows)
     yield Sketch(_SLIM | {"I": 1, "O": 3, "taps": (5, 7, 9)}, {"padding": ((2, 2), (3, 3), (4, 4))})
     yield Sketch(_SMALL | {"taps": (2, 1, 2)}, {"mixed_precision": False})
     for activation in ACTIVATIONS:
@@ -60,15 +59,12 @@ def volumes() -> Iterator[Sketch]:
 
 
 def planes(transposed: bool) -> Iterator[Sketch]:
-    return (each if transposed else each.without("output_padding") for each in _planes())
-
-
-def _planes() -> Iterator[Sketch]:
     small, slim = _SMALL | {"taps": (3, 4)}, _SLIM | {"taps": (1, 2)}
     planar, same = {"layout": "NCHW"}, {"padding": ((1, 1), (1, 1))}
     uneven: Attrs = {"stride": (3, 2), "padding": ((2, 1), (0, 3)), "dilation": (2, 3)}
-    uneven |= {"output_padding": (2, 1)}
-    halving = {"stride": (2, 2), "padding": ((0, 1), (0, 1)), "output_padding": (1, 0)}
+    halving: Attrs = {"stride": (2, 2), "padding": ((0, 1), (0, 1))}
+    if transposed:
+        uneven["output_padding"], halving["output_padding"] = (2, 1), (1, 0)
     square = {"N": 1, "H": 6, "W": 6, "I": 4, "O": 4, "taps": (3, 3)}
     depthwise = square | {"I": 1, "O": 1}
     yield Sketch(small | {"G": 2}, uneven)
@@ -81,9 +77,8 @@ def _planes() -> Iterator[Sketch]:
     # Tensor cores, and so TF32, take over only where channels are many and aligned.
     yield Sketch(square | {"H": 2, "W": 4, "I": 512, "O": 8})
     yield Sketch(square | {"H": 4, "W": 4, "I": 64, "O": 64}, planar | same)
-    yield Sketch(
-        small | {"I": 8, "O": 16, "taps": (1, 1)}, {"stride": (2, 3), "padding": ((0, 2), (1, 0))}
-    )
+    pointwise = small | {"I": 8, "O": 16, "taps": (1, 1)}
+    yield Sketch(pointwise, {"stride": (2, 3), "padding": ((0, 2), (1, 0))})
     yield Sketch(slim | {"I": 263, "O": 259, "taps": (1, 1)}, planar)
     yield Sketch(slim | {"N": 259, "W": 1, "O": 261, "taps": (1, 1)})
     yield Sketch(slim | {"H": 263, "W": 1, "G": 2, "I": 131, "taps": (3, 1)}, planar | same)
@@ -142,9 +137,8 @@ def _special_geometries(random: Random, rank: int) -> Iterator[Sketch]:
             yield Sketch(sizes | extras, chosen | geometry)
         ragged = {"N": 1, "D": 2, "H": 5, "W": 37, "I": 5, "O": 35} | pair_of_taps
         yield Sketch(ragged, chosen | {"activation": ("relu", "relu6")[i]})
-        yield Sketch(
-            ragged | {"H": 37, "W": 3, "O": 3, "bias": False}, chosen | {"activation": "relu"}
-        )
+        tall = ragged | {"H": 37, "W": 3, "O": 3, "bias": False}
+        yield Sketch(tall, chosen | {"activation": "relu"})
         for axis in f"N{spatial}IO"[i::2]:
             yield Sketch(_SLIM | pair_of_taps | {axis: common.WHOLE_TILES}, chosen)
     yield Sketch(_SLIM | pair_of_taps | {"N": 259, "W": 263, "I": 1, "O": 1})

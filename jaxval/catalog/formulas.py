@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
-from jaxval.catalog.record import Operator
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.core.quantized import QArray, dtype_of
@@ -25,26 +24,16 @@ from jaxval.reference.normalization import channel_axis, grouped, trailing_axes
 
 Formula = Callable[..., Symbol]
 """Takes inputs of the dtype that a kernel works in, the tensors' dtype as `stored`, and attrs."""
+_NOT_IN_FORMULAS = ("mixed_precision", "out_qinfo", "arithmetic")
 
 
-def formula_operator(reference: Callable[..., Any], **fields: Any) -> Operator:
-    """The record of the operator that has the name of `reference`."""
-    name = reference.__name__
-
-    def bound(call: Call, model: Model) -> Enclosure:
-        if name == "attention":
-            return _attention_bound(call, model)
-        attrs = {key: value for key, value in call.attrs.items() if key not in _NOT_IN_FORMULAS}
-        return formula_bound(_FORMULAS[name], call, model, **attrs)
-
-    return Operator(name=name, reference=reference, bound=bound, **fields)
-
-
-def formula_bound(formula: Formula, call: Call, model: Model, **attrs: Hashable) -> Enclosure:
+def formula_bound(formula: Formula, call: Call, model: Model) -> Enclosure:
+    """With `formula` given, the `bound` of an operator that computes it."""
     inputs, working = [_known(x, model) for x in call.inputs], _working_format(call)
     for position, x in enumerate(call.inputs):
         if dtype_of(x) != call.dtype and working != FLOAT32:  # a float32 parameter is narrowed
             inputs[position] = inputs[position]._replace(pending=working)
+    attrs = {name: value for name, value in call.attrs.items() if name not in _NOT_IN_FORMULAS}
     result = formula_value(formula, inputs, call, model, **attrs)
     return enclosure(result, stored_dtype(call), Context(model))
 
@@ -87,26 +76,18 @@ def _shifted(scores: Symbol, axis: int) -> Symbol:
     return scores - scores.reduce("max", (axis,))
 
 
-def _softmax(x: Symbol, *, axis: int, scale: float, stored: np.dtype) -> Symbol:
+def softmax(x: Symbol, *, axis: int, scale: float, stored: np.dtype) -> Symbol:
     weights = _shifted(x * scale, axis).apply("exp")
     return weights / weights.reduce("sum", (axis,))
 
 
-def _log_softmax(x: Symbol, *, axis: int, scale: float, stored: np.dtype) -> Symbol:
+def log_softmax(x: Symbol, *, axis: int, scale: float, stored: np.dtype) -> Symbol:
     shifted = _shifted(x * scale, axis)
     return shifted - shifted.apply("exp").reduce("sum", (axis,)).apply("log")
 
 
-def _attention(
-    q: Symbol,
-    k: Symbol,
-    v: Symbol,
-    is_hidden: Symbol,
-    *bias: Symbol,
-    scale: float,
-    softcap: float | None,
-    stored: np.dtype,
-) -> Symbol:
+def _attention(*inputs: Symbol, scale: float, softcap: float | None, stored: np.dtype) -> Symbol:
+    q, k, v, is_hidden, *bias = inputs
     scores = q.dot(k, -1, batch=2) * scale
     if softcap:
         scores = (scores / softcap).apply("tanh") * softcap
@@ -118,15 +99,13 @@ def _attention(
     return shares.rounded_to(stored).dot(v, -2, batch=2)
 
 
-def _attention_bound(call: Call, model: Model) -> Enclosure:
+def attention_bound(call: Call, model: Model) -> Enclosure:
     """A few queries at a time, so that the scores are never whole."""
     attrs, mask = call.attrs, call.inputs[3] if len(call.inputs) > 3 else None
     q, k, v = weighting.by_head(call.inputs[:3], attrs["layout"])
     keys, values = _known(k, model), _known(v, model)
     options = {"scale": weighting.score_scale(attrs["scale"], q.shape), "softcap": attrs["softcap"]}
-    is_finite = np.isfinite(k).all((2, 3), keepdims=True) & np.isfinite(v).all(
-        (2, 3), keepdims=True
-    )
+    finite_k, finite_v = (np.isfinite(x).all((2, 3), keepdims=True) for x in (k, v))
     parts = []
     for rows, bias in weighting.query_blocks(q.shape, k.shape[2], mask, attrs["causal"]):
         is_hidden = np.atleast_1d(bias == -np.inf)
@@ -135,7 +114,7 @@ def _attention_bound(call: Call, model: Model) -> Enclosure:
             inputs.append(Value(np.where(is_hidden, 0.0, bias)))
         part = formula_value(_attention, inputs, call, model, **options)
         if is_hidden.any() or not k.shape[2]:
-            part = _with_hidden_keys(part, is_hidden.all(-1, keepdims=True), is_finite)
+            part = _with_hidden_keys(part, is_hidden.all(-1, keepdims=True), finite_k & finite_v)
         parts.append(part)
     heads = attrs["layout"].index("H")
     result = combined(lambda *blocks: np.moveaxis(np.concatenate(blocks, 2), 1, heads), parts)
@@ -167,14 +146,11 @@ def _affine(y: Symbol, parameters: Sequence[Symbol], stored: np.dtype) -> Symbol
     return y
 
 
-def _layer_norm(
-    x: Symbol, *parameters: Symbol, axis: int, epsilon: float, stored: np.dtype
-) -> Symbol:
-    y = _standardized(x, trailing_axes(axis, len(x.shape)), epsilon)
-    return _affine(y, parameters, stored)
+def layer_norm(x: Symbol, *affine: Symbol, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
+    return _affine(_standardized(x, trailing_axes(axis, len(x.shape)), epsilon), affine, stored)
 
 
-def _rms_norm(x: Symbol, *scale: Symbol, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
+def rms_norm(x: Symbol, *scale: Symbol, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
     y = _over_deviation(x, (x * x).mean(trailing_axes(axis, len(x.shape))), epsilon)
     return _affine(y, scale, stored)
 
@@ -184,40 +160,23 @@ def _along_channels(x: Symbol, vectors: Sequence[Symbol], layout: str) -> list[S
     return [each.reshape(each.shape + (1,) * following) for each in vectors]
 
 
-def _group_norm(
-    x: Symbol,
-    *parameters: Symbol,
-    groups: int | None = None,
-    layout: str,
-    epsilon: float,
-    stored: np.dtype,
+def group_norm(
+    x: Symbol, *affine: Symbol, groups: int = 0, layout: str, epsilon: float, stored: np.dtype
 ) -> Symbol:
-    shape, axes = grouped(x.shape, groups, layout)
+    """Without `groups`, each channel is one."""
+    shape, axes = grouped(x.shape, groups or None, layout)
     y = _standardized(x.reshape(shape), axes, epsilon).reshape(x.shape)
-    return _affine(y, _along_channels(x, parameters, layout), stored)
+    return _affine(y, _along_channels(x, affine, layout), stored)
 
 
-def _batch_norm(
+def batch_norm(
     x: Symbol, *vectors: Symbol, layout: str, epsilon: float, stored: np.dtype
 ) -> Symbol:
     mean, variance, *parameters = _along_channels(x, vectors, layout)
     return _affine(_over_deviation(x - mean, variance, epsilon), parameters, x.dtype)
 
 
-def _l2_normalize(x: Symbol, *, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
+def l2_normalize(x: Symbol, *, axis: int, epsilon: float, stored: np.dtype) -> Symbol:
     # The floor goes under the root, where it keeps the interval of a zero row positive.
     floor = x.like(epsilon)
     return x / (x * x).reduce("sum", (axis,)).apply("max", floor * floor).apply("sqrt")
-
-
-_NOT_IN_FORMULAS = ("mixed_precision", "out_qinfo", "arithmetic")
-_FORMULAS: dict[str, Formula] = {
-    "softmax": _softmax,
-    "log_softmax": _log_softmax,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "instance_norm": _group_norm,
-    "group_norm": _group_norm,
-    "batch_norm": _batch_norm,
-    "l2_normalize": _l2_normalize,
-}

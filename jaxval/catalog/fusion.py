@@ -7,8 +7,8 @@ an activation or never falls as its input rises, so it is bounded at the two end
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -21,13 +21,14 @@ from jaxval.bounds.grid import grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
 from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog.activation_formulas import activate, activated
+from jaxval.catalog import windows
+from jaxval.catalog.activation import activate, activated
 from jaxval.catalog.formulas import formula_bound
-from jaxval.catalog.record import QUANTIZATION, Attrs, Operator, Shapes, Sketch
+from jaxval.catalog.record import QUANTIZATION, Attrs, FillsByType, Operator, Shapes, Sketch
 from jaxval.core.activations import DEFAULT_PARAMETERS
-from jaxval.core.attributes import Choice, spatial_axes, weight_layout
+from jaxval.core.attributes import AttrValue, Choice, spatial_axes, weight_layout
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import FLOAT32, FLOATS, QUANTIZED
+from jaxval.core.dtypes import FLOAT32
 from jaxval.core.errors import require
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.graph.formula import Symbol
@@ -46,31 +47,31 @@ _PROGRAMS = 20
 _FLOAT_FILLS = ("normal", "integers", "sparse", "positive", "sparse_weights")
 _CODE_FILLS = ("uniform", "centered", "ties", "narrow", "saturating")
 _ACTIVATIONS = ("relu", "relu6", *(name for name in DEFAULT_PARAMETERS if name != "sqrt"))
-_NOT_PASSED_ON = ("activation", "mixed_precision", *QUANTIZATION)
 
 
-@dataclass(frozen=True)
+def _passed_on(attrs: Mapping[str, AttrValue]) -> Attrs:
+    """The attributes of its first stage that a chain has too."""
+    dropped = ("activation", "mixed_precision", *QUANTIZATION)
+    return {name: value for name, value in attrs.items() if name not in dropped}
+
+
 class Chain:
-    stages: tuple[Operator, ...]
+    """The operators that `name` joins. The first is a sum of products."""
 
-    @property
-    def head(self) -> Operator:
-        return self.stages[0]
-
-    @property
-    def pool(self) -> Operator | None:
-        return next((stage for stage in self.stages if "window" in stage.attribute_names), None)
-
-    @property
-    def adds(self) -> bool:
-        return any(stage.name == "add" for stage in self.stages)
+    def __init__(self, name: str) -> None:
+        self.name, self.stages = name, [catalog.lookup(each) for each in name.split("+")]
+        self.head, self.adds = self.stages[0], "+add" in name
+        self.pool = next((stage for stage in self.stages if stage.name.startswith("pool")), None)
+        self.defaults = _passed_on(self.head.defaults)
+        if self.pool:
+            self.defaults |= {"kind": "max", "window": (2,) * len(self.defaults["stride"])}
+        self.defaults |= {"activation": "relu", "out_qinfo": None}
 
     def calls(self, others: tuple[Any, ...], attrs: Attrs) -> Iterator[tuple[Operator, Call]]:
         """Each stage, with its attributes and the inputs after its first."""
         for stage in self.stages:
             if stage is self.head:
-                names = set(stage.attribute_names).difference(_NOT_PASSED_ON)
-                inputs, own = others[:1], {name: attrs[name] for name in names}
+                inputs, own = others[:1], {name: attrs[name] for name in _passed_on(stage.defaults)}
             elif stage is self.pool:
                 inputs, own = (), {name: attrs[name] for name in ("kind", "window", "layout")}
                 own["stride"] = attrs["window"]
@@ -94,13 +95,6 @@ class Chain:
         vars(chain)["__signature__"] = inspect.Signature(parameters)
         return chain
 
-    @property
-    def defaults(self) -> Attrs:
-        attrs = {n: v for n, v in self.head.defaults.items() if n not in _NOT_PASSED_ON}
-        if self.pool:
-            attrs |= {"kind": "max", "window": (2,) * len(attrs["stride"])}
-        return attrs | {"activation": "relu", "out_qinfo": None}
-
     def shapes(self, shapes: Shapes, attrs: Attrs) -> Iterator[Shape]:
         """What each stage gives, if it accepts what it gets."""
         shape = shapes[0]
@@ -115,7 +109,7 @@ class Chain:
 
     def bound(self, call: Call, model: Model) -> Enclosure:
         if not isinstance(call.lead, QArray):
-            return formula_bound(self._formula, call, model, attrs=tuple(call.attrs.items()))
+            return formula_bound(self._formula, call, model)
         low = exact = high = call.inputs[0]
         for stage, rest in self.calls(call.inputs[1:], call.attrs):
             result = _image(stage, rest, low, high, model)
@@ -124,11 +118,9 @@ class Chain:
                 low, high = _stored(result, call.lead)
         return replace(result, value=real_values(exact))
 
-    def _formula(
-        self, x: Symbol, *others: Symbol, attrs: tuple[tuple[str, Any], ...], stored: np.dtype
-    ) -> Symbol:
+    def _formula(self, x: Symbol, *others: Symbol, stored: np.dtype, **attrs: AttrValue) -> Symbol:
         """Each stage may hand on its result rounded to the tensors' dtype, or unrounded."""
-        for stage, call in self.calls(others, dict(attrs)):
+        for stage, call in self.calls(others, attrs):
             shape = tuple(stage.output_shape(x.shape, *call.shapes, **call.attrs))
             if stage is self.head:
                 x = _product(x, call.inputs[0], shape, call.attrs)
@@ -137,16 +129,14 @@ class Chain:
             elif stage.name == "add":
                 x = x.rounded_to(stored) + call.inputs[0]
             else:
-                x = activate(
-                    x.rounded_to(stored), activation=call.attrs["activation"], stored=stored
-                )
+                x = activate(x.rounded_to(stored), activation=attrs["activation"], stored=stored)
         return x
 
     def sketches(self) -> Iterator[Sketch]:
-        random = Random("+".join(stage.name for stage in self.stages))
+        random = Random(self.name)
         plain = [sketch for sketch in self.head.sketches() if not (sketch.needs or sketch.fills)]
         for sketch in random.sample(plain, min(len(plain), _PROGRAMS)):
-            attrs = {n: v for n, v in sketch.attrs.items() if n not in _NOT_PASSED_ON}
+            attrs = _passed_on(sketch.attrs)
             attrs["activation"] = random.choice(_ACTIVATIONS)
             if self.pool:
                 attrs["kind"] = random.choice(("max", "avg"))
@@ -156,14 +146,11 @@ class Chain:
     def arrange(self, sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
         """The addend is a bias, or if `sizes` says so a residual."""
         head_sizes, is_residual = sizes
-        shapes, arranged = self.head.arrange(
-            head_sizes, self._head_attrs(attrs), fixed - {"x", "w"}
-        )
-        attrs = attrs | {n: v for n, v in arranged.items() if n not in _NOT_PASSED_ON}
+        shapes, arranged = self.head.arrange(head_sizes, self._head_attrs(attrs), fixed)
+        attrs = attrs | _passed_on(arranged)
         sums = self.head.output_shape(*shapes[:2], **arranged)
         if self.pool and "window" not in fixed:
-            cells = (sums[axis] for axis in spatial_axes(attrs["layout"]))
-            attrs["window"] = tuple(map(min, attrs["window"], cells))
+            attrs["window"] = tuple(map(min, attrs["window"], windows.cells(sums, attrs)))
         channels = attrs["layout"].index("C") if "layout" in attrs else len(sums) - 1
         bias = (sums[channels], *[1] * (len(sums) - 1 - channels))
         return (*shapes[:2], *[tuple(sums) if is_residual else bias] * self.adds), attrs
@@ -182,16 +169,15 @@ class Chain:
     def record(self) -> Operator:
         parsers = {n: p for stage in self.stages[::-1] for n, p in stage.attributes.items()}
         return Operator(
-            name="+".join(stage.name for stage in self.stages),
+            name=self.name,
             reference=self.composed(lambda stage: stage.reference),
             bound=self.bound,
             output_shape=lambda *shapes, **attrs: list(self.shapes(shapes, attrs))[-1],
-            dtypes=(*FLOATS, *QUANTIZED),
             attributes=parsers | {"kind": Choice("max", "avg")},
             check=self.check,
             sketches=self.sketches,
             arrange=self.arrange,
-            fills=lambda dtype, attrs: _CODE_FILLS if dtype in QUANTIZED else _FLOAT_FILLS,
+            fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
             inputs=self.inputs,
             terms=lambda shapes, attrs: self.head.terms(shapes[:2], self._head_attrs(attrs)),
         )
@@ -207,16 +193,11 @@ def _product(x: Symbol, w: Symbol, shape: Shape, attrs: Attrs) -> Symbol:
     of_images = (layout.index("N"), layout.index("C"), *spatial_axes(layout))
     of_weights = (taps.index("O"), taps.index("I"), *spatial_axes(taps))
     sizes = tuple(w.shape[axis] for axis in spatial_axes(taps))
+    window = Window(sizes, attrs["stride"], attrs["padding"], (1,) * len(sizes), attrs["dilation"])
+    groups = attrs.get("groups", 1) or x.shape[layout.index("C")]
+    orders = of_images, of_weights, of_images
     return x.step(
-        "conv",
-        w,
-        shape=shape,
-        orders=(of_images, of_weights, of_images),
-        window=Window(
-            sizes, attrs["stride"], attrs["padding"], (1,) * len(sizes), attrs["dilation"]
-        ),
-        feature_groups=attrs.get("groups", 1) or x.shape[layout.index("C")],
-        batch_groups=1,
+        "conv", w, shape=shape, orders=orders, window=window, feature_groups=groups, batch_groups=1
     )
 
 
@@ -252,10 +233,9 @@ def _stored(result: Enclosure, like: QArray) -> tuple[QArray, QArray]:
     return QArray(low.astype(storage), like.qinfo), QArray(high.astype(storage), like.qinfo)
 
 
-def chain_named(name: str) -> Chain:
-    return Chain(tuple(map(catalog.lookup, name.split("+"))))
+chain_named = Chain
 
 
 @functools.cache
 def chains() -> dict[str, Operator]:
-    return {name: chain_named(name).record() for name in _CHAINS}
+    return {name: Chain(name).record() for name in _CHAINS}

@@ -16,13 +16,13 @@ from jaxval.bounds.multiplication import enclose_product
 from jaxval.bounds.operands import Ball, operand, radius_of
 from jaxval.bounds.selection import enclose_extreme, enclose_moved, requantizable
 from jaxval.bounds.sums import enclose_sum, terms_of
-from jaxval.cases.factor_fills import factors
 from jaxval.cases.generate import Request, tensor, tensors
+from jaxval.cases.reduction_fills import factors
 from jaxval.catalog import axes, blocks, common
 from jaxval.catalog.common import Reference
 from jaxval.catalog.movement import moving_operator
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import AttrValue, Choice, parse_int
+from jaxval.core.attributes import Choice, parse_int
 from jaxval.core.call import Call, Shape
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, values_of
@@ -68,7 +68,7 @@ def _check_gather(shapes: Shapes, attrs: Attrs) -> None:
 
 def _gather_sketch(shape: Shape, axis: int, indices: Shape) -> Sketch:
     needs = "empty" if 0 in (*shape, *indices) or not indices else ""
-    return Sketch((shape, axis, indices), {"axis": axis}, needs)
+    return Sketch((shape, (axis,), indices), {"axis": axis}, needs)
 
 
 def _gather_variations(random: Random) -> Iterator[Sketch]:
@@ -79,11 +79,9 @@ def _gather_variations(random: Random) -> Iterator[Sketch]:
         yield _gather_sketch((3, 5, 4), random.randrange(-3, 3), indices)
 
 
-def _arrange_gather(
-    sizes: tuple[Shape, int, Shape], attrs: Attrs, fixed: frozenset[str]
-) -> Arranged:
-    shape, axis, indices = sizes
-    return (*axes.arrange((shape, (axis,)), attrs, fixed)[0], indices), attrs
+def _arrange_gather(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
+    shape, meant, indices = sizes
+    return (*axes.arrange((shape, meant), attrs, fixed)[0], indices), attrs
 
 
 def _split_gather(call: Call, pieces: int) -> list[blocks.Block]:
@@ -111,11 +109,10 @@ def _check_scatter(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _scatter_sketch(
-    shape: Shape, axis: int, count: int, spare: int = 0, **attrs: AttrValue
-) -> Sketch:
+def _scatter_sketch(shape: Shape, axis: int, count: int, spare: int = 0, **attrs: object) -> Sketch:
     """`count` updates go along the axis, and leave `spare` cells of the others alone."""
-    return Sketch((shape, axis, count, spare), {"axis": axis, **attrs}, "" if count else "empty")
+    sizes = shape, (axis,), (count, spare)
+    return Sketch(sizes, {"axis": axis, **attrs}, "" if count else "empty")
 
 
 def _scatter_sketches() -> Iterator[Sketch]:
@@ -140,11 +137,8 @@ def _scatter_variations(random: Random) -> Iterator[Sketch]:
         yield _scatter_sketch(shape, axis, count, random.randrange(2), reduction=reduction)
 
 
-def _arrange_scatter(
-    sizes: tuple[Shape, int, int, int], attrs: Attrs, fixed: frozenset[str]
-) -> Arranged:
-    shape, meant, count, spare = sizes
-    (shape,), _ = axes.arrange((shape, (meant,)), attrs, fixed)
+def _arrange_scatter(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
+    (shape, (count, spare)), _ = _arrange_gather(sizes, attrs, fixed)
     indices, axis = [max(size - spare, 1) for size in shape], attrs["axis"]
     indices[axis] = min(count, shape[axis]) if attrs["reduction"] == "none" else count
     return (shape, tuple(indices), tuple(indices)), attrs

@@ -14,24 +14,24 @@ from jaxval.bounds.products import enclose_code_products, enclose_products, prod
 from jaxval.cases.generate import Request
 from jaxval.cases.product_fills import product_inputs
 from jaxval.catalog import blocks, common, products
-from jaxval.catalog.activation_formulas import activated
+from jaxval.catalog.activation import activated
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
 from jaxval.catalog.common import Dimensions
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
-from jaxval.core.attributes import AttrValue, parse_flag
-from jaxval.core.call import Call, Shape
+from jaxval.core.attributes import parse_flag
+from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED, element_type
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor
 from jaxval.reference import linear
 
+_AS_A_LAYER = {"transpose_a": False, "transpose_b": True}
+_SMALL = {"M": 4, "K": 7, "N": 5}
+
 
 def _transposes(attrs: Attrs) -> Attrs:
-    return {
-        "transpose_a": attrs.get("transpose_a", False),
-        "transpose_b": attrs.get("transpose_b", True),
-    }
+    return {name: attrs.get(name, in_layer) for name, in_layer in _AS_A_LAYER.items()}
 
 
 def _row_axis(attrs: Attrs) -> int:
@@ -40,10 +40,6 @@ def _row_axis(attrs: Attrs) -> int:
 
 def _column_axis(attrs: Attrs) -> int:
     return -2 if _transposes(attrs)["transpose_b"] else -1
-
-
-def _output_shape(*shapes: Shape, **attrs: AttrValue) -> Shape:
-    return linear.output_shape(shapes[0], shapes[1], **_transposes(attrs))
 
 
 def _terms(shapes: Shapes, attrs: Attrs) -> int:
@@ -58,11 +54,8 @@ def _check_matmul(shapes: Shapes, attrs: Attrs) -> None:
             f"transpose_{name} needs a matrix, but {name} has shape {shape}",
         )
     a, b = shapes
-    depths = _terms(shapes, attrs), b[-1 if attrs["transpose_b"] or len(b) == 1 else -2]
-    require(
-        depths[0] == depths[1],
-        f"the summed axes of a {a} and b {b} differ: {depths[0]} and {depths[1]}",
-    )
+    of_a, of_b = _terms(shapes, attrs), b[-1 if attrs["transpose_b"] or len(b) == 1 else -2]
+    require(of_a == of_b, f"the summed axes of a {a} and b {b} differ: {of_a} and {of_b}")
     require(
         all(i == j or 1 in (i, j) for i, j in zip(a[-3::-1], b[-3::-1])),
         f"the batch axes of a {a} and b {b} do not broadcast",
@@ -118,7 +111,7 @@ def _split(call: Call, pieces: int) -> list[blocks.Block]:
         return []
     if batches := blocks.elementwise(call, pieces, whole=2):
         return batches
-    output = _output_shape(a, b, **attrs)
+    output = linear.output_shape(a, b, **_transposes(attrs))
     # Every block widens the operand that is not cut again, so blocks stay about square.
     pieces = min(pieces, 2) if max(output[-2:]) > 512 else 1
     if output[-2] >= output[-1]:
@@ -134,9 +127,6 @@ def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
     if len(a) > 1:
         of_a[_row_axis(attrs)] = 1
     return tuple(of_a), tuple(of_b), *[(0,)] * len(bias)
-
-
-_SMALL = {"M": 4, "K": 7, "N": 5}
 
 
 def _sketches(first: Attrs, second: Attrs) -> Iterator[Sketch]:
@@ -194,7 +184,7 @@ def _variations(random: Random, is_layer: bool) -> Iterator[Sketch]:
 _product = functools.partial(
     Operator,
     bound=_bound,
-    output_shape=_output_shape,
+    output_shape=lambda a, b, *bias, **attrs: linear.output_shape(a, b, **_transposes(attrs)),
     channel_axis=_column_axis,
     arrange=_arrange,
     fills=products.FILLS,

@@ -13,12 +13,7 @@ from jaxval.bounds.selection import enclose_moved
 from jaxval.catalog import axes, blocks, common, windows
 from jaxval.catalog.common import Dimensions, Reference
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import (
-    Choice,
-    parse_int,
-    parse_ints,
-    parse_padding,
-)
+from jaxval.core.attributes import Choice, parse_int, parse_ints, parse_padding
 from jaxval.core.call import Call, Shape
 from jaxval.core.errors import require
 from jaxval.reference import movement
@@ -133,9 +128,9 @@ def _check_batches(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _split_along(names: str, call: Call, pieces: int) -> list[blocks.Block]:
-    """Cuts one of the named axes, which the operator leaves as they are."""
-    return blocks.along_any(call, pieces, map(call.attrs["layout"].index, names))
+def _split_along(names: str) -> Callable[[Call, int], list[blocks.Block]]:
+    """A `split` along one of the named axes, which the operator leaves as they are."""
+    return lambda call, n: blocks.along_any(call, n, map(call.attrs["layout"].index, names))
 
 
 def _channel_operator(
@@ -218,26 +213,23 @@ OPERATORS = [
         variations=lambda random: _cropped(_variations(random)),
         arrange=_arrange_batches,
         growth=lambda shapes, attrs: ((math.prod(attrs["block"]), 1, 1, 1),),
-        split=functools.partial(_split_along, "C"),
+        split=_split_along("C"),
     ),
     _channel_operator(
         movement.space_to_depth,
         "block",
         lambda block: {"H": block, "W": block},
         output_shape=movement.space_to_depth_shape,
-        split=functools.partial(_split_along, "N"),
+        split=_split_along("N"),
     ),
     _channel_operator(
         movement.depth_to_space,
         "block",
         lambda block: {"C": block**2},
         output_shape=movement.depth_to_space_shape,
-        split=functools.partial(_split_along, "N"),
+        split=_split_along("N"),
     ),
     _channel_operator(
-        movement.channel_shuffle,
-        "groups",
-        lambda groups: {"C": groups},
-        split=functools.partial(_split_along, "NHW"),
+        movement.channel_shuffle, "groups", lambda groups: {"C": groups}, split=_split_along("NHW")
     ),
 ]

@@ -3,17 +3,16 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 import numpy as np
 
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import axes, blocks, common
+from jaxval.catalog import axes, blocks, common, formulas, windows
 from jaxval.catalog.common import Reference
-from jaxval.catalog.formulas import formula_operator
+from jaxval.catalog.formulas import Formula
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import AttrValue, Choice, parse_int, parse_real
 from jaxval.core.call import Call, Shape
@@ -28,6 +27,7 @@ LAYOUTS = common.LAYOUTS[2]
 _AFFINE = ("scale", "bias")
 _ATTRIBUTES = {"axis": parse_int(), "groups": parse_int(1), "epsilon": parse_real(0)}
 _OPTIONS = axes.among_defaults({"mixed_precision": False}, {"epsilon": 0.25}, {"epsilon": 1e-3})
+_along_rows = axes.along_rows(_OPTIONS, [{}, {"epsilon": 1e-6}])
 _FLOAT_FILLS = (
     *("normal", "offset_rows", "faint", "sparse", "positive", "large_squares", "rows", "nan"),
     "zeros",
@@ -44,14 +44,15 @@ def _parameter_dtype(dtype: str) -> str:
     return "float32" if element_type(dtype).is_quantized else dtype
 
 
-_operator = functools.partial(
-    formula_operator,
-    input_dtypes=lambda dtype: dict.fromkeys(range(1, 5), _parameter_dtype(dtype)),
-    other_dtypes=lambda dtype: dict.fromkeys(range(1, 5), "float32"),
-    attributes=_ATTRIBUTES,
-    fills=FillsByType(_FLOAT_FILLS, axes.ROW_CODE_FILLS),
-)
-_row_operator = axes.along_rows(_operator, _OPTIONS, [{}, {"epsilon": 1e-6}])
+def _norm(record: Callable[..., Operator], formula: Formula) -> functools.partial[Operator]:
+    return functools.partial(
+        record,
+        bound=functools.partial(formulas.formula_bound, formula),
+        input_dtypes=lambda dtype: dict.fromkeys(range(1, 5), _parameter_dtype(dtype)),
+        other_dtypes=lambda dtype: dict.fromkeys(range(1, 5), "float32"),
+        attributes=_ATTRIBUTES,
+        fills=FillsByType(_FLOAT_FILLS, axes.ROW_CODE_FILLS),
+    )
 
 
 def _inputs(request: Request, shape: Shape, over: Shape) -> tuple[HostTensor, ...]:
@@ -73,9 +74,9 @@ def _affine_count(shape: Shape, names: tuple[str, ...], fixed: frozenset[str]) -
     return max(wanted, len(fixed & {*names}))
 
 
-def _trailing_operator(reference: Reference, names: tuple[str, ...]) -> Operator:
-    def over(shape: Shape, attrs: Attrs) -> Shape:
-        return trailing_axes(attrs["axis"], len(shape))
+def _trailing_operator(reference: Reference, formula: Formula, names: tuple[str, ...]) -> Operator:
+    def over(shapes: Shapes, attrs: Attrs) -> Shape:
+        return trailing_axes(attrs["axis"], len(shapes[0]))
 
     def check(shapes: Shapes, attrs: Attrs) -> None:
         axes.check_axis(shapes, attrs)
@@ -85,11 +86,8 @@ def _trailing_operator(reference: Reference, names: tuple[str, ...]) -> Operator
         (shape,), _ = axes.arrange(sizes, attrs, fixed)
         return (shape, *[shape[attrs["axis"] :]] * _affine_count(shape, names, fixed)), attrs
 
-    def split(call: Call, pieces: int) -> list[blocks.Block]:
-        return blocks.along_any(call, pieces, range(over(call.shapes[0], call.attrs)[0]))
-
-    return _row_operator(
-        reference,
+    return _norm(_along_rows, formula)(
+        reference=reference,
         check=check,
         invalid=(
             *axes.INVALID_AXIS,
@@ -97,34 +95,14 @@ def _trailing_operator(reference: Reference, names: tuple[str, ...]) -> Operator
             Invalid("epsilon", ((2, 3),), {"epsilon": -1e-5}),
         ),
         arrange=arrange,
-        inputs=lambda r: _inputs(r, r.shapes[0], over(r.shapes[0], r.attrs)),
+        inputs=lambda r: _inputs(r, r.shapes[0], over(r.shapes, r.attrs)),
         terms=lambda shapes, attrs: math.prod(shapes[0][attrs["axis"] :]),
-        split=split,
+        split=lambda call, n: blocks.along_any(call, n, range(over(call.shapes, call.attrs)[0])),
     )
 
 
-def _image_sketch(sizes: Shape, has_groups: bool, **attrs: AttrValue) -> Sketch:
-    attrs |= {"groups": sizes[4]} if has_groups else {}
-    return Sketch(sizes, attrs, "" if all(sizes) else "empty")
-
-
-def _image_sketches(has_groups: bool) -> Iterator[Sketch]:
-    for sizes, attrs, layout in zip(_IMAGES, itertools.cycle(_OPTIONS), itertools.cycle(LAYOUTS)):
-        yield _image_sketch(sizes, has_groups, layout=layout, **attrs)
-
-
-def _image_variations(has_groups: bool, random: Random) -> Iterator[Sketch]:
-    for layout in LAYOUTS:
-        small = [tuple(random.randint(2, 4) for _ in range(5)) for _ in range(4)]
-        for sizes in (*small, *(shape for shape, _ in common.long_shapes(random, (5,)))):
-            epsilon = random.choice((1e-5, 1e-3))
-            yield _image_sketch(sizes, has_groups, layout=layout, epsilon=epsilon)
-
-
-def _image_operator(
-    reference: Reference, statistics: tuple[str, ...] = (), **fields: Any
-) -> Operator:
-    """For an operator with a parameter for each channel, after any `statistics`."""
+def _image_operator(reference: Reference, formula: Formula, *statistics: str) -> Operator:
+    """For an operator with a parameter for each channel, after the `statistics` if it takes any."""
     has_groups = reference is normalization.group_norm
     groups = {"groups": 2} if has_groups else {}
 
@@ -136,6 +114,20 @@ def _image_operator(
         common.require_divisible(f"groups {count}", count, "the channels", channels)
         _require_shapes((*statistics, *_AFFINE), shapes, (channels,))
 
+    def sketch(sizes: Shape, **attrs: AttrValue) -> Sketch:
+        attrs |= {"groups": sizes[4]} if has_groups else {}
+        return Sketch(sizes, attrs, "" if all(sizes) else "empty")
+
+    def sketches() -> Iterator[Sketch]:
+        for i, (sizes, attrs) in enumerate(zip(_IMAGES, itertools.cycle(_OPTIONS))):
+            yield sketch(sizes, layout=LAYOUTS[i % 2], **attrs)
+
+    def variations(random: Random) -> Iterator[Sketch]:
+        for layout in LAYOUTS:
+            small = [tuple(random.randint(2, 4) for _ in range(5)) for _ in range(4)]
+            for sizes in (*small, *(shape for shape, _ in common.long_shapes(random, (5,)))):
+                yield sketch(sizes, layout=layout, epsilon=random.choice((1e-5, 1e-3)))
+
     def arrange(sizes: Shape, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
         channels = sizes[3] * attrs.get("groups", sizes[4])
         shape = common.shape_in(attrs["layout"], dict(zip("NHWC", (*sizes[:3], channels))))
@@ -143,10 +135,14 @@ def _image_operator(
         return (shape, *[(channels,)] * count), attrs
 
     def growth(shapes: Shapes, attrs: Attrs) -> Shapes:
-        return tuple(int(axis != "C") for axis in attrs["layout"]), *[(0,)] * (len(shapes) - 1)
+        return windows.growth(attrs, (1, 1), channels=0), *[(0,)] * (len(shapes) - 1)
 
-    return _operator(
-        reference,
+    def split(call: Call, pieces: int) -> list[blocks.Block]:
+        free = _batch_axes(call.shapes[0], call.attrs) if statistics else [0]
+        return blocks.along_any(call, pieces, free)
+
+    return _norm(Operator, formula)(
+        reference=reference,
         attributes=_ATTRIBUTES | {"layout": Choice(*LAYOUTS)},
         check=check,
         invalid=(
@@ -154,30 +150,24 @@ def _image_operator(
             Invalid("channels", ((4,), (4,), (4,)), groups),
             *([Invalid("groups", ((1, 2, 2, 3),), groups)] if has_groups else []),
         ),
-        sketches=functools.partial(_image_sketches, has_groups),
-        variations=functools.partial(_image_variations, has_groups),
+        sketches=sketches,
+        variations=variations,
         arrange=arrange,
+        inputs=_batch_inputs if statistics else _group_inputs,
+        terms=lambda shapes, attrs: 1 if statistics else _group_terms(shapes, attrs),
         growth=growth,
-        **fields,
+        split=split,
     )
-
-
-def _groups(shape: Shape, attrs: Attrs) -> tuple[Shape, Shape]:
-    return grouped(shape, attrs.get("groups"), attrs["layout"])
 
 
 def _group_terms(shapes: Shapes, attrs: Attrs) -> int:
-    shape, over = _groups(shapes[0], attrs)
+    shape, over = grouped(shapes[0], attrs.get("groups"), attrs["layout"])
     return math.prod(shape[axis] for axis in over)
 
 
-def _group_operator(reference: Reference) -> Operator:
-    return _image_operator(
-        reference,
-        inputs=lambda request: _inputs(request, *_groups(request.shapes[0], request.attrs)),
-        terms=_group_terms,
-        split=lambda call, pieces: blocks.along_any(call, pieces, [0]),
-    )
+def _group_inputs(request: Request) -> tuple[HostTensor, ...]:
+    attrs = request.attrs
+    return _inputs(request, *grouped(request.shapes[0], attrs.get("groups"), attrs["layout"]))
 
 
 def _batch_axes(shape: Shape, attrs: Attrs) -> Shape:
@@ -197,10 +187,6 @@ def _batch_inputs(request: Request) -> tuple[HostTensor, ...]:
     return x, mean.astype(type.storage), variance.astype(type.storage), *parameters
 
 
-def _split_batch(call: Call, pieces: int) -> list[blocks.Block]:
-    return blocks.along_any(call, pieces, _batch_axes(call.shapes[0], call.attrs))
-
-
 def _length_inputs(request: Request) -> tuple[HostTensor, ...]:
     draw, axis = request.draw, request.attrs["axis"] % len(request.shapes[0])
     level = request.attrs["epsilon"] / math.sqrt(draw.terms)
@@ -208,12 +194,12 @@ def _length_inputs(request: Request) -> tuple[HostTensor, ...]:
 
 
 OPERATORS = [
-    _trailing_operator(normalization.layer_norm, _AFFINE),
-    _trailing_operator(normalization.rms_norm, _AFFINE[:1]),
-    _image_operator(
-        normalization.batch_norm, ("mean", "variance"), inputs=_batch_inputs, split=_split_batch
+    _trailing_operator(normalization.layer_norm, formulas.layer_norm, _AFFINE),
+    _trailing_operator(normalization.rms_norm, formulas.rms_norm, _AFFINE[:1]),
+    _image_operator(normalization.batch_norm, formulas.batch_norm, "mean", "variance"),
+    _image_operator(normalization.instance_norm, formulas.group_norm),
+    _image_operator(normalization.group_norm, formulas.group_norm),
+    _norm(_along_rows, formulas.l2_normalize)(
+        reference=normalization.l2_normalize, inputs=_length_inputs
     ),
-    _group_operator(normalization.instance_norm),
-    _group_operator(normalization.group_norm),
-    _row_operator(normalization.l2_normalize, inputs=_length_inputs),
 ]

@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,24 +16,18 @@ from jaxval.bounds.selection import enclose_extreme
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing, windows
-from jaxval.catalog.arithmetics import ACL_ARITHMETICS
-from jaxval.catalog.common import Dimensions, Reference
+from jaxval.catalog.common import Dimensions
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes
-from jaxval.core.attributes import (
-    Choice,
-    Parser,
-    optional,
-    parse_flag,
-    parse_ints,
-    spatial_axes,
-)
+from jaxval.core.attributes import Choice, optional, parse_flag, parse_ints, spatial_axes
 from jaxval.core.call import Call, OutputSpec, Shape
+from jaxval.core.case import FITTED
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, QArray
 from jaxval.reference import pooling
 from jaxval.reference.quantization import real_values
 
 _GEOMETRY = ("window", "stride", "padding", "dilation", "ceil_mode", "layout")
+_FILLS = {"max": common.FOR_MAXIMA, "avg": common.FOR_SUMS, "l2": common.FOR_SUMS}
 
 
 def _geometry(attrs: Attrs) -> Attrs:
@@ -52,8 +45,8 @@ def _whole_axes(attrs: Attrs) -> Shape:
 def _check(shapes: Shapes, attrs: Attrs) -> None:
     (shape,), window, padding = shapes, attrs["window"], attrs["padding"]
     common.require_rank("x", shape, attrs["layout"])
-    arithmetics.check_pooling(attrs)
-    sizes = [shape[axis] for axis in spatial_axes(attrs["layout"])]
+    arithmetics.check_pooling(attrs, requantizes=attrs.get("out_qinfo") == FITTED)
+    sizes = windows.cells(shape, attrs)
     require(0 not in sizes, f"x has no cells to pool: its shape is {shape}")
     if window is None:
         require(not any(map(any, padding)), f"a global window takes no padding, got {padding}")
@@ -120,19 +113,10 @@ def _indexed_outputs(call: Call) -> tuple[OutputSpec, OutputSpec]:
     return maxima, OutputSpec(shape, "int32", may_be_int64=True, name="the indices")
 
 
-def _terms(shapes: Shapes, attrs: Attrs) -> int:
-    return math.prod(attrs["window"] or [shapes[0][i] for i in spatial_axes(attrs["layout"])])
-
-
 def _inputs(request: Request) -> tuple[HostTensor, ...]:
     factors = 2 if request.attrs.get("kind") == "l2" else 1
     draw = replace(request.draw, factors=factors, axes=_whole_axes(request.attrs))
     return (tensor(request.fill, draw),)
-
-
-def _fills(dtype: str, attrs: Attrs) -> tuple[str, ...]:
-    by_type = common.FOR_MAXIMA if attrs["kind"] == "max" else common.FOR_SUMS
-    return by_type(dtype, attrs)
 
 
 def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
@@ -179,56 +163,46 @@ def _invalid(rank: int, **kind: str) -> Iterator[Invalid]:
         yield Invalid("Did you mean 'avg'", x, valid | {"kind": "average"})
 
 
-def _window_attributes(rank: int) -> dict[str, Parser]:
-    own = {"window": parse_ints(rank, minimum=1), "ceil_mode": parse_flag}
-    return windows.attributes(rank) | own
-
-
 _windowed = functools.partial(
     Operator,
     output_shape=pooling.output_shape,
     check=_check,
     arrange=_arrange,
     inputs=_inputs,
-    terms=_terms,
+    terms=lambda shapes, attrs: math.prod(attrs["window"] or windows.cells(shapes[0], attrs)),
     growth=lambda shapes, attrs: (windows.growth(attrs, attrs["stride"]),),
 )
 
 
-def _record(reference: Reference, rank: int, **fields: Any) -> Operator:
-    return _windowed(
-        reference=reference,
+def _record(rank: int) -> functools.partial[Operator]:
+    own = {"kind": Choice(*pooling_sketches.KINDS), "window": optional(parse_ints(rank, minimum=1))}
+    flags = {"ceil_mode": parse_flag, "exclude_padding": parse_flag}
+    return functools.partial(
+        _windowed,
         bound=_bound,
-        attributes=_window_attributes(rank)
-        | {
-            "kind": Choice(*pooling_sketches.KINDS),
-            "window": optional(parse_ints(rank, minimum=1)),
-            "exclude_padding": parse_flag,
-        },
+        attributes=windows.attributes(rank) | own | flags,
         invalid=tuple(_invalid(rank, kind="avg")),
         variations=lambda random: pooling_sketches.variations(random, rank, dilates=rank == 3),
-        fills=_fills,
+        fills=lambda dtype, attrs: _FILLS[attrs["kind"]](dtype, attrs),
         split=_split,
-        **fields,
     )
 
 
 OPERATORS = [
-    _record(
-        pooling.pool2d,
-        2,
+    _record(2)(
+        reference=pooling.pool2d,
         sketches=pooling_sketches.planes,
-        arithmetics=ACL_ARITHMETICS + arithmetics.RUNTIME_ARITHMETICS,
-        alike=ACL_ARITHMETICS,
+        arithmetics=arithmetics.ACL_ARITHMETICS + arithmetics.RUNTIME_ARITHMETICS,
+        alike=arithmetics.ACL_ARITHMETICS,
         check_values=arithmetics.check_pooled_quantization,
         extras=("dilation",),
     ),
-    _record(pooling.pool3d, 3, sketches=pooling_sketches.volumes),
+    _record(3)(reference=pooling.pool3d, sketches=pooling_sketches.volumes),
     _windowed(
         reference=pooling.max_pool_with_indices,
         bound=_indexed_bound,
         outputs=_indexed_outputs,
-        attributes=_window_attributes(2),
+        attributes=windows.attributes(2) | {"window": parse_ints(2, 1), "ceil_mode": parse_flag},
         invalid=tuple(_invalid(2)),
         sketches=pooling_sketches.indexed,
         variations=pooling_sketches.indexed_variations,

@@ -3,6 +3,7 @@
 Sizes count outputs along the spatial axes, or cells if the window is global.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from random import Random
@@ -48,9 +49,8 @@ def planes() -> Iterator[Sketch]:
         yield Sketch(_SMALL, attrs | _UNEVEN[i % 3])
     for i, attrs in enumerate(_FAST_PATHS):
         aligned = {"N": 1 + i % 2, "H": 8, "W": 8, "C": 16 if i < 3 else 4, "spare": i // 3}
-        yield Sketch(
-            aligned, {"kind": KINDS[(i + 1) % 2], "layout": LAYOUTS[2][i // 2 % 2]} | attrs
-        )
+        in_turn = {"kind": KINDS[(i + 1) % 2], "layout": LAYOUTS[2][i // 2 % 2]}
+        yield Sketch(aligned, in_turn | attrs)
     for i, kind in enumerate(KINDS):
         one, other = ({"kind": kind, "layout": LAYOUTS[2][(i + j) % 2]} for j in range(2))
         narrow = {"window": (2, 3), "padding": ((0, 1), (1, 1))}
@@ -83,9 +83,8 @@ def volumes() -> Iterator[Sketch]:
     yield Sketch(small, maximum | dilated)
     yield Sketch(small, maximum | uneven | planar | ceil)
     yield Sketch(small, l2 | uneven | planar)
-    yield Sketch(
-        small | {"C": 16, "spare": 0}, maximum | {"window": (2, 2, 2), "stride": (2, 2, 2)}
-    )
+    halving = {"window": (2, 2, 2), "stride": (2, 2, 2)}
+    yield Sketch(small | {"C": 16, "spare": 0}, maximum | halving)
     yield Sketch(small, mean | {"window": (3, 3, 3), "padding": ((1, 1),) * 3})
     yield Sketch(slim | {"N": 259, "W": 263}, maximum | narrow | planar)
     yield Sketch(slim | {"D": 261, "C": 259}, mean | narrow)
@@ -119,13 +118,7 @@ def variations(
     random: Random, rank: int, dilates: bool, kinds: tuple[str, ...] = KINDS
 ) -> Iterator[Sketch]:
     axes = LAYOUTS[rank][0]
-
-    def attrs() -> Attrs:
-        if not dilates:
-            return _random_attrs(random, rank)
-        steps = {"dilation": tuple(random.choice([1, 1, 2, 3]) for _ in range(rank))}
-        return _random_attrs(random, rank) | steps
-
+    attrs = functools.partial(_random_attrs, random, rank, dilates)
     for kind, layout in itertools.product(kinds, LAYOUTS[rank]):
         chosen = {"kind": kind, "layout": layout}
         for sizes in common.long_sizes(random, axes, 2):
@@ -161,10 +154,11 @@ def _special_geometries(random: Random, rank: int, kinds: tuple[str, ...]) -> It
             yield Sketch(whole_tiles, chosen | padded, fills=_PLAIN_FILLS)
 
 
-def _random_attrs(random: Random, rank: int) -> Attrs:
+def _random_attrs(random: Random, rank: int, dilates: bool) -> Attrs:
     def varied(largest: int) -> tuple[int, ...]:
         return tuple(random.randint(1, largest) for _ in range(rank))
 
+    dilation = tuple(random.choice([1, 1, 2, 3]) if dilates else 1 for _ in range(rank))
     window = random.choice([(2,) * rank, (3,) * rank, *[varied(7 if rank == 2 else 4)] * 4])
     sides = [(random.randrange(cells), random.randrange(cells)) for cells in window]
     padding = random.choice([[(0, 0)] * rank, [(a, a) for a, _ in sides], sides, sides])
@@ -175,5 +169,6 @@ def _random_attrs(random: Random, rank: int) -> Attrs:
         "padding": tuple(padding),
         "exclude_padding": random.random() < 0.5,
         "ceil_mode": random.random() < 0.5,
+        "dilation": dilation,
         "layout": random.choice(LAYOUTS[rank]),
     }

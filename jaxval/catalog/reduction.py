@@ -10,7 +10,7 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.multiplication import enclose_product
 from jaxval.bounds.operands import operand
 from jaxval.bounds.selection import enclose_extreme
-from jaxval.cases.factor_fills import factors
+from jaxval.cases.reduction_fills import factors
 from jaxval.catalog import axes as whole
 from jaxval.catalog import common, summing
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS
@@ -76,11 +76,6 @@ def _product_bound(call: Call, model: Model) -> Enclosure:
     return enclose_product(product, operand(x, model), add_up, format, model)
 
 
-def _extreme_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
-    (x,) = call.inputs
-    return enclose_extreme(_over_axes(reference, call)(real(x)), x, model)
-
-
 def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: AttrValue) -> Sketch:
     needs = "empty" if 0 in shape else ""
     return Sketch((shape, axes), {"axes": axes, "keepdims": keepdims, **attrs}, needs)
@@ -123,7 +118,7 @@ def _sketches(**narrow: bool) -> Iterator[Sketch]:
 
 
 _operator = functools.partial(
-    Operator,
+    whole.record,
     output_shape=reduction.output_shape,
     dtypes=common.NUMBERS,
     attributes={"axes": parse_ints(), "keepdims": parse_flag},
@@ -131,19 +126,16 @@ _operator = functools.partial(
     invalid=whole.INVALID_AXES,
     sketches=functools.partial(_sketches, mixed_precision=False),
     variations=_variations,
-    arrange=whole.arrange,
     fills=common.FOR_SUMS,
-    inputs=whole.inputs,
-    terms=whole.terms,
-    growth=whole.grow_all,
-    split=whole.split,
 )
 
 
 def _extreme(reference: Reference, largest: bool) -> Operator:
     return _operator(
         reference=reference,
-        bound=functools.partial(_extreme_bound, reference),
+        bound=lambda call, model: enclose_extreme(
+            _over_axes(reference, call)(real(call.lead)), call.lead, model
+        ),
         sketches=_sketches,
         fills=common.FOR_EXTREMES_OF_ROWS,
         inputs=functools.partial(whole.extreme_inputs, largest),

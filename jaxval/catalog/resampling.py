@@ -13,10 +13,10 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.interpolation import BLENDING_ROUNDINGS, enclose_bilinear, enclose_nearest
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
-from jaxval.catalog import blocks, common
+from jaxval.catalog import blocks, common, windows
 from jaxval.catalog.common import Dimensions
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import AttrValue, Choice, optional, parse_ints, spatial_axes
+from jaxval.core.attributes import AttrValue, Choice, optional, parse_ints
 from jaxval.core.call import Call
 from jaxval.core.errors import require
 from jaxval.core.quantized import QArray
@@ -25,9 +25,9 @@ from jaxval.reference import resampling
 METHODS = ("bilinear", "nearest")
 COORDINATES = ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel")
 ROUNDINGS = tuple(resampling.ROUNDINGS)
-_FLOAT_FILLS = (
-    *("normal", "offset", "sparse", "nan", "infinite", "large", "tiny", "subnormal"),
-    "limits",
+_FILLS = FillsByType(
+    ("normal", "offset", "sparse", "nan", "infinite", "large", "tiny", "subnormal", "limits"),
+    ("uniform", "same", "narrow", "ties", "saturating", "high", "shifted", "coarse"),
 )
 
 
@@ -43,20 +43,14 @@ def _parse_scale(argument: str, value: AttrValue) -> tuple[float, ...]:
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
-    (shape,), axes = shapes, spatial_axes(attrs["layout"])
+    (shape,), size, scale = shapes, attrs["size"], attrs["scale"]
     common.require_rank("x", shape, attrs["layout"])
-    require(
-        (attrs["size"] is None) != (attrs["scale"] is None), "resize takes one of size and scale"
-    )
-    require(
-        common.is_known(*(shape[axis] for axis in axes)),
-        f"x must have a fixed height and width, got {shape}",
-    )
-    require(all(shape[axis] for axis in axes), f"x has no cells to sample: its shape is {shape}")
+    require((size is None) != (scale is None), "resize takes one of size and scale")
+    cells = windows.cells(shape, attrs)
+    require(common.is_known(*cells), f"x must have a fixed height and width, got {shape}")
+    require(all(cells), f"x has no cells to sample: its shape is {shape}")
     output = resampling.output_shape(shape, **attrs)
-    require(
-        all(output[axis] for axis in axes), f"scale {attrs['scale']} leaves no cells of {shape}"
-    )
+    require(all(windows.cells(output, attrs)), f"scale {scale} leaves no cells of {shape}")
 
 
 def _bound(call: Call, model: Model) -> Enclosure:
@@ -64,9 +58,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
     grid, ball = resampling.samples(x.shape, **attrs), operand(x, model)
     if attrs["method"] == "nearest":
         picked = enclose_nearest(ball.value, grid, resampling.ROUNDINGS[attrs["rounding"]])
-        if isinstance(x, QArray):
-            return replace(picked, multiplier=x.qinfo.scale)
-        return picked
+        return replace(picked, multiplier=x.qinfo.scale) if isinstance(x, QArray) else picked
     format = accumulator(call.dtype, attrs["mixed_precision"])
     blended = enclose_bilinear(ball, grid, format, model)
     if not isinstance(x, QArray):
@@ -91,10 +83,6 @@ def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged
     # Rounded up to a short binary fraction, so that float32 finds the same output size.
     scale = tuple(math.ceil(1024 * n / m) / 1024 for n, m in zip(lengths, cells))
     return (shape,), attrs | {"scale": scale}
-
-
-def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
-    return (tuple(int(axis in "NC") for axis in attrs["layout"]),)
 
 
 def _image(height: int, width: int, *to: float, **others: int) -> Dimensions:
@@ -171,12 +159,9 @@ OPERATORS = [
         sketches=_sketches,
         variations=_variations,
         arrange=_arrange,
-        fills=FillsByType(
-            _FLOAT_FILLS,
-            ("uniform", "same", "narrow", "ties", "saturating", "high", "shifted", "coarse"),
-        ),
+        fills=_FILLS,
         terms=lambda shapes, attrs: 4 if attrs["method"] == "bilinear" else 1,
-        growth=_growth,
+        growth=lambda shapes, attrs: (windows.growth(attrs, strides=(0, 0)),),
         split=blocks.across_planes,
     )
 ]

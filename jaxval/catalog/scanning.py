@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from typing import Any
 
 import numpy as np
 
@@ -26,11 +25,9 @@ def _check_index(shapes: Shapes, attrs: Attrs) -> None:
 
 
 def _index_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
-    (x,) = call.inputs
+    (x,), is_float = call.inputs, element_type(call.dtype).is_float
     index = exactly(reference(x, **call.attrs))
-    flushed = (
-        flushable(np.asarray(x, np.float64), model) if element_type(call.dtype).is_float else None
-    )
+    flushed = flushable(np.asarray(x, np.float64), model) if is_float else None
     if flushed is None:
         return index
     other = reference(np.where(flushed, np.zeros_like(x), x), **call.attrs)
@@ -42,25 +39,25 @@ def _cumsum_bound(call: Call, model: Model) -> Enclosure:
     return summing.enclose_total(call, model, functools.partial(scanning.cumsum, **walk))
 
 
-def _operator(
-    reference: Reference, flags: tuple[str, ...], *more: Attrs, **fields: Any
-) -> Operator:
-    """Its sketches take every setting of the `flags`, and `more` attributes."""
+def _grow_others(shapes: Shapes, attrs: Attrs) -> Shapes:
+    """Some backends scan by halves, which takes a known length."""
+    rank = len(shapes[0])
+    return (tuple(int(axis != attrs["axis"] % rank) for axis in range(rank)),)
+
+
+def _record(flags: tuple[str, ...], more: Attrs) -> functools.partial[Operator]:
+    """Its sketches take every setting of the `flags`, and then `more`."""
     settings = itertools.product((False, True), repeat=len(flags))
-    options = [*(dict(zip(flags, setting)) for setting in settings), *more]
-    return axes.along_rows(Operator, options, options)(
-        reference=reference,
-        dtypes=common.NUMBERS,
-        attributes={"axis": parse_int()} | dict.fromkeys(flags, parse_flag),
-        **fields,
+    options = [*(dict(zip(flags, setting)) for setting in settings), more]
+    parsers = {"axis": parse_int()} | dict.fromkeys(flags, parse_flag)
+    return functools.partial(
+        axes.along_rows(options, options), dtypes=common.NUMBERS, attributes=parsers
     )
 
 
 def _index_operator(reference: Reference, largest: bool) -> Operator:
-    return _operator(
-        reference,
-        ("keepdims", "select_last_index"),
-        {},
+    return _record(("keepdims", "select_last_index"), {})(
+        reference=reference,
         bound=functools.partial(_index_bound, reference),
         output_shape=scanning.index_shape,
         output_dtype=lambda dtype, attrs: "int32",
@@ -75,13 +72,10 @@ def _index_operator(reference: Reference, largest: bool) -> Operator:
 OPERATORS = [
     _index_operator(scanning.argmin, largest=False),
     _index_operator(scanning.argmax, largest=True),
-    _operator(
-        scanning.cumsum,
-        ("exclusive", "reverse"),
-        {"mixed_precision": False},
+    _record(("exclusive", "reverse"), {"mixed_precision": False})(
+        reference=scanning.cumsum,
         bound=_cumsum_bound,
         fills=common.FOR_SUMS,
-        # Some backends scan by halves, which takes a known length.
-        growth=axes.grow_others,
+        growth=_grow_others,
     ),
 ]

@@ -16,15 +16,8 @@ from jaxval.catalog import axes, blocks, common
 from jaxval.catalog.common import Reference
 from jaxval.catalog.movement import moving_operator
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import (
-    Choice,
-    optional,
-    parse_ends,
-    parse_int,
-    parse_ints,
-    parse_padding,
-    parse_real,
-)
+from jaxval.core import attributes
+from jaxval.core.attributes import Choice, optional, parse_ends, parse_int, parse_ints
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
@@ -104,36 +97,30 @@ def _draw_pad(random: Random, shape: Shape, turn: int) -> Sketch:
 def _check_pad(shapes: Shapes, attrs: Attrs) -> None:
     _require_one_each("padding", shapes, attrs)
     for size, pair in zip(shapes[0], attrs["padding"]):
-        require(
-            attrs["mode"] == "constant" or size != 0 or not any(pair),
-            f"mode {attrs['mode']} cannot pad an empty axis of shape {shapes[0]}",
-        )
+        can_pad = attrs["mode"] == "constant" or size != 0 or not any(pair)
+        require(can_pad, f"mode {attrs['mode']} cannot pad an empty axis of shape {shapes[0]}")
 
 
 def _check_pad_value(call: Call) -> None:
     value, int32 = call.attrs["value"], element_type("int32")
-    require(
-        call.dtype != "int32" or (value.is_integer() and int32.lowest <= value <= int32.highest),
-        f"value must be an int32 to pad one, got {value}",
-    )
+    fits = value.is_integer() and int32.lowest <= value <= int32.highest
+    require(call.dtype != "int32" or fits, f"value must be an int32 to pad one, got {value}")
 
 
 def _draw_concatenate(random: Random, shape: Shape, turn: int) -> Sketch:
     axis = turn % len(shape)
     lengths = [shape[axis], *random.choices((1, 2, 3, shape[axis]), k=(1, 2, 1, 0, 4)[turn % 5])]
     random.shuffle(lengths)
-    return Sketch((shape, lengths), {"axis": axis - len(shape) * random.randrange(2)})
+    return Sketch((shape, tuple(lengths)), {"axis": axis - len(shape) * random.randrange(2)})
 
 
-def _arrange_concatenate(
-    sizes: tuple[Shape, list[int]], attrs: Attrs, fixed: frozenset[str]
-) -> Arranged:
+def _arrange_concatenate(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
     (shape, lengths), axis = sizes, attrs["axis"]
     shape = _of_rank(shape, max(-axis, axis + 1))
     axis %= len(shape)
     # A pinned axis may not be the one that the lengths were drawn for.
     if shape[axis] not in lengths:
-        lengths = [shape[axis], *(n % 7 + 1 for n in lengths[1:])]
+        lengths = (shape[axis], *(n % 7 + 1 for n in lengths[1:]))
     return tuple((*shape[:axis], length, *shape[axis + 1 :]) for length in lengths), attrs
 
 
@@ -141,10 +128,8 @@ def _check_concatenate(shapes: Shapes, attrs: Attrs) -> None:
     axes.check_axis(shapes, attrs)
     axis = attrs["axis"] % len(shapes[0])
     others = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]
-    require(
-        all(each == others[0] for each in others),
-        f"the shapes {shapes} may differ only along axis {attrs['axis']}",
-    )
+    are_alike = all(each == others[0] for each in others)
+    require(are_alike, f"the shapes {shapes} may differ only along axis {attrs['axis']}")
 
 
 def _concatenate_bound(call: Call, model: Model) -> Enclosure:
@@ -247,9 +232,9 @@ OPERATORS = [
         _draw_pad,
         output_shape=shaping.pad_shape,
         attributes={
-            "padding": parse_padding(),
+            "padding": attributes.parse_padding(),
             "mode": Choice(*_MODES),
-            "value": parse_real(finite=False),
+            "value": attributes.parse_real(finite=False),
         },
         check=_check_pad,
         check_values=_check_pad_value,

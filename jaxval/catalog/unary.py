@@ -1,7 +1,8 @@
 """Elementwise functions of one tensor."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -22,7 +23,7 @@ _FLOAT_FILLS = (
     *("normal", "binades", "span", "special", "moderate", "ties", "landmarks", "near_one"),
     *("subnormal", "limits"),
 )
-CODE_FILLS = (
+_CODE_FILLS = (
     *("uniform", "high", "ties", "saturating", "same", "outside", "shifted", "coarse", "low"),
     *("narrow", "overflowing"),
 )
@@ -37,18 +38,19 @@ def sketches() -> Iterator[Sketch]:
     yield from (Sketch((shape,), needs="empty") for shape in ((0, 3), ()))
 
 
-def variations(random: Random) -> Iterator[Sketch]:
-    for shape, _ in common.long_shapes(random, (1, 2, 3, 4), small=(1, 2, 3)):
-        yield Sketch((shape,))
-    for size in (*range(2, 18), 256, 1024, 1279, 4096):
-        yield Sketch(((size,),))
+def variations(random: Random, **choices: Sequence[object]) -> Iterator[Sketch]:
+    """Each takes a random one of the `choices` for an attribute."""
+    long = (shape for shape, _ in common.long_shapes(random, (1, 2, 3, 4), small=(1, 2, 3)))
+    vectors = ((size,) for size in (*range(2, 18), 256, 1024, 1279, 4096))
+    for shape in itertools.chain(long, vectors):
+        yield Sketch((shape,), {name: random.choice(each) for name, each in choices.items()})
 
 
 record = functools.partial(
     Operator,
     sketches=sketches,
     variations=variations,
-    fills=FillsByType(_FLOAT_FILLS, CODE_FILLS),
+    fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
     growth=axes.grow_all,
     split=blocks.elementwise,
 )
@@ -74,15 +76,13 @@ def _operator(
         if call.dtype == "int32":
             return enclose_moved(reference(x))
         result = enclose_function(unary.FUNCTIONS[name], x, model, error, domain_start, slope)
-        if linear and isinstance(x, QArray):
-            return replace(result, multiplier=x.qinfo.scale)
-        return result
+        is_rescaled = linear and isinstance(x, QArray)
+        return replace(result, multiplier=x.qinfo.scale) if is_rescaled else result
 
     invalid = [Invalid("x has dtype int8", ((3,),), dtype="int8")]
     if arithmetics:
         invalid.append(Invalid("Did you mean 'acl'", ((3,),), {"arithmetic": "ACL"}, "qasymm8"))
     return record(
-        name=name,
         reference=reference,
         bound=bound,
         dtypes=common.NUMBERS if linear else (*FLOATS, *QUANTIZED),

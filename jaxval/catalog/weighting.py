@@ -10,18 +10,10 @@ import numpy as np
 from jaxval.cases import row_fills
 from jaxval.cases.float_fills import floats
 from jaxval.cases.generate import Request
-from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.common import Dimensions
-from jaxval.catalog.formulas import formula_operator
-from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Shapes, Sketch
-from jaxval.core.attributes import (
-    AttrValue,
-    Choice,
-    optional,
-    parse_flag,
-    parse_int,
-    parse_positive,
-)
+from jaxval.catalog import axes, blocks, common, formulas
+from jaxval.catalog.common import Dimensions, Reference
+from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
+from jaxval.core.attributes import Choice, optional, parse_flag, parse_int, parse_positive
 from jaxval.core.dtypes import FLOATS
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor
@@ -30,9 +22,8 @@ from jaxval.reference import weighting
 LAYOUTS = ("BHSD", "BSHD")
 _SOFTMAX_OPTIONS = axes.among_defaults({"mixed_precision": False}, {"scale": 0.3}, {"scale": 2.0})
 _SOFTMAX_FILLS = ("normal", "peaks", "deep", "raised", "masked", "flat", "wide", "nan", "distant")
-_ATTENTION_FILLS = (
-    *("normal", "peaks", "flat", "deep", "raised", "sparse", "rising", "large_scores"),
-    "nan",
+_ATTENTION_FILLS = FillsByType(
+    ("normal", "peaks", "flat", "deep", "raised", "sparse", "rising", "large_scores", "nan")
 )
 _VALID = ((1, 2, 3, 4),) * 3
 
@@ -44,13 +35,15 @@ def _scores(request: Request) -> tuple[HostTensor, ...]:
     return axes.inputs(request)
 
 
-_softmax_operator = functools.partial(
-    axes.along_rows(formula_operator, _SOFTMAX_OPTIONS, [{}, {"scale": 0.125}]),
-    attributes={"axis": parse_int(), "scale": parse_positive},
-    invalid=(*axes.INVALID_AXIS, Invalid("scale", ((2, 3),), {"scale": 0})),
-    fills=FillsByType(_SOFTMAX_FILLS, axes.ROW_CODE_FILLS),
-    inputs=_scores,
-)
+def _softmax_operator(reference: Reference, formula: formulas.Formula) -> Operator:
+    return axes.along_rows(_SOFTMAX_OPTIONS, [{}, {"scale": 0.125}])(
+        reference=reference,
+        bound=functools.partial(formulas.formula_bound, formula),
+        attributes={"axis": parse_int(), "scale": parse_positive},
+        invalid=(*axes.INVALID_AXIS, Invalid("scale", ((2, 3),), {"scale": 0})),
+        fills=FillsByType(_SOFTMAX_FILLS, axes.ROW_CODE_FILLS),
+        inputs=_scores,
+    )
 
 
 def _check(shapes: Shapes, attrs: Attrs) -> None:
@@ -73,7 +66,7 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
         )
 
 
-def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: AttrValue) -> Sketch:
+def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: object) -> Sketch:
     """`sizes` are the batch, the heads of k, how many of q share each, queries, keys and depths.
 
     `mask` spells the axes of a mask, with 1 for one that it broadcasts along.
@@ -142,10 +135,11 @@ def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
 
 
 OPERATORS = [
-    _softmax_operator(weighting.softmax),
-    _softmax_operator(weighting.log_softmax),
-    formula_operator(
-        weighting.attention,
+    _softmax_operator(weighting.softmax, formulas.softmax),
+    _softmax_operator(weighting.log_softmax, formulas.log_softmax),
+    Operator(
+        reference=weighting.attention,
+        bound=formulas.attention_bound,
         output_shape=weighting.attention_shape,
         dtypes=FLOATS,
         input_dtypes=lambda dtype: {3: "bool"},
@@ -167,7 +161,7 @@ OPERATORS = [
         sketches=_sketches,
         variations=_variations,
         arrange=_arrange,
-        fills=FillsByType(_ATTENTION_FILLS),
+        fills=_ATTENTION_FILLS,
         inputs=_inputs,
         terms=lambda shapes, attrs: shapes[1][attrs["layout"].index("S")],
         growth=_growth,

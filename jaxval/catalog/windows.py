@@ -18,15 +18,18 @@ def on_every_axis(rank: int, **attrs: int | Shape) -> Attrs:
     return {name: (entry,) * rank for name, entry in attrs.items()}
 
 
-def extents(cells: Iterable[int], attrs: Attrs) -> Shape:
-    """How far a dilated window of so many `cells` reaches along each axis."""
-    return tuple((count - 1) * step + 1 for count, step in zip(cells, attrs["dilation"]))
+def extents(taps: Iterable[int], attrs: Attrs) -> Shape:
+    """How far a dilated window of so many `taps` reaches along each axis."""
+    return tuple((count - 1) * step + 1 for count, step in zip(taps, attrs["dilation"]))
+
+
+def cells(shape: Shape, attrs: Attrs) -> Shape:
+    """The size of each spatial axis."""
+    return tuple(shape[axis] for axis in spatial_axes(attrs["layout"]))
 
 
 def padded(shape: Shape, attrs: Attrs) -> Shape:
-    """The size of each spatial axis with its padding."""
-    axes = spatial_axes(attrs["layout"])
-    return tuple(shape[axis] + sum(pair) for axis, pair in zip(axes, attrs["padding"]))
+    return tuple(size + sum(pair) for size, pair in zip(cells(shape, attrs), attrs["padding"]))
 
 
 def input_shape(sizes: Dimensions, attrs: Attrs, reach: Shape, strides: Shape) -> Shape:
@@ -34,12 +37,12 @@ def input_shape(sizes: Dimensions, attrs: Attrs, reach: Shape, strides: Shape) -
 
     Up to `sizes["spare"]` cells at the end are in no window.
     """
-    layout, cells = attrs["layout"], dict(sizes)
+    layout, found = attrs["layout"], dict(sizes)
     for axis, extent, stride, pair in zip(spatial_axes(layout), reach, strides, attrs["padding"]):
         spare = sizes.get("spare", 1) % stride
         size = (sizes[layout[axis]] - 1) * stride + extent - sum(pair) + spare
-        cells[layout[axis]] = size if size >= 1 else size + stride * math.ceil((1 - size) / stride)
-    return shape_in(layout, cells)
+        found[layout[axis]] = size if size >= 1 else size + stride * math.ceil((1 - size) / stride)
+    return shape_in(layout, found)
 
 
 def growth(attrs: Attrs, strides: Shape, channels: int = 1) -> Shape:

@@ -17,6 +17,7 @@ from jaxval.core.quantized import HostTensor
 
 Arranged = tuple[Shapes, Attrs]
 """The input shapes and the attributes of a program."""
+Arrange = Callable[[Any, Attrs, frozenset[str]], Arranged]
 
 _USUAL_SHAPES = ((2, 3, 5, 7), (4099,), (259, 263), (1,), (3, 261, 5), (2, 8, 16, 32))
 
@@ -66,17 +67,13 @@ def _usual_sketches(inputs: int = 1) -> list[Sketch]:
     return [Sketch((shape,) * inputs) for shape in _USUAL_SHAPES]
 
 
-def _as_sketched(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    return sizes, attrs
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CaseSpace(Contract):
     sketches: Callable[[], Iterable[Sketch]] = _usual_sketches
     """The programs that every kernel gets. By default, all of a program's inputs have one shape."""
     variations: Callable[[Random], Iterable[Sketch]] = lambda random: ()
     """More, for kernels that compile nothing. `full` draws them several times."""
-    arrange: Callable[[Any, Attrs, frozenset[str]], Arranged] = _as_sketched
+    arrange: Arrange = lambda sizes, attrs, fixed: (sizes, attrs)
     """Input shapes for a sketch's sizes, mending any attribute that is not `fixed`."""
     growth: Callable[[Shapes, Attrs], Shapes] | None = None
     """For dynamic shapes, the step by which each axis may grow. Zero keeps it fixed."""

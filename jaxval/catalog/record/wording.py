@@ -8,13 +8,9 @@ from jaxval.catalog.record.contract import Contract
 from jaxval.core.call import Shapes
 
 
-def _describe_fill(fill: str, shapes: Shapes, dtype: str) -> str:
-    return meaning(fill, dtype)
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Wording(Contract):
-    describe_fill: Callable[[str, Shapes, str], str] = _describe_fill
+    describe_fill: Callable[[str, Shapes, str], str] = lambda fill, _, dtype: meaning(fill, dtype)
     """Takes the name of a fill, the shapes and the dtype."""
     describe_sizes: Callable[[Shapes], str] = lambda shapes: ""
     """The size of each dimension that has a name."""

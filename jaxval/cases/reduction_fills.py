@@ -1,4 +1,4 @@
-"""Fills whose products stay in range, however many factors they have."""
+"""Fills for reductions: factors whose product stays in range, and ranks for a maximum to find."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ import numpy as np
 from jaxval.cases.code_fills import codes, integers
 from jaxval.cases.draw import Draw
 from jaxval.cases.float_fills import floats
-from jaxval.cases.registry import Codes, FillRule, Form, declare
+from jaxval.cases.registry import CodeForm, Codes, FillRule, Form, declare
 from jaxval.core.quantized import HostTensor
 
 # Up to so many small integers may be even, and their product still fits in an int32.
 _FEW_FACTORS = 8
+# Every rank is negative, so that it loses to a zero from a masked lane.
+_LOWEST_RANK, _LOWEST_WINNER = -60, -4
 
 
 def factors(fill: str, draw: Draw) -> HostTensor:
@@ -68,3 +70,45 @@ _among_ones("zero_factors", "zeros", [0.0, -0.0], 0.3)
 _among_ones("nan_factors", "NaN", [np.nan], 0.3)
 _among_ones("infinite_factors", "infinities and zeros", [np.inf, -np.inf, np.inf, 0], 0.6)
 _among_ones("wide_factors", "factors near float16's limits", [6e4, 5e4, 1 / 6e4, 1 / 5e4], 4)
+
+
+def _losers(draw: Draw) -> np.ndarray:
+    return np.asarray(draw.rng.integers(_LOWEST_RANK, _LOWEST_WINNER, draw.shape))
+
+
+def _last(draw: Draw) -> np.ndarray:
+    """A tail that is dropped, or an index kept in a narrow type, shows only if the end wins."""
+    ranks, count = _losers(draw), len(draw.axes)
+    if draw.size:
+        ends = np.moveaxis(ranks, draw.axes, range(count))
+        ends[(-1,) * count] = draw.rng.integers(_LOWEST_WINNER, 0, ends.shape[count:])
+    return ranks
+
+
+def _tied(draw: Draw) -> np.ndarray:
+    return draw.planted(_losers(draw), [-2, -2, -3], 5) if draw.size else _losers(draw)
+
+
+def _neighbours(draw: Draw) -> np.ndarray:
+    """A comparison in a narrower type takes these for equal. Narrow types get plain ranks."""
+    ranks = _tied(draw)
+    if draw.type.bits != 32:
+        return ranks
+    return 1 + ranks * draw.format.unit if draw.type.is_float else ranks + 2**30
+
+
+def _ranked_codes(ranks: Form) -> CodeForm:
+    """The ranks lie below the middle code, so they are negative as int8 too."""
+    return lambda draw, zero: Codes(ranks(draw) + draw.type.integer_range[0] + 100, zero)
+
+
+declare(
+    FillRule("last", "each row has its winner at the end", _last, _ranked_codes(_last), _last),
+    FillRule("tied", "each row has several equal winners", _tied, _ranked_codes(_tied), _tied),
+    FillRule(
+        "neighbours",
+        "each row has rivals that differ only in their last bits",
+        floats=_neighbours,
+        integers=_neighbours,
+    ),
+)
