@@ -12,17 +12,10 @@ from typing import Any
 import numpy as np
 
 from jaxval.bounds.model import Model
-from jaxval.core import npy
+from jaxval.core import encoding, npy
 from jaxval.core.call import Attachment, Call
 from jaxval.core.dtypes import element_type
-from jaxval.core.encoding import (
-    Json,
-    JsonObject,
-    attribute_from_json,
-    attributes_from_json,
-    check_format,
-    to_json,
-)
+from jaxval.core.encoding import Json, JsonObject, to_json
 from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.privacy import public
 from jaxval.core.quantized import HostTensor, QArray, dtype_of, values_of
@@ -95,18 +88,18 @@ class SavedCase:
     def load(cls, path: Path) -> "SavedCase":
         with reading(f"{path} as a saved case"), _opened(path) as archive:
             header = json.loads(_member(archive, "header", _LARGEST_HEADER).tobytes())
-            check_format(header["format"], FORMAT, "it")
+            encoding.check_format(header["format"], FORMAT, "it")
             header = _NEW_IN_FORMAT_2 | header if header["format"] == 1 else header
             tensors = {n: restored(_member(archive, n), t) for n, t in header["tensors"].items()}
             inputs, outputs = (
                 tuple(tensor for name, tensor in tensors.items() if name.startswith(prefix))
                 for prefix in ("input", "output")
             )
-            call = Call(inputs, attributes_from_json(header["attrs"]))
+            call = Call(inputs, encoding.attributes_from_json(header["attrs"]))
             result, model = Result.from_json(header["result"]), Model(**header["model"])
             texts = [result.id, result.op, result.dtype, result.status, result.detail, result.cause]
-            texts += [*result.notes, header["arrays"]]
-            texts += [header["kernel"] or "", header["address"] or ""]
+            kernel, library, address = header["kernel"], header["arrays"], header["address"]
+            texts += [*result.notes, library, kernel or "", address or ""]
             require(all(isinstance(text, str) for text in texts), "a name in it is not text")
             if attachment := header.get("attachment"):
                 arrays = {name: _member(archive, _ATTACHED + name) for name in attachment["arrays"]}
@@ -116,10 +109,10 @@ class SavedCase:
                 call,
                 outputs,
                 model,
-                header["kernel"],
-                header["arrays"],
+                kernel,
+                library,
                 attachment=attachment,
-                address=header["address"],
+                address=address,
                 configuration=dict(header["configuration"]),
                 input_names=tuple(map(str, header["input_names"])),
                 description=str(header["description"]),
@@ -191,4 +184,6 @@ def restored(values: np.ndarray, about: JsonObject) -> HostTensor:
         f"an array is {values.dtype} {values.shape}, not {about['dtype']} {about['shape']}",
     )
     values = values.view(storage)
-    return QArray(values, attribute_from_json(about["qinfo"])) if "qinfo" in about else values
+    return (
+        QArray(values, encoding.attribute_from_json(about["qinfo"])) if "qinfo" in about else values
+    )

@@ -7,6 +7,7 @@ from jaxval.core.errors import require
 
 ACL_ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
 RUNTIME_ARITHMETICS = ("litert", "onnxruntime")
+ALL_ARITHMETICS = ACL_ARITHMETICS + RUNTIME_ARITHMETICS
 _IDENTITY = resolve_activation(None)
 _FUSED = {
     "litert": (_IDENTITY, *map(resolve_activation, ("relu", "relu6", "lu_bounded_relu"))),
@@ -16,10 +17,8 @@ _FUSED = {
 
 def check_activation(attrs: Attrs) -> None:
     name, activation = attrs["arithmetic"], attrs["activation"]
-    require(
-        name not in _FUSED or resolve_activation(activation) in _FUSED[name],
-        f"arithmetic {name} has no fused activation {activation!r}",
-    )
+    is_fused = name not in _FUSED or resolve_activation(activation) in _FUSED[name]
+    require(is_fused, f"arithmetic {name} has no fused activation {activation!r}")
 
 
 def check_pooling(attrs: Attrs, requantizes: bool) -> None:

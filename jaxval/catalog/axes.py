@@ -101,6 +101,13 @@ def split(call: Call, pieces: int) -> list[blocks.Block]:
     return []
 
 
+def split_together(call: Call, pieces: int) -> list[blocks.Block]:
+    """Cuts one of the other axes on which all the inputs, and so the output, have one size."""
+    free = others(call.shapes[0], axes_of(call.attrs))
+    shared = (axis for axis in free if len({shape[axis] for shape in call.shapes}) == 1)
+    return blocks.along_any(call, pieces, shared, len(call.inputs))
+
+
 def grow_all(shapes: Shapes, attrs: Attrs) -> Shapes:
     return tuple((1,) * len(shape) for shape in shapes)
 

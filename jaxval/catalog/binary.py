@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds import pairs
-from jaxval.bounds.conversion import enclose_truncated
+from jaxval.bounds import conversion, pairs, selection
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.selection import enclose_moved
 from jaxval.cases.generate import Request, filled_alike, filled_over, tensor, tensors
-from jaxval.cases.pair_fills import facing
+from jaxval.cases.joint_fills import facing
 from jaxval.catalog import blocks, common
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
@@ -52,10 +50,8 @@ def _output_shape(*shapes: Shape, **unused: AttrValue) -> Shape:
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         longer = [size for size in sizes if size != 1] or [1]
-        require(
-            all(size == longer[0] for size in longer),
-            f"shapes {' and '.join(map(str, shapes))} do not broadcast",
-        )
+        are_equal = all(size == longer[0] for size in longer)
+        require(are_equal, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
         result.append(longer[0])
     return tuple(reversed(result))
 
@@ -113,7 +109,7 @@ def _arithmetic(name: str, of_reals: Bound, **fields: Any) -> Operator:
         if name not in binary.FRACTIONAL:
             return exactly(reference(*call.inputs))
         reals = (np.asarray(x, np.float64) for x in call.inputs)
-        return enclose_truncated(binary.FUNCTIONS[name](*reals))
+        return conversion.enclose_truncated(binary.FUNCTIONS[name](*reals))
 
     return _record(reference=reference, bound=bound, **fields)
 
@@ -210,7 +206,7 @@ def _comparison(name: str) -> Operator:
 
 def _select_bound(call: Call, model: Model) -> Enclosure:
     condition, x, y = call.inputs
-    chosen = enclose_moved(binary.select(condition, real(x), real(y)))
+    chosen = selection.enclose_moved(binary.select(condition, real(x), real(y)))
     if not isinstance(x, QArray):
         return chosen
     return replace(chosen, multiplier=np.where(condition, x.qinfo.scale, y.qinfo.scale))

@@ -70,10 +70,8 @@ def require_axes(argument: str, axes: Iterable[int], shape: Shape) -> None:
 
 
 def require_divisible(divisor_name: str, divisor: int, name: str, size: int) -> None:
-    require(
-        not is_known(size, divisor) or size == 0 or (divisor and size % divisor == 0),
-        f"{divisor_name} must divide {name}, {size}",
-    )
+    does_divide = not is_known(size, divisor) or size == 0 or (divisor and size % divisor == 0)
+    require(does_divide, f"{divisor_name} must divide {name}, {size}")
 
 
 def shape_in(layout: str, sizes: Mapping[str, int]) -> Shape:

@@ -11,10 +11,10 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.products import enclose_code_products, enclose_products
 from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
-from jaxval.cases.product_fills import product_inputs
+from jaxval.cases.joint_fills import product_inputs
 from jaxval.catalog import blocks, common, convolution_sketches, products, windows
 from jaxval.catalog.activation import activated
-from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
+from jaxval.catalog.arithmetics import ACL_ARITHMETICS, ALL_ARITHMETICS, check_activation
 from jaxval.catalog.common import Dimensions, Reference
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
@@ -93,10 +93,8 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
 def _check_cropping(x: Shape, w: Shape, attrs: Attrs) -> None:
     extra, output = attrs["output_padding"], transposed_output_shape(x, w, **attrs)
     limits = map(max, attrs["stride"], attrs["dilation"])
-    require(
-        all(cells < limit for cells, limit in zip(extra, limits)),
-        f"output_padding {extra} must be less than the stride or the dilation",
-    )
+    is_less = all(cells < limit for cells, limit in zip(extra, limits))
+    require(is_less, f"output_padding {extra} must be less than the stride or the dilation")
     for axis in spatial_axes(attrs["layout"]):
         if common.is_known(x[axis]):
             require(x[axis], f"x has no cells: its shape is {x}")
@@ -257,7 +255,7 @@ def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) 
 
 
 OPERATORS = [
-    _record(convolution.conv2d, 2, ACL_ARITHMETICS + RUNTIME_ARITHMETICS),
+    _record(convolution.conv2d, 2, ALL_ARITHMETICS),
     _record(convolution.conv3d, 3, ACL_ARITHMETICS),
     _record(convolution.conv_transpose2d, 2),
 ]

@@ -21,9 +21,8 @@ from jaxval.bounds.grid import grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
 from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import windows
+from jaxval.catalog import formulas, windows
 from jaxval.catalog.activation import activate, activated
-from jaxval.catalog.formulas import formula_bound
 from jaxval.catalog.record import QUANTIZATION, Attrs, FillsByType, Operator, Shapes, Sketch
 from jaxval.core.activations import DEFAULT_PARAMETERS
 from jaxval.core.attributes import AttrValue, Choice, spatial_axes, weight_layout
@@ -36,11 +35,8 @@ from jaxval.graph.vocabulary import Window
 from jaxval.reference.quantization import real_values
 
 _CHAINS = (
-    "conv2d+add+activation+pool2d",
-    "conv2d+add+activation",
-    "conv2d+pool2d+activation",
-    "conv3d+add+activation+pool3d",
-    "fully_connected+add+activation",
+    *("conv2d+add+activation+pool2d", "conv2d+add+activation", "conv2d+pool2d+activation"),
+    *("conv3d+add+activation+pool3d", "fully_connected+add+activation"),
 )
 _PROGRAMS = 20
 # These are finite, and stay so along a chain.
@@ -89,7 +85,7 @@ class Chain:
                 x = function_of(stage)(x, *call.inputs, **call.attrs)
             return x
 
-        kinds, names = inspect.Parameter, ["x", "w", *["addend"] * self.adds]
+        kinds, names = inspect.Parameter, ["x", "w", "addend"] if self.adds else ["x", "w"]
         parameters = [kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in names]
         parameters += [kinds(n, kinds.KEYWORD_ONLY, default=v) for n, v in self.defaults.items()]
         vars(chain)["__signature__"] = inspect.Signature(parameters)
@@ -109,7 +105,7 @@ class Chain:
 
     def bound(self, call: Call, model: Model) -> Enclosure:
         if not isinstance(call.lead, QArray):
-            return formula_bound(self._formula, call, model)
+            return formulas.formula_bound(self._formula, call, model)
         low = exact = high = call.inputs[0]
         for stage, rest in self.calls(call.inputs[1:], call.attrs):
             result = _image(stage, rest, low, high, model)
@@ -153,7 +149,8 @@ class Chain:
             attrs["window"] = tuple(map(min, attrs["window"], windows.cells(sums, attrs)))
         channels = attrs["layout"].index("C") if "layout" in attrs else len(sums) - 1
         bias = (sums[channels], *[1] * (len(sums) - 1 - channels))
-        return (*shapes[:2], *[tuple(sums) if is_residual else bias] * self.adds), attrs
+        addend = tuple(sums) if is_residual else bias
+        return (*shapes[:2], addend) if self.adds else shapes[:2], attrs
 
     def inputs(self, request: Request) -> tuple[Any, ...]:
         head = replace(request, shapes=request.shapes[:2], attrs=self._head_attrs(request.attrs))

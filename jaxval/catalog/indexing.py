@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.bounds import multiplication, selection, sums
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.multiplication import enclose_product
 from jaxval.bounds.operands import Ball, operand, radius_of
-from jaxval.bounds.selection import enclose_extreme, enclose_moved, requantizable
-from jaxval.bounds.sums import enclose_sum, terms_of
 from jaxval.cases.generate import Request, tensor, tensors
 from jaxval.cases.reduction_fills import factors
 from jaxval.catalog import axes, blocks, common
@@ -60,10 +58,9 @@ def _indices(request: Request, distinct: bool = False) -> np.ndarray:
 
 def _check_gather(shapes: Shapes, attrs: Attrs) -> None:
     axes.check_axis(shapes, attrs)
-    require(
-        shapes[0][attrs["axis"]] != 0 or 0 in shapes[1],
-        f"axis {attrs['axis']} of shape {shapes[0]} holds nothing for indices to name",
-    )
+    (shape, indices, *_), axis = shapes, attrs["axis"]
+    can_name = shape[axis] != 0 or 0 in indices
+    require(can_name, f"axis {axis} of shape {shape} holds nothing for indices to name")
 
 
 def _gather_sketch(shape: Shape, axis: int, indices: Shape) -> Sketch:
@@ -184,25 +181,25 @@ def _scatter_bound(call: Call, model: Model) -> Enclosure:
         elements = _joined(operand(x, model), operand(updates, model))
         format = accumulator(call.dtype, call.attrs["mixed_precision"])
         if reduction == "mul":
-            return enclose_product(value, elements, add_up, format, model)
+            return multiplication.enclose_product(value, elements, add_up, format, model)
         if reduction == "add":
-            terms = terms_of(add_up, [elements], add_up(np.ones_like(elements.value)))
-            enclosure = enclose_sum(value, terms, format, model)
+            terms = sums.terms_of(add_up, [elements], add_up(np.ones_like(elements.value)))
+            enclosure = sums.enclose_sum(value, terms, format, model)
         else:
-            enclosure = enclose_extreme(value, elements.value, model)
+            enclosure = selection.enclose_extreme(value, elements.value, model)
     scales = functools.partial(scattered, "none" if reduction == "none" else "max")
-    return requantizable(enclosure, (x, updates), scales)
+    return selection.requantizable(enclosure, (x, updates), scales)
 
 
 def _any_update(value: np.ndarray, updates: np.ndarray, scattered: Reference) -> Enclosure:
     """Where several updates meet, the result lies between the least and the greatest of them."""
     contested = scattered("add", np.zeros(value.shape), np.ones(updates.shape)) > 1
     if not contested.any():
-        return enclose_moved(value)
+        return selection.enclose_moved(value)
     low, high = (scattered(extreme, value, updates) for extreme in ("min", "max"))
     nan = np.isnan(low)
     low, high = np.where(nan, -np.inf, low), np.where(nan, np.inf, high)
-    return enclose_moved(value).also(low, high, contested).also_nan(contested & nan)
+    return selection.enclose_moved(value).also(low, high, contested).also_nan(contested & nan)
 
 
 def _joined(*balls: Ball) -> Ball:
@@ -211,12 +208,6 @@ def _joined(*balls: Ball) -> Ball:
         return Ball(value)
     radii = [np.broadcast_to(radius_of(ball), ball.value.shape).ravel() for ball in balls]
     return Ball(value, np.concatenate(radii))
-
-
-def _split_scatter(call: Call, pieces: int) -> list[blocks.Block]:
-    shape, indices, _ = call.shapes
-    whole = (i for i in axes.others(shape, [call.attrs["axis"]]) if shape[i] == indices[i])
-    return blocks.along_any(call, pieces, whole, inputs=3)
 
 
 _INDEXED: dict[str, Any] = {
@@ -261,6 +252,6 @@ OPERATORS = [
         inputs=_scatter_inputs,
         terms=_scatter_terms,
         growth=axes.grow_all,
-        split=_split_scatter,
+        split=axes.split_together,
     ),
 ]

@@ -12,10 +12,10 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.products import enclose_code_products, enclose_products, product_accumulator
 from jaxval.cases.generate import Request
-from jaxval.cases.product_fills import product_inputs
+from jaxval.cases.joint_fills import product_inputs
 from jaxval.catalog import blocks, common, products
 from jaxval.catalog.activation import activated
-from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS, check_activation
+from jaxval.catalog.arithmetics import ALL_ARITHMETICS, check_activation
 from jaxval.catalog.common import Dimensions
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.activations import parse_activation
@@ -49,17 +49,13 @@ def _terms(shapes: Shapes, attrs: Attrs) -> int:
 def _check_matmul(shapes: Shapes, attrs: Attrs) -> None:
     for name, shape in zip("ab", shapes):
         require(shape, f"{name} must have at least one axis")
-        require(
-            len(shape) > 1 or not attrs[f"transpose_{name}"],
-            f"transpose_{name} needs a matrix, but {name} has shape {shape}",
-        )
+        is_possible = len(shape) > 1 or not attrs[f"transpose_{name}"]
+        require(is_possible, f"transpose_{name} needs a matrix, but {name} has shape {shape}")
     a, b = shapes
     of_a, of_b = _terms(shapes, attrs), b[-1 if attrs["transpose_b"] or len(b) == 1 else -2]
     require(of_a == of_b, f"the summed axes of a {a} and b {b} differ: {of_a} and {of_b}")
-    require(
-        all(i == j or 1 in (i, j) for i, j in zip(a[-3::-1], b[-3::-1])),
-        f"the batch axes of a {a} and b {b} do not broadcast",
-    )
+    do_broadcast = all(i == j or 1 in (i, j) for i, j in zip(a[-3::-1], b[-3::-1]))
+    require(do_broadcast, f"the batch axes of a {a} and b {b} do not broadcast")
 
 
 def _check_layer(shapes: Shapes, attrs: Attrs) -> None:
@@ -214,7 +210,7 @@ OPERATORS = [
         reference=linear.fully_connected,
         input_dtypes=products.bias_dtype,
         attributes={"activation": parse_activation},
-        arithmetics=ACL_ARITHMETICS + RUNTIME_ARITHMETICS,
+        arithmetics=ALL_ARITHMETICS,
         check=_check_layer,
         invalid=(
             Invalid("input channels", ((2, 3), (3, 4))),

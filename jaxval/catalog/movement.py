@@ -46,10 +46,10 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     (shape,), block = shapes, attrs["block"]
     common.require_rank("x", shape, attrs["layout"])
     padded = windows.padded(shape, attrs)
-    require(
-        not any(common.is_known(size) and size % step for size, step in zip(padded, block)),
-        f"block {block} must divide the padded height and width, {padded}",
+    does_divide = not any(
+        common.is_known(size) and size % step for size, step in zip(padded, block)
     )
+    require(does_divide, f"block {block} must divide the padded height and width, {padded}")
 
 
 def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
@@ -122,10 +122,8 @@ def _check_batches(shapes: Shapes, attrs: Attrs) -> None:
     common.require_rank("x", shape, attrs["layout"])
     common.require_divisible(f"the size of block {block}", math.prod(block), "the batch", shape[0])
     output = movement.batch_to_space_shape(shape, **attrs)
-    require(
-        not any(common.is_known(size) and size < 0 for size in output),
-        f"crops {attrs['crops']} take more than there is of shape {shape}",
-    )
+    is_enough = not any(common.is_known(size) and size < 0 for size in output)
+    require(is_enough, f"crops {attrs['crops']} take more than there is of shape {shape}")
 
 
 def _split_along(names: str) -> Callable[[Call, int], list[blocks.Block]]:

@@ -8,11 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxval.bounds.elementary import evaluation_error
+from jaxval.bounds import elementary, operands, selection
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.operands import flushable
-from jaxval.bounds.selection import enclose_extreme
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
 from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing, windows
@@ -59,10 +57,8 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
             f"window {window} is larger than the padded input: x is {shape}, padding {padding}",
         )
     if common.is_known(*sizes) and any(map(operator.lt, sizes, attrs["dilation"])):
-        require(
-            pooling.divisor(shape, exclude_padding=True, **_geometry(attrs)).all(),
-            f"with dilation {attrs['dilation']}, a window holds nothing but padding",
-        )
+        has_cells = pooling.divisor(shape, exclude_padding=True, **_geometry(attrs)).all()
+        require(has_cells, f"with dilation {attrs['dilation']}, a window holds nothing but padding")
 
 
 def _bound(call: Call, model: Model) -> Enclosure:
@@ -72,10 +68,9 @@ def _bound(call: Call, model: Model) -> Enclosure:
     whole = _whole_axes(attrs)
     pool: Combine = functools.partial(pooling.pool2d, kind=attrs["kind"], **counting)
     if attrs["kind"] == "max":
-        parts = (
-            real_values(p) if isinstance(p, QArray) else p for p in blocks.reduced_parts(x, whole)
-        )
-        return enclose_extreme(functools.reduce(np.maximum, map(pool, parts)), x, model)
+        pieces = blocks.reduced_parts(x, whole)
+        parts = (real_values(piece) if isinstance(piece, QArray) else piece for piece in pieces)
+        return selection.enclose_extreme(functools.reduce(np.maximum, map(pool, parts)), x, model)
     divisor = pooling.divisor(x.shape, **counting)
     add_up: Combine = functools.partial(pooling.window_sum, **geometry)
     if attrs["kind"] == "avg":
@@ -84,9 +79,8 @@ def _bound(call: Call, model: Model) -> Enclosure:
         call, model, lambda x: pool(x) ** 2, lambda a, b: add_up(a * b), divisor, whole, factors=2
     )
     format = accumulator(call.dtype, attrs["mixed_precision"])
-    return squares.image(
-        lambda mean: np.sqrt(np.maximum(mean, 0)), lambda _, y: evaluation_error("sqrt", y, format)
-    )
+    error = functools.partial(elementary.evaluation_error, "sqrt")
+    return squares.image(lambda mean: np.sqrt(np.maximum(mean, 0)), lambda _, y: error(y, format))
 
 
 def _indexed_bound(call: Call, model: Model) -> tuple[Enclosure, Enclosure]:
@@ -99,11 +93,11 @@ def _indexed_bound(call: Call, model: Model) -> tuple[Enclosure, Enclosure]:
         nans = np.where(np.isnan(values), pooling.places(x.shape, attrs["layout"]), -1)
         last = pooling.window_max(nans, **attrs).astype(np.float64)
         index = index.also(last, last, np.isnan(largest))
-    flushed = flushable(values, model)
+    flushed = operands.flushable(values, model)
     if flushed is not None:
         other = pooling.max_pool_with_indices(np.where(flushed, 0.0, values), **attrs)[1]
         index = index.also(other, other, other != first)
-    return enclose_extreme(largest, x, model), index
+    return selection.enclose_extreme(largest, x, model), index
 
 
 def _indexed_outputs(call: Call) -> tuple[OutputSpec, OutputSpec]:
@@ -192,7 +186,7 @@ OPERATORS = [
     _record(2)(
         reference=pooling.pool2d,
         sketches=pooling_sketches.planes,
-        arithmetics=arithmetics.ACL_ARITHMETICS + arithmetics.RUNTIME_ARITHMETICS,
+        arithmetics=arithmetics.ALL_ARITHMETICS,
         alike=arithmetics.ACL_ARITHMETICS,
         check_values=arithmetics.check_pooled_quantization,
         extras=("dilation",),

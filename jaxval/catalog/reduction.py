@@ -5,15 +5,14 @@ import itertools
 from collections.abc import Iterator
 from random import Random
 
+from jaxval.bounds import multiplication, selection
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
-from jaxval.bounds.multiplication import enclose_product
 from jaxval.bounds.operands import operand
-from jaxval.bounds.selection import enclose_extreme
 from jaxval.cases.reduction_fills import factors
 from jaxval.catalog import axes as whole
 from jaxval.catalog import common, summing
-from jaxval.catalog.arithmetics import ACL_ARITHMETICS, RUNTIME_ARITHMETICS
+from jaxval.catalog.arithmetics import ALL_ARITHMETICS
 from jaxval.catalog.common import Reference
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import AttrValue, parse_flag, parse_ints
@@ -73,7 +72,7 @@ def _product_bound(call: Call, model: Model) -> Enclosure:
         return exactly(product)
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
     add_up = _over_axes(reduction.reduce_sum, call)
-    return enclose_product(product, operand(x, model), add_up, format, model)
+    return multiplication.enclose_product(product, operand(x, model), add_up, format, model)
 
 
 def _sketch(shape: Shape, axes: Shape, keepdims: bool = False, **attrs: AttrValue) -> Sketch:
@@ -133,7 +132,7 @@ _operator = functools.partial(
 def _extreme(reference: Reference, largest: bool) -> Operator:
     return _operator(
         reference=reference,
-        bound=lambda call, model: enclose_extreme(
+        bound=lambda call, model: selection.enclose_extreme(
             _over_axes(reference, call)(real(call.lead)), call.lead, model
         ),
         sketches=_sketches,
@@ -147,7 +146,7 @@ OPERATORS = [
         reference=reduction.reduce_mean,
         bound=_mean_bound,
         dtypes=(*FLOATS, *QUANTIZED),
-        arithmetics=ACL_ARITHMETICS + RUNTIME_ARITHMETICS,
+        arithmetics=ALL_ARITHMETICS,
         check=_check_mean,
         invalid=(*whole.INVALID_AXES, Invalid("axes", ((2, 3),), {"axes": ()})),
         sketches=_mean_sketches,

@@ -57,21 +57,16 @@ def _of_rank(shape: Shape, least: int, most: int | None = None) -> Shape:
     return (2,) * (least - len(shape)) + shape
 
 
-def _ranked_by(name: str) -> Callable[..., Arranged]:
-    """An `arrange` for an attribute that has an entry for each axis."""
-
-    def arrange(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-        rank = len(sizes[0] if attrs[name] is None else attrs[name])
-        return (_of_rank(sizes[0], rank, rank),), attrs
-
-    return arrange
+def _arrange_by(name: str, sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
+    """For an attribute that has an entry for each axis."""
+    rank = len(sizes[0] if attrs[name] is None else attrs[name])
+    return (_of_rank(sizes[0], rank, rank),), attrs
 
 
 def _require_one_each(name: str, shapes: Shapes, attrs: Attrs) -> None:
-    require(
-        len(attrs[name]) == len(shapes[0]),
-        f"{name} must have an entry for each axis of shape {shapes[0]}, got {attrs[name]}",
-    )
+    (shape,), entries = shapes, attrs[name]
+    message = f"{name} must have an entry for each axis of shape {shape}, got {entries}"
+    require(len(entries) == len(shape), message)
 
 
 def _untouched(is_untouched: Callable[[Attrs, int], bool]) -> Callable[..., list[blocks.Block]]:
@@ -137,11 +132,6 @@ def _concatenate_bound(call: Call, model: Model) -> Enclosure:
         return values_of(shaping.concatenate(*parts, axis=call.attrs["axis"]))
 
     return requantizable(enclose_moved(join(*map(real, call.inputs))), call.inputs, join)
-
-
-def _split_concatenate(call: Call, pieces: int) -> list[blocks.Block]:
-    others = axes.others(call.shapes[0], [call.attrs["axis"]])
-    return blocks.along_any(call, pieces, others, len(call.inputs))
 
 
 def _draw_slice(random: Random, shape: Shape, turn: int) -> Sketch:
@@ -245,7 +235,7 @@ OPERATORS = [
             Invalid("empty axis", ((0,),), {"padding": ((1, 1),), "mode": "edge"}),
             Invalid("value", ((2,),), {"padding": ((1, 1),), "value": 0.5}, "int32"),
         ),
-        arrange=_ranked_by("padding"),
+        arrange=functools.partial(_arrange_by, "padding"),
         split=_untouched(lambda attrs, axis: not any(attrs["padding"][axis])),
     ),
     _operator(
@@ -262,7 +252,7 @@ OPERATORS = [
         ),
         arrange=_arrange_concatenate,
         fills=replace(common.FOR_MOVES, codes=("uniform", "same", "ties", "saturating", "shifted")),
-        split=_split_concatenate,
+        split=axes.split_together,
     ),
     _operator(
         shaping.strided_slice,
@@ -292,7 +282,7 @@ OPERATORS = [
             Invalid("permutation", ((2, 3),), {"permutation": (0, 0)}),
             Invalid("permutation", ((2, 3),), {"permutation": (0,)}),
         ),
-        arrange=_ranked_by("permutation"),
+        arrange=functools.partial(_arrange_by, "permutation"),
         split=_split_transpose,
     ),
     _operator(
@@ -305,7 +295,7 @@ OPERATORS = [
             Invalid("repeats", ((2, 3),), {"repeats": (2,)}),
             Invalid("repeats", ((2, 3),), {"repeats": (2, -1)}),
         ),
-        arrange=_ranked_by("repeats"),
+        arrange=functools.partial(_arrange_by, "repeats"),
         split=_untouched(lambda attrs, axis: attrs["repeats"][axis] == 1),
     ),
     _operator(

@@ -6,20 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxval.bounds import sums
 from jaxval.bounds.codes import averaged_codes
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import Ball, operand
-from jaxval.bounds.sums import (
-    Combine,
-    Terms,
-    enclose_mean,
-    enclose_sum,
-    scaling_by,
-    terms_along,
-    terms_of,
-)
+from jaxval.bounds.sums import Combine, Terms, terms_along, terms_of
 from jaxval.catalog.blocks import reduced_parts
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import element_type
@@ -29,8 +22,7 @@ from jaxval.core.quantized import QArray
 def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape = ()) -> Enclosure:
     """`add_up` of the first input. `whole_axes` are those that it sums from end to end, if any."""
     x = call.inputs[0]
-    element = element_type(call.dtype)
-    if not (element.is_float or element.is_quantized):
+    if not (isinstance(x, QArray) or element_type(call.dtype).is_float):
         return exactly(add_up(x))
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
     count = math.prod(x.shape[i] for i in whole_axes) if whole_axes else add_up(np.ones(x.shape))
@@ -42,7 +34,7 @@ def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape =
         else:
             all_terms.append(terms_of(add_up, [part], count * share))
     terms = functools.reduce(Terms.merged, all_terms)
-    enclosure = enclose_sum(np.asarray(total), terms, format, model)
+    enclosure = sums.enclose_sum(np.asarray(total), terms, format, model)
     return averaged_codes(enclosure, x, 1, count) if isinstance(x, QArray) else enclosure
 
 
@@ -61,7 +53,7 @@ def enclose_average(
     """
     x = call.inputs[0]
     format = accumulator(call.dtype, call.attrs.get("mixed_precision", True))
-    scaling = scaling_by(divisor, format)
+    scaling = sums.scaling_by(divisor, format)
     mean, all_terms = 0.0, []
     for part, share in _parts(x, whole_axes, model):
         mean = mean + share * average(part.value)
@@ -71,7 +63,7 @@ def enclose_average(
             terms = terms_of(combine, [part] * factors, divisor * share).scaled(scaling, format)
         all_terms.append(terms)
     terms = functools.reduce(Terms.merged, all_terms)
-    enclosure = enclose_mean(np.asarray(mean), terms, divisor, format, model)
+    enclosure = sums.enclose_mean(np.asarray(mean), terms, divisor, format, model)
     is_linear_in_codes = isinstance(x, QArray) and factors == 1
     return averaged_codes(enclosure, x, divisor) if is_linear_in_codes else enclosure
 

@@ -7,8 +7,7 @@ from random import Random
 
 import numpy as np
 
-from jaxval.cases import row_fills
-from jaxval.cases.float_fills import floats
+from jaxval.cases import float_fills, row_fills
 from jaxval.cases.generate import Request
 from jaxval.catalog import axes, blocks, common, formulas
 from jaxval.catalog.common import Dimensions, Reference
@@ -31,7 +30,7 @@ _VALID = ((1, 2, 3, 4),) * 3
 def _scores(request: Request) -> tuple[HostTensor, ...]:
     """The fills that are not made for scores are brought to their spread."""
     if request.fill in ("normal", "nan"):
-        return (floats(request.fill, request.draw, row_fills.SCORE_SPREAD),)
+        return (float_fills.floats(request.fill, request.draw, row_fills.SCORE_SPREAD),)
     return axes.inputs(request)
 
 
@@ -60,10 +59,8 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     common.require_divisible(f"the {k['H']} heads of k", k["H"], "those of q", q["H"])
     scores = (q["B"], q["H"], q["S"], k["S"])
     for mask in shapes[3:]:
-        require(
-            len(mask) <= 4 and all(m in (1, s) for m, s in zip(mask[::-1], scores[::-1])),
-            f"mask of shape {mask} must broadcast to the scores, {scores}",
-        )
+        fits = len(mask) <= 4 and all(m in (1, s) for m, s in zip(mask[::-1], scores[::-1]))
+        require(fits, f"mask of shape {mask} must broadcast to the scores, {scores}")
 
 
 def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: object) -> Sketch:

@@ -12,8 +12,7 @@ from jaxval.bounds.enclosure import exactly
 from jaxval.catalog.record import Sketch
 from jaxval.catalog.record.computation import Computation
 from jaxval.catalog.record.contract import Contract
-from jaxval.catalog.record.space import CaseSpace
-from jaxval.catalog.record.wording import Wording
+from jaxval.catalog.record.space import CaseSpace, Wording
 from jaxval.suites.generated import list_series
 from jaxval.suites.scope import Scope
 from jaxval.targets.interface import Interface

@@ -1,24 +1,15 @@
 """The record that describes an operator to the rest of jaxval. Each of its parts has one job."""
 
+# It hands on the names in which a record is written.
+# ruff: noqa: F401
+
 from dataclasses import dataclass
 
 from jaxval.catalog.record.computation import Computation
 from jaxval.catalog.record.contract import QUANTIZATION, Contract, Invalid
-from jaxval.catalog.record.space import Arranged, CaseSpace, FillsByType, Sketch
-from jaxval.catalog.record.wording import Wording
+from jaxval.catalog.record.space import Arranged, CaseSpace, FillsByType, Sketch, Wording
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Shapes
-
-__all__ = [
-    "QUANTIZATION",
-    "Arranged",
-    "Attrs",
-    "FillsByType",
-    "Invalid",
-    "Operator",
-    "Shapes",
-    "Sketch",
-]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxval.core.attributes import (
-    Attrs,
-    AttrValue,
-    Choice,
-    Parser,
-    optional,
-    parse_flag,
-    parse_plain,
-    parse_qinfo,
-)
+from jaxval.core import attributes as parsing
+from jaxval.core.attributes import Attrs, AttrValue, Choice, Parser, optional, parse_qinfo
 from jaxval.core.call import Call, OutputSpec, Shape, Shapes
 from jaxval.core.dtypes import CODE_TYPES, FLOATS, QUANTIZED, element_type
 from jaxval.core.errors import UsageError, require, unknown
@@ -108,7 +100,7 @@ class Contract:
         return {
             "out_qinfo": optional(parse_qinfo) if "out_qinfo" in self.defaults else parse_qinfo,
             "arithmetic": optional(Choice(*self.arithmetics)),
-            "mixed_precision": parse_flag,
+            "mixed_precision": parsing.parse_flag,
             **self.attributes,
         }
 
@@ -167,8 +159,8 @@ class Contract:
         for name in attrs:
             if name not in self.attribute_names:
                 raise unknown(f"{self.name} attribute", name, self.attribute_names)
-        parsers = self.parsers
-        return {name: parsers.get(name, parse_plain)(name, value) for name, value in attrs.items()}
+        parsers, plain = self.parsers, parsing.parse_plain
+        return {name: parsers.get(name, plain)(name, value) for name, value in attrs.items()}
 
     def bind(
         self, args: tuple[object, ...], kwargs: Mapping[str, object], wide: bool = False

@@ -1,4 +1,4 @@
-"""The programs and the fills that a kernel of an operator is tested on."""
+"""The programs and the fills that a kernel of an operator is tested on, and their wording."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxval.cases.draw import Request
 from jaxval.cases.generate import filled_alike
+from jaxval.cases.meanings import meaning
 from jaxval.cases.registry import find, float_form
 from jaxval.catalog.record.contract import Contract
 from jaxval.core.attributes import Attrs, AttrValue
@@ -103,3 +104,18 @@ class CaseSpace(Contract):
                     float_form(name, dtype)
         # A sketch that pins have stripped of its purpose keeps its choice of fills all the same.
         return [name for name in names if name in sketch.fills] or list(names)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Wording(Contract):
+    describe_fill: Callable[[str, Shapes, str], str] = lambda fill, _, dtype: meaning(fill, dtype)
+    """Takes the name of a fill, the shapes and the dtype."""
+    describe_sizes: Callable[[Shapes], str] = lambda shapes: ""
+    """The size of each dimension that has a name."""
+    input_labels: tuple[str, ...] = ()
+    """The names of the inputs, if they are not those in the signature."""
+
+    def input_name(self, position: int) -> str:
+        """What messages and reports call an input."""
+        labels = self.input_labels
+        return labels[position] if position < len(labels) else super().input_name(position)

@@ -1,4 +1,4 @@
-"""Inputs for sums of products: an input, weights and perhaps a bias."""
+"""Fills that set inputs against each other: in a sum of products, or in a pair that broadcasts."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxval.cases.code_fills import codes
+from jaxval.cases.code_fills import codes, integers
 from jaxval.cases.draw import Draw, Request
 from jaxval.cases.float_fills import floats
-from jaxval.cases.registry import Mix, declare_mix, find
+from jaxval.cases.registry import FillRule, Mix, declare, declare_mix, find
+from jaxval.core.call import Shape
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference.quantization import centered
 
@@ -18,6 +19,8 @@ _TYPICAL_SUM = 4.0
 _INT32_MAX = 2**31 - 1
 # Where the input has one of these, so does the bias, or one of them would hide the other.
 _EXTREME_SIZES = ("large", "limits", "tiny", "subnormal")
+# 46341 is the first integer whose square overflows int32, and 31 the last shift that does not.
+_SPECIAL_INTEGERS = (1, 2, 3, 31, 2**15, 46341, 2**16 + 1, 2**24 + 1, 2**31 - 1)
 
 
 declare_mix("sparse_weights", "weights that are mostly zeros", "normal", "sparse", "sparse")
@@ -111,3 +114,43 @@ def _quantized(
         w_scale = np.exp2(np.round(np.log2(w_scale)))
     x = QArray(x.values, QuantInfo(x_scale, x.qinfo.zero_point))
     return x, QArray(w.values, QuantInfo(w_scale, w.qinfo.zero_point)), *bias
+
+
+def facing(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """An array of `shape` in which each element is one that it meets in `x`."""
+    whole = np.broadcast_to(x, np.broadcast_shapes(x.shape, shape))
+    if not whole.size:
+        return np.zeros(shape, x.dtype)
+    first = whole[(0,) * (whole.ndim - len(shape))]
+    return np.array(first[tuple(map(slice, shape))])
+
+
+def _special_values(draw: Draw) -> np.ndarray:
+    if not draw.type.is_float:
+        values = [0, draw.type.lowest, *_SPECIAL_INTEGERS, *np.negative(_SPECIAL_INTEGERS)]
+        return np.array(values).astype(draw.type.storage)
+    format = draw.format
+    reals = [0.0, format.smallest, format.tiny, 0.5, 1.0, 2.0, 3.0, format.max, np.inf]
+    return np.array([np.nan, *reals, *np.negative(reals)], draw.type.storage)
+
+
+def _pairs(first: Draw, second: Draw) -> tuple[np.ndarray, np.ndarray]:
+    values = _special_values(first)
+    others = np.repeat(values, len(values)) if first.shape == second.shape else values
+    others = np.roll(others, first.rng.integers(len(others)))
+    return np.resize(values, first.shape), np.resize(others, second.shape)
+
+
+def _close(first: Draw, second: Draw) -> tuple[np.ndarray, np.ndarray]:
+    x = floats("moderate", first) if first.type.is_float else integers("uniform", first)
+    met = facing(x, second.shape)
+    signed = np.asarray(np.where(second.rng.random(second.shape) < 0.7, met, -met))
+    bits = signed.view(f"i{signed.itemsize}")
+    steps = second.rng.choice([0, 0, 1, -1, 2], second.shape).astype(bits.dtype)
+    return x, np.asarray(bits + steps * (signed != 0)).view(x.dtype)
+
+
+declare(
+    FillRule("pairs", "special values and limits, each paired with every other", pair=_pairs),
+    FillRule("close", "a second input that is ± the first, but for its last bits", pair=_close),
+)
