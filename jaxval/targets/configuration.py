@@ -26,6 +26,7 @@ class _Switch(NamedTuple):
     library: str
     name: str
     default: object
+    """Or a function of the library, if its releases differ."""
     getter: str
     """The dotted path of the function, or of the attribute."""
     setter: str = ""
@@ -75,7 +76,7 @@ _JAX_DEFAULTS = {
     "jax_numpy_dtype_promotion": "standard",
     "jax_numpy_rank_promotion": "allow",
     "jax_allow_f16_reductions": True,
-    "jax_softmax_custom_jvp": False,
+    "jax_softmax_custom_jvp": lambda jax: jax.__version_info__ >= (0, 12),
     "jax_default_prng_impl": "threefry2x32",
     "jax_threefry_partitionable": True,
     "jax_random_seed_offset": 0,
@@ -128,14 +129,18 @@ _SWITCHES = {switch.name: switch for switch in _IN_ORDER}
 _UNREADABLE = (KeyError, AttributeError, RuntimeError, TypeError)
 
 
-def current() -> JsonObject:
-    """As this thread has it. A library that is not loaded is at its defaults."""
-    found = {}
-    for name, switch in _SWITCHES.items():
+def _readings() -> Iterator[tuple[_Switch, object, object]]:
+    """Each switch that can be read, with its value at that moment and its default."""
+    for switch in _SWITCHES.values():
         if library := sys.modules.get(switch.library):
             with contextlib.suppress(*_UNREADABLE):
-                found[name] = switch.read(library)
-    return {name: value for name, value in found.items() if value != _SWITCHES[name].default}
+                default = switch.default(library) if callable(switch.default) else switch.default
+                yield switch, switch.read(library), default
+
+
+def current() -> JsonObject:
+    """As this thread has it. A library that is not loaded is at its defaults."""
+    return {switch.name: value for switch, value, default in _readings() if value != default}
 
 
 def among(flags: JsonObject) -> JsonObject:
@@ -147,17 +152,12 @@ def adopt(configuration: Configuration) -> None:
     """Sets these switches, and puts the others back to their defaults."""
     for name in configuration:
         import_module(_SWITCHES[choose("switch", name, _SWITCHES)].library)
-    for name, switch in _SWITCHES.items():
-        library, wanted = sys.modules.get(switch.library), configuration.get(name, switch.default)
-        try:
-            if library is None or switch.read(library) == wanted:
-                continue
-        except _UNREADABLE:
-            continue
-        try:
-            switch.write(library, wanted)
-        except (ValueError, *_UNREADABLE) as error:
-            raise UsageError(f"cannot set {name} to {wanted!r}: {error}") from None
+    for switch, value, default in _readings():
+        if value != (wanted := configuration.get(switch.name, default)):
+            try:
+                switch.write(sys.modules[switch.library], wanted)
+            except (ValueError, *_UNREADABLE) as error:
+                raise UsageError(f"cannot set {switch.name} to {wanted!r}: {error}") from None
 
 
 @contextlib.contextmanager

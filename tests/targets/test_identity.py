@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import shlex
+import sys
 from unittest import mock
 
 import jax
@@ -162,6 +163,34 @@ class PartialTest(support.TestCase):
         )
         for name in ("plain", "jitted", "bound", "Heir.apply", "plain(label='a:b)')"):
             self.assertEqual(kernel_address(load_kernel(f"{path}:{name}")), f"{path}:{name}")
+
+
+class DefaultsTest(support.TestCase):
+    """The defaults differ between releases, so this is worth running under each."""
+
+    def assert_starts_at_defaults(self, module):
+        script = f"import {module}, jaxval.targets.configuration as c; print(c.current())"
+        unset = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+        with mock.patch.dict(os.environ, unset, clear=True):
+            fresh = support.python("-c", script, PYTHONPATH=os.pathsep.join(sys.path))
+        self.assertEqual(fresh.stdout, "{}\n", fresh.stderr)
+
+    def test_jax_starts_with_no_changed_switch(self):
+        self.assert_starts_at_defaults("jax.experimental.pallas")
+
+    @needs_torch
+    def test_torch_starts_with_no_changed_switch(self):
+        self.assert_starts_at_defaults("torch")
+
+    @parameterized.parameters(((0, 10, 0), False), ((0, 11, 2), False), ((0, 12, 0), True))
+    def test_a_default_is_that_of_the_release(self, release, default):
+        name = "jax_softmax_custom_jvp"
+        self.addCleanup(configuration.adopt, configuration.current())
+        with mock.patch.object(jax, "__version_info__", release):
+            configuration.adopt({name: not default})
+            self.assertEqual(configuration.current(), {name: not default})
+            configuration.adopt({})
+            self.assertIs(jax.config.values[name], default)
 
 
 class SwitchesTest(support.TestCase):
