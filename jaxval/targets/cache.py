@@ -15,12 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxval.core.errors import require
-from jaxval.targets.device import cpu_features
+from jaxval.targets.configuration import jax_options
+from jaxval.targets.device import cpu_field
 
 _DEFAULT_LIMIT_MB = 1024
 # JAX's guide to its cache names this logger as the way to follow hits and misses.
 _COMPILER_LOG = "jax._src.compiler"
 _MISS = "PERSISTENT COMPILATION CACHE MISS"
+_ENTRY_ERROR = "Error (reading|writing) persistent compilation cache"
 _ENTRY_SUFFIX = "-cache"
 _OPEN_FILES = Path("/proc/self/fd")
 _descriptors: dict[tuple[int, int], int] = {}
@@ -53,19 +55,13 @@ def compile_cache(enabled: bool) -> Iterator[None]:
         "jax_persistent_cache_min_compile_time_secs": 0,
         "jax_persistent_cache_enable_xla_caches": "none",
     }
-    before = {name: getattr(jax.config, name) for name in settings}
-
-    def apply(values: dict[str, object]) -> None:
-        for name, value in values.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    apply(settings)
+    replacing = _replacing_damaged_entries(folder) if folder else contextlib.nullcontext()
     try:
-        with _replacing_damaged_entries(folder) if folder else contextlib.nullcontext():
+        with jax_options(settings), replacing:
+            compilation_cache.reset_cache()
             yield
     finally:
-        apply(before)
+        compilation_cache.reset_cache()
 
 
 def prune_cache() -> None:
@@ -102,9 +98,7 @@ def _replacing_damaged_entries(folder: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             # An entry that another run is writing or pruning costs one compile and no more.
-            warnings.filterwarnings(
-                "ignore", "Error (reading|writing) persistent compilation cache"
-            )
+            warnings.filterwarnings("ignore", _ENTRY_ERROR)
             yield
     finally:
         log.setLevel(own_level)
@@ -114,7 +108,8 @@ def _replacing_damaged_entries(folder: Path) -> Iterator[None]:
 def _private_folder() -> Path | None:
     """Entries are code that will be run, so nobody else may have had a chance to write them."""
     # Machines that share a home folder must not share code built for one's instruction set.
-    folder = cache_root() / f"{os.geteuid()}-{zlib.crc32(cpu_features().encode()):08x}"
+    features = cpu_field("flags") or cpu_field("Features")
+    folder = cache_root() / f"{os.geteuid()}-{zlib.crc32(features.encode()):08x}"
     with contextlib.suppress(OSError):
         if _is_own_folder(status := folder.lstat()) and not _is_private(status):
             # Not chmod: other runs would trust the folder before it is empty.

@@ -173,6 +173,17 @@ def adopted(configuration: Configuration) -> Iterator[None]:
         adopt(before)
 
 
+@contextlib.contextmanager
+def jax_options(options: Mapping[str, object]) -> Iterator[None]:
+    """Sets any of JAX's options for a while, be they switches or not."""
+    config = import_module("jax").config
+    with contextlib.ExitStack() as stack:
+        for name, value in options.items():
+            stack.callback(config.update, name, config.values[name])
+            config.update(name, value)
+        yield
+
+
 def statements(configuration: Configuration, library: str) -> list[str]:
     """The lines of a script that set the switches of one library, once that is imported."""
     chosen = (s for name, s in _SWITCHES.items() if name in configuration and s.library == library)

@@ -77,14 +77,10 @@ def _torch_device(wanted: str | None) -> Device:
 
 
 def cpu_name() -> str:
-    return _cpu_field("model name") or platform.processor() or platform.machine()
+    return cpu_field("model name") or platform.processor() or platform.machine()
 
 
-def cpu_features() -> str:
-    return _cpu_field("flags") or _cpu_field("Features")
-
-
-def _cpu_field(name: str) -> str:
+def cpu_field(name: str) -> str:
     path = Path("/proc/cpuinfo")
     lines = path.read_text().splitlines() if path.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,12 +53,10 @@ def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
     output = fetch(returned)
     if in_place and _address(values_of(returned)) != _address(values_of(handed[0])):
         raise Violation("not in place", "the output does not lie in the first input's buffer")
-    for position in range(1 if in_place else 0, len(handed)):
-        if _was_changed(values_of(handed[position]), values_of(inputs[position])):
-            name = target.operator.input_name(position)
-            raise Violation(
-                "changed its input", f"the kernel changed or gave away its input {name}"
-            )
+    for i in range(1 if in_place else 0, len(handed)):
+        if _was_changed(values_of(handed[i]), values_of(inputs[i])):
+            detail = f"the kernel changed or gave away its input {target.operator.input_name(i)}"
+            raise Violation("changed its input", detail)
     return output
 
 
@@ -79,11 +77,8 @@ def fetch(output: object) -> Any:
     """Arrays as NumPy ones. Anything else stays, for the verdict to name."""
     if isinstance(output, tuple):
         return tuple(map(fetch, output))
-    return on_host(output) if _is_tensor(output) else output
-
-
-def _is_tensor(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, QArray) or (hasattr(value, "dtype") and hasattr(value, "__array__"))
+    is_array = hasattr(output, "dtype") and hasattr(output, "__array__")
+    return on_host(cast(Tensor, output)) if is_array or isinstance(output, QArray) else output
 
 
 def _was_changed(handed: Array, original: np.ndarray) -> bool:

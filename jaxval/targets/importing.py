@@ -25,15 +25,11 @@ def load_module(source: str) -> ModuleType:
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if "importlib" not in f.filename and f.filename != __file__
-        ]
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [f for f in stack if "importlib" not in f.filename and f.filename != __file__]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        raise UsageError(
-            f"cannot import {source}: {type(error).__name__}: {error}{place}"
-        ) from error
+        cause = f"{type(error).__name__}: {error}{place}"
+        raise UsageError(f"cannot import {source}: {cause}") from error
 
 
 def _by_name(name: str) -> ModuleType:

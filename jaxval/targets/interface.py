@@ -76,9 +76,8 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
     require(callable(kernel), f"kernel must be callable, got {type(kernel).__name__}")
     arrays = arrays or library_used_by(kernel)
     bound = frozenset(_bound_keywords(kernel))
-    needed = sum(
-        p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in operator.input_parameters
-    )
+    taken = operator.input_parameters
+    needed = sum(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in taken)
     plain = Interface(
         frozenset(),
         arrays,
@@ -99,7 +98,7 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
     unset = [name for name in operator.attribute_names if name not in named | bound]
     inputs = _array_parameters(others, operator, needed, unset)
     idle = [p for p in others if p not in inputs]
-    input_names = [p.name for p in operator.input_parameters]
+    input_names = [p.name for p in taken]
     for p in idle:
         if p.default is p.empty:
             valid = [*input_names, *operator.attribute_names]
@@ -109,7 +108,9 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
     positional = next((i for i, p in enumerate(in_order) if p not in inputs), len(in_order))
     takes_any_number = Parameter.VAR_POSITIONAL in kinds and positional == len(in_order)
     if not takes_any_number and len(inputs) < needed:
-        raise _too_few_arrays(operator, inputs, idle)
+        hint = f". {idle[0].name} gets none, as its default is {idle[0].default!r}" if idle else ""
+        has = f"{operator.name} has {', '.join(input_names)}"
+        raise UsageError(f"the kernel takes {len(inputs)} arrays, but {has}{hint}")
     return replace(
         plain,
         attributes=frozenset(attributes),
@@ -169,13 +170,3 @@ def _resembled(name: str, attributes: Iterable[str]) -> str:
     starting = [each for each in plain if len(word) > 2 and each.startswith(word)]
     near = difflib.get_close_matches(word, plain, n=1, cutoff=0.75) or starting
     return plain[near[0]] if near else ""
-
-
-def _too_few_arrays(
-    operator: Operator, inputs: list[Parameter], idle: list[Parameter]
-) -> UsageError:
-    names = ", ".join(p.name for p in operator.input_parameters)
-    hint = f". {idle[0].name} gets none, as its default is {idle[0].default!r}" if idle else ""
-    return UsageError(
-        f"the kernel takes {len(inputs)} arrays, but {operator.name} has {names}{hint}"
-    )

@@ -4,7 +4,7 @@ import contextlib
 import dis
 import functools
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 
 LIBRARIES = ("jax", "numpy", "torch")
@@ -13,7 +13,7 @@ _PACKAGES = {
     **dict.fromkeys(("torch", "triton"), "torch"),
     **dict.fromkeys(("numpy", "scipy", "numba"), "numpy"),
 }
-_OWN_MODULES = {"jaxval.ops": "jax", "jaxval.quant": "jax", "jaxval.reference": "numpy"}
+_OWN_MODULES = {"ops": "jax", "quant": "jax", "reference": "numpy"}
 _MOST_OBJECTS = 2000
 """Where the search stops, since a kernel may reach a whole library."""
 
@@ -38,9 +38,9 @@ def reached_from(kernel: object) -> Iterator[tuple[object, str | None]]:
         if id(item) in seen:
             continue
         seen[id(item)] = item
-        module = _module_name(item)
-        package = module.partition(".")[0]
-        library = _PACKAGES.get(package) or _OWN_MODULES.get(".".join(module.split(".")[:2]))
+        package, _, rest = _module_name(item).partition(".")
+        submodule = rest.partition(".")[0]
+        library = _OWN_MODULES.get(submodule) if package == "jaxval" else _PACKAGES.get(package)
         yield item, library
         members = getattr(item, "__dict__", {})
         if library:
@@ -89,14 +89,9 @@ def _mentioned_by_function(function: FunctionType) -> Iterator[object]:
             values.append(cell.cell_contents)
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *values)
     for module in (value for value in values if isinstance(value, ModuleType)):
-        yield from (getattr(module, name) for _, name in uses if name in _members(module))
-
-
-def _members(module: ModuleType) -> Container[str]:
-    """The names that are worth following into a module."""
-    if module.__name__ == "jaxval":
-        return ("ops", "quant", "reference")
-    return () if module.__name__.partition(".")[0] in _PACKAGES else vars(module)
+        if module.__name__.partition(".")[0] not in _PACKAGES:
+            members = _OWN_MODULES if module.__name__ == "jaxval" else vars(module)
+            yield from (getattr(module, name) for _, name in uses if name in members)
 
 
 def names_in(code: CodeType) -> Iterator[tuple[str, str]]:

@@ -11,20 +11,12 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxval import catalog
+from jaxval.core import quantized
 from jaxval.core.attributes import Attrs, AttrValue, weight_layout
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.dtypes import QUANTIZED, element_type
 from jaxval.core.errors import choose, require
-from jaxval.core.quantized import (
-    HostTensor,
-    QArray,
-    QuantInfo,
-    Tensor,
-    dtype_of,
-    on_host,
-    values_of,
-    with_values,
-)
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, Tensor, values_of, with_values
 
 Node = TypeVar("Node")
 """A runtime's own description of one operator and its inputs."""
@@ -109,7 +101,7 @@ class Runtime(Generic[Node]):
         call = operator.bind(given, attrs)
         (spec,), named = operator.output_specs(call), _named_by(builder)
         self._require_support(op, call, spec)
-        inputs = [on_host(tensor) for tensor in call.inputs]
+        inputs = [quantized.on_host(tensor) for tensor in call.inputs]
         layout = native = call.attrs.get("layout", "")
         if layout and "layout" not in named:
             space = layout[1:].replace("C", "")
@@ -131,12 +123,10 @@ class Runtime(Generic[Node]):
             attrs = attrs | {"out_qinfo": None}  # the default, which means the same
         for name, default in self.held(op).items():
             supported(name in _JUDGING or attrs[name] == default, f"{op} with another {name}")
-        quantizations = [(x.qinfo, dtype_of(x)) for x in call.inputs if isinstance(x, QArray)]
-        for qinfo, dtype in [*quantizations, (spec.qinfo, spec.dtype)]:
-            if qinfo:
-                codes = element_type(dtype)
-                is_code = codes.lowest <= qinfo.zero_point <= codes.highest
-                supported(is_code, "a zero point that is no code")
+        tensors = [(x.qinfo, quantized.type_of(x)) for x in call.inputs if isinstance(x, QArray)]
+        for qinfo, codes in [*tensors, (spec.qinfo, element_type(spec.dtype))]:
+            is_code = not qinfo or codes.lowest <= qinfo.zero_point <= codes.highest
+            supported(is_code, "a zero point that is no code")
 
 
 def supported(condition: object, what: str) -> None:
