@@ -1,19 +1,32 @@
 """Picks the most self-contained reproducer that really shows the failure."""
 
 import contextlib
-from collections.abc import Callable
+import enum
+import io
+import linecache
+import runpy
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from jaxval.cases.saved import SavedCase
-from jaxval.reproducer.kernels import KernelSource, by_name, copied
+from jaxval.core.result import ERROR
+from jaxval.reproducer.kernels import KernelSource, by_name, copied, exported
 from jaxval.reproducer.script import fits, recorded_script, script_text
-from jaxval.reproducer.stablehlo import exported
-from jaxval.reproducer.trying import Outcome, outcome_of
 from jaxval.targets import configuration
-from jaxval.targets.device import describe_environment
-from jaxval.targets.direct import Target
+from jaxval.targets.direct import Target, no_skipping
 
 Way = Callable[[Target, SavedCase], KernelSource]
+
+
+class _Outcome(enum.Enum):
+    FAILS_ALIKE = enum.auto()
+    FAILS_OTHERWISE = enum.auto()
+    PASSES = enum.auto()
 
 
 def tested_script(target: Target, saved: SavedCase) -> str:
@@ -25,12 +38,12 @@ def tested_script(target: Target, saved: SavedCase) -> str:
         way = ways.pop(0)
         if not (source := _source(way, target, saved)):
             continue
-        text = _script(source, target, saved)
+        text = script_text(target.operator, saved, source, target.device)
         # Importing the kernel again would prove nothing: it is the same object.
-        outcome = Outcome.FAILS_ALIKE if way is by_name else outcome_of(text, saved)
-        if outcome is Outcome.FAILS_ALIKE and source.is_public:
+        outcome = _Outcome.FAILS_ALIKE if way is by_name else _outcome_of(text, saved)
+        if outcome is _Outcome.FAILS_ALIKE and source.is_public:
             return text
-        if outcome is Outcome.PASSES and way is copied:
+        if outcome is _Outcome.PASSES and way is copied:
             ways.remove(by_name)  # the fault is in state that a fresh import would lack too
     return recorded_script(target.operator, saved)
 
@@ -44,7 +57,8 @@ def untested_script(target: Target, saved: SavedCase) -> str:
         ways.append(copied)
     for way in ways:
         if (source := _source(way, target, saved)) and source.is_public:
-            return _script(replace(source, is_doubtful=way is copied), target, saved)
+            source = replace(source, is_doubtful=way is copied)
+            return script_text(target.operator, saved, source, target.device)
     return ""
 
 
@@ -55,11 +69,45 @@ def _source(way: Way, target: Target, saved: SavedCase) -> KernelSource | None:
     return None
 
 
-def _script(source: KernelSource, target: Target, saved: SavedCase) -> str:
-    device, environment = target.device, describe_environment(target.device)
-    # The script sets the switches of the run. Those of this process do not count.
-    flags, switches = environment["flags"], configuration.among(environment["flags"])
-    facts = [f"{name} {version}" for name, version in environment["versions"].items()]
-    facts += [f"{name}={value}" for name, value in flags.items() if name not in switches]
-    setting = f"{device.name}\n{', '.join(facts)}"
-    return script_text(target.operator, saved, source, device.platform, setting)
+def _outcome_of(text: str, saved: SavedCase) -> _Outcome:
+    """Runs a script in this process, to see whether it fails as the kernel did."""
+    printed, result = io.StringIO(), saved.result
+    with _as_script(text) as path, contextlib.redirect_stdout(printed), np.errstate(all="ignore"):
+        try:
+            configuration.adopt(saved.configuration)
+            with no_skipping():
+                main = runpy.run_path(path, run_name="reproducer")["main"]
+        except (Exception, SystemExit):
+            return _Outcome.FAILS_OTHERWISE
+        try:
+            with no_skipping():
+                if main():
+                    return _Outcome.PASSES
+            is_alike = result.status != ERROR
+            if result.mismatch:  # as many elements must be wrong as were before
+                count = f"\n{result.mismatch.wrong} of {result.mismatch.size} "
+                is_alike = count in f"\n{printed.getvalue()}"
+        except SystemExit:  # a check other than that of the values
+            is_alike = not result.mismatch
+        except Exception as error:
+            kinds = [kind.__name__ for kind in type(error).__mro__]
+            is_alike = result.status == ERROR and result.reason in kinds
+    return _Outcome.FAILS_ALIKE if is_alike else _Outcome.FAILS_OTHERWISE
+
+
+@contextlib.contextmanager
+def _as_script(text: str) -> Iterator[str]:
+    """The path of a file that holds `text`. What a script changes is put back afterwards."""
+    arguments, places, switches = sys.argv, list(sys.path), configuration.current()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "reproducer.py")
+        path.write_text(text, "utf-8")
+        sys.argv = [str(path)]
+        try:
+            yield str(path)
+        finally:
+            sys.argv, sys.path[:] = arguments, places
+            configuration.adopt(switches)
+            for name in [name for name in [*sys.modules] if name.startswith("<copy of ")]:
+                del sys.modules[name]
+                linecache.cache.pop(name, None)

@@ -1,27 +1,36 @@
 """The ways in which a script can come by its kernel. Each defines `run(*inputs)`."""
 
 import functools
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from jaxval.cases.saved import SavedCase
-from jaxval.catalog import is_chain
+from jaxval.catalog import is_builtin, is_chain
 from jaxval.core.case import CALL, IN_PLACE, RUNTIME
 from jaxval.core.privacy import public
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reproducer import copying
-from jaxval.reproducer.literals import value_source
+from jaxval.reproducer.literals import array_source, comment, value_source
 from jaxval.reproducer.syntax import Unwritable, is_public
+from jaxval.targets import configuration
 from jaxval.targets.direct import Target
 from jaxval.targets.naming import split_name
 from jaxval.verdict.contract import as_returned
 
-_REAL_TYPES = (
-    'if real := sys.modules.get("jaxval"):  # the kernel knows the real types\n'
-    "    QArray, QuantInfo = real.QArray, real.QuantInfo"
-)
+_REAL_TYPES = """
+if real := sys.modules.get("jaxval"):  # the kernel knows the real types
+    QArray, QuantInfo = real.QArray, real.QuantInfo"""
+_LONGEST_LISTING = 60
+# A location is a traceback of no frames, so it names no file.
+_NO_FILES = {
+    "jax_include_full_tracebacks_in_locations": True,
+    "jax_traceback_in_locations_limit": 0,
+}
+# A constant with more than one distinct number in it.
+_ARRAY_CONSTANT = re.compile(r'constant dense(?:_resource|<[\["])')
 
 
 @dataclass(frozen=True)
@@ -47,20 +56,10 @@ def copied(target: Target, saved: SavedCase) -> KernelSource:
         raise Unwritable("it has no source of the user's, and its name says it all")
     bound = target.kernel.keywords if isinstance(target.kernel, functools.partial) else {}
     plain = {name: value for name, value in bound.items() if copying.is_plain(value)}
-    given = f"under_test = imported(sys.argv[1]{_keywords(plain)})\n{_real_types(saved)}".strip()
-    given = given.replace("\n", "\n    ")
-    statements = [
-        f"if sys.argv[1:]:\n    {given}\nelse:\n    under_test = {expression}",
-        _run(target, saved),
-    ]
-    return KernelSource(
-        "The kernel's source is copied below. To try another, give MODULE:FUNCTION.",
-        target.device.library,
-        target.interface.widened(saved.call.inputs),
-        statements,
-        copy,
-        all(map(is_public, [copy, *statements])),
-    )
+    given = _importing("sys.argv[1]", plain, saved).replace("\n", "\n    ")
+    origin = "The kernel's source is copied below. To try another, give MODULE:FUNCTION."
+    finding = f"if sys.argv[1:]:\n    {given}\nelse:\n    under_test = {expression}"
+    return _calling(target, saved, origin, finding, copy)
 
 
 def by_name(target: Target, saved: SavedCase) -> KernelSource:
@@ -75,37 +74,81 @@ def by_name(target: Target, saved: SavedCase) -> KernelSource:
         source = Path(source).name
     bound = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
     name = f"{source}:{path}({bound})" if bound else f"{source}:{path}"
-    statements = [
-        f"under_test = imported(sys.argv[1] if sys.argv[1:] else {name!r}{_keywords(keywords)})\n"
-        f"{_real_types(saved)}".strip(),
-        _run(target, saved),
-    ]
-    return KernelSource(
-        "The kernel is imported by name: run this where its module is found.",
-        target.device.library,
-        target.interface.widened(saved.call.inputs),
-        statements,
-        is_public=all(map(is_public, statements)),
-    )
+    origin = "The kernel is imported by name: run this where its module is found."
+    finding = _importing(f"sys.argv[1] if sys.argv[1:] else {name!r}", keywords, saved)
+    return _calling(target, saved, origin, finding)
 
 
 def recorded(saved: SavedCase) -> KernelSource:
-    output = as_returned(saved.outputs)
-    return KernelSource(
-        "The kernel is out of reach: `run` returns what it gave. Call it there instead.",
-        "numpy",
-        saved.call.inputs,
-        [f"RECORDED = {value_source(output)}", "def run(*inputs):\n    return RECORDED"],
-    )
+    origin = "The kernel is out of reach: `run` returns what it gave. Call it there instead."
+    output = f"RECORDED = {value_source(as_returned(saved.outputs))}"
+    run = "def run(*inputs):\n    return RECORDED"
+    return KernelSource(origin, "numpy", saved.call.inputs, [output, run])
 
 
-def _keywords(keywords: dict[str, object]) -> str:
-    return "".join(f", {name}={value_source(value)}" for name, value in keywords.items())
+def exported(target: Target, saved: SavedCase) -> KernelSource:
+    """A JAX kernel as the StableHLO that it traces to, which holds for this one shape."""
+    if target.device.library != "jax" or saved.result.case is None:
+        raise Unwritable("it is not a JAX kernel")
+    import jax
+
+    from jaxval.targets.compiled import arguments_of, traceable
+
+    program, call = saved.result.case.program, saved.call
+    arguments = arguments_of(target, program, call)
+    leaves, tree = jax.tree.flatten(arguments)
+    platform = "cuda" if target.device.platform == "gpu" else target.device.platform
+    with configuration.adopted(saved.configuration), configuration.jax_options(_NO_FILES):
+        # Exports are cached by kernel, and the run's own has file names in it. A partial is new.
+        fresh = replace(target, kernel=functools.partial(target.kernel))
+        function = traceable(fresh, program, call)
+
+        @jax.jit
+        def kernel(*flat: jax.Array) -> list[object]:
+            output = function(*jax.tree.unflatten(tree, flat))
+            outputs = output if type(output) is tuple else [output]
+            return [getattr(y, "values", y) for y in outputs]
+
+        leaves = [np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))) for x in leaves]
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+        export = jax.export.export(kernel, platforms=[platform])(*specs)
+        listing = kernel.trace(*specs).lower(lowering_platforms=(platform,)).as_text()
+    located = export.mlir_module()
+    is_ours = target.interface.own and is_builtin(target.operator)
+    if not is_ours and _ARRAY_CONSTANT.search(located):
+        raise Unwritable("it holds an array, which may be weights")
+    serialized = np.frombuffer(export.serialize(), np.uint8)
+    extra = value_source(leaves[len(jax.tree.leaves(arguments[0])) :])
+    donation = ", donate_argnums=0" if program.mode == IN_PLACE else ""
+    shown = comment(listing) + "\n" if listing.count("\n") <= _LONGEST_LISTING else ""
+    statements = [
+        f"{shown}EXPORTED = {array_source(serialized)}",
+        "def run(*inputs):\n"
+        f"    arguments = [*jax.tree.leaves(inputs), *{extra}]\n"
+        "    kernel = jax.export.deserialize(bytearray(EXPORTED)).call\n"
+        f"    outputs = jax.jit(kernel{donation})(*arguments)\n"
+        "    return tuple(outputs) if len(outputs) > 1 else outputs[0]",
+    ]
+    origin = "The kernel is StableHLO, serialized by jax.export."
+    is_clean = public(located) == located
+    return KernelSource(origin, "jax", call.inputs, statements, is_public=is_clean)
 
 
-def _real_types(saved: SavedCase) -> str:
+def _importing(name: str, bound: dict[str, object], saved: SavedCase) -> str:
+    """Statements that import `under_test`. `name` is an expression that gives MODULE:FUNCTION."""
+    keywords = "".join(f", {key}={value_source(value)}" for key, value in bound.items())
     values = (*saved.call.inputs, *saved.call.attrs.values())
-    return _REAL_TYPES if any(isinstance(v, QArray | QuantInfo) for v in values) else ""
+    is_quantized = any(isinstance(value, QArray | QuantInfo) for value in values)
+    return f"under_test = imported({name}{keywords}){_REAL_TYPES if is_quantized else ''}"
+
+
+def _calling(
+    target: Target, saved: SavedCase, origin: str, finding: str, copy: str = ""
+) -> KernelSource:
+    """For a script that calls `under_test`, which the statements of `finding` define."""
+    inputs, statements = target.interface.widened(saved.call.inputs), [finding, _run(target, saved)]
+    may_be_shown = all(map(is_public, [copy, *statements]))
+    return KernelSource(origin, target.device.library, inputs, statements, copy, may_be_shown)
 
 
 def _run(target: Target, saved: SavedCase) -> str:

@@ -29,7 +29,7 @@ def value_source(value: object) -> str:
             return f"[{items}]"
         return f"({items},)" if len(value) == 1 else f"({items})"
     if value is None or isinstance(value, int | float | str):
-        return _number_source(value)
+        return _NOT_LITERAL.get(repr(value), repr(value))
     raise Unwritable(f"a {type(value).__name__} has no literal")
 
 
@@ -45,20 +45,12 @@ def array_source(array: np.ndarray) -> str:
     if array.size <= _MOST_READABLE and array.dtype.kind != "c":
         numbers = list(map(_shortest, array.reshape(-1)))
         if np.array(numbers, array.dtype).tobytes() == array.tobytes():
-            text = ", ".join(map(_number_source, numbers))
+            text = ", ".join(map(value_source, numbers))
             reshape = "" if array.ndim == 1 else f".reshape({array.shape})"
             return f"np.array([{_folded(text)}], {dtype}){reshape}"
-    return f"unpacked({_packed(array.tobytes())}, {dtype}, {array.shape})"
-
-
-def _number_source(number: object) -> str:
-    return _NOT_LITERAL.get(repr(number), repr(number))
-
-
-def _packed(data: bytes) -> str:
-    text = base64.b64encode(zlib.compress(data)).decode()
-    lines = (f'    "{text[i : i + _WIDTH]}"\n' for i in range(0, len(text), _WIDTH))
-    return f"\n{''.join(lines)}".rstrip()
+    text = base64.b64encode(zlib.compress(array.tobytes())).decode()
+    lines = "".join(f'\n    "{text[i : i + _WIDTH]}"' for i in range(0, len(text), _WIDTH))
+    return f"unpacked({lines}, {dtype}, {array.shape})"
 
 
 def quoted(text: str) -> str:

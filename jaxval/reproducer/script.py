@@ -4,6 +4,7 @@ import ast
 import inspect
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -25,10 +26,11 @@ from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.literals import array_source, comment, dtype_source, value_source
 from jaxval.reproducer.syntax import Unwritable
 from jaxval.targets import configuration
+from jaxval.targets.device import Device, describe_environment
 from jaxval.verdict.comparison import enclosures
 from jaxval.verdict.elements import allowed_ranges, compare_elements
 
-MOST_ELEMENTS = 2**21
+_MOST_ELEMENTS = 2**21
 _MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"
 # A script gets each import whose key occurs in its text.
 _IMPORTS = {
@@ -50,7 +52,7 @@ _DOUBTFUL_ENDING = """if __name__ == "__main__":
 
 def fits(operator: Operator, saved: SavedCase) -> bool:
     outputs = sum(math.prod(spec.shape) for spec in operator.output_specs(saved.call))
-    return saved.call.elements + outputs <= MOST_ELEMENTS
+    return saved.call.elements + outputs <= _MOST_ELEMENTS
 
 
 def recorded_script(operator: Operator, saved: SavedCase) -> str:
@@ -64,13 +66,9 @@ def recorded_script(operator: Operator, saved: SavedCase) -> str:
 
 
 def script_text(
-    operator: Operator,
-    saved: SavedCase,
-    source: KernelSource,
-    platform: str = "",
-    setting: str = "",
+    operator: Operator, saved: SavedCase, source: KernelSource, device: Device | None = None
 ) -> str:
-    """`platform` is where the inputs go, and `setting` describes the device for the reader."""
+    """`device` is where the inputs go, if the kernel is called."""
     specs, inputs = operator.output_specs(saved.call), _lines(map(value_source, source.inputs))
     with np.errstate(all="ignore"):
         pairs = zip(enclosures(operator, saved.call, specs, saved.model), specs)
@@ -80,7 +78,7 @@ def script_text(
         *source.statements,
         after,
         f"INPUTS = [{inputs}]\nOUTPUTS = [{outputs}]",
-        "\n".join(_main(saved, specs, source.library, platform)),
+        "\n".join(_main(saved, specs, source.library, device.platform if device else "")),
         _DOUBTFUL_ENDING if source.is_doubtful else _ENDING,
     ]
     definitions = _runtime_used_by("\n".join([source.copy, *rest]))
@@ -88,24 +86,33 @@ def script_text(
     imports = {line for sign, line in _IMPORTS.items() if re.search(rf"\b{re.escape(sign)}", ours)}
     imports |= {f"import {source.library}"} if before else set()
     ordered = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
-    heading = comment(_heading(operator, saved, source, setting))
+    heading = comment(_heading(operator.name, saved, source, device))
     top = "\n\n".join([heading, "from __future__ import annotations", ordered])
     return "\n\n\n".join(filter(None, [top, before, *definitions, source.copy, *rest])) + "\n"
 
 
-def _heading(operator: Operator, saved: SavedCase, source: KernelSource, setting: str) -> str:
+def _heading(op: str, saved: SavedCase, source: KernelSource, device: Device | None) -> str:
     # A partial's keywords and an exception's message are values, so they may be anything.
     kernel = re.sub(r"(:[\w.<>]+)\(.*", r"\1", saved.kernel or "the JAX operator", flags=re.DOTALL)
-    result = saved.result
+    result, setting = saved.result, f" on {_setting(device)}" if device else ""
     lines = [
         # The first two lines are ours alone, since Python reads an encoding from a comment there.
         "Exits with 1 while the fault is there, and with 0 once it is fixed.",
         source.origin,
         "",
-        f"{kernel} as {operator.name}" + (f" on {setting}" if setting else ""),
+        f"{kernel} as {op}{setting}",
         f"{ERROR}: {result.id}\n{result.reason}" if result.status == ERROR else str(result),
     ]
     return public("\n".join(lines))
+
+
+def _setting(device: Device) -> str:
+    environment = describe_environment(device)
+    # The script sets the switches of the run. Those of this process do not count.
+    flags, switches = environment["flags"], configuration.among(environment["flags"])
+    facts = [f"{name} {version}" for name, version in environment["versions"].items()]
+    facts += [f"{name}={value}" for name, value in flags.items() if name not in switches]
+    return f"{device.name}\n{', '.join(facts)}"
 
 
 def _switches(saved: SavedCase, library: str) -> tuple[str, str]:
@@ -134,14 +141,9 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
         if np.any(adds):
             ranges.append((np.where(adds, low, first_low), np.where(adds, high, first_high)))
     listed = _lines(f"({source(low)}, {source(high)})" for low, high in ranges)
-    dtypes = [dtype_source(spec.storage)]
-    if spec.may_be_int64 and spec.storage == np.int32:
-        dtypes.append("np.int64")
-    fields = [
-        f"dtypes=[{', '.join(dtypes)}]",
-        f"expected={source(enclosure.value, np.float64)}",
-        f"allowed=[{listed}]",
-    ]
+    wide = ", np.int64" if spec.may_be_int64 and spec.storage == np.int32 else ""
+    dtypes, expected = dtype_source(spec.storage) + wide, source(enclosure.value, np.float64)
+    fields = [f"dtypes=[{dtypes}]", f"expected={expected}", f"allowed=[{listed}]"]
     if np.any(signs := _zero_signs(enclosure, spec, saved)):
         fields.append(f"zero_sign={source(signs, np.int8)}")
     return f"dict({_lines(fields)})"
@@ -161,22 +163,19 @@ def _main(
     saved: SavedCase, specs: tuple[OutputSpec, ...], library: str, platform: str
 ) -> Iterator[str]:
     """The source of `main`, with no more checks than this failure needs."""
-    chosen = f"jax.devices({platform!r})[0]" if platform else "None"
     handed = {
         "numpy": "{}.copy()",
-        "jax": f"jax.device_put({{}}.copy(), {chosen})",
+        "jax": f"jax.device_put({{}}.copy(), jax.devices({platform!r})[0])",
         "torch": f"to_torch({{}}.copy(), {'cuda' if platform == 'gpu' else 'cpu'!r})",
     }[library]
     if library == "jax" and saved.result.reason == "not in place":
         handed = f"jax.device_put({handed}, may_alias=False)"
     on_host = "from_torch" if library == "torch" else "np.asarray"
     codes = [".values" if isinstance(tensor, QArray) else "" for tensor in saved.call.inputs]
+    copies = [handed.format(f"INPUTS[{i}]{values}") for i, values in enumerate(codes)]
+    inputs = (f"QArray({x}, INPUTS[{i}].qinfo)" if codes[i] else x for i, x in enumerate(copies))
     yield "def main():"
-    yield "    inputs = ["
-    for i, values in enumerate(codes):
-        copy = handed.format(f"INPUTS[{i}]{values}")
-        yield f"        {f'QArray({copy}, INPUTS[{i}].qinfo)' if values else copy},"
-    yield "    ]"
+    yield textwrap.indent(f"inputs = [{_lines(inputs)}]", "    ")
     if saved.result.reason == "not in place":
         yield f"    buffer = address(inputs[0]{codes[0]})"
     running = f"outputs = {'run(*inputs)' if len(specs) > 1 else '[run(*inputs)]'}"
@@ -206,12 +205,9 @@ def _contract(
     for i, spec in enumerate(specs if reason == "wrong qinfo" else ()):
         if spec.qinfo:
             qinfo, wanted = f"outputs[{i}].qinfo", tuple(to_json(spec.qinfo).values())
-            differs = (
-                f"(np.float32({qinfo}.scale).tolist(), np.int32({qinfo}.zero_point).tolist()) "
-                f"!= {wanted}"
-            )
+            got = f"(np.float32({qinfo}.scale).tolist(), np.int32({qinfo}.zero_point).tolist())"
             message = f"the output's scale and zero point are not {wanted}"
-            yield f"hasattr(outputs[{i}], 'qinfo') and {differs}", message
+            yield f"hasattr(outputs[{i}], 'qinfo') and {got} != {wanted}", message
     first = 1 if case and case.program.mode == IN_PLACE else 0
     for i in range(first, len(codes)) if reason == "changed its input" else ():
         now, before = f"{on_host}(inputs[{i}]{codes[i]})", f"INPUTS[{i}]{codes[i]}"

@@ -31,13 +31,11 @@ def names_of(node: ast.stmt) -> Names:
     private = {_root(each) for target in loops for each in ast.walk(target)}
     # In a class, `a = a` reads the global.
     fields = [s for scope in scopes if scope.get_type() == "class" for s in scope.get_symbols()]
-    return Names(
-        {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()} - private,
-        {s.get_name() for s in (*top.get_symbols(), *fields) if s.is_referenced()} - private
-        | updated,
-        {s.get_name() for s in later},
-        {s.get_name() for s in later if s.is_assigned()},
-    )
+    bound = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
+    read = {s.get_name() for s in (*top.get_symbols(), *fields) if s.is_referenced()}
+    read_later = {s.get_name() for s in later}
+    bound_later = {s.get_name() for s in later if s.is_assigned()}
+    return Names(bound - private, read - private | updated, read_later, bound_later)
 
 
 def needed(statements: list[ast.stmt], wanted: set[str]) -> list[ast.stmt]:

@@ -100,9 +100,8 @@ def _may_have_made(node: Definition, code: CodeType) -> bool:
     # Several lambdas may share a line. Its instructions must all lie in this one's body.
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    for line, end_line, column, end_column in code.co_positions():
-        if line and end_line and column is not None and end_column:  # others have no place
-            is_inside = start <= (line, column) and (end_line, end_column) <= end
-            if not is_inside:
-                return False
-    return True
+    return all(
+        start <= (line, column) and (end_line, end_column) <= end
+        for line, end_line, column, end_column in code.co_positions()
+        if line and end_line and column is not None and end_column  # others have no place
+    )
