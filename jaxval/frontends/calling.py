@@ -2,16 +2,19 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+import numpy as np
 
+from jaxval.core.dtypes import is_float
 from jaxval.core.encoding import Json
 from jaxval.core.errors import UsageError, Violation
 from jaxval.core.privacy import public
 from jaxval.core.quantized import Array
-from jaxval.frontends.gradients import with_gradients
 from jaxval.frontends.structure import Place, PyTree, arranged, placed
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
@@ -70,7 +73,7 @@ class Convention:
 
         if len(arrays) == self.count:
             return flat(*arrays)
-        return with_gradients(flat, arrays[: self.count], arrays[self.count :])
+        return _with_gradients(flat, arrays[: self.count], arrays[self.count :])
 
     def to_json(self) -> Json:
         """None if an argument is private, or an object that only its own class could rebuild."""
@@ -135,3 +138,44 @@ def _decoded(data: Json) -> PyTree:
     if kind == "array":
         return _Array()
     return float(content) if kind == "float" else content
+
+
+def _with_gradients(flat: Kernel, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Array]:
+    """The outputs of `flat`, then the gradient of each float input, in JAX or in PyTorch."""
+    if not hasattr(inputs[0], "requires_grad"):
+        return _in_jax(flat, inputs, cotangents)
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        # A tensor that was made under inference_mode can take no part in a backward pass.
+        inputs = [x.clone() if x.is_inference() else x for x in inputs]
+        cotangents = [x.clone() if x.is_inference() else x for x in cotangents]
+        floats = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+        outputs = flat(*inputs)
+        primals = [y for y in outputs if y.is_floating_point()]
+        _require_like(primals, cotangents)
+        linked = [(y, cotangent) for y, cotangent in zip(primals, cotangents) if y.requires_grad]
+        if not linked:
+            return [*outputs, *map(torch.zeros_like, floats)]
+        ys, weights = zip(*linked)
+        return [*outputs, *torch.autograd.grad(ys, floats, weights, materialize_grads=True)]
+
+
+def _in_jax(
+    flat: Kernel, inputs: Sequence[jax.Array], cotangents: Sequence[jax.Array]
+) -> list[Array]:
+    floats = [i for i, x in enumerate(inputs) if is_float(np.dtype(x.dtype))]
+
+    def of_floats(*chosen: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        traced = dict(zip(floats, chosen))
+        outputs = flat(*(traced.get(i, x) for i, x in enumerate(inputs)))
+        return [y for y in outputs if is_float(np.dtype(y.dtype))], outputs
+
+    primals, pullback, outputs = jax.vjp(of_floats, *(inputs[i] for i in floats), has_aux=True)
+    _require_like(primals, cotangents)
+    return [*outputs, *pullback(list(cotangents))]
+
+
+def _require_like(primals: Sequence[Array], cotangents: Sequence[Array]) -> None:
+    got, expected = ([f"{y.dtype}{list(y.shape)}" for y in ys] for ys in (primals, cotangents))
+    if got != expected:
+        raise Violation("wrong type", f"the float outputs are {got}, expected {expected}")

@@ -1,7 +1,6 @@
 """An operator of the user's own, from a plain JAX function and the shapes of its inputs."""
 
 import inspect
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -115,14 +114,11 @@ class _Defined:
         turns = range(max(map(len, self.choices.values()), default=1))
         mixes = [{n: each[i % len(each)] for n, each in self.choices.items()} for i in turns]
         single = [mixes[0] | {n: value} for n, each in self.choices.items() for value in each[1:]]
-        for attrs in single:
-            yield from itertools.islice(self._sketches_at(attrs), 1)
-        for i, attrs in enumerate(mixes):
-            yield from itertools.islice(self._sketches_at(attrs), i, None, len(mixes))
-
-    def _sketches_at(self, attrs: Attrs) -> Iterator[Sketch]:
-        sketches = self.at(attrs | {_MIXED.name: True}).sketches
-        return (sketch._replace(attrs=attrs) for sketch in sketches)
+        chosen = [(attrs, slice(1)) for attrs in single]
+        chosen += [(attrs, slice(i, None, len(mixes))) for i, attrs in enumerate(mixes)]
+        for attrs, which in chosen:
+            for sketch in self.at(attrs | {_MIXED.name: True}).sketches[which]:
+                yield sketch._replace(attrs=attrs)
 
 
 def _rounded_once(

@@ -27,19 +27,11 @@ class _Equation:
         value = self.params.pop(name, None)
         return default if value is None else value
 
-    def drop(self, *names: str) -> None:
-        for name in names:
-            self.take(name)
-
-
-Translation = Callable[[_Equation], Params]
 
 _RENAMED = {
-    **dict.fromkeys(
-        ("copy", "copy_p", "stop_gradient", "device_put", "optimization_barrier", "name", "real"),
-        "identity",
-    ),
-    **dict.fromkeys(("sharding_constraint", "reshard", "layout_constraint"), "identity"),
+    **dict.fromkeys(("copy", "copy_p", "device_put", "name", "real", "stop_gradient"), "identity"),
+    **dict.fromkeys(("layout_constraint", "sharding_constraint"), "identity"),
+    **dict.fromkeys(("optimization_barrier", "reshard"), "identity"),
     **{name.replace("_", "-"): name for name in SCATTERS},
     "add_any": "add",
     "bitcast_convert_type": "bitcast",
@@ -63,6 +55,7 @@ _SPELLED = {
     "iota": {"axis": "dimension"},
     "pad": {"padding": "padding_config"},
     "reduce": {"axes": "dimensions"},
+    "reshape": {"order": "dimensions"},
     "rev": {"axes": "dimensions"},
     "sort": {"axis": "dimension", "keys": "num_keys"},
     "tile": {"repeats": "reps"},
@@ -71,8 +64,10 @@ _SPELLED = {
 _HARMLESS = {
     "": "sharding out_sharding weak_type shape dtype new_dtype new_sizes index_dtype memory_space",
     "cond": "branches_platforms",
+    "conv_general_dilated": "precision",
     "device_put": "devices srcs copy_semantics",
     "dynamic_slice": "slice_sizes",
+    "gather": "slice_sizes",
     "layout_constraint": "layout",
     "name": "name",
     "polynomial": "unroll",
@@ -82,6 +77,8 @@ _HARMLESS = {
     "sharding_constraint": "layout context_mesh unconstrained_dims",
     "split": "sizes",
     "squeeze": "dimensions",
+    # Their jaxpr only repeats their name. That of a plain scatter is the f of `x.at[i].apply(f)`.
+    **{name.replace("_", "-"): "update_jaxpr" for name in SCATTERS if name != "scatter"},
 }
 
 
@@ -99,8 +96,8 @@ def translated(
     for slot in (*inputs, *outputs):
         if not isinstance(slot.dtype, np.dtype) or slot.dtype.kind in "cO":
             raise Untranslatable(f" on {slot.dtype}")
-    equation = _Equation(dict(params), inputs, outputs)
-    equation.drop(*_HARMLESS[""].split(), *_HARMLESS.get(primitive, "").split())
+    harmless = f"{_HARMLESS['']} {_HARMLESS.get(primitive, '')}".split()
+    equation = _Equation({k: v for k, v in params.items() if k not in harmless}, inputs, outputs)
     if name in _TRANSLATIONS:
         normalized = _TRANSLATIONS[name](equation)
     else:
@@ -154,42 +151,26 @@ def _window(equation: _Equation) -> Params:
     sizes = equation.take("window_dimensions")
     strides, padding = equation.take("window_strides"), equation.take("padding")
     gaps = (equation.take(name, [1] * len(sizes)) for name in ("base_dilation", "window_dilation"))
-    return {"window": Window(sizes, strides, padding, *gaps)}
+    window = {"window": Window(sizes, strides, padding, *gaps)}
+    selection = equation.take("select_prim")  # only the derivatives of a pooling have one
+    return {**window, "sign": 1 if selection.name == "ge" else -1} if selection else window
 
 
-def _selection(equation: _Equation) -> Params:
-    return {**_window(equation), "sign": 1 if equation.take("select_prim").name == "ge" else -1}
+def _indexing(equation: _Equation) -> Indexing:
+    """The dimension numbers of a gather and of a scatter have other names, but the same order."""
+    equation.take("indices_are_sorted")  # this and the next are promises, and change no result
+    equation.take("unique_indices")
+    window, dropped, indexed, batched, index_batched = equation.take("dimension_numbers")
+    return Indexing(window, (*dropped, *batched), indexed, tuple(zip(batched, index_batched)))
 
 
 def _gather(equation: _Equation) -> Params:
-    equation.drop("slice_sizes", "indices_are_sorted", "unique_indices")
-    numbers, fill = equation.take("dimension_numbers"), equation.take("fill_value")
-    indexing = Indexing(
-        numbers.offset_dims,
-        (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims),
-        numbers.start_index_map,
-        tuple(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)),
-    )
-    is_filled = equation.take("mode").name == "FILL_OR_DROP"
-    return {"indexing": indexing, "fill": fill if is_filled else None}
+    fill, is_filled = equation.take("fill_value"), equation.take("mode").name == "FILL_OR_DROP"
+    return {"indexing": _indexing(equation), "fill": fill if is_filled else None}
 
 
 def _scatter(equation: _Equation) -> Params:
-    equation.drop("indices_are_sorted", "unique_indices")
-    numbers = equation.take("dimension_numbers")
-    indexing = Indexing(
-        numbers.update_window_dims,
-        (*numbers.inserted_window_dims, *numbers.operand_batching_dims),
-        numbers.scatter_dims_to_operand_dims,
-        tuple(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)),
-    )
-    return {"indexing": indexing, "clips": equation.take("mode").name == "CLIP"}
-
-
-def _combining_scatter(equation: _Equation) -> Params:
-    """Its jaxpr only repeats its name. That of a plain scatter is the f of `x.at[i].apply(f)`."""
-    equation.drop("update_jaxpr")
-    return _scatter(equation)
+    return {"indexing": _indexing(equation), "clips": equation.take("mode").name == "CLIP"}
 
 
 def _mul(equation: _Equation) -> Params:
@@ -206,7 +187,6 @@ def _take_result_type(equation: _Equation) -> None:
 
 def _conv(equation: _Equation) -> Params:
     _take_result_type(equation)
-    equation.drop("precision")
     orders = tuple(equation.take("dimension_numbers"))
     taps = tuple(equation.inputs[1].shape[axis] for axis in orders[1][2:])
     geometry = map(equation.take, ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
@@ -249,17 +229,15 @@ def _algorithm(given: Any, left: np.dtype, right: np.dtype) -> Precision:
     return Precision(operands, np.dtype(given.accumulation_type), preset.startswith("TF32"))
 
 
-_TRANSLATIONS: dict[str, Translation] = {
-    **dict.fromkeys(SCATTERS, _combining_scatter),
-    "scatter": _scatter,
+_TRANSLATIONS: dict[str, Callable[[_Equation], Params]] = {
+    **dict.fromkeys(SCATTERS, _scatter),
     **{name: _window for name in PARAMETERS if name.startswith("reduce_window")},
-    **dict.fromkeys(("select_and_gather_add", "select_and_scatter_add"), _selection),
+    **dict.fromkeys(("select_and_gather_add", "select_and_scatter_add"), _window),
     "constant_index": _default_platform,
     "conv": _conv,
     "dot": _dot,
     "gather": _gather,
     "mul": _mul,
-    "reshape": lambda equation: {"order": equation.take("dimensions")},
     "round": lambda equation: {
         "ties_to_even": equation.take("rounding_method").name == "TO_NEAREST_EVEN"
     },

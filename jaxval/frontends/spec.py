@@ -3,8 +3,10 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from random import Random
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,15 +17,15 @@ from jaxval.cases.generate import GIVEN, Request
 from jaxval.cases.inputs import Input, named_sizes
 from jaxval.cases.registry import FILLS, find
 from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS, Roles, filled
+from jaxval.catalog.common import AROUND_TILES, PAST_A_TILE
 from jaxval.catalog.record import Attrs, Operator, Shapes, Sketch
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
+from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import Convention
-from jaxval.frontends.labels import Labels, labelled
-from jaxval.frontends.sizes import assignments
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.frontends.structure import Place, PyTree, placed
 from jaxval.frontends.tracing import trace
@@ -43,6 +45,22 @@ _FEWEST_FILLS, _MOST_PHASES = 12, 64
 _PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
 _BYTES_PER_ELEMENT = 64
+
+# The sizes that named dimensions take.
+_SMALL = (5, 7, 3, 6, 9, 2)
+_ALIGNED = (64, 128, 32, 16)
+# With more names than this large at once, the tensors would be too large.
+_MOST_LARGE = 3
+_LONG = 1031  # the first prime past four tiles of 256
+_FULL_ROUNDS = 12
+
+
+class _Labels(NamedTuple):
+    """What a report calls the inputs, the outputs, and the axes of each output."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    axes: list[tuple[str, ...]]
 
 
 @dataclass
@@ -124,12 +142,10 @@ class Spec:
         return self._programs[shapes]
 
     def outputs(self, call: Call) -> tuple[OutputSpec, ...]:
-        slots, labels = self.program(call.shapes).outputs, self._labels
+        described = zip(self.program(call.shapes).outputs, self._labels.outputs, self._labels.axes)
         return tuple(
-            OutputSpec(
-                y.shape, y.dtype.name, may_be_int64=y.dtype == np.int32, name=name, axes=axes
-            )
-            for y, name, axes in zip(slots, labels.outputs, labels.axes)
+            OutputSpec(y.shape, y.dtype.name, may_be_int64=y.dtype == np.int32, name=n, axes=axes)
+            for y, n, axes in described
         )
 
     def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
@@ -177,7 +193,7 @@ class Spec:
         """Sizes at which the spec cannot be traced are left out, as long as some remain."""
         names = list(dict.fromkeys(name for x in self.inputs for name in x.names))
         traced, refusals = [], []
-        for sizes in assignments(names, self.suite):
+        for sizes in _assignments(names, self.suite):
             shapes = tuple(x.shape_at(sizes) for x in self.inputs)
             try:
                 if self.convention.gradients:
@@ -196,10 +212,28 @@ class Spec:
         return len(self.given) == len(self.inputs)
 
     @functools.cached_property
-    def _labels(self) -> Labels:
-        names = self.names or self.convention.input_names(self.function)
+    def _labels(self) -> _Labels:
+        """The cotangents follow the function's own inputs, and the gradients its outputs."""
+        first = self.program(self.sketches[0].sizes)
+        inputs = self.names or self.convention.input_names(self.function)
+        outputs = [f"output {place}" if place.path else THE_OUTPUT for place in self._places]
+        cotangents, gradients = [], []
+        if self.convention.gradients:
+            ys, xs = zip(outputs, first.outputs), zip(inputs, self.inputs)
+            cotangents = [f"the cotangent of {name}" for name, y in ys if is_float(y.dtype)]
+            gradients = [f"the gradient of {name}" for name, x in xs if is_float(x.dtype)]
+        return _Labels((*inputs, *cotangents), (*outputs, *gradients), self._axis_names())
+
+    def _axis_names(self) -> list[tuple[str, ...]]:
+        """An output's axis has the name of the dimension whose size it has in every program."""
         programs = [self.program(sketch.sizes) for sketch in self.sketches]
-        return labelled(self.inputs, names, self.kernel_convention, programs)
+        sizes = [named_sizes(self.inputs, [x.shape for x in each.inputs]) for each in programs]
+        by_series = {tuple(each[name] for each in sizes): name for name in sizes[0]}
+        axes = []
+        for shapes in zip(*([y.shape for y in each.outputs] for each in programs)):
+            has_one_rank = len(set(map(len, shapes))) == 1
+            axes.append(tuple(by_series.get(s, "") for s in zip(*shapes)) if has_one_rank else ())
+        return axes
 
     def _noting_places(self, *arguments: PyTree) -> PyTree:
         returned = self.function(*arguments)
@@ -239,9 +273,8 @@ class Spec:
         return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 
     def _attachment(self, call: Call, model: Model) -> Attachment:
-        return attachment(
-            self.kernel_convention, self.outputs(call), self.bound(call, model), self.int64_inputs
-        )
+        specs, enclosures = self.outputs(call), self.bound(call, model)
+        return attachment(self.kernel_convention, specs, enclosures, self.int64_inputs)
 
 
 def _work(program: Graph) -> float:
@@ -253,3 +286,23 @@ def _work(program: Graph) -> float:
         total += (0 if is_view else size) + size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
         total += step.params.get("length", 1) * sum(map(_work, step.bodies))
     return total
+
+
+def _assignments(names: Sequence[str], suite: str) -> Iterator[dict[str, int]]:
+    """Small, whole tiles, just off whole tiles, then each name in turn past a tile, long and 1."""
+    small = {name: _SMALL[i % len(_SMALL)] for i, name in enumerate(names)}
+    yield small
+    if not names:
+        return
+    last = list(reversed(names))[:_MOST_LARGE]
+    yield dict.fromkeys(names, 8) | dict(zip(last, _ALIGNED))
+    yield small | {name: size + (-1) ** i for i, (name, size) in enumerate(zip(last, _ALIGNED))}
+    for i, name in enumerate(names):
+        yield small | {name: PAST_A_TILE[i % len(PAST_A_TILE)]}
+        yield dict.fromkeys(names, 8) | {name: 512}
+        yield small | {name: _LONG}
+        yield small | {name: 1}
+    random = Random(0)
+    for _ in range(_FULL_ROUNDS if suite == "full" else 0):
+        chosen = random.sample(names, min(len(names), 2))
+        yield small | {name: random.choice(AROUND_TILES + PAST_A_TILE) for name in chosen}

@@ -69,11 +69,6 @@ def attachment(
     return Attachment(header | {"outputs": outputs}, arrays)
 
 
-def _output_spec(about: JsonObject) -> OutputSpec:
-    shape, dtype = tuple(about["shape"]), about["dtype"]
-    return OutputSpec(shape, dtype, may_be_int64=dtype == "int32", name=str(about.get("name", "")))
-
-
 def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Kernel | None]:
     """The operator of a saved case, good for its inputs alone, and `kernel` as it was called."""
     assert saved.attachment
@@ -85,8 +80,12 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         value, integers = arrays[f"value{i}"], arrays.get(f"integers{i}")
         return Enclosure(value, main.low, main.high, tuple(others), integers=integers)
 
+    def spec(about: JsonObject) -> OutputSpec:
+        shape, dtype, name = tuple(about["shape"]), about["dtype"], str(about.get("name", ""))
+        return OutputSpec(shape, dtype, may_be_int64=dtype == "int32", name=name)
+
     try:
-        specs = tuple(map(_output_spec, header["outputs"]))
+        specs = tuple(map(spec, header["outputs"]))
         wide = frozenset(header.get("int64_inputs", ()))
         enclosures = tuple(enclosure(i, y["spans"]) for i, y in enumerate(header["outputs"]))
         convention = Convention.from_json(header["convention"]) if kernel else None

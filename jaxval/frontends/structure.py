@@ -65,23 +65,18 @@ def arranged(returned: PyTree, wanted: Sequence[Place] | None) -> list[Array]:
         return leaves
     if len(leaves) != len(wanted):
         raise Violation("wrong type", f"got {len(leaves)} outputs, expected {len(wanted)}")
-    for key in (_path, _names):
+    for key in (lambda place: place.path, _names):
         by_key = dict(zip(map(key, places), leaves))
         if len(by_key) == len(leaves) and by_key.keys() == set(map(key, wanted)):
             return [by_key[key(place)] for place in wanted]
     # The outputs are paired by position, unless one has the name of another of the spec's.
     named = set(filter(None, map(_names, wanted)))
-    is_misplaced = any(
-        _names(a) in named and _names(a) != _names(b) for a, b in zip(places, wanted)
-    )
+    names = zip(map(_names, places), map(_names, wanted))
+    is_misplaced = any(found in named and found != due for found, due in names)
     if is_misplaced or not all(place.is_ordered for place in (*places, *wanted)):
         got, expected = (", ".join(map(str, each)) for each in (places, wanted))
         raise Violation("wrong type", f"the outputs are {got}, and the spec's are {expected}")
     return leaves
-
-
-def _path(place: Place) -> tuple[str, ...]:
-    return place.path
 
 
 def _names(place: Place) -> tuple[str, ...]:

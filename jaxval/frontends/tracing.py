@@ -82,9 +82,8 @@ class _Tracer:
         jaxpr, _ = _opened(called)
         plain = _PLAIN_FORMS.get(jaxpr.debug_info.func_name)
         if plain and self._is_spec and _is_library(jaxpr):
-            called = jax.make_jaxpr(plain)(
-                *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-            )
+            structs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+            called = jax.make_jaxpr(plain)(*structs)
         return self._inline(builder, called, inputs, source)
 
     def _add_step(
@@ -110,9 +109,8 @@ class _Tracer:
 
 def _slot(builder: Builder, var: Var) -> Slot:
     """A token has neither a shape nor a dtype."""
-    return builder.slot(
-        getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", np.dtype(object))
-    )
+    shape, dtype = getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", np.dtype(object))
+    return builder.slot(shape, dtype)
 
 
 def _constant(builder: Builder, value: Any, var: Any) -> Slot:
