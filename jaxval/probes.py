@@ -15,15 +15,10 @@ from jaxval.core.dtypes import BFLOAT16, FLOAT32, FLOATS, FORMATS, TF32, element
 from jaxval.core.errors import choose
 from jaxval.targets.device import Device, find_device
 
-Probe = Callable[[], str]
 Function = Callable[..., jax.Array | np.ndarray]
 
 _HALVES = ("float16", "bfloat16")
-_FORMAT_NAMES = {
-    FLOAT32.precision: "float32",
-    TF32.precision: "TF32",
-    BFLOAT16.precision: "bfloat16",
-}
+_NAMES = {FLOAT32.precision: "float32", TF32.precision: "TF32", BFLOAT16.precision: "bfloat16"}
 _SAMPLES = 2**16
 
 
@@ -50,7 +45,7 @@ def measurements(device: Device) -> Iterator[tuple[str, str]]:
         yield topic, answer
 
 
-def _probes() -> Iterator[tuple[str, Probe]]:
+def _probes() -> Iterator[tuple[str, Callable[[], str]]]:
     bind = functools.partial
     highest = bind(jnp.matmul, precision="highest")
     yield "float32 matmul", bind(operand_bits, jnp.matmul, 512)
@@ -82,7 +77,7 @@ def operand_bits(multiply: Function, size: int) -> str:
     x = np.resize(1 + 2.0**-places, (1024, size)).astype(np.float32)
     lost = _run(multiply, x, np.eye(size, dtype=np.float32)) != x
     bits = int(np.resize(places, x.shape)[lost].min(initial=FLOAT32.precision))
-    name = f" ({_FORMAT_NAMES[bits]})" if bits in _FORMAT_NAMES else ""
+    name = f" ({_NAMES[bits]})" if bits in _NAMES else ""
     return f"operands keep {bits} bits{name}"
 
 
@@ -168,9 +163,8 @@ def _convolve_rows(
     """x @ w, as the centre tap of a 3x3 convolution: XLA turns a 1x1 one into a matmul."""
     image = x.reshape(1, -1, 8, x.shape[1])
     taps = jnp.pad(w[None, None], ((1, 1), (1, 1), (0, 0), (0, 0)))
-    convolve = functools.partial(
-        lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
+    layouts = "NHWC", "HWIO", "NHWC"
+    convolve = functools.partial(lax.conv_general_dilated, dimension_numbers=layouts)
     y = convolve(image, taps, (1, 1), "SAME", preferred_element_type=preferred_element_type)
     return y.reshape(len(x), -1)
 

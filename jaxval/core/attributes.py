@@ -136,9 +136,8 @@ def weight_layout(layout: str, transposed: bool = False) -> str:
     A transposed convolution has the weights of the one that it transposes: HWOI or IOHW.
     """
     inputs, outputs = ("O", "I") if transposed else ("I", "O")
-    return (
-        layout[1:-1] + inputs + outputs if layout.endswith("C") else outputs + inputs + layout[2:]
-    )
+    space = layout[1:].replace("C", "")
+    return space + inputs + outputs if layout.endswith("C") else outputs + inputs + space
 
 
 def _is_int(value: object) -> bool:

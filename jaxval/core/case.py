@@ -3,20 +3,14 @@
 import functools
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Shapes
-from jaxval.core.encoding import (
-    JsonObject,
-    attribute_from_json,
-    attributes_from_json,
-    compact,
-    to_json,
-)
+from jaxval.core.encoding import JsonObject, attribute_from_json, compact, to_json
 
 FITTED = "fitted"
 """Stands for `out_qinfo` in a program whose fills each choose their own."""
@@ -82,35 +76,20 @@ class Case:
         return np.random.default_rng(int.from_bytes(digest))
 
     def to_json(self) -> JsonObject:
-        program = self.program
-        return to_json(
-            {
-                "op": program.op,
-                "dtype": program.dtype,
-                "shapes": program.shapes,
-                "attrs": dict(program.attrs),
-                "mode": program.mode,
-                "per_channel": program.per_channel,
-                "symbolic": program.symbolic,
-                "fill": self.fill.name,
-                "recipe": dict(self.fill.recipe),
-                "seed": self.seed,
-            }
-        )
+        program = {each.name: getattr(self.program, each.name) for each in fields(Program)}
+        rest = {"fill": self.fill.name, "recipe": dict(self.fill.recipe), "seed": self.seed}
+        return to_json(program | {"attrs": dict(self.program.attrs)} | rest)
 
     @classmethod
     def from_json(cls, data: JsonObject) -> "Case":
-        program = Program(
-            data["op"],
-            data["dtype"],
-            attribute_from_json(data["shapes"]),
-            tuple(attributes_from_json(data["attrs"]).items()),
-            data["mode"],
-            data["per_channel"],
-            tuple(data["symbolic"]),
+        attrs, recipe = (
+            tuple((name, attribute_from_json(value)) for name, value in data[key].items())
+            for key in ("attrs", "recipe")
         )
-        fill = Fill(data["fill"], tuple(attributes_from_json(data["recipe"]).items()))
-        return cls(program, fill, data["seed"])
+        shapes = attribute_from_json(data["shapes"])
+        calling = data["mode"], data["per_channel"], tuple(data["symbolic"])
+        program = Program(data["op"], data["dtype"], shapes, attrs, *calling)
+        return cls(program, Fill(data["fill"], recipe), data["seed"])
 
 
 class Series(NamedTuple):

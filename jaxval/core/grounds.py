@@ -9,22 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from jaxval.core.result import (
-    ERROR,
-    FAIL,
-    FLAT,
-    INCONCLUSIVE,
-    KNOWN,
-    MOVED,
-    PASS,
-    SHARP,
-    SHOWN,
-    TIGHT,
-    UNSUPPORTED,
-    WIDE,
-    Grade,
-    Result,
-)
+from jaxval.core import result as marks
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, UNSUPPORTED, Grade, Result
 
 Named = Mapping[str, Iterable[str]]
 """What the user asked for by name, under the field of a result that holds it: `dtype`, say."""
@@ -73,32 +59,14 @@ class _Part:
             self.constants = max(lows), min(highs)
 
     def is_judged(self, has_declined: bool) -> bool:
-        if SHOWN in self.marks:
+        if marks.SHOWN in self.marks:
             return True
-        no_constant_passes = SHARP in self.marks or self.constants[0] > self.constants[1]
+        no_constant_passes = marks.SHARP in self.marks or self.constants[0] > self.constants[1]
         # An output may really be constant, and a single case cannot show that it is not. Accept
         # that only if nothing was declined: the declined cases may be those in which it varies.
-        unquestioned = {TIGHT, FLAT} if self.cases == 1 else {TIGHT}
+        unquestioned = {marks.TIGHT, marks.FLAT} if self.cases == 1 else {marks.TIGHT}
         is_constant = self.ordinary_marks <= unquestioned and not has_declined
-        return bool(self.ordinary_marks - {WIDE}) and (no_constant_passes or is_constant)
-
-
-@dataclass
-class _Subject:
-    """What the cases of one operator in one dtype show."""
-
-    parts: dict[str, _Part] = field(default_factory=lambda: defaultdict(_Part))
-
-    def add(self, result: Result) -> None:
-        for grade in result.all_grades:
-            self.parts[grade.part].add(grade, result.ordinary)
-
-    @property
-    def has_ordinary_grade(self) -> bool:
-        return any(part.ordinary_marks for part in self.parts.values())
-
-    def unjudged(self, has_declined: bool) -> list[str]:
-        return [name for name, part in self.parts.items() if not part.is_judged(has_declined)]
+        return bool(self.ordinary_marks - {marks.WIDE}) and (no_constant_passes or is_constant)
 
 
 class Grounds:
@@ -119,13 +87,14 @@ class Grounds:
         self._named: dict[tuple[str, str], Counter[str]] = {
             (kind, name): Counter() for kind, names in (named or {}).items() for name in names
         }
-        self._subjects: dict[str, _Subject] = defaultdict(_Subject)
+        self._subjects: dict[str, dict[str, _Part]] = {}
+        """The parts of each operator in each dtype."""
         self._declined: set[str] = set()
         self._others: dict[Gap, None] = {}
 
     def add(self, *results: Result) -> Self:
         for result in results:
-            if result.grades and result.grades[0].mark == MOVED:
+            if result.grades and result.grades[0].mark == marks.MOVED:
                 self._due -= 1
                 continue
             self._counts[result.status] += 1
@@ -134,7 +103,9 @@ class Grounds:
                     self._named[key][result.status] += 1
             subject = "" if self._pooled else f"{result.op} ({result.dtype})"
             if result.status in (PASS, INCONCLUSIVE):
-                self._subjects[subject].add(result)
+                parts = self._subjects.setdefault(subject, defaultdict(_Part))
+                for grade in result.all_grades:
+                    parts[grade.part].add(grade, result.ordinary)
             elif result.status == UNSUPPORTED:
                 self._declined.add(subject)
         return self
@@ -164,9 +135,7 @@ class Grounds:
     @property
     def trivial(self) -> list[str]:
         """The operators and dtypes in which no ordinary case says anything."""
-        return [
-            name for name, each in self._subjects.items() if name and not each.has_ordinary_grade
-        ]
+        return [name for name, parts in self._subjects.items() if name and not _is_graded(parts)]
 
     @property
     def ok(self) -> bool:
@@ -177,23 +146,20 @@ class Grounds:
         return 0 if self.ok else 1 if self.failed else 2
 
     def _wide_bounds(self) -> Iterator[Gap]:
-        doubted = {
-            subject: parts
-            for subject, evidence in self._subjects.items()
-            if evidence.has_ordinary_grade
-            and (parts := evidence.unjudged(subject in self._declined))
-        }
-        for subject, parts in doubted.items():
-            prefix = f"{subject}: " if len(self._subjects) > 1 else ""
-            if all(self._subjects[subject].parts[part].ordinary_marks == {TIGHT} for part in parts):
-                what = (
-                    f"a constant would pass for {listing(parts, 3)} in every case that was judged"
-                )
+        graded = {name: parts for name, parts in self._subjects.items() if _is_graded(parts)}
+        if not graded:
+            yield Gap("nothing passed on ordinary inputs", "" if self._declined else _TRIVIAL)
+        for subject, parts in graded.items():
+            has_declined = subject in self._declined
+            doubted = [name for name, part in parts.items() if not part.is_judged(has_declined)]
+            if not doubted:
+                continue
+            prefix, names = f"{subject}: " if len(self._subjects) > 1 else "", listing(doubted, 3)
+            if all(parts[name].ordinary_marks == {marks.TIGHT} for name in doubted):
+                what = f"a constant would pass for {names} in every case that was judged"
                 yield Gap(prefix + what, _NARROW)
             else:
-                yield Gap(f"{prefix}the bound is too wide to judge {listing(parts, 3)}", _SHORTEN)
-        if not doubted and not any(each.has_ordinary_grade for each in self._subjects.values()):
-            yield Gap("nothing passed on ordinary inputs", "" if self._declined else _TRIVIAL)
+                yield Gap(f"{prefix}the bound is too wide to judge {names}", _SHORTEN)
 
     def _shortfalls(self) -> Iterator[Gap]:
         """Where too few cases were judged. If one name covers the whole run, it is told once."""
@@ -224,6 +190,11 @@ def listing(names: Iterable[str], most: int = 4) -> str:
     if len(items) > most + 1:
         items[most:] = [f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _is_graded(parts: dict[str, _Part]) -> bool:
+    """Whether an ordinary case says anything of them."""
+    return any(part.ordinary_marks for part in parts.values())
 
 
 def _judged(counts: Counter[str]) -> int:

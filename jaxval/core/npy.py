@@ -57,9 +57,8 @@ def require_size(size: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
     needed = math.prod(shape) * dtype.itemsize
     if size != needed:
         kind = "truncated" if size < needed else "oversized"
-        raise Violation(
-            kind, f"is {kind}: {size:,} bytes of data, where {dtype} {shape} takes {needed:,}"
-        )
+        detail = f"is {kind}: {size:,} bytes of data, where {dtype} {shape} takes {needed:,}"
+        raise Violation(kind, detail)
 
 
 class _Limited:

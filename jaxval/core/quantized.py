@@ -5,17 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    NamedTuple,
-    Protocol,
-    TypeAlias,
-    TypeVar,
-    Union,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, Union, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,9 +74,8 @@ class QuantInfo:
     def along(self, axis: int, ndim: int) -> Affine:
         """The scale and the zero point, shaped to broadcast along one of `ndim` axes."""
         shape = [-1 if i == axis % ndim else 1 for i in range(ndim)]
-        return Affine(
-            *(x.reshape(shape) if np.ndim(x) else x for x in (self.scale, self.zero_point))
-        )
+        both = self.scale, self.zero_point
+        return Affine(*(x.reshape(shape) if np.ndim(x) else x for x in both))
 
     def _key(self) -> tuple[tuple[float, ...], ...]:
         return tuple(tuple(np.ravel(x).tolist()) for x in (self.scale, self.zero_point))
@@ -127,10 +116,10 @@ class QArray(Generic[ArrayT]):
         raise TypeError("a QArray is not a plain array: read its .values and .qinfo")
 
 
-Tensor: TypeAlias = Array | QArray
+Tensor = Array | QArray
 """What a kernel or a user may hand over. `on_host` makes it a HostTensor."""
-HostTensor: TypeAlias = np.ndarray | QArray[np.ndarray]
-DeviceTensor: TypeAlias = Union["jax.Array", "QArray[jax.Array]"]
+HostTensor = np.ndarray | QArray[np.ndarray]
+DeviceTensor = Union["jax.Array", "QArray[jax.Array]"]
 
 
 def values_of(tensor: ArrayT | QArray[ArrayT]) -> ArrayT:
