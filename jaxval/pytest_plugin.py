@@ -40,7 +40,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """Tells each feed which of its tests are left after selection."""
     if "jaxval.testing" not in sys.modules:
         return
-    from jaxval.testing.sharing import Sharing
+    from jaxval.testing.supply import Sharing
 
     config = session.config
     tests = [(test, item) for item in session.items if (test := _program_test(item))]

@@ -1,6 +1,7 @@
 """`audit`: runs a function a primitive at a time, and judges each on what it really received."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from jaxval.core.errors import require
 from jaxval.core.privacy import public
 from jaxval.frontends.calling import Convention
 from jaxval.frontends.stepping import run_in_steps
-from jaxval.report.audit import Audit
+from jaxval.report.report import Audit
 from jaxval.runner.audit import AuditRun
 from jaxval.runner.known import KnownSource, load_known
 from jaxval.targets.device import find_device
@@ -42,7 +43,7 @@ def audit(
     with jax.default_device(chosen.handle):
         output = run_in_steps(lambda *xs: function(*convention.arguments(xs)), arrays, run.visit)
     run.finish(jax.tree.leaves(output))
-    report = Audit(run.header, run.results(), run.shrunk, run.unshrunk)
+    report = Audit(run.header, run.results(), run.saved, partial(run.saved, may_shrink=False))
     report.output = output
     return report
 

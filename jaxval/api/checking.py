@@ -57,7 +57,7 @@ def check(
         isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
         pins: attributes that keep one value in every case.
     """
-    settings = settings_from_arguments([op], kernel, locals(), pins)
+    settings = settings_from_arguments([op], kernel, locals(), pins=pins)
     return run_to_report(settings, isolate or bool(target))
 
 

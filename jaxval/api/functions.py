@@ -76,11 +76,11 @@ def check_function(
     traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
     # The spec has taken the other opt-ins, which are fills.
     arguments = locals() | {"opt_in": [JIT] if JIT in opted else []}
-    settings = settings_from_arguments([traced.record()], _adapted(kernel, traced), arguments, {})
-    omitted = tuple(_left_out(leaves, traced))
-    return run_to_report(
-        replace(settings, address=kernel_address(kernel), left_out=omitted), isolate
+    address, omitted = kernel_address(kernel), tuple(_left_out(leaves, traced))
+    settings = settings_from_arguments(
+        [traced.record()], _adapted(kernel, traced), arguments, address=address, left_out=omitted
     )
+    return run_to_report(settings, isolate)
 
 
 def _left_out(leaves: list[Leaf], spec: Spec) -> Iterator[str]:

@@ -21,8 +21,7 @@ from jaxval.runner.process import Crash
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings, settings_from_arguments
 from jaxval.sweeps.domain import Domain, is_elementwise, on_values
-from jaxval.sweeps.feed import KernelFailed
-from jaxval.sweeps.passes import Pass
+from jaxval.sweeps.passes import KernelFailed, Pass
 from jaxval.sweeps.result import Sweep
 from jaxval.targets.direct import Target
 from jaxval.targets.naming import Kernel, kernel_name
@@ -61,7 +60,7 @@ def sweep(
         isolate: runs in a worker process, where a crash is an `error`.
         pins: the operator's attributes, where they are not to have their defaults.
     """
-    settings = settings_from_arguments([op], kernel, locals() | {"dtypes": [dtype]}, pins)
+    settings = settings_from_arguments([op], kernel, locals() | {"dtypes": [dtype]}, pins=pins)
     if isolate:
         require(progress is None, "progress cannot be followed from another process")
         return isolated(settings, run_sweep, stride, qinfo, screen, None)

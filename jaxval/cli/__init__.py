@@ -1,4 +1,4 @@
-"""The `jaxval` command. Each subcommand imports what it needs only once it is chosen."""
+"""The `jaxval` command."""
 
 import sys
 

@@ -1,10 +1,23 @@
-"""The subcommands."""
+"""The subcommands. Each imports what it needs only once it is chosen."""
 
-import typer
+import os
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from jaxval.cli import listing, outside, probe, replay, run, stored, sweep
+from typer import Argument, Exit, Option, Typer
 
-app = typer.Typer(
+from jaxval.cli import options
+from jaxval.core.errors import UsageError, require
+
+if TYPE_CHECKING:
+    from jaxval.core.quantized import QuantInfo
+    from jaxval.runner.session import Session
+    from jaxval.sweeps.result import Sweep
+
+app = Typer(
     help="Is this tensor kernel right, on this device?\n\n"
     "Exit status: 0 ok; 1 a kernel failed or errored; "
     "2 bad usage, a missing device or too little judged.",
@@ -13,13 +26,242 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command("run")(run.run)
-app.command("list")(listing.list_operators)
-app.command("replay")(replay.replay)
-app.command("show")(stored.show)
-app.command("diff")(stored.diff)
-app.command("merge")(stored.merge)
-app.command("probe")(probe.probe)
-app.command("sweep")(sweep.sweep)
-app.command("export")(outside.export)
-app.command("judge")(outside.judge)
+_CASES_LISTED = 10
+
+_QINFO = "SCALE,ZERO_POINT"
+_FILES_NAMED = 20
+
+
+@app.command()
+@options.takes(*options.SHARED)
+def run(
+    out: options.Out = None,
+    resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
+    grid: options.Grid = False,
+    **shared: object,
+) -> None:
+    """Run a suite on jaxval's operators, your kernel or a runtime, and judge every element."""
+    started = time.monotonic()
+    from jaxval.cli.output import carry_out
+
+    carry_out(options.settings(shared), cluster, out, resume, started, grid)
+
+
+@app.command("list")
+@options.takes("load")
+def list_operators(
+    op: Annotated[
+        options.Names, Option("--op", metavar="OP", help="Describe this operator. Repeatable.")
+    ] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print a table of signatures.")] = False,
+    **shared: object,
+) -> None:
+    """List the operators and the suites, or describe an operator."""
+    from jaxval.cli import listing
+
+    print("\n".join(listing.lines(options.names(op), markdown)))
+
+
+@app.command()
+@options.takes("kernel", "arrays", "device", "load")
+def replay(
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="A file from the failures folder of a run.")
+    ],
+    **shared: str | None,
+) -> None:
+    """Run a saved case again.
+
+    Your own kernel is imported only if --kernel names it. Otherwise the output that it gave is
+    judged again.
+    """
+    from jaxval.cases.saved import SavedCase
+    from jaxval.core.result import INCONCLUSIVE, PASS
+    from jaxval.runner.replay import replay_case
+
+    result = replay_case(SavedCase.load(file), shared["kernel"], shared["arrays"], shared["device"])
+    print(result)
+    if result.status not in (PASS, INCONCLUSIVE):
+        raise Exit(1 if result.failed else 2)
+
+
+@app.command()
+def show(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a run.")],
+    grid: options.Grid = False,
+) -> None:
+    """Print the report of a saved run, even of one that was broken off."""
+    from jaxval.cli.output import conclude, record
+    from jaxval.runner.stored import StoredRun
+
+    stored = StoredRun(folder)
+    overview = record(stored.header, stored.results(), None, stored.saved)
+    overview.find_failures(stored.folder)
+    conclude(overview, None, grid=grid)
+
+
+@app.command()
+def diff(
+    old: Annotated[Path, Argument(metavar="A", help="The --out of the earlier run.")],
+    new: Annotated[Path, Argument(metavar="B", help="The --out of the later run.")],
+    everything: Annotated[bool, Option("--all", help="List every case that changed.")] = False,
+) -> None:
+    """Compare two runs: new failures, fixed ones, and bits that changed within bounds.
+
+    The exit status is 1 if B has a new failure, or no longer judges a case that passed in A.
+    """
+    from jaxval.cli.output import say
+    from jaxval.report.diff import Diff
+    from jaxval.runner.stored import StoredRun
+
+    compared = Diff(StoredRun(old), StoredRun(new))
+    say("\n\n".join(compared.paragraphs(None if everything else _CASES_LISTED)), end="\n")
+    raise Exit(compared.exit_status)
+
+
+@app.command()
+def merge(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="The --out of every shard.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the whole run.")],
+    grid: options.Grid = False,
+) -> None:
+    """Join the shards of a run into one folder and one report."""
+    from jaxval.cli.output import conclude, record
+    from jaxval.runner.journal import require_unused
+    from jaxval.runner.stored import MergedRun
+
+    require_unused(out)
+    merged = MergedRun(folders)
+    conclude(record(merged.header, merged.results(), out, merged.saved), out, grid=grid)
+
+
+@app.command()
+@options.takes("device")
+def probe(device: str | None) -> None:
+    """Measure what this device does: TF32, subnormals, fused multiply-add and more."""
+    from jaxval.probes import measurements, probed_device
+    from jaxval.targets.device import describe_environment
+
+    found = probed_device(device)
+    environment = describe_environment(found)
+    flags = [f"{name}={value}" for name, value in environment["flags"].items()]
+    print(f"{found.name} ({found.platform}), jax {environment['versions']['jax']}", *flags, "\n")
+    for topic, answer in measurements(found):
+        print(f"{topic:31} {answer}", flush=True)
+
+
+@app.command()
+@options.takes("kernel", "arrays", "device", "subnormals", "pin", "seed", "load")
+def sweep(
+    op: Annotated[str, Argument(metavar="OP", help="An elementwise operator of one input.")],
+    dtype: Annotated[str, Option(help="Every value of this dtype is tried.")],
+    stride: Annotated[int, Option(help="Try one bit pattern in so many. Odd is best.")] = 1,
+    qinfo: Annotated[str | None, Option(metavar=_QINFO, help="Of a quantized input.")] = None,
+    out_qinfo: Annotated[str | None, Option(metavar=_QINFO, help="Of its output.")] = None,
+    screen: Annotated[
+        bool, Option(help="Let the device pick the inputs that NumPy judges.")
+    ] = True,
+    **shared: object,
+) -> None:
+    """Try every input of a unary operator, and plot its error."""
+    # The screen shares the GPU with a PyTorch kernel.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from jaxval.api.sweeping import isolated
+    from jaxval.runner.session import Session
+
+    require("," not in op + dtype, "a sweep takes one operator and one dtype")
+    settings = options.settings(shared | {"op": [op], "dtype": [dtype]})
+    if out_qinfo:
+        settings = replace(settings, pins={**settings.pins, "out_qinfo": _parse_qinfo(out_qinfo)})
+    started = time.monotonic()
+    arguments = stride, _parse_qinfo(qinfo) if qinfo else None, screen
+    if settings.kernel or settings.loaded:  # the user's code, which may crash
+        result = isolated(settings, _with_progress, *arguments)
+    else:
+        result = _with_progress(Session(settings), *arguments)
+    print(f"{result} ({time.monotonic() - started:.1f} s)")
+    raise Exit(result.exit_status)
+
+
+@app.command()
+@options.takes("suite", "op", "dtype", "layout", "pin", "opt_in", "seed", "size", "load")
+def export(
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="A new folder.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The same, as an option.")] = None,
+    attribute: Annotated[
+        options.Names,
+        Option(
+            metavar="NAME",
+            help="An attribute that the kernel supports, or none. The others keep their defaults. "
+            "Repeatable. By default, all but the rare ones.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        int | None, Option(help="The most arrays that the kernel takes: 2 leaves out a bias.")
+    ] = None,
+    **shared: object,
+) -> None:
+    """Write cases as .npy files with a manifest, for a kernel outside Python."""
+    from jaxval import catalog
+    from jaxval.outside.export import export_cases
+
+    destination = folder or out
+    if destination is None or (folder and out):
+        raise UsageError("name one folder to export to")
+    settings = options.settings(shared)
+    supported = [name for name in options.names(attribute) if name != "none"]
+    count = export_cases(destination, settings, supported if attribute else None, inputs)
+    print(f"wrote {count:,} cases to {destination}. Put the outputs in {destination / 'outputs'},")
+    words = ["jaxval", "judge", str(destination), *catalog.load_options(settings.operators())]
+    print(f"then run: {shlex.join(words)}")
+
+
+@app.command()
+@options.takes("subnormals", "operands", "algorithm", "load")
+def judge(
+    folder: Annotated[Path, Argument(metavar="DIR", help="An exported folder, or its manifest.")],
+    outputs: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the outputs are, if not in DIR/outputs.")
+    ] = None,
+    out: options.Out = None,
+    grid: options.Grid = False,
+    **shared: object,
+) -> None:
+    """Judge the outputs that your program wrote for exported cases."""
+    started = time.monotonic()
+    from jaxval.cli.output import conclude, record, say
+    from jaxval.outside.judging import Judging
+    from jaxval.runner.journal import require_unused
+
+    if out:
+        require_unused(out)
+    judging = Judging(folder, options.settings(shared).model, outputs)
+    overview = record(judging.header, judging.results(), out, judging.saved)
+    if judging.unusable:
+        named, rest = judging.unusable[:_FILES_NAMED], len(judging.unusable) - _FILES_NAMED
+        more = [f"and {rest:,} more: --out lists them all"] if rest > 0 else []
+        say("\n  ".join(["unusable outputs:", *named, *more]))
+    conclude(overview, out, started, grid)
+
+
+def _with_progress(
+    session: "Session", stride: int, qinfo: "QuantInfo | None", screen: bool
+) -> "Sweep":
+    from jaxval.api.sweeping import run_sweep
+    from jaxval.cli.output import progress
+
+    with progress("swept", "inputs") as report:
+        return run_sweep(session, stride, qinfo, screen, report)
+
+
+def _parse_qinfo(text: str) -> "QuantInfo":
+    from jaxval.core.quantized import QuantInfo
+
+    try:
+        scale, zero_point = map(float, text.split(","))
+    except ValueError:
+        raise UsageError(f"a quantization is given as {_QINFO}, got {text!r}") from None
+    return QuantInfo(scale, zero_point)

@@ -3,40 +3,25 @@
 import inspect
 import textwrap
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
-from jaxval.cli import options
-
-if TYPE_CHECKING:
-    from jaxval.catalog import Operator
+from jaxval import catalog
+from jaxval.catalog import Operator
+from jaxval.catalog.record import QUANTIZATION
+from jaxval.core.attributes import Choice
+from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED
+from jaxval.suites.scope import SUITES
 
 _WIDTH, _INDENT = 80, 15
 
 
-def list_operators(
-    op: Annotated[
-        options.Names, Option("--op", metavar="OP", help="Describe this operator. Repeatable.")
-    ] = None,
-    markdown: Annotated[bool, Option("--markdown", help="Print a table of signatures.")] = False,
-    load: options.Load = None,
-) -> None:
-    """List the operators and the suites, or describe an operator."""
-    from jaxval import catalog
-
-    chosen = [catalog.lookup(name) for name in options.names(op)]
+def lines(names: Iterable[str], markdown: bool) -> Iterable[str]:
+    chosen = list(map(catalog.lookup, names))
     if markdown:
-        print("\n".join(table(chosen or catalog.operators().values())))
-    elif chosen:
-        print("\n\n".join("\n".join(_details(operator)) for operator in chosen))
-    else:
-        print("\n".join(_overview()))
+        return table(chosen or catalog.operators().values())
+    return ["\n\n".join("\n".join(_details(each)) for each in chosen)] if chosen else _overview()
 
 
-def table(operators: Iterable["Operator"]) -> Iterator[str]:
-    from jaxval.catalog.record import QUANTIZATION
-
+def table(operators: Iterable[Operator]) -> Iterator[str]:
     yield "| Operator | Computes | dtypes | Arithmetics |"
     yield "|---|---|---|---|"
     for operator in operators:
@@ -51,9 +36,6 @@ def table(operators: Iterable["Operator"]) -> Iterator[str]:
 
 
 def _overview() -> Iterator[str]:
-    from jaxval import catalog
-    from jaxval.suites.scope import SUITES
-
     for family, operators in catalog.families().items():
         yield _labelled(family, " ".join(operator.name for operator in operators))
     yield ""
@@ -61,9 +43,7 @@ def _overview() -> Iterator[str]:
     yield f"\n{len(catalog.operators())} operators. For one in full: jaxval list --op NAME"
 
 
-def _details(operator: "Operator") -> Iterator[str]:
-    from jaxval.core.attributes import Choice
-
+def _details(operator: Operator) -> Iterator[str]:
     yield textwrap.fill(_signature(operator), _WIDTH, subsequent_indent=" " * 8)
     if summary := _summary(operator):
         yield textwrap.fill(summary, _WIDTH, initial_indent="  ", subsequent_indent="  ")
@@ -82,21 +62,17 @@ def _labelled(label: str, text: str) -> str:
     )
 
 
-def _signature(operator: "Operator", hidden: Iterable[str] = ()) -> str:
-    parameters = (p for p in operator.signature.parameters.values() if p.name not in hidden)
-    return (
-        f"{operator.name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
-    )
+def _signature(operator: Operator, hidden: Iterable[str] = ()) -> str:
+    shown = (p for p in operator.signature.parameters.values() if p.name not in hidden)
+    return operator.name + str(inspect.Signature([p.replace(annotation=p.empty) for p in shown]))
 
 
-def _summary(operator: "Operator") -> str:
+def _summary(operator: Operator) -> str:
     return " ".join((inspect.getdoc(operator.reference) or "").split())
 
 
 def _grouped(dtypes: tuple[str, ...]) -> list[str]:
     """The dtypes, with one word in place of each group that is complete."""
-    from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED
-
     words: dict[str, str] = {}
     for word, group in {"floats": FLOATS, "float8": FLOAT8, "codes": QUANTIZED}.items():
         if set(group) <= set(dtypes):

@@ -3,9 +3,9 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, get_origin
 
 from typer import Option
 
@@ -15,10 +15,95 @@ if TYPE_CHECKING:
     from jaxval.runner.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
+Word = str | None
 Names = list[str] | None
 """The values of a repeatable option."""
 
 _PIN_SPELLINGS = {"true": "True", "false": "False", "none": "None"}
+
+
+class Shared(NamedTuple):
+    type: object
+    default: object
+    help: str
+    metavar: str | None = None
+
+
+_OPT_INS = "empty, per_channel, always_per_channel, in_place, jit, dynamic or runtime."
+_TARGETS = "A runtime's kernels: litert, litert-optimized, litert-xnnpack or onnxruntime."
+_LOAD = "Import this module or file first: it registers operators. Repeatable."
+_ARRAYS = "What the kernel is handed: jax, numpy or torch. By default, what it uses."
+SHARED = {
+    "suite": Shared(str, "quick", "quick, full, acl or acl-nightly."),
+    "op": Shared(Names, None, "Only this operator. Repeatable.", "NAME"),
+    "dtype": Shared(Names, None, "Only this dtype. Repeatable.", "NAME"),
+    "layout": Shared(Names, None, "Only this layout. Repeatable.", "NAME"),
+    "pin": Shared(Names, None, "Hold an attribute, as in kind=avg or window=(3,3).", "NAME=VALUE"),
+    "opt_in": Shared(Names, None, _OPT_INS, "NAME"),
+    "seed": Shared(int, 0, "Decides every input."),
+    "size": Shared(int, 1, "Draw the varied programs of full so many times."),
+    "load": Shared(Names, None, _LOAD, "MODULE"),
+    "kernel": Shared(Word, None, "Your kernel. By default, jaxval's operators.", "MODULE:FUNCTION"),
+    "target": Shared(Word, None, _TARGETS),
+    "arrays": Shared(Word, None, _ARRAYS),
+    "device": Shared(Word, None, "cpu or gpu. By default, the best one present."),
+    "subnormals": Shared(str, "any", "any, or keep to fail a kernel that flushes them."),
+    "operands": Shared(Word, None, "tf32 or bfloat16, if operands are narrowed on purpose."),
+    "algorithm": Shared(Word, None, "winograd or fft, for such a convolution."),
+    "known": Shared(Path | None, None, "Known failures: a pattern and a reason a line.", "FILE"),
+    "shard": Shared(Word, None, "Run part I of N, from 1.", "I/N"),
+    "cache": Shared(bool, True, "Keep compiled programs on disk."),
+    "pack": Shared(bool, True, "Compile several programs as one."),
+    "workers": Shared(int | None, None, "Processes. By default, one a core."),
+    "timeout": Shared(float, 60.0, "Seconds that one case may take."),
+}
+"""The options that go into the settings."""
+Out = Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")]
+Grid = Annotated[bool, Option("--grid", help="Also print each operator's worst error by dtype.")]
+
+
+def settings(given: Mapping[str, Any]) -> "Settings":
+    """From the `SHARED` options that a command has received. The others have their defaults."""
+    from jaxval.runner.settings import settings_from_arguments
+
+    values: dict[str, Any] = {name: option.default for name, option in SHARED.items()}
+    values |= given
+    return settings_from_arguments(
+        names(values["op"]) or None,
+        values["kernel"],
+        values | {"dtypes": names(values["dtype"]) or None, "opt_in": names(values["opt_in"])},
+        layouts=names(values["layout"]),
+        pins=dict(map(_parse_pin, values["pin"] or ())),
+        size=values["size"],
+        loaded=tuple(values["load"] or ()),
+        shard=None if values["shard"] is None else _parse_shard(values["shard"]),
+    )
+
+
+def takes(*shared: str) -> Callable[[Command], Command]:
+    """Gives a command these `SHARED` options, for the parameters that it does not declare."""
+
+    def add_options(command: Any) -> Any:
+        parameters = inspect.signature(command).parameters.values()
+        own = [each for each in parameters if get_origin(each.annotation) is Annotated]
+        # Typer reads the signature, and passes everything by name.
+        command.__signature__ = inspect.Signature([*own, *map(_parameter, shared)])
+        return command
+
+    return add_options
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, default, help, metavar = SHARED[name]
+    option = Option(help=help, metavar=metavar, callback=_load if name == "load" else None)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+def names(values: Names) -> tuple[str, ...]:
+    """The values of a repeatable option, which may also be separated by commas."""
+    return tuple(name.strip() for value in values or () for name in value.split(","))
 
 
 def _load(modules: Names) -> Names:
@@ -29,126 +114,6 @@ def _load(modules: Names) -> Names:
         with catalog.registering(module):
             load_module(module)
     return modules
-
-
-Device = Annotated[str | None, Option(help="cpu or gpu. By default, the best one present.")]
-Kernel = Annotated[
-    str | None,
-    Option(metavar="MODULE:FUNCTION", help="Your kernel. By default, jaxval's operators."),
-]
-Arrays = Annotated[
-    str | None,
-    Option(help="What the kernel is handed: jax, numpy or torch. By default, what it uses."),
-]
-Load = Annotated[
-    Names,
-    Option(
-        metavar="MODULE",
-        callback=_load,
-        help="Import this module or file first: it registers operators. Repeatable.",
-    ),
-]
-Out = Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")]
-Grid = Annotated[bool, Option("--grid", help="Also print each operator's worst error by dtype.")]
-
-
-def settings(
-    suite: Annotated[str, Option(help="quick, full, acl or acl-nightly.")] = "quick",
-    op: Annotated[Names, Option(metavar="NAME", help="Only this operator. Repeatable.")] = None,
-    dtype: Annotated[Names, Option(metavar="NAME", help="Only this dtype. Repeatable.")] = None,
-    layout: Annotated[Names, Option(metavar="NAME", help="Only this layout. Repeatable.")] = None,
-    pin: Annotated[
-        Names,
-        Option(metavar="NAME=VALUE", help="Hold an attribute, as in kind=avg or window=(3,3)."),
-    ] = None,
-    opt_in: Annotated[
-        Names,
-        Option(
-            metavar="NAME",
-            help="empty, per_channel, always_per_channel, in_place, jit, dynamic or runtime.",
-        ),
-    ] = None,
-    seed: Annotated[int, Option(help="Decides every input.")] = 0,
-    size: Annotated[int, Option(help="Draw the varied programs of full so many times.")] = 1,
-    load: Load = None,
-    kernel: Kernel = None,
-    target: Annotated[
-        str | None,
-        Option(
-            help="A runtime's kernels: litert, litert-optimized, litert-xnnpack or onnxruntime."
-        ),
-    ] = None,
-    arrays: Arrays = None,
-    device: Device = None,
-    subnormals: Annotated[
-        str, Option(help="any, or keep to fail a kernel that flushes them.")
-    ] = "any",
-    operands: Annotated[
-        str | None, Option(help="tf32 or bfloat16, if operands are narrowed on purpose.")
-    ] = None,
-    algorithm: Annotated[
-        str | None, Option(help="winograd or fft, for such a convolution.")
-    ] = None,
-    known: Annotated[
-        Path | None, Option(metavar="FILE", help="Known failures: a pattern and a reason a line.")
-    ] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Run part I of N, from 1.")] = None,
-    cache: Annotated[bool, Option(help="Keep compiled programs on disk.")] = True,
-    pack: Annotated[bool, Option(help="Compile several programs as one.")] = True,
-    workers: Annotated[int | None, Option(help="Processes. By default, one a core.")] = None,
-    timeout: Annotated[float, Option(help="Seconds that one case may take.")] = 60.0,
-) -> "Settings":
-    """Declares every option that goes into the settings, and builds them. See `takes`."""
-    from jaxval.bounds.model import Model
-    from jaxval.runner.known import load_known
-    from jaxval.runner.settings import Settings
-
-    return Settings(
-        suite=suite,
-        ops=names(op),
-        dtypes=names(dtype),
-        layouts=names(layout),
-        pins=dict(map(_parse_pin, pin or ())),
-        opt_in=names(opt_in),
-        seed=seed,
-        size=size,
-        loaded=tuple(load or ()),
-        kernel=kernel,
-        target=target,
-        arrays=arrays,
-        device=device,
-        model=Model(subnormals, operands, algorithm),
-        known=load_known(known),
-        shard=None if shard is None else _parse_shard(shard),
-        cache=cache,
-        pack=pack,
-        workers=workers,
-        timeout=timeout,
-    )
-
-
-_SHARED = inspect.signature(settings).parameters
-EVERY_SETTING = tuple(_SHARED)
-
-
-def takes(*shared: str) -> Callable[[Command], Command]:
-    """Gives a command these options of `settings`. It receives them as its `**keywords`."""
-
-    def add_options(command: Any) -> Any:
-        *own, _ = inspect.signature(command).parameters.values()
-        added = [_SHARED[name] for name in shared]
-        # Typer reads the signature, and passes everything by name.
-        command.__signature__ = inspect.Signature(
-            [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *added)]
-        )
-        return command
-
-    return add_options
-
-
-def names(values: Names) -> tuple[str, ...]:
-    """The values of a repeatable option, which may also be separated by commas."""
-    return tuple(name.strip() for value in values or () for name in value.split(","))
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:

@@ -1,23 +1,95 @@
-"""How the subcommands that judge many cases record and print them."""
+"""How the subcommands that judge many cases record and print them, and show their progress."""
 
 import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from typer import Exit
 
-from jaxval.cli.progress import with_progress
 from jaxval.core.encoding import JsonObject
+from jaxval.core.errors import require
 from jaxval.core.result import Result
 from jaxval.report import text
-from jaxval.report.overview import PAGE, Overview
+from jaxval.report.report import PAGE, CaseMaker, Overview
 from jaxval.report.summary import Summary
-from jaxval.runner.journal import Journal
-from jaxval.runner.stored import StoredRun
+from jaxval.runner.journal import Journal, can_resume, require_unused
+from jaxval.runner.run import IsolatedRun, Run
+from jaxval.runner.settings import Settings
+from jaxval.runner.stored import HEADER, StoredRun
+
+_INTERRUPTED = 130  # as shells report Ctrl-C
+T = TypeVar("T")
+# Seconds between the lines of a log: the shorter pause holds once another tenth is done.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 30
+
+
+def carry_out(
+    settings: Settings,
+    cluster: str | None,
+    out: Path | None,
+    resume: bool,
+    started: float,
+    grid: bool,
+) -> NoReturn:
+    """What `jaxval run` does once its options are read."""
+    require(out or not resume, "--resume needs --out, the folder of the run to finish")
+    require(not (cluster and settings.workers), "--workers is for this machine, not for --cluster")
+    if out and resume:
+        resume = can_resume(out)
+    elif out:
+        require_unused(out)
+    try:
+        with _open(settings, cluster) as run:
+            if out:
+                overview = _journaled(run, out, resume)
+            else:
+                overview = record(run.header, run.results(), None, run.shrunk, run.unshrunk)
+            conclude(overview, out, started, grid)
+    except KeyboardInterrupt:
+        advice = ": add --resume to finish" if out and (out / HEADER).exists() else ""
+        print(f"jaxval: interrupted{advice}", file=sys.stderr)
+        raise Exit(_INTERRUPTED) from None
+
+
+def _open(settings: Settings, cluster: str | None) -> Run:
+    if cluster is None:
+        return IsolatedRun(settings)
+    from jaxval.runner.cluster import ClusterRun
+
+    return ClusterRun(settings, cluster)
+
+
+def _journaled(run: Run, out: Path, resume: bool) -> Overview:
+    """Sums up the results that `out` has already, then runs the rest and adds them to it."""
+    summary, done = Summary(run.header), set[str]()
+    with Journal(out, run.header, resume) as journal:
+        say(text.heading(run.header))
+        for result in StoredRun(out).results():
+            summary.add(result)
+            done.add(result.id)
+        if resume:
+            strays = len(done) - sum(case.id in done for case in run.plan.cases())
+            refusal = f"cannot resume {out}: it has {text.counted(strays)} of another run"
+            require(not strays, refusal)
+            say(f"resuming after {len(done)} of {text.counted(run.plan.size)}")
+        workers = 0
+        for result in with_progress(_remaining(run, done), run.plan.size - len(done)):
+            if len(run.workers) > workers:  # run.json names each as soon as it has a result
+                workers = len(run.workers)
+                journal.amend(run.header)
+            journal.add(result)
+            summary.add(result)
+    return Overview(run.header, summary, run.shrunk, run.unshrunk)
+
+
+def _remaining(run: Run, done: set[str]) -> Iterator[Result]:
+    """A batch that was broken off runs whole, so that it compiles to the same pack as before."""
+    batches = (batch for batch in run.plan.batches() if any(c.id not in done for c in batch))
+    return (result for result in run.results(batches) if result.id not in done)
 
 
 def say(paragraph: str, end: str = "\n\n") -> None:
@@ -28,7 +100,9 @@ def say(paragraph: str, end: str = "\n\n") -> None:
     print(text.fitted(shown, width), end=end, flush=True)
 
 
-def record(header: JsonObject, results: Iterable[Result], out: Path | None) -> Summary:
+def record(
+    header: JsonObject, results: Iterable[Result], out: Path | None, *makers: CaseMaker
+) -> Overview:
     """Prints the heading, then sums up `results` and writes them to a new folder `out`."""
     say(text.heading(header))
     summary = Summary(header)
@@ -37,7 +111,7 @@ def record(header: JsonObject, results: Iterable[Result], out: Path | None) -> S
             summary.add(result)
             if journal:
                 journal.add(result)
-    return summary
+    return Overview(header, summary, *makers)
 
 
 def conclude(
@@ -46,7 +120,7 @@ def conclude(
     """Completes the folder `out`, prints the rest of the report and exits with its status."""
     try:
         if out:
-            overview.write_reports(out, StoredRun(out).results())
+            overview.write_reports(out, StoredRun(out).records())
         else:
             overview.save_failures()
     finally:  # a full disk must not cost the verdict
@@ -58,3 +132,35 @@ def conclude(
     took = "" if started is None else f" in {time.monotonic() - started:.1f} s"
     say(overview.summary.verdict + took, end="\n")
     raise Exit(overview.summary.grounds.exit_status)
+
+
+@contextlib.contextmanager
+def progress(verb: str, noun: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes how many are done, and of how many."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(verb, total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    last_time, last_done = time.monotonic(), 0
+
+    def log(done: int, total: int) -> None:
+        nonlocal last_time, last_done
+        pause = _SHORTEST_PAUSE if done - last_done >= total / 10 else _LONGEST_PAUSE
+        if done < total and time.monotonic() - last_time >= pause:
+            last_time, last_done = time.monotonic(), done
+            line = f"{verb} {done:,} of {total:,} {noun} ({done / total:.0%})"
+            print(line, file=sys.stderr, flush=True)
+
+    yield log
+
+
+def with_progress(results: Iterable[T], total: int) -> Iterator[T]:
+    with progress("judged", "cases") as report:
+        for done, result in enumerate(results, 1):
+            report(done, total)
+            yield result

@@ -18,8 +18,7 @@ from jaxval.core.quantized import HostTensor
 from jaxval.core.version import VERSION
 from jaxval.outside import manifest
 from jaxval.runner.journal import require_unused
-from jaxval.runner.omissions import left_out
-from jaxval.runner.plan import make_plan
+from jaxval.runner.plan import left_out, make_plan
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
 

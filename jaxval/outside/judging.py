@@ -5,24 +5,28 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
 from jaxval.bounds.model import Model
-from jaxval.cases.saved import SavedCase
-from jaxval.core.call import Call
+from jaxval.cases.saved import SavedCase, portable
+from jaxval.core import npy
+from jaxval.core.call import Call, OutputSpec
 from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import Violation, require
 from jaxval.core.privacy import short_path
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
-from jaxval.outside.manifest import Entry, Manifest
-from jaxval.outside.outputs import MISSING, read_output
+from jaxval.outside.manifest import Entry, Manifest, inside
 from jaxval.reproducer.script import recorded_script
-from jaxval.runner.declining import declined_by_value
+from jaxval.runner.trial import BY_VALUE
 from jaxval.targets.device import Device, describe_environment
 from jaxval.verdict.agreement import reconciled
+from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.contract import Arrays, as_returned
 from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
-from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception, pending
+
+_MISSING = "missing output"
 
 
 class Judging:
@@ -64,7 +68,7 @@ class Judging:
         taken = [kind for kind, result in zip(kinds, results) if result.digest]
         for i, result in enumerate(results):
             if result.status == UNSUPPORTED and kinds[i] in taken:
-                results[i] = declined_by_value(replace(result, status=ERROR, reason="declined"))
+                results[i] = replace(result, status=ERROR, reason="declined").with_note(BY_VALUE)
         return reconciled(results, entries[0].operator)
 
     def _result(self, entry: Entry, diagnoser: Diagnoser) -> Result:
@@ -76,7 +80,7 @@ class Judging:
             result = from_exception(blank, error)
             if result.failed:
                 self.unusable.append(result.detail)
-            return replace(result, status=ERROR) if result.reason == MISSING else result
+            return replace(result, status=ERROR) if result.reason == _MISSING else result
         output = as_returned(outputs)
         result = judge(blank, operator, call, output, self._model, self._matcher, diagnoser)
         if result.mismatch:
@@ -87,7 +91,7 @@ class Judging:
         folder = self._outputs or self.manifest.path.parent
         names = [PurePosixPath(name).name if self._outputs else name for name in entry.outputs]
         specs = entry.operator.output_specs(call)
-        return tuple(read_output(folder, name, spec) for name, spec in zip(names, specs))
+        return tuple(_read_output(folder, name, spec) for name, spec in zip(names, specs))
 
     def saved(self, failure: Result) -> SavedCase:
         """The kernel is out of reach, so the case cannot be shrunk."""
@@ -98,3 +102,47 @@ class Judging:
         names = tuple(str(x["name"]) for x in entry.inputs)
         saved = replace(saved, input_names=names)
         return replace(saved, reproducer=recorded_script(entry.operator, saved))
+
+
+def _read_output(folder: Path, name: str, spec: OutputSpec) -> np.ndarray:
+    """The array in the .npy file `name`, or in the raw .bin file beside it.
+
+    Raises a Violation that names the file, or NotImplementedError if there is an .unsupported one.
+    """
+    names = [str(PurePosixPath(name).with_suffix(s)) for s in (".npy", ".bin", ".unsupported")]
+    found = [each for each in names if inside(folder, each).is_file()]
+    if not found:
+        raise Violation(_MISSING, f"{names[0]} is missing, and so is {names[1]}")
+    if len(found) > 1:
+        raise Violation("ambiguous output", f"{' and '.join(found)} both exist: keep one")
+    if found[0] == names[2]:
+        raise NotImplementedError(f"marked as unsupported\nby {found[0]}")
+    try:
+        return _read_file(folder / found[0], spec)
+    except Violation as violation:
+        reason = violation.reason
+        reason = reason if reason.startswith("wrong") else f"{reason} output"
+        raise Violation(reason, f"{found[0]} {violation.detail}") from None
+    except OSError as error:
+        raise Violation("unreadable output", f"{found[0]}: {error.strerror}") from None
+
+
+def _read_file(path: Path, spec: OutputSpec) -> np.ndarray:
+    stored = portable(np.empty(0, spec.storage)).dtype
+    with path.open("rb") as file:
+        if path.suffix == ".npy":
+            header = npy.read_header(file, path.stat().st_size)
+            _check_header(header, spec, stored)
+        else:
+            header = npy.Header(spec.shape, False, stored.newbyteorder("<"))
+            npy.require_size(path.stat().st_size, spec.shape, spec.storage)
+        return npy.read_values(file, header).view(spec.storage)
+
+
+def _check_header(header: npy.Header, spec: OutputSpec, stored: np.dtype) -> None:
+    if header.shape != spec.shape:
+        raise Violation("wrong shape", f"has shape {header.shape}, expected {spec.shape}")
+    # .npy has no name for bfloat16, so its bits come as integers or, from ml_dtypes, as void.
+    kinds = stored.kind if stored == spec.storage else "uiV"
+    if header.dtype.kind not in kinds or header.dtype.itemsize != stored.itemsize:
+        raise Violation("wrong dtype", f"has dtype {header.dtype}, expected {stored}")

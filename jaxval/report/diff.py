@@ -8,7 +8,7 @@ from jaxval.core.errors import require
 from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, UNSUPPORTED, Result
 from jaxval.report import text
 from jaxval.report.summary import Summary
-from jaxval.runner.stored import StoredRun, differences, distinct
+from jaxval.runner.stored import StoredRun, differences
 
 NEW, LOST, FIXED, OTHER, BITS = KINDS = (
     "new failures",
@@ -38,10 +38,10 @@ class Diff:
         self._common = self._reseeded = 0
         self._summaries = Summary(old.header), Summary(new.header)
         before = {}
-        for result in distinct(old.results(), old.folder):
+        for result in old.results():
             self._summaries[0].add(result)
             before[result.id] = _Before(result.status, result.digest, _seed(result))
-        for result in distinct(new.results(), new.folder):
+        for result in new.results():
             self._summaries[1].add(result)
             if result.id in before:
                 self._compare(before.pop(result.id), result)

@@ -3,21 +3,25 @@
 import html
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.resources import files
 
 from jaxval.core.encoding import Json, JsonObject
 from jaxval.core.result import Result
 from jaxval.report import text
-from jaxval.report.failures import Failure
 from jaxval.report.groups import dtype_order
 from jaxval.report.summary import Summary, Tally
+from jaxval.report.text import Failure
 
 _GROUPS_SHOWN = 300
 _SMALL_GRID = 60
 """A grid of more cells goes after the failures, which it would push off the screen."""
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_LEGEND = (
+    "A green cell shows its worst error as a share of the bound; above 1 would fail. "
+    "The small figure is the number of cases."
+)
 _PICTURE_WIDTH, _CELL_HEIGHT = 256, 12
 
 
@@ -30,6 +34,10 @@ def element(tag: str, *content: object, **attributes: object) -> Markup:
     given = {name.rstrip("_"): value for name, value in attributes.items() if value is not None}
     opening = "".join(f' {name}="{_escaped(str(value))}"' for name, value in given.items())
     return Markup(f"<{tag}{opening}>{''.join(map(_escaped, filter(None, content)))}</{tag}>")
+
+
+def _faint(tag: str, *content: object) -> Markup:
+    return element(tag, *content, class_="faint")
 
 
 def _escaped(value: object) -> str:
@@ -59,7 +67,7 @@ def fragment(
         for dtype in failure.group.dtypes
     }
     hidden = len(summary.groups) - len(shown)
-    grid = [element("h2", "Cases"), *_grid(summary, anchors)]
+    grid = _grid(summary, anchors)
     told = [
         shown and element("h2", "Failures"),
         *(_group(failure, index, links) for index, failure in enumerate(shown)),
@@ -69,7 +77,7 @@ def fragment(
         "div",
         element("style", Markup(files(__package__).joinpath("page.css").read_text("utf-8"))),
         element("h1", title),
-        element("p", subtitle, class_="faint"),
+        _faint("p", subtitle),
         element("p", summary.verdict, class_="verdict ok" if summary.grounds.ok else "verdict"),
         *(element("p", note) for note in text.notes(summary)),
         *(grid + told if len(summary.layout_cells) <= _SMALL_GRID else told + grid),
@@ -78,34 +86,20 @@ def fragment(
     )
 
 
-def _grid(summary: Summary, anchors: dict[tuple[str, str], str]) -> Iterator[Markup]:
+def _grid(summary: Summary, anchors: dict[tuple[str, str], str]) -> list[Markup]:
     dtypes = sorted({dtype for _, dtype in summary.cells}, key=dtype_order)
     lines = sorted({(op, layout) for op, layout, _ in summary.layout_cells})
     has_layouts = any(layout for _, layout in lines)
     head = ["operator", "layout"] if has_layouts else ["operator"]
     head += [dtype.replace("_", "_\u200b") for dtype in dtypes]  # a long name may break there
-    rows = [
-        element(
-            "tr",
-            element("th", op),
-            has_layouts and element("th", layout, class_="faint"),
-            *(
-                _cell(summary.layout_cells.get((op, layout, dtype)), anchors.get((op, dtype)))
-                for dtype in dtypes
-            ),
-        )
-        for op, layout in lines
-    ]
-    yield element(
-        "p",
-        "A green cell shows its worst error as a share of the bound; above 1 would fail. "
-        "The small figure is the number of cases.",
-        class_="faint",
-    )
+    rows = []
+    for op, layout in lines:
+        tallies = {dtype: summary.layout_cells.get((op, layout, dtype)) for dtype in dtypes}
+        cells = (_cell(tally, anchors.get((op, dtype))) for dtype, tally in tallies.items())
+        rows.append(element("tr", element("th", op), has_layouts and _faint("th", layout), *cells))
     top = element("thead", element("tr", *(element("th", name) for name in head)))
-    yield element(
-        "div", element("table", top, element("tbody", *rows), class_="grid"), class_="scroll"
-    )
+    table = element("table", top, element("tbody", *rows), class_="grid")
+    return [element("h2", "Cases"), _faint("p", _LEGEND), element("div", table, class_="scroll")]
 
 
 def _cell(tally: Tally | None, anchor: str | None) -> Markup:
@@ -114,7 +108,7 @@ def _cell(tally: Tally | None, anchor: str | None) -> Markup:
     label = text.outcome(tally)
     return element(
         "td",
-        element("span", tally.counts.total(), class_="faint"),
+        _faint("span", tally.counts.total()),
         element("a", label, href=anchor) if anchor and tally.failed else label,
         class_=tally.status,
         style=f"--share:{min(tally.worst_share, 1):.0%}",
@@ -127,32 +121,18 @@ def _group(failure: Failure, index: int, links: bool) -> Markup:
     cause = leader.cause and element("div", f"Likely cause: {leader.cause}", class_="cause")
     # The cause has its own place, and the arithmetics are among the notes of the whole run.
     told = [leader.id, replace(leader, cause="", arithmetics=()).message, failure.shrunk_text]
-    others = [name for name in group.examples if name != leader.id]
-    words = element(
-        "div",
-        group.pattern and element("p", group.pattern),
-        element("pre", "\n".join(filter(None, told))),
-        *(
-            element("pre", words, class_="command", title=label)
-            for label, words in failure.commands
-        ),
-        others
-        and element(
-            "details",
-            element("summary", "Some of the other cases", class_="faint"),
-            element("pre", "\n".join(others)),
-        ),
-    )
+    words = [group.pattern and element("p", group.pattern)]
+    words.append(element("pre", "\n".join(filter(None, told))))
+    words += [element("pre", line, class_="command", title=name) for name, line in failure.commands]
+    if others := "\n".join(name for name in group.examples if name != leader.id):
+        label = _faint("summary", "Some of the other cases")
+        words.append(element("details", label, element("pre", others)))
+    figure = group.pictured is not None and _figure(group.pictured)
+    anchor = f"group-{index}" if links else None
     return element(
         "details",
         element("summary", element("b", group.title), cause),
-        element(
-            "div",
-            words,
-            group.pictured is not None and _figure(group.pictured),
-            class_="columns",
-            id=f"group-{index}" if links else None,
-        ),
+        element("div", element("div", *words), figure, class_="columns", id=anchor),
         class_="group",
         open="" if index < text.GROUPS_SHOWN else None,
     )
@@ -166,8 +146,8 @@ def _figure(result: Result) -> Markup:
     return element(
         "figure",
         element("div", f"{mismatch.wrong} of {mismatch.size} wrong, {mismatch.where}"),
-        *(element("div", name, _map(rows), class_="faint") for name, rows in maps),
-        element("figcaption", result.id, class_="faint"),
+        *(_faint("div", name, _map(rows)) for name, rows in maps),
+        _faint("figcaption", result.id),
     )
 
 
@@ -177,13 +157,14 @@ def _map(rows: Sequence[str]) -> Markup:
     for y, row in enumerate(rows):
         for x, shade in enumerate(row):
             squares.setdefault(shade, []).append(f"M{x} {y}h1v1h-1z")
+    paths = [
+        element("path", d="".join(squares[shade]), opacity=f"{0.28 + 0.08 * int(shade):.2f}")
+        for shade in "123456789"
+        if shade in squares
+    ]
     return element(
         "svg",
-        *(
-            element("path", d="".join(squares[str(shade)]), opacity=f"{0.28 + 0.08 * shade:.2f}")
-            for shade in range(1, 10)
-            if str(shade) in squares
-        ),
+        *paths,
         viewBox=f"0 0 {len(rows[0])} {len(rows)}",
         width=_PICTURE_WIDTH,
         height=_CELL_HEIGHT * len(rows),
@@ -199,7 +180,7 @@ def _environment(header: JsonObject) -> Markup:
         for name, value in header.items()
         if value not in ({}, None) and name != "format"
     ]
-    summary = element("summary", "Device, versions and settings", class_="faint")
+    summary = _faint("summary", "Device, versions and settings")
     return element("details", summary, element("table", *rows))
 
 

@@ -63,7 +63,7 @@ class _StepKernel:
 
 
 class AuditRun:
-    """Has the `header`, `results`, `shrunk` and `unshrunk` of any run, once the model has run."""
+    """Has the `header`, `results` and saved failures of any run, once the model has run."""
 
     def __init__(
         self, name: str, model: Model, device: Device, known: tuple[KnownFailure, ...]
@@ -123,11 +123,24 @@ class AuditRun:
             results.append(known.excused(result))
         return results
 
-    def shrunk(self, failure: Result) -> SavedCase:
-        return self._saved(failure, may_shrink=True)
-
-    def unshrunk(self, failure: Result) -> SavedCase:
-        return self._saved(failure, may_shrink=False)
+    def saved(self, failure: Result, may_shrink: bool = True) -> SavedCase:
+        kernel, call, outputs = self._failures[failure.id]
+        target, switches = self._target(kernel), configuration.among(self._environment["flags"])
+        saved = SavedCase(
+            failure, call, outputs, self._model, self._name, "jax", configuration=switches
+        )
+        with configuration.adopted(switches):
+            if may_shrink:
+                # A step's parameters hold for its own shapes only.
+                new_trial = functools.partial(self._trial, kernel, failure)
+                saved = minimized(saved, new_trial, fixed=(), may_reshape=False)
+            saved = with_script(saved, target, may_call=not self._health.is_lost)
+        # A primitive is in no catalogue, so the file must hold its bound.
+        specs = target.operator.output_specs(call)
+        with np.errstate(all="ignore"):
+            bounds = enclosures(target.operator, saved.call, specs, self._model)
+        convention = Convention.of(call.inputs, lambda leaf: True, False)
+        return replace(saved, attachment=attachment(convention, specs, bounds, ()))
 
     def _judged_turn(
         self, kernel: _StepKernel, operands: Sequence[jax.Array], outputs: Sequence[jax.Array]
@@ -192,25 +205,6 @@ class AuditRun:
         assert result.case
         caller = Caller(self._target(kernel), result.case.program, self._health)
         return Trial(caller, self._model, leads, is_one_of_many=False)
-
-    def _saved(self, failure: Result, may_shrink: bool) -> SavedCase:
-        kernel, call, outputs = self._failures[failure.id]
-        target, switches = self._target(kernel), configuration.among(self._environment["flags"])
-        saved = SavedCase(
-            failure, call, outputs, self._model, self._name, "jax", configuration=switches
-        )
-        with configuration.adopted(switches):
-            if may_shrink:
-                # A step's parameters hold for its own shapes only.
-                new_trial = functools.partial(self._trial, kernel, failure)
-                saved = minimized(saved, new_trial, fixed=(), may_reshape=False)
-            saved = with_script(saved, target, may_call=not self._health.is_lost)
-        # A primitive is in no catalogue, so the file must hold its bound.
-        specs = target.operator.output_specs(call)
-        with np.errstate(all="ignore"):
-            bounds = enclosures(target.operator, saved.call, specs, self._model)
-        convention = Convention.of(call.inputs, lambda leaf: True, False)
-        return replace(saved, attachment=attachment(convention, specs, bounds, ()))
 
 
 def _is_too_wide(result: Result) -> bool:

@@ -23,10 +23,9 @@ from jaxval.core.result import Result
 from jaxval.core.version import VERSION
 from jaxval.runner.machine import gpus_to_share
 from jaxval.runner.plan import Batch, make_plan
-from jaxval.runner.pool import Delivery, Pool
+from jaxval.runner.pool import Delivery, Pool, pickled_settings
 from jaxval.runner.run import Run, shrunk_in
 from jaxval.runner.settings import Settings
-from jaxval.runner.tasks import pickled_settings
 from jaxval.targets.cache import prune_cache
 
 try:

@@ -4,10 +4,7 @@ import contextlib
 import errno
 import json
 import os
-import re
-import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Self
 
@@ -15,8 +12,15 @@ from jaxval.cases.saved import SavedCase
 from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError, require
 from jaxval.core.result import Result
-from jaxval.runner.locks import lock
-from jaxval.runner.stored import FORMAT, HEADER, RESULTS, StoredRun, differences
+from jaxval.runner.stored import (
+    FORMAT,
+    HEADER,
+    RESULTS,
+    StoredRun,
+    differences,
+    failure_path,
+    reproducer_path,
+)
 
 
 def require_unused(folder: Path) -> None:
@@ -125,31 +129,6 @@ class Journal:
             self._append(b"\n")
 
 
-def file_stem(result: Result) -> str:
-    """A short name that is safe in any file system and shell, and differs between cases."""
-    readable = re.sub(r"\W+", "_", f"{result.op} {result.dtype}", flags=re.ASCII)
-    return f"{readable}_{zlib.crc32(result.id.encode()):08x}"
-
-
-def failure_path(folder: Path, failure: Result) -> Path:
-    return folder / "failures" / f"{file_stem(failure)}.npz"
-
-
-def reproducer_path(case: Path) -> Path:
-    """Where the script for the saved `case` goes."""
-    return case.parent.with_name("reproducers") / f"{case.stem}.py"
-
-
-def saved_failure(folders: Iterable[Path], failure: Result) -> SavedCase | None:
-    """The case that one of these runs has saved for `failure`."""
-    for path in (failure_path(folder, failure) for folder in folders):
-        if path.is_file():
-            script = reproducer_path(path)
-            text = script.read_text("utf-8", "replace") if script.is_file() else ""
-            return replace(SavedCase.load(path), reproducer=text)
-    return None
-
-
 def save_failure(folder: Path, saved: SavedCase) -> Path:
     path = failure_path(folder, saved.result)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -158,3 +137,16 @@ def save_failure(folder: Path, saved: SavedCase) -> Path:
         reproducer_path(path).parent.mkdir(exist_ok=True)
         reproducer_path(path).write_text(saved.reproducer, "utf-8")
     return path
+
+
+def lock(file: IO[str] | IO[bytes], wait: bool) -> bool:
+    """False if another process holds it. A lock ends with its process, however that dies."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (ImportError, OSError):
+        pass  # Windows and some network file systems have no locks, so it is always free
+    return True

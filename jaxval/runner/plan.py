@@ -1,4 +1,4 @@
-"""All the cases of a run, listed up front and cut into batches that compile together."""
+"""The cases of a run, listed up front and cut into batches, and what they leave out."""
 
 import itertools
 import math
@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from jaxval.catalog import Operator
-from jaxval.core.call import Shape
+from jaxval.catalog.record import QUANTIZATION
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Program, Series
 from jaxval.core.dtypes import element_type
+from jaxval.core.encoding import compact
 from jaxval.core.errors import require
 from jaxval.core.memory import require_memory
 from jaxval.runner.known import require_no_stray_space
 from jaxval.runner.settings import Settings
 from jaxval.suites.generated import list_series
 from jaxval.targets.interface import Interface
+from jaxval.targets.runtimes import load_runtime
 
 Batch = tuple[Case, ...]
 """Cases of one operator, with those of each program side by side."""
@@ -27,6 +29,8 @@ _SHAPES_OF_AN_EXPORT = 3
 _BYTES_TO_GENERATE = 32
 # On the device, on the host, and the copy that a diagnosis keeps.
 _COPIES_OF_THE_OUTPUT = 3
+# These say how an output is judged or stored, not what is computed.
+_UNTOLD = (*QUANTIZATION, "mixed_precision")
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,8 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
     operators = settings.operators()
     for name, interface in interfaces.items():
         operator = operators[name]
-        listed = [
-            s
-            for scope in settings.scopes(operator)
-            for s in list_series(operator, interface, scope)
-        ]
+        scopes = settings.scopes(operator)
+        listed = [series for scope in scopes for series in list_series(operator, interface, scope)]
         if listed:
             _require_room(operator, max(listed, key=lambda series: series.program.elements))
         everything += listed
@@ -86,9 +87,7 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
 
 def _require_room(operator: Operator, series: Series) -> None:
     program = series.program
-    output: Shape = operator.output_shape(
-        *program.shapes, **operator.defaults | dict(program.attrs)
-    )
+    output = operator.output_shape(*program.shapes, **operator.defaults | dict(program.attrs))
     itemsize = element_type(program.dtype).storage.itemsize
     estimate = program.elements * _BYTES_TO_GENERATE
     estimate += _COPIES_OF_THE_OUTPUT * itemsize * math.prod(output)
@@ -137,3 +136,34 @@ def _most_in_a_batch(program: Program) -> int:
     if program.mode == DYNAMIC:  # the shapes of one export stay together
         return _PROGRAMS_IN_A_BATCH - _PROGRAMS_IN_A_BATCH % _SHAPES_OF_AN_EXPORT
     return _PROGRAMS_IN_A_BATCH
+
+
+def left_out(settings: Settings, interfaces: Mapping[str, Interface]) -> list[str]:
+    """A line for each omission. With several operators, each line starts with its own."""
+    operators, lines = settings.operators(), list(settings.left_out)
+    pinned = {*settings.pins, "layout"} if settings.layouts else {*settings.pins}
+    for name, interface in interfaces.items():
+        lacking = load_runtime(settings.target).held(name) if settings.target else {}
+        prefix = f"{name}: " if len(interfaces) > 1 else ""
+        lines += [prefix + line for line in _omissions(operators[name], interface, lacking, pinned)]
+    return lines
+
+
+def _omissions(
+    operator: Operator, interface: Interface, lacking: Mapping[str, object], pinned: set[str]
+) -> Iterator[str]:
+    held = {
+        name: default
+        for name, default in operator.defaults.items()
+        if (name in lacking or name not in interface.attributes) and name not in (*pinned, *_UNTOLD)
+    }
+    if held:
+        yield "held at the default: " + ", ".join(f"{n}={compact(v)}" for n, v in held.items())
+    if unused := operator.input_parameters[interface.most_inputs :]:
+        yield "never given: " + ", ".join(parameter.name for parameter in unused)
+    for parameter, attribute in interface.near_misses:
+        yield f"the kernel's {parameter} is never set. Did you mean {attribute}?"
+    for name in interface.numeric_inputs:
+        yield f"the kernel's {name} gets no array while it has a default other than None"
+    for name in sorted(interface.bound & held.keys()):
+        yield f"the kernel's partial binds {name}: pin it too, unless that is to its default"

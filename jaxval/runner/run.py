@@ -9,9 +9,8 @@ from jaxval.core.result import Result
 from jaxval.runner import saved_cases
 from jaxval.runner.health import ADVICE
 from jaxval.runner.known import KnownIndex
-from jaxval.runner.machine import default_workers, gpus_to_share, usable_cores
-from jaxval.runner.omissions import left_out, unused_gpu
-from jaxval.runner.plan import Batch, Plan, make_plan
+from jaxval.runner.machine import default_workers, gpus_to_share, has_idle_gpu, usable_cores
+from jaxval.runner.plan import Batch, Plan, left_out, make_plan
 from jaxval.runner.pool import Pool
 from jaxval.runner.process import DEATHS, Crash
 from jaxval.runner.session import Session, kernel_interfaces
@@ -38,7 +37,7 @@ class Run:
     def header(self) -> JsonObject:
         """What `run.json` says of this run."""
         settings = self.settings
-        omitted = unused_gpu(settings, self.environment) + left_out(settings, self.plan.interfaces)
+        omitted = _unused_gpu(settings, self.environment) + left_out(settings, self.plan.interfaces)
         return self.environment | {
             "seed": settings.seed,
             "cases": self.plan.size,
@@ -161,3 +160,10 @@ def shrunk_in(pool: Pool, failure: Result) -> SavedCase | None:
         return None if failure.reason in DEATHS else pool.with_session(saved_cases.shrunk, failure)
     except Crash:
         return None
+
+
+def _unused_gpu(settings: Settings, environment: JsonObject) -> list[str]:
+    """A line if the run is on the CPU only because its library was built for no other device."""
+    library, is_on_cpu = environment["arrays"], environment["device"]["platform"] == "cpu"
+    is_meant = settings.device or library == "numpy" or not is_on_cpu or not has_idle_gpu()
+    return [] if is_meant else [f"this machine's GPU, which the installed {library} cannot use"]

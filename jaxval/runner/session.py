@@ -1,10 +1,11 @@
 """Runs cases in this process: makes the inputs, calls the kernel, judges the output."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from operator import attrgetter
 
 from jaxval.cases.generate import make_call
 from jaxval.core.call import Call
@@ -26,16 +27,14 @@ from jaxval.targets.own import own_kernel
 from jaxval.targets.runtimes import load_runtime
 from jaxval.targets.torch_compile import forget_compiled
 from jaxval.verdict.agreement import reconciled
+from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.diagnosis import Leads
-from jaxval.verdict.matching import Matcher
 
-
-@dataclass
-class PreparedBatch:
-    """The calls of a batch, and the outputs of those that ran in a pack."""
-
-    calls: dict[Case, Call]
-    packed: dict[Case, object] = field(default_factory=dict)
+Packed = dict[Case, tuple[Call, object]]
+"""The call of each case that has run in a pack, and its output."""
+Announcer = Callable[[int], None]
+"""Is told the index of each case as it is taken up."""
+_PROGRAM = attrgetter("program")
 
 
 def kernel_interfaces(settings: Settings) -> dict[str, Interface]:
@@ -85,12 +84,12 @@ class Session:
         kernel = own_kernel(operator) if kernel is None else kernel
         return Target(operator, kernel, self.interfaces[op], self.device)
 
-    def trial(self, program: Program, leads: Leads) -> Trial:
+    def trial(self, program: Program, leads: Leads, matcher: Matcher | None = None) -> Trial:
         settings, target = self.settings, self.target(program.op)
         is_users = not (target.interface.own or settings.target)
         is_unasked = is_users and not settings.dtypes and element_type(program.dtype).is_quantized
         caller = Caller(target, program, self.health)
-        return Trial(caller, settings.model, leads, has_unasked_codes=is_unasked)
+        return Trial(caller, settings.model, leads, matcher, has_unasked_codes=is_unasked)
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""
@@ -99,68 +98,56 @@ class Session:
         with self.surroundings(), ThreadPoolExecutor(threads) as pool:
             # Another thread would not have a switch that this one holds in a `with` block.
             others = pool if threads > 1 and not configuration.current() else None
-            started = ((batch, self._starting(batch, others)) for batch in batches)
+
+            def start(batch: Batch) -> Callable[[], Packed]:
+                run = functools.partial(self.packed, batch)
+                return others.submit(run).result if others else run
+
+            started = ((batch, start(batch)) for batch in batches)
             queue = list(itertools.islice(started, threads))
             while queue and not self.health.is_lost:
-                batch, prepared = queue.pop(0)
+                batch, finish = queue.pop(0)
                 queue += itertools.islice(started, 1)
-                ready = prepared()
+                packed = finish()
                 if self.health.is_lost:  # a pack did it, so no one case can be blamed
                     self.health.require()
-                yield from self.judged(batch, ready, matcher=matcher)
+                yield from self.judged(batch, packed, matcher)
 
-    def _starting(
-        self, batch: Batch, pool: ThreadPoolExecutor | None
-    ) -> Callable[[], PreparedBatch]:
-        """Starts to prepare `batch` if there is a `pool`. The function returned finishes that."""
-        if not self.packs(batch):
-            return lambda: PreparedBatch({})
-        return pool.submit(self.prepare, batch).result if pool else lambda: self.prepare(batch)
-
-    def packs(self, batch: Batch) -> bool:
-        """Whether `batch` has several programs that can be compiled as one."""
+    def packed(self, batch: Batch) -> Packed:
+        """If the programs of `batch` can be compiled as one, runs that for each round of fills."""
         first, last = batch[0].program, batch[-1].program
-        return self.settings.pack and first.mode not in (CALL, IN_PLACE) and first != last
-
-    def prepare(self, batch: Batch) -> PreparedBatch:
-        """Runs the programs of `batch` as one pack, once for each round of fills."""
+        if not self.settings.pack or first.mode in (CALL, IN_PLACE) or first == last:
+            return {}
         from jaxval.targets.compiled import Pack  # it loads JAX
 
-        target = self.target(batch[0].program.op)
-        prepared = PreparedBatch({case: make_call(target.operator, case) for case in batch})
-        series = _by_program(batch)
+        target, packed = self.target(first.op), Packed()
+        calls = {case: make_call(target.operator, case) for case in batch}
+        series = {program: list(cases) for program, cases in itertools.groupby(batch, _PROGRAM)}
         try:
-            pack = Pack(
-                target, list(series), [prepared.calls[cases[0]] for cases in series.values()]
-            )
+            pack = Pack(target, list(series), [calls[cases[0]] for cases in series.values()])
             for index in range(max(map(len, series.values()))):
                 chosen = [cases[min(index, len(cases) - 1)] for cases in series.values()]
-                prepared.packed.update(zip(chosen, pack([prepared.calls[case] for case in chosen])))
+                inputs = [calls[case] for case in chosen]
+                packed.update(zip(chosen, zip(inputs, pack(inputs))))
         except KERNEL_ERRORS as error:
             # It shows again, and is recorded, when the cases run alone.
-            self.health.has_raised(error, f"the pack that starts with {batch[0].program.id}")
-        return prepared
+            self.health.has_raised(error, f"the pack that starts with {first.id}")
+        return packed
 
     def judged(
-        self,
-        batch: Batch,
-        prepared: PreparedBatch,
-        starting: Callable[[int], None] = lambda index: None,
-        matcher: Matcher | None = None,
+        self, batch: Batch, packed: Packed, matcher: Matcher, starting: Announcer | None = None
     ) -> Iterator[Result]:
-        """The results in order, up to a case that leaves the process unusable.
-
-        `starting` is told the index of each case as it is taken up.
-        """
+        """The results in order, up to a case that leaves the process unusable."""
         indices, leads = itertools.count(), Leads()
-        # Our own operators are not matched, since they are told which arithmetic to follow.
-        matcher = None if self.interfaces[batch[0].program.op].own else matcher or Matcher()
-        for program, cases in _by_program(batch).items():
-            trial, results = self.trial(program, leads), []
+        for program, cases in itertools.groupby(batch, _PROGRAM):
+            # Our own operators are not matched, since they are told which arithmetic to follow.
+            trial = self.trial(program, leads, None if self.interfaces[program.op].own else matcher)
+            results = []
             for case in cases:
-                starting(next(indices))
-                call = prepared.calls.get(case) or make_call(trial.operator, case)
-                results.append(trial.result(case, call, prepared.packed.get(case), matcher))
+                if starting:
+                    starting(next(indices))
+                call, output = packed.get(case) or (make_call(trial.operator, case), None)
+                results.append(trial.result(case, call, output))
                 if self.health.was_lost_before:
                     self.health.require()
                 if self.health.is_lost:
@@ -168,9 +155,3 @@ class Session:
                     yield from reconciled(results, trial.operator)
                     return
             yield from reconciled(results, trial.operator)
-
-
-def _by_program(batch: Batch) -> dict[Program, list[Case]]:
-    return {
-        program: list(cases) for program, cases in itertools.groupby(batch, lambda c: c.program)
-    }

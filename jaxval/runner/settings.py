@@ -25,7 +25,7 @@ from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 DEFAULT_TIMEOUT = 60.0
 _MODEL_OPTIONS = ("subnormals", "operands", "algorithm")
 _PLAIN_OPTIONS = ("target", "suite", "arrays", "device", "cache", "pack", "timeout", "workers")
-_OPTIONS = (*_MODEL_OPTIONS, *_PLAIN_OPTIONS, "dtypes", "seed", "opt_in", "known")
+OPTIONS = (*_MODEL_OPTIONS, *_PLAIN_OPTIONS, "dtypes", "seed", "opt_in", "known")
 """The keywords of `jaxval.check` that go into its settings."""
 _NOT_RECORDED = ("address", "loaded", "switches", "module_state", "left_out")
 
@@ -179,19 +179,13 @@ class Settings:
 
 
 def settings_from_arguments(
-    ops: object,
-    kernel: Kernel | str | None,
-    arguments: Mapping[str, Any],
-    pins: Mapping[str, AttrValue],
+    ops: object, kernel: Kernel | str | None, arguments: Mapping[str, Any], **fields: Any
 ) -> Settings:
     """Takes the options of `jaxval.check` from `arguments`, and ignores anything else there.
 
-    An entry point hands over its `locals()`, so that only its signature lists its options.
+    An entry point hands over its `locals()`, so that only its signature lists its options. Any
+    other `fields` go into the settings as they are.
     """
-
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: arguments[name] for name in names if name in arguments}
-
     dtypes, seed = arguments.get("dtypes"), arguments.get("seed", 0)
     require(dtypes is None or listed(dtypes), "dtypes is empty")
     require(ops is None or listed(ops), "no operator is named")
@@ -200,20 +194,12 @@ def settings_from_arguments(
         kernel=kernel,
         dtypes=() if dtypes is None else listed(dtypes),
         seed=as_integer(seed) if isinstance(seed, SupportsIndex) else seed,
-        model=Model(**given(_MODEL_OPTIONS)),
+        model=Model(**{name: arguments[name] for name in _MODEL_OPTIONS if name in arguments}),
         opt_in=listed(arguments.get("opt_in", ())),
         known=load_known(arguments.get("known")),
-        pins=pins,
-        **given(_PLAIN_OPTIONS),
+        **{name: arguments[name] for name in _PLAIN_OPTIONS if name in arguments},
+        **fields,
     )
-
-
-def settings_from_keywords(
-    ops: object, kernel: Kernel | str | None, keywords: Mapping[str, object]
-) -> Settings:
-    """`keywords` are those of `jaxval.check`. Any that it does not name pin an attribute."""
-    pins = {name: value for name, value in keywords.items() if name not in _OPTIONS}
-    return settings_from_arguments(ops, kernel, keywords, pins)
 
 
 def listed(value: object) -> tuple[Any, ...]:

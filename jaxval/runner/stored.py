@@ -1,12 +1,15 @@
-"""Reads the folder of a run, whole or broken off."""
+"""Reads the folder of a run, whole or broken off, or the folders of its shards as one."""
 
 import json
+import re
 import types
 import typing
+import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
+from jaxval.cases.saved import SavedCase
 from jaxval.core.encoding import Json, JsonObject, check_format
 from jaxval.core.errors import UsageError, choose, require
 from jaxval.core.result import STATUSES, Mismatch, Result
@@ -19,6 +22,8 @@ _DEEPEST_NAME, _LONGEST_SHOWN = 4, 100
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 # These change no result.
 _FREE_TO_CHANGE = ("workers", "settings.workers", "settings.cache", "format", "left_out")
+# CI jobs land on whichever machines are free. Each shard's own is kept under `workers`.
+_OF_THE_MACHINE = ("device", "versions", "flags")
 _REQUIRED_IN_HEADER = {
     "device.platform": str,
     "device.name": str,
@@ -59,14 +64,26 @@ class StoredRun:
             raise UsageError(f"{path} is damaged: {_told(error)}") from None
 
     def results(self) -> Iterator[Result]:
-        """One at a time, without a last line that was only partly written."""
-        return (result for result, _ in self._records())
+        """One at a time. They are refused if a case has two."""
+        return _distinct(self.records(), self.folder)
+
+    def records(self) -> Iterator[Result]:
+        """The result on each line, without a last one that was only partly written."""
+        return (result for result, _ in self._lines())
+
+    def saved(self, failure: Result) -> SavedCase | None:
+        path = failure_path(self.folder, failure)
+        if not path.is_file():
+            return None
+        script = reproducer_path(path)
+        text = script.read_text("utf-8", "replace") if script.is_file() else ""
+        return replace(SavedCase.load(path), reproducer=text)
 
     def intact_bytes(self) -> int:
         """Where the last whole result ends."""
-        return max((end for _, end in self._records()), default=0)
+        return max((end for _, end in self._lines()), default=0)
 
-    def _records(self) -> Iterator[tuple[Result, int]]:
+    def _lines(self) -> Iterator[tuple[Result, int]]:
         path = self.folder / RESULTS
         require(path.is_file(), f"{self.folder} has no {RESULTS}")
         with path.open("rb") as file:
@@ -84,13 +101,62 @@ class StoredRun:
                     yield result, file.tell()
 
 
+class MergedRun:
+    """Refuses shards that do not make up one whole run."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._shards = shards = list(map(StoredRun, folders))
+        first, workers = shards[0], {}
+        for shard in shards:
+            _require_whole_shard(shard, first)
+            name = f"shard {shard.header['settings']['shard'][0]}"
+            workers[name] = {key: shard.header[key] for key in _OF_THE_MACHINE}
+            workers |= {f"{name}, {w}": each for w, each in shard.header.get("workers", {}).items()}
+        numbers = sorted(tuple(shard.header["settings"]["shard"]) for shard in shards)
+        count, given = numbers[0][1], ", ".join(f"{index}/{of}" for index, of in numbers)
+        is_whole = count == len(numbers) and numbers == [(i + 1, count) for i in range(count)]
+        require(is_whole, f"each of shards 1 to {count} is needed once, but these are {given}")
+        self.header = first.header | {
+            "cases": sum(1 for _ in self.results()),  # refuses a doubled case before any is written
+            "settings": first.header["settings"] | {"shard": None},
+            "workers": workers,
+        }
+
+    def results(self) -> Iterator[Result]:
+        return _distinct((r for shard in self._shards for r in shard.records()), "the merged run")
+
+    def saved(self, failure: Result) -> SavedCase | None:
+        return next(filter(None, (shard.saved(failure) for shard in self._shards)), None)
+
+
+def _require_whole_shard(shard: StoredRun, first: StoredRun) -> None:
+    require(shard.header["settings"].get("shard"), f"{shard.folder} was not run with --shard")
+    ignored = ("cases", "settings.shard", "device.name", "versions.python")
+    changes = differences(first.header, shard.header, ignored)
+    refusal = f"{first.folder} and {shard.folder} are of different runs:"
+    require(not changes, "\n  ".join([refusal, *changes]))
+    found, due = sum(1 for _ in shard.records()), shard.header["cases"]
+    advice = "finish its run with --resume"
+    require(found == due, f"{shard.folder} has {found} of {due} results: {advice}")
+
+
+def failure_path(folder: Path, failure: Result) -> Path:
+    """Its name is short, safe in any file system and shell, and differs between cases."""
+    readable = re.sub(r"\W+", "_", f"{failure.op} {failure.dtype}", flags=re.ASCII)
+    return folder / "failures" / f"{readable}_{zlib.crc32(failure.id.encode()):08x}.npz"
+
+
+def reproducer_path(case: Path) -> Path:
+    """Where the script for the saved `case` goes."""
+    return case.parent.with_name("reproducers") / f"{case.stem}.py"
+
+
 def _is_torn(line: bytes) -> bool:
     """A kill leaves the start of a record, and a power cut may leave zeros."""
     return line.startswith((b"{", b"\0")) and b"\n" not in line and b"\r" not in line
 
 
-def distinct(results: Iterable[Result], source: object) -> Iterator[Result]:
-    """The same results, refused if one case has two."""
+def _distinct(results: Iterable[Result], source: object) -> Iterator[Result]:
     seen: set[int] = set()  # hashes, as millions of ids would take much memory
     for result in results:
         require(hash(result.id) not in seen, f"{source} has two results for {result.id}")

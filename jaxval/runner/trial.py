@@ -1,20 +1,36 @@
-"""Runs the cases of one program, outside any pack, and has their outputs judged."""
+"""Runs the cases of one program, outside any pack, and has their outputs judged.
 
+Whether a kernel does not support a case or fails at it is settled by calling it again, never by
+the words of its exception.
+"""
+
+import contextlib
+import functools
+import sys
+import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from jaxval.bounds.model import Model
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, Case, Program
+from jaxval.core.dtypes import is_float
 from jaxval.core.errors import KERNEL_ERRORS, Violation
+from jaxval.core.quantized import Array, HostTensor, QArray, values_of, with_values
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
-from jaxval.runner.declining import declined_by_value, is_blind_to_codes, takes_other_values
 from jaxval.runner.health import Health
-from jaxval.targets.direct import Target, call_directly
+from jaxval.targets.direct import Target, call_directly, to_device
+from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
-from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import as_error, from_exception, pending
+
+BY_VALUE = (
+    "it takes other values of the same shapes and attributes. A kernel may decline dtypes, shapes, "
+    "attributes and quantizations, but not the values in a tensor"
+)
 
 
 class Caller:
@@ -54,71 +70,60 @@ class Caller:
         return self._compiled(call)
 
 
+@dataclass
 class Trial:
-    """Gives the results of one program.
+    """Gives the results of one program."""
 
-    Args:
-        is_one_of_many: the program has several cases, and so has the run.
-        has_unasked_codes: a user's kernel gets codes here only because no dtypes were named.
-    """
+    caller: Caller
+    model: Model
+    leads: Leads
+    matcher: Matcher | None = None
+    is_one_of_many: bool = True
+    """The program has several cases, and so has the run."""
+    has_unasked_codes: bool = False
+    """A user's kernel gets codes here only because no dtypes were named."""
 
-    def __init__(
-        self,
-        caller: Caller,
-        model: Model,
-        leads: Leads,
-        is_one_of_many: bool = True,
-        has_unasked_codes: bool = False,
-    ) -> None:
-        self.caller, self.operator, self._model = caller, caller.target.operator, model
-        self._diagnoser = Diagnoser(leads, caller, is_one_of_many)
-        self._has_unasked_codes, self._is_blind_to_codes = has_unasked_codes, False
+    def __post_init__(self) -> None:
+        self.operator = self.caller.target.operator
+        self._diagnoser = Diagnoser(self.leads, self.caller, self.is_one_of_many)
+        self._is_blind_to_codes = False
         self._accepted: Call | None = None
 
-    def result(self, case: Case, call: Call, packed: object, matcher: Matcher | None) -> Result:
+    def result(self, case: Case, call: Call, packed: object) -> Result:
         """The verdict on the output from a pack. Without one, or if that fails, it runs alone."""
         self.caller.subject = f"the case {case.id}"
         blank = pending(self.operator, case)
         if packed is None:
-            return self.run(blank, call, matcher)[0]
-        in_pack = self.judge(blank, call, packed, matcher, diagnose=False)
+            return self.run(blank, call)[0]
+        in_pack = self.judge(blank, call, packed, diagnose=False)
         if not in_pack.failed:
             return in_pack
-        alone, _ = self.run(blank, call, matcher)
+        alone, _ = self.run(blank, call)
         packed_outcome = in_pack.status
         if in_pack.digest != alone.digest or not alone.failed:
             packed_outcome += f" ({in_pack.mismatch or in_pack.detail})".replace("\n", "; ")
         return alone.with_note(f"in a pack: {packed_outcome}; alone: {alone.status}")
 
-    def run(
-        self, blank: Result, call: Call, matcher: Matcher | None = None, diagnose: bool = True
-    ) -> tuple[Result, object]:
+    def run(self, blank: Result, call: Call, diagnose: bool = True) -> tuple[Result, object]:
         """Calls the kernel. Returns the result, and the output if there is one."""
         try:
             output = self.caller(call)
         except KERNEL_ERRORS as error:
             return self._from_exception(blank, call, error), None
         self._accepted = call
-        return self.judge(blank, call, output, matcher, diagnose), output
+        return self.judge(blank, call, output, diagnose), output
 
-    def judge(
-        self,
-        blank: Result,
-        call: Call,
-        output: object,
-        matcher: Matcher | None = None,
-        diagnose: bool = True,
-    ) -> Result:
+    def judge(self, blank: Result, call: Call, output: object, diagnose: bool = True) -> Result:
         diagnoser = self._diagnoser if diagnose else None
-        return judge(blank, self.operator, call, output, self._model, matcher, diagnoser)
+        return judge(blank, self.operator, call, output, self.model, self.matcher, diagnoser)
 
     def _from_exception(self, blank: Result, call: Call, error: BaseException) -> Result:
         if isinstance(error, NotImplementedError):
-            if takes_other_values(self.caller, call, self._accepted):
-                return declined_by_value(as_error(blank, error))
-        elif self._has_unasked_codes and not isinstance(error, Violation):
+            if _takes_other_values(self.caller, call, self._accepted):
+                return as_error(blank, error).with_note(BY_VALUE)
+        elif self.has_unasked_codes and not isinstance(error, Violation):
             is_usable, target = not self.caller.health.is_lost, self.caller.target
-            if is_usable and (self._is_blind_to_codes or is_blind_to_codes(target, call)):
+            if is_usable and (self._is_blind_to_codes or _is_blind_to_codes(target, call)):
                 self._is_blind_to_codes = True
                 detail = "the kernel does not take a QArray"
                 return replace(blank, status=UNSUPPORTED, detail=detail)
@@ -134,3 +139,85 @@ def retried(new_trial: TrialMaker, old: Result, call: Call) -> tuple[Result, obj
     blank = Result(old.id, old.op, old.dtype, ERROR, ordinary=True, layout=old.layout)
     blank = replace(blank, case=old.case, source=old.source)
     return new_trial(Leads({old.cause})).run(blank, call, diagnose=bool(old.cause))
+
+
+def _takes_other_values(
+    run: Callable[[Call], object], declined: Call, accepted: Call | None
+) -> bool:
+    """Whether the kernel runs on the values of a call that it `accepted`, or on plain ones."""
+    donors = [list(map(_plain, declined.inputs))]
+    if accepted and accepted.shapes == declined.shapes:
+        donors.insert(0, list(map(values_of, accepted.inputs)))
+    for values in donors:
+        with contextlib.suppress(*KERNEL_ERRORS):
+            run(declined.with_inputs(*map(with_values, declined.inputs, values)))
+            return True
+    return False
+
+
+def _plain(tensor: HostTensor) -> np.ndarray:
+    """Ones, but for masks and integers: an index that is not among its own might not be valid."""
+    values = values_of(tensor)
+    if isinstance(tensor, QArray) or is_float(values.dtype):
+        return np.ones_like(values)
+    if values.dtype == bool or not values.size:
+        return values
+    return np.full_like(values, values.flat[np.argmin(np.abs(values.astype(np.float64)))])
+
+
+def _is_blind_to_codes(target: Target, call: Call) -> bool:
+    """Whether the kernel takes a QArray for a plain array, and so has no code for one.
+
+    It then fails in the same way at the same place on an object that holds no codes at all.
+    """
+    if target.device.library == "jax":
+        _register_stand_in()
+    handed = [to_device(tensor, target.device) for tensor in call.inputs]
+    stand_ins = [_StandIn(x.values) if isinstance(x, QArray) else x for x in handed]
+    real, other = (_raised(target, call.with_inputs(*each)) for each in (handed, stand_ins))
+    if real is None or other is None or _course(real) != _course(other):
+        return False
+    if isinstance(real, AttributeError) and isinstance(real.obj, QArray):
+        # A misspelt attribute is missing from both too. It must be one that a plain array has.
+        return hasattr(real.obj.values, real.name or "")
+    # An error about the argument's type names that type, so its two messages differ.
+    return str(real) != str(other)
+
+
+@dataclass(frozen=True, eq=False)
+class _StandIn:
+    """All that a QArray has in common with an array."""
+
+    _codes: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._codes.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
+        raise TypeError("this is not a plain array")
+
+
+@functools.cache
+def _register_stand_in() -> None:
+    sys.modules["jax"].tree_util.register_dataclass(_StandIn, ["_codes"], [])
+
+
+def _raised(target: Target, call: Call) -> BaseException | None:
+    try:
+        with np.errstate(all="ignore"):
+            target.invoke(call)
+    except KERNEL_ERRORS as error:
+        return error
+    return None
+
+
+def _course(error: BaseException) -> tuple[type, list[tuple[str, int]]]:
+    """The type of an exception and the lines that led to it, without those of the two classes."""
+    steps = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    own = (__file__, sys.modules[QArray.__module__].__file__)
+    return type(error), [step for step in steps if step[0] not in own]

@@ -1,6 +1,6 @@
 """The main loop of a worker process: it makes the calls that its parent sends, one at a time.
 
-`process.py` is the parent's side, and `tasks.py` has the functions that are called. This module
+`process.py` is the parent's side, and `pool.py` has the functions that are called. This module
 imports little, so that the parent need not wait to hand over a large first call.
 """
 

@@ -2,23 +2,33 @@
 
 import collections
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxval.bounds.model import Model
-from jaxval.core.call import Call
+from jaxval.core.call import Call, OutputSpec
+from jaxval.core.errors import KERNEL_ERRORS
+from jaxval.core.quantized import Array, dtype_of
 from jaxval.runner.machine import usable_cores
-from jaxval.sweeps import feed
-from jaxval.sweeps.clearance import cleared
 from jaxval.sweeps.domain import Domain, on_values
-from jaxval.sweeps.measure import Measured, measure
-from jaxval.sweeps.screen import Blocks, Function, float64_function, make_screen
-from jaxval.sweeps.tally import SweepTally
-from jaxval.targets.direct import Target
+from jaxval.sweeps.measure import Measured, SweepTally
+from jaxval.sweeps.screen import (
+    Blocks,
+    Function,
+    cleared,
+    device_inputs,
+    float64_function,
+    make_screen,
+)
+from jaxval.targets.device import Device
+from jaxval.targets.direct import Target, call_directly, fetch
+from jaxval.verdict.contract import checked_arrays
 
 Piece = Callable[[], SweepTally]
 """A part of NumPy's work, which any thread may do."""
@@ -31,6 +41,10 @@ _RUN = {"cpu": 2**20, "gpu": 2**26}
 _NUMPY_PIECE = 2**16
 _BLOCKS_COUNTED = 256
 """The failures in so many failing blocks are counted. The verdict needs only one."""
+
+
+class KernelFailed(Exception):
+    """The kernel raised `__cause__`, or broke its contract."""
 
 
 @dataclass
@@ -54,10 +68,40 @@ class Pass:
         return _side_by_side(self._screened(function, block) if function else self._unscreened())
 
     def measured(self, inputs: np.ndarray, outputs: np.ndarray) -> Measured:
-        return measure(self.target.operator, on_values(self.template, inputs), outputs, self.model)
+        return Measured(self.target.operator, on_values(self.template, inputs), outputs, self.model)
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
-        return feed.host_outputs(self.target, on_values(self.template, inputs))
+        call = on_values(self.template, inputs)
+        try:
+            output = call_directly(self.target, call)
+            # A kernel may hand back the same buffer on every call.
+            return checked_arrays(output, self.target.operator.output_specs(call))[0].copy()
+        except KERNEL_ERRORS as error:
+            raise KernelFailed from error
+
+    def _device_outputs(self, device: jax.Device, start: int, count: int) -> jax.Array:
+        """The outputs for `count` inputs from number `start`, kept on the device if they can be."""
+        dtype = self.domain.dtype
+        with jax.default_device(device):
+            call = on_values(self.template, self._device_inputs(start, count))
+            try:
+                with np.errstate(all="ignore"):
+                    output = self.target.invoke(call)
+                if tuple(getattr(output, "shape", ())) != (count,) or dtype_of(output) != dtype:
+                    checked_arrays(fetch(output), (OutputSpec((count,), dtype),))
+                return _as_jax(output, device).block_until_ready()
+            except KERNEL_ERRORS as error:
+                raise KernelFailed from error
+
+    def _device_inputs(self, start: int, count: int) -> Array:
+        domain, device = self.domain, self.target.device
+        if device.library == "numpy":
+            return domain.run(start, count)
+        if device.library == "jax":
+            return device_inputs(domain, count, np.uint32(start))
+        torch = sys.modules["torch"]
+        numbers = torch.arange(start, start + count, device=device.handle)
+        return (numbers * domain.stride).to(torch.int32).view(getattr(torch, domain.dtype))
 
     def _unscreened(self) -> Iterator[Piece]:
         size = self.domain.size
@@ -71,10 +115,10 @@ class Pass:
         one = np.ones(1, domain.storage)
         signed_zero = self.measured(one, one).enclosure.signed_zero
         screen = make_screen(function, domain, block, self.model.subnormals == "any", signed_zero)
-        platform = feed.screening_device(self.target).platform
-        count = min(_RUN.get(platform, _RUN["cpu"]), 1 << (domain.size - 1).bit_length())
+        device = _nearest_jax_device(self.target.device)
+        count = min(_RUN.get(device.platform, _RUN["cpu"]), 1 << (domain.size - 1).bit_length())
         for start in range(0, domain.size, count):
-            outputs = feed.device_outputs(self.target, self.template, domain, start, count)
+            outputs = self._device_outputs(device, start, count)
             random = rng.integers(block, size=count // block, dtype=np.uint32)
             blocks = screen(np.uint32(start), outputs, random)
             yield from self._confirming(blocks, start, block, outputs)
@@ -128,6 +172,13 @@ class Pass:
             yield functools.partial(count, slice(start, start + _NUMPY_PIECE))
 
 
+def _nearest_jax_device(device: Device) -> jax.Device:
+    if device.library == "jax":
+        return device.handle
+    is_beside = device.platform == jax.default_backend() == "gpu"
+    return jax.devices("gpu" if is_beside else "cpu")[0]
+
+
 def _fetched_rows(
     outputs: jax.Array, block: int, rows: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -153,3 +204,12 @@ def _side_by_side(pieces: Iterable[Piece]) -> Iterator[SweepTally]:
             while running and (len(running) > 2 * threads or running[0].done()):
                 yield running.popleft().result()
         yield from (future.result() for future in running)
+
+
+def _as_jax(output: Any, device: jax.Device) -> jax.Array:
+    """Other libraries' arrays are copied, since the kernel may reuse them."""
+    if isinstance(output, jax.Array):
+        return jax.device_put(output, device)
+    if getattr(output, "is_cuda", False) and device.platform == "gpu":
+        return jax.dlpack.from_dlpack(output.detach().contiguous().clone())
+    return jax.device_put(np.array(fetch(output)), device)

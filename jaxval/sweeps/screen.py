@@ -1,7 +1,8 @@
 """The device's share of a 32-bit sweep: it scores every output, and sums up each block.
 
 The screen is a program of its own that takes the kernel's finished output, so XLA cannot fuse or
-simplify one against the other. It decides nothing: see `clearance`.
+simplify one against the other. It decides nothing: `cleared` says which blocks it may vouch for,
+and NumPy judges every input of all the others.
 """
 
 import functools
@@ -19,6 +20,7 @@ from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOAT32
 from jaxval.quant.wide import widen, with_64_bits
 from jaxval.sweeps.domain import Domain
+from jaxval.sweeps.measure import Measured
 from jaxval.targets.own import own_kernel
 
 Function = Callable[[jax.Array], jax.Array]
@@ -31,6 +33,9 @@ _OVERFLOW = (2 - FLOAT32.unit) * 2.0**127
 # A score's lowest bits are given up to say where it lies, so that one max finds both.
 _COLUMN_BITS = 16
 _IS_NEAREST, _IS_FLUSHED, _TAG = 1 << _COLUMN_BITS, 2 << _COLUMN_BITS, (4 << _COLUMN_BITS) - 1
+# The screen may be off by this share of a block's allowance, and is assumed to be.
+_SCREEN_ERROR = 1 / 64
+_FLOAT64_NOISE = 2.0**-16
 
 
 class Blocks(NamedTuple):
@@ -55,10 +60,8 @@ def device_inputs(domain: Domain, count: int, start: np.uint32) -> jax.Array:
 @with_64_bits
 def float64_function(operator: Operator, template: Call) -> Function | None:
     """Our own operator as a function of float64, if it is one."""
-    if (
-        not catalog.is_builtin(operator)
-        or operator.output_specs(template)[0].dtype != template.dtype
-    ):
+    (spec,) = operator.output_specs(template)
+    if not catalog.is_builtin(operator) or spec.dtype != template.dtype:
         return None
     traced = getattr(own_kernel(operator), "__wrapped__", None)
     if traced is None:
@@ -149,3 +152,42 @@ def _widened(x: jax.Array) -> jax.Array:
 
 def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.int64)
+
+
+@np.errstate(all="ignore")
+def cleared(blocks: Blocks, samples: Measured) -> np.ndarray:
+    """A mask of the blocks whose samples pass, and whose worst score is safely inside the bound."""
+    shape = blocks.columns.shape
+    allowance = _least_allowance(samples, shape)
+    disagreement = _disagreement(blocks.expected.reshape(-1), samples).reshape(shape).max(1)
+    return (
+        ~samples.is_wrong.reshape(shape).any(1)
+        & (disagreement <= allowance * _SCREEN_ERROR / 2 + _FLOAT64_NOISE)
+        & (blocks.score <= np.maximum(allowance * (1 - _SCREEN_ERROR), NEAREST))
+    )
+
+
+def _least_allowance(samples: Measured, shape: tuple[int, ...]) -> np.ndarray:
+    """The ULP that the catalogue's bound allows throughout each block, not counting its rounding.
+
+    Where the samples differ, so may the inputs between them: by as much again, and at most by the
+    factor of two with which a ULP jumps between binades.
+    """
+    value, low, high = samples.enclosure.value, samples.enclosure.low, samples.enclosure.high
+    ulps = np.nan_to_num(np.minimum(value - low, high - value) / samples.grid.spacing(value))
+    # An overflow or a NaN scores zero or infinity, so it needs no allowance and shows none.
+    ulps = np.where(np.isfinite(samples.grid.limit(value)), ulps, np.nan).reshape(shape)
+    least, most = np.fmin.reduce(ulps, 1), np.fmax.reduce(ulps, 1)
+    return np.nan_to_num(np.maximum(least - (most - least), least / 2))
+
+
+def _disagreement(screened: np.ndarray, samples: Measured) -> np.ndarray:
+    """How many ULP the screen's values are from the reference's."""
+    value, grid = samples.enclosure.value, samples.grid
+    ulps = np.abs(screened - value) / grid.spacing(value)
+    is_same_special = (np.isnan(screened) & np.isnan(value)) | (
+        np.isinf(grid.limit(value)) & (grid.limit(screened) == grid.limit(value))
+    )
+    if samples.enclosure.signed_zero:
+        ulps[(value == 0) & (np.signbit(screened) != np.signbit(value))] = np.inf
+    return np.where(is_same_special, 0.0, np.where(np.isnan(ulps), np.inf, ulps))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 from jaxval.catalog import Operator
 from jaxval.core.errors import require
-from jaxval.runner.settings import settings_from_keywords
+from jaxval.runner.settings import OPTIONS, settings_from_arguments
 from jaxval.targets.naming import Kernel
 from jaxval.testing.feed import Feed, KnownToFail, ProgramTest
 
@@ -81,7 +81,8 @@ def _feed(op: Operators, kernel: Kernel | str | None, options: dict[str, object]
         require(re.fullmatch(r"-?\d+", seed), f"JAXVAL_SEED must be an integer, got {seed!r}")
         defaults["seed"] = int(seed)
     isolate = bool(options.pop("isolate", kernel is None))
-    return Feed(settings_from_keywords(op, kernel, defaults | options), isolate)
+    pins = {name: value for name, value in options.items() if name not in OPTIONS}
+    return Feed(settings_from_arguments(op, kernel, defaults | options, pins=pins), isolate)
 
 
 class _Methods:

@@ -1,22 +1,55 @@
 """Hands out results one program at a time, while the programs still run in batches."""
 
+import hashlib
+import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import ClassVar
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from jaxval.core.case import Series
 from jaxval.core.errors import UsageError, require
 from jaxval.core.result import Result
 from jaxval.report import text
 from jaxval.runner.health import ADVICE
+from jaxval.runner.journal import lock
 from jaxval.runner.plan import Plan, make_plan
 from jaxval.runner.run import IsolatedRun, LocalRun, Run
 from jaxval.runner.session import kernel_interfaces
 from jaxval.runner.settings import Settings
 from jaxval.targets import configuration
-from jaxval.testing.sharing import Sharing
+
+
+class Sharing(NamedTuple):
+    """The files that the xdist workers of one session leave for each other, for one feed."""
+
+    folder: Path
+    name: str
+
+    def results(self, batch: Plan, compute: Callable[[], list[Result]]) -> list[Result]:
+        """The first worker that asks for a batch computes it. The others wait, and read it."""
+        path = self._path(*(case.id for case in batch.cases()))
+        with path.with_suffix(".lock").open("w") as file:
+            lock(file, wait=True)
+            if not path.exists():
+                draft = path.with_suffix(f".{os.getpid()}")
+                draft.write_text(json.dumps([result.to_json() for result in compute()]))
+                draft.replace(path)
+        return [Result.from_json(each) for each in json.loads(path.read_text())]
+
+    def claim(self, subject: str, claimant: str) -> str:
+        """The first claimant of `subject`, among all the workers."""
+        with self._path(subject).open("a+", encoding="utf-8") as file:
+            lock(file, wait=True)
+            file.write(f"{claimant}\n")
+            file.seek(0)
+            return file.readline().rstrip("\n")
+
+    def _path(self, *words: str) -> Path:
+        self.folder.mkdir(exist_ok=True)
+        return self.folder / hashlib.sha256("\n".join([self.name, *words]).encode()).hexdigest()
 
 
 class Supply:

@@ -1,5 +1,6 @@
 """Compares whole outputs with the reference and its bound, a block at a time."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -117,11 +118,6 @@ def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def blocks_of(operator: Operator, call: Call, shape: Shape) -> Iterator[tuple[Call, Index]]:
-    """Smaller calls, each with the index of its part in the output of `shape`."""
-    return ((block, _index(at)) for block, at in _blocks(operator, call, shape, None))
-
-
 def _blocks(
     operator: Operator, call: Call, shape: Shape, at: Positions | None
 ) -> Iterator[tuple[Call, Positions | None]]:
@@ -146,3 +142,39 @@ def _index(at: Positions | None) -> Index:
     if at is None:
         return ...
     return tuple(slice(p.start, p.stop) if isinstance(p, range) else p for p in at)
+
+
+class Matcher:
+    """Finds the named arithmetics that give a kernel's very codes.
+
+    It stops trying one that is refuted for an operator and a dtype. Results must not depend on how
+    batches are shared out, so one matcher serves a whole run in a single process, but only one
+    batch in a worker.
+    """
+
+    def __init__(self) -> None:
+        self._refuted: set[tuple[str, str, str]] = set()
+
+    def match(
+        self, operator: Operator, call: Call, codes: np.ndarray
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of the arithmetics that define this call, those that give `codes`, and the others."""
+
+        @functools.cache
+        def gives_codes(name: str) -> bool:
+            blocks = _blocks(operator, call.with_attrs(arithmetic=name), codes.shape, None)
+            given = ((operator.reference(*b.inputs, **b.attrs), _index(at)) for b, at in blocks)
+            return all(np.array_equal(output.values, codes[index]) for output, index in given)
+
+        matched, refuted = [], []
+        for name in operator.arithmetics:
+            if not is_valid(operator, call.with_attrs(arithmetic=name)):
+                continue
+            key = operator.name, call.dtype, name
+            stand_in = operator.alike[0] if name in operator.alike else name
+            if key not in self._refuted and gives_codes(stand_in):
+                matched.append(name)
+            else:
+                refuted.append(name)
+                self._refuted.add(key)
+        return tuple(matched), tuple(refuted)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
+from jaxval.core.result import Result
 from jaxval.verdict.contract import Arrays
 from jaxval.verdict.suspects import Evidence, Probes
 
@@ -46,20 +47,16 @@ class Diagnoser:
         self._failures = 0
 
     def cause(
-        self,
-        operator: Operator,
-        call: Call,
-        outputs: Arrays,
-        model: Model,
-        wrong: int,
-        share: float,
+        self, failure: Result, operator: Operator, call: Call, outputs: Arrays, model: Model
     ) -> str:
-        """The cause, or nothing. `wrong` elements fail, the worst at `share` times its bound."""
+        """The cause of the wrong values in `outputs`, or nothing."""
+        assert failure.mismatch
         if self._probes.rerun:
             # A kernel may hand back the same buffer on every call.
             outputs = tuple(array.copy() for array in outputs)
         elif call.elements > _LARGEST_HANDED_IN:
             return ""
+        wrong, share = failure.mismatch.wrong, failure.share
         evidence = Evidence(operator, call, outputs, model, wrong, share, self._probes)
         leads = self._leads
         self._failures += 1

@@ -27,13 +27,11 @@ from jaxval.core.result import (
     Mismatch,
     Result,
 )
-from jaxval.verdict.comparison import Comparison, compare_outputs
+from jaxval.verdict.comparison import Comparison, Matcher, compare_outputs
 from jaxval.verdict.contract import Arrays, checked_arrays
 from jaxval.verdict.diagnosis import Diagnoser
-from jaxval.verdict.location import describe_location
-from jaxval.verdict.matching import Matcher
+from jaxval.verdict.location import describe_location, picture_of
 from jaxval.verdict.outcomes import from_exception
-from jaxval.verdict.picture import picture_of
 from jaxval.verdict.suspects import FLUSHED
 
 
@@ -75,8 +73,7 @@ def judge(
         matched, refuted = matcher.match(operator, call, outputs[0])
         result = replace(result, arithmetics=matched, refuted=refuted)
     if diagnoser and result.mismatch:
-        cause = diagnoser.cause(operator, call, outputs, model, result.mismatch.wrong, result.share)
-        result = replace(result, cause=cause)
+        result = replace(result, cause=diagnoser.cause(result, operator, call, outputs, model))
     return result
 
 

@@ -16,14 +16,8 @@ from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOAT16, FLOAT32, FloatFormat, element_type
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.quantized import dtype_of
-from jaxval.verdict import misrounding
-from jaxval.verdict.comparison import (
-    Rounding,
-    compare_outputs,
-    enclosures,
-    is_valid,
-    relative_error,
-)
+from jaxval.verdict import comparison, misrounding
+from jaxval.verdict.comparison import Rounding
 from jaxval.verdict.contract import Arrays, checked_arrays
 
 Suspect = tuple[str, Callable[[], bool]]
@@ -241,12 +235,12 @@ class Evidence:
 
     def _error_directions(self) -> np.ndarray:
         """How many wrong elements are too small in magnitude, and how many too large."""
-        found = compare_outputs(self.operator, self.call, self.outputs, self.model)
+        found = comparison.compare_outputs(self.operator, self.call, self.outputs, self.model)
         if found.wrong is None:
             return np.zeros(2, int)
         specs = self.operator.output_specs(self.call)
-        exact = enclosures(self.operator, self.call, specs, self.model)[found.output].value
-        excess = np.abs(self.outputs[found.output].astype(np.float64)) - np.abs(exact)
+        exact = comparison.enclosures(self.operator, self.call, specs, self.model)[found.output]
+        excess = np.abs(self.outputs[found.output].astype(np.float64)) - np.abs(exact.value)
         return np.array([np.sum(found.wrong & (excess < 0)), np.sum(found.wrong & (excess > 0))])
 
     def _on_signs(self) -> "Evidence | None":
@@ -271,12 +265,13 @@ class Evidence:
     ) -> bool:
         """Whether the outputs are right for another call, model or way of rounding."""
         operator, call, model = self.operator, call or self.call, model or self.model
-        if not is_valid(operator, call):
+        if not comparison.is_valid(operator, call):
             return False
         specs = operator.output_specs(call)
         if [(s.shape, s.storage) for s in specs] != [(y.shape, y.dtype) for y in self.outputs]:
             return False
-        return compare_outputs(operator, call, self.outputs, model, rounding).wrong is None
+        found = comparison.compare_outputs(operator, call, self.outputs, model, rounding)
+        return found.wrong is None
 
     @functools.cached_property
     def _is_right(self) -> bool:
@@ -287,7 +282,7 @@ class Evidence:
         return element_type(self.call.dtype).format
 
     def _relative_error(self) -> float:
-        return relative_error(self.operator, self.call, self.outputs[0], self.model)
+        return comparison.relative_error(self.operator, self.call, self.outputs[0], self.model)
 
     def _narrower_operands(self) -> Iterator[tuple[str, FloatFormat]]:
         current = OPERAND_FORMATS.get(self.model.operands or "") or self._input_format

@@ -16,11 +16,11 @@ from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval import Result, catalog, reference
-from jaxval.cli.progress import with_progress
+from jaxval.cli.output import with_progress
 from jaxval.report import text
-from jaxval.report.overview import Overview
+from jaxval.report.report import Overview
 from jaxval.report.summary import Summary
-from jaxval.verdict.picture import picture_of
+from jaxval.verdict.location import picture_of
 from tests import runs, support
 
 HOSTILE = "</pre><script>alert('&amp;\")</script> ]]> \x1b[2J \0 \ud800"

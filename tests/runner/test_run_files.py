@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 import jaxval
 from jaxval.report.diff import Diff
 from jaxval.runner.known import KnownFailure, KnownIndex, load_known
-from jaxval.runner.merge import merged_header
-from jaxval.runner.stored import StoredRun
+from jaxval.runner.stored import MergedRun, StoredRun
 from tests import runs, support
 
 CLEAN = "# format: 1\npool2d/*/*kind=max*  NaN is dropped\nexp/float16  # overflows é\n"
@@ -153,7 +152,7 @@ class SavedRunTest(support.TestCase):
             report.save(self.folder())
             stored = StoredRun(self.root)
             self.assertEqual(Diff(stored, stored).exit_status, 0)
-            self.assertEqual(merged_header([stored])["cases"], 3)
+            self.assertEqual(MergedRun([self.root]).header["cases"], 3)
 
 
 if __name__ == "__main__":
