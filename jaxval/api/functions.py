@@ -109,10 +109,8 @@ def _is_int64(leaf: Leaf) -> bool:
 
 def _array_leaves(inputs: object) -> list[Leaf]:
     leaves = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, QArray))
-    require(
-        not any(isinstance(x, QArray) for x in leaves),
-        "check_function takes the codes of a QArray, as a plain array",
-    )
+    has_codes = any(isinstance(x, QArray) for x in leaves)
+    require(not has_codes, "check_function takes the codes of a QArray, as a plain array")
     return list(filter(_is_array, leaves))
 
 
@@ -139,9 +137,8 @@ def _described(leaves: list[Leaf]) -> tuple[list[Input], dict[int, np.ndarray]]:
         each = leaf if isinstance(leaf, Input) else Input(leaf.shape, leaf.dtype)
         if _is_int64(each):
             each = replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype))
-            _require_fit(
-                [end for end in each.within or () if end and math.isfinite(end)], each.dtype
-            )
+            ends = [end for end in each.within or () if end and math.isfinite(end)]
+            _require_fit(ends, each.dtype)
         is_usable = jax.dtypes.canonicalize_dtype(each.dtype) == each.dtype
         require(is_usable, f"an input has dtype {each.dtype}, which needs jax_enable_x64")
         described.append(each)

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from jaxval.core.attributes import AttrValue, parse_qinfo
 from jaxval.core.call import Call
 from jaxval.core.case import FITTED, Case, Fill
 from jaxval.core.dtypes import element_type
+from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import require
 from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
@@ -61,67 +65,69 @@ def sweep(
         pins: the operator's attributes, where they are not to have their defaults.
     """
     settings = settings_from_arguments([op], kernel, locals() | {"dtypes": [dtype]}, pins=pins)
-    if isolate:
-        require(progress is None, "progress cannot be followed from another process")
-        return isolated(settings, run_sweep, stride, qinfo, screen, None)
-    return run_sweep(Session(settings), stride, qinfo, screen, progress)
+    require(not isolate or progress is None, "progress cannot be followed from another process")
+    return Sweeper(stride, qinfo, screen, partial(nullcontext, progress)).run(settings, isolate)
 
 
-def isolated(
-    settings: Settings, function: Callable[..., Sweep], stride: int, *args: object
-) -> Sweep:
-    """`function` in a worker, so that a kernel that ends its process is an error."""
-    pool = Pool(replace(settings, timeout=math.inf))
-    try:
-        device = pool.description()[1]["device"]
-        return pool.with_session(function, stride, *args)
-    except Crash as crash:
-        result = _blank(settings, device["name"], device["platform"], stride)
-        result.stop(Result(result.op, result.op, result.dtype, ERROR, detail=str(crash)))
+class Sweeper(NamedTuple):
+    stride: int
+    qinfo: QuantInfo | None
+    screen: bool
+    watch: Callable[[], AbstractContextManager[Progress | None]]
+    """Opens the display of progress, in the process that does the work."""
+
+    def run(self, settings: Settings, isolate: bool) -> Sweep:
+        """In a worker if `isolate`, so that a kernel that ends its process is an error."""
+        if not isolate:
+            return self._in_session(Session(settings))
+        pool = Pool(replace(settings, timeout=math.inf))
+        try:
+            environment = pool.description().environment
+            return pool.with_session(self._in_session)
+        except Crash as crash:
+            result = self._blank(settings, environment)
+            result.stop(Result(result.op, result.op, result.dtype, ERROR, detail=str(crash)))
+            return result
+        finally:
+            pool.close()
+
+    def _in_session(self, session: Session) -> Sweep:
+        settings, stride = session.settings, self.stride
+        result = self._blank(settings, session.environment)
+        name, dtype, patterns = result.op, result.dtype, Domain(result.dtype).size
+        require(
+            isinstance(stride, int | np.integer) and 1 <= stride < patterns,
+            f"stride must be an integer from 1 to {patterns - 1} for {dtype}, got {stride!r}",
+        )
+        domain, target = Domain(dtype, int(stride)), session.target(name)
+        templates = _templates(settings, target, self.qinfo)
+        result.quantizations = len(templates) if domain.element.is_quantized else 0
+        result.grounds = Grounds(due=len(templates))
+        passes = [Pass(target, each, domain, settings.model, settings.seed) for each in templates]
+        blank = Result(name, name, dtype, ERROR, ordinary=True)
+        session.health.require()
+        try:
+            with self.watch() as progress:
+                _try_special_values(passes[0], result)
+                for each in passes:
+                    for tally in each.tallies(self.screen):
+                        result.tally.merge(tally)
+                        if progress:
+                            progress(result.tried, domain.size * len(passes))
+                    result.grounds.add(_on_ordinary_inputs(each, blank))
+        except KernelFailed as failure:
+            result.stop(from_exception(blank, failure.__cause__ or failure))
+        if (result.failures or result.grounds.failed) and result.status != ERROR:
+            result.status = FAIL
+            result.grounds.add(replace(blank, status=FAIL))
+        elif result.status == PASS and not result.ok:
+            result.status = INCONCLUSIVE
         return result
-    finally:
-        pool.close()
 
-
-def run_sweep(
-    session: Session, stride: int, qinfo: QuantInfo | None, screen: bool, progress: Progress | None
-) -> Sweep:
-    settings, device = session.settings, session.device
-    result = _blank(settings, device.name, device.platform, stride)
-    name, dtype, patterns = result.op, result.dtype, Domain(result.dtype).size
-    require(
-        isinstance(stride, int | np.integer) and 1 <= stride < patterns,
-        f"stride must be an integer from 1 to {patterns - 1} for {dtype}, got {stride!r}",
-    )
-    domain, target = Domain(dtype, int(stride)), session.target(name)
-    templates = _templates(settings, target, qinfo)
-    result.quantizations = len(templates) if domain.element.is_quantized else 0
-    result.grounds = Grounds(due=len(templates))
-    passes = [Pass(target, each, domain, settings.model, settings.seed) for each in templates]
-    blank = Result(name, name, dtype, ERROR, ordinary=True)
-    session.health.require()
-    try:
-        _try_special_values(passes[0], result)
-        for each in passes:
-            for tally in each.tallies(screen):
-                result.tally.merge(tally)
-                if progress:
-                    progress(result.tried, domain.size * len(passes))
-            result.grounds.add(_on_ordinary_inputs(each, blank))
-    except KernelFailed as failure:
-        result.stop(from_exception(blank, failure.__cause__ or failure))
-    if (result.failures or result.grounds.failed) and result.status != ERROR:
-        result.status = FAIL
-        result.grounds.add(replace(blank, status=FAIL))
-    elif result.status == PASS and not result.ok:
-        result.status = INCONCLUSIVE
-    return result
-
-
-def _blank(settings: Settings, device: str, platform: str, stride: int) -> Sweep:
-    (dtype,), (name,) = settings.dtypes, settings.operators()
-    kernel = "jaxval.ops" if settings.kernel is None else kernel_name(settings.kernel)
-    return Sweep(name, dtype, kernel, f"{device} ({platform})", stride)
+    def _blank(self, settings: Settings, environment: JsonObject) -> Sweep:
+        (dtype,), (name,), device = settings.dtypes, settings.operators(), environment["device"]
+        kernel = "jaxval.ops" if settings.kernel is None else kernel_name(settings.kernel)
+        return Sweep(name, dtype, kernel, f"{device['name']} ({device['platform']})", self.stride)
 
 
 def _on_ordinary_inputs(each: Pass, blank: Result) -> Result:

@@ -1,21 +1,20 @@
 """The subcommands. Each imports what it needs only once it is chosen."""
 
+import functools
 import os
 import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 from jaxval.cli import options
+from jaxval.cli.options import QINFO, parse_qinfo
 from jaxval.core.errors import UsageError, require
 
-if TYPE_CHECKING:
-    from jaxval.core.quantized import QuantInfo
-    from jaxval.runner.session import Session
-    from jaxval.sweeps.result import Sweep
+_CASES_LISTED, _FILES_NAMED = 10, 20
 
 app = Typer(
     help="Is this tensor kernel right, on this device?\n\n"
@@ -26,10 +25,6 @@ app = Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-_CASES_LISTED = 10
-
-_QINFO = "SCALE,ZERO_POINT"
-_FILES_NAMED = 20
 
 
 @app.command()
@@ -140,12 +135,12 @@ def merge(
 
 @app.command()
 @options.takes("device")
-def probe(device: str | None) -> None:
+def probe(**shared: str | None) -> None:
     """Measure what this device does: TF32, subnormals, fused multiply-add and more."""
     from jaxval.probes import measurements, probed_device
     from jaxval.targets.device import describe_environment
 
-    found = probed_device(device)
+    found = probed_device(shared["device"])
     environment = describe_environment(found)
     flags = [f"{name}={value}" for name, value in environment["flags"].items()]
     print(f"{found.name} ({found.platform}), jax {environment['versions']['jax']}", *flags, "\n")
@@ -159,8 +154,8 @@ def sweep(
     op: Annotated[str, Argument(metavar="OP", help="An elementwise operator of one input.")],
     dtype: Annotated[str, Option(help="Every value of this dtype is tried.")],
     stride: Annotated[int, Option(help="Try one bit pattern in so many. Odd is best.")] = 1,
-    qinfo: Annotated[str | None, Option(metavar=_QINFO, help="Of a quantized input.")] = None,
-    out_qinfo: Annotated[str | None, Option(metavar=_QINFO, help="Of its output.")] = None,
+    qinfo: Annotated[str | None, Option(metavar=QINFO, help="Of a quantized input.")] = None,
+    out_qinfo: Annotated[str | None, Option(metavar=QINFO, help="Of its output.")] = None,
     screen: Annotated[
         bool, Option(help="Let the device pick the inputs that NumPy judges.")
     ] = True,
@@ -169,19 +164,17 @@ def sweep(
     """Try every input of a unary operator, and plot its error."""
     # The screen shares the GPU with a PyTorch kernel.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    from jaxval.api.sweeping import isolated
-    from jaxval.runner.session import Session
+    from jaxval.api.sweeping import Sweeper
+    from jaxval.cli.output import progress
 
     require("," not in op + dtype, "a sweep takes one operator and one dtype")
     settings = options.settings(shared | {"op": [op], "dtype": [dtype]})
     if out_qinfo:
-        settings = replace(settings, pins={**settings.pins, "out_qinfo": _parse_qinfo(out_qinfo)})
+        settings = replace(settings, pins={**settings.pins, "out_qinfo": parse_qinfo(out_qinfo)})
     started = time.monotonic()
-    arguments = stride, _parse_qinfo(qinfo) if qinfo else None, screen
-    if settings.kernel or settings.loaded:  # the user's code, which may crash
-        result = isolated(settings, _with_progress, *arguments)
-    else:
-        result = _with_progress(Session(settings), *arguments)
+    isolate = bool(settings.kernel or settings.loaded)  # the user's code may crash
+    watch = functools.partial(progress, "swept", "inputs")
+    result = Sweeper(stride, parse_qinfo(qinfo), screen, watch).run(settings, isolate)
     print(f"{result} ({time.monotonic() - started:.1f} s)")
     raise Exit(result.exit_status)
 
@@ -245,23 +238,3 @@ def judge(
         more = [f"and {rest:,} more: --out lists them all"] if rest > 0 else []
         say("\n  ".join(["unusable outputs:", *named, *more]))
     conclude(overview, out, started, grid)
-
-
-def _with_progress(
-    session: "Session", stride: int, qinfo: "QuantInfo | None", screen: bool
-) -> "Sweep":
-    from jaxval.api.sweeping import run_sweep
-    from jaxval.cli.output import progress
-
-    with progress("swept", "inputs") as report:
-        return run_sweep(session, stride, qinfo, screen, report)
-
-
-def _parse_qinfo(text: str) -> "QuantInfo":
-    from jaxval.core.quantized import QuantInfo
-
-    try:
-        scale, zero_point = map(float, text.split(","))
-    except ValueError:
-        raise UsageError(f"a quantization is given as {_QINFO}, got {text!r}") from None
-    return QuantInfo(scale, zero_point)

@@ -5,13 +5,14 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 from typer import Option
 
 from jaxval.core.errors import UsageError, require
 
 if TYPE_CHECKING:
+    from jaxval.core.quantized import QuantInfo
     from jaxval.runner.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -19,6 +20,7 @@ Word = str | None
 Names = list[str] | None
 """The values of a repeatable option."""
 
+QINFO = "SCALE,ZERO_POINT"
 _PIN_SPELLINGS = {"true": "True", "false": "False", "none": "None"}
 
 
@@ -81,11 +83,10 @@ def settings(given: Mapping[str, Any]) -> "Settings":
 
 
 def takes(*shared: str) -> Callable[[Command], Command]:
-    """Gives a command these `SHARED` options, for the parameters that it does not declare."""
+    """Gives a command these `SHARED` options. It receives them as its `**shared`."""
 
     def add_options(command: Any) -> Any:
-        parameters = inspect.signature(command).parameters.values()
-        own = [each for each in parameters if get_origin(each.annotation) is Annotated]
+        *own, _ = inspect.signature(command).parameters.values()
         # Typer reads the signature, and passes everything by name.
         command.__signature__ = inspect.Signature([*own, *map(_parameter, shared)])
         return command
@@ -131,3 +132,15 @@ def _parse_pin(pin: str) -> tuple[str, object]:
         return name, ast.literal_eval(_PIN_SPELLINGS.get(text.lower(), text))
     except (ValueError, SyntaxError):
         return name, text
+
+
+def parse_qinfo(text: str | None) -> "QuantInfo | None":
+    from jaxval.core.quantized import QuantInfo
+
+    if not text:
+        return None
+    try:
+        scale, zero_point = map(float, text.split(","))
+    except ValueError:
+        raise UsageError(f"a quantization is given as {QINFO}, got {text!r}") from None
+    return QuantInfo(scale, zero_point)

@@ -76,20 +76,16 @@ def _journaled(run: Run, out: Path, resume: bool) -> Overview:
             refusal = f"cannot resume {out}: it has {text.counted(strays)} of another run"
             require(not strays, refusal)
             say(f"resuming after {len(done)} of {text.counted(run.plan.size)}")
-        workers = 0
-        for result in with_progress(_remaining(run, done), run.plan.size - len(done)):
+        # A batch that was broken off runs whole, so that it compiles to the same pack as before.
+        batches = (batch for batch in run.plan.batches() if any(c.id not in done for c in batch))
+        remaining, workers = (r for r in run.results(batches) if r.id not in done), 0
+        for result in with_progress(remaining, run.plan.size - len(done)):
             if len(run.workers) > workers:  # run.json names each as soon as it has a result
                 workers = len(run.workers)
                 journal.amend(run.header)
             journal.add(result)
             summary.add(result)
-    return Overview(run.header, summary, run.shrunk, run.unshrunk)
-
-
-def _remaining(run: Run, done: set[str]) -> Iterator[Result]:
-    """A batch that was broken off runs whole, so that it compiles to the same pack as before."""
-    batches = (batch for batch in run.plan.batches() if any(c.id not in done for c in batch))
-    return (result for result in run.results(batches) if result.id not in done)
+    return Overview(summary, run.shrunk, run.unshrunk)
 
 
 def say(paragraph: str, end: str = "\n\n") -> None:
@@ -111,7 +107,7 @@ def record(
             summary.add(result)
             if journal:
                 journal.add(result)
-    return Overview(header, summary, *makers)
+    return Overview(summary, *makers)
 
 
 def conclude(

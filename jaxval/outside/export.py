@@ -66,9 +66,8 @@ def _interfaces(
     """A kernel that is simply called and compiles nothing, like one written in NumPy."""
     operators = settings.operators()
     known = dict.fromkeys(name for op in operators.values() for name in op.attribute_names)
-    supported = {
-        choose("attribute", n, known) for n in (known if attributes is None else attributes)
-    }
+    asked = known if attributes is None else attributes
+    supported = {choose("attribute", name, known) for name in asked}
     for mode in (JIT, IN_PLACE, DYNAMIC, RUNTIME):
         require(mode not in settings.opt_in, f"{mode} is not for kernels outside Python")
     most_inputs = sys.maxsize if most_inputs is None else most_inputs
@@ -86,10 +85,7 @@ def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> Json
     made = make_call(operator, case)
     call = operator.bind(made.inputs, made.attrs)
     specs = operator.output_specs(call)
-    inputs = [
-        _write_input(folder, stem, name, tensor)
-        for name, tensor in zip(_input_names(operator, call), call.inputs)
-    ]
+    inputs = zip(_input_names(operator, call), call.inputs)
     # A kernel that has never heard of a rare attribute need not hear of its default.
     unused = [name for name in operator.extras if call.attrs[name] == operator.defaults[name]]
     attrs = {name: value for name, value in call.attrs.items() if name not in unused}
@@ -99,7 +95,7 @@ def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> Json
         "op": operator.name,
         "dtype": case.program.dtype,
         "attrs": to_json(attrs),
-        "inputs": inputs,
+        "inputs": [_write_input(folder, stem, name, tensor) for name, tensor in inputs],
         "outputs": [_describe_output(stem, name, spec) for name, spec in zip(names, specs)],
         "checksum": manifest.checksum(call),
         "case": case.to_json(),

@@ -48,15 +48,12 @@ class Judging:
     @property
     def header(self) -> JsonObject:
         """What `run.json` says of this run."""
-        settings = self.manifest.settings | {
-            "kernel": self._kernel,
-            "model": self._model.declared(),
-        }
+        judged = {"kernel": self._kernel, "model": self._model.declared()}
         return describe_environment(Device("files", "another program", "numpy")) | {
             "arrays": "files",
-            "seed": settings["seed"],
+            "seed": self.manifest.settings["seed"],
             "cases": len(self.manifest.entries),
-            "settings": settings,
+            "settings": self.manifest.settings | judged,
             "left_out": self.manifest.left_out,
         }
 
@@ -98,8 +95,8 @@ class Judging:
         entry = self.manifest.entries[failure.id]
         call = self.manifest.call(entry)
         outputs = self._read(entry, call) if failure.mismatch else ()
-        saved = SavedCase(failure, call, outputs, self._model, self._kernel, "numpy")
         names = tuple(str(x["name"]) for x in entry.inputs)
+        saved = SavedCase(failure, call, outputs, self._model, self._kernel, "numpy")
         saved = replace(saved, input_names=names)
         return replace(saved, reproducer=recorded_script(entry.operator, saved))
 

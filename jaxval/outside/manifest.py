@@ -104,10 +104,8 @@ def _entry(folder: Path, data: JsonObject) -> Entry:
 def inside(folder: Path, name: str) -> Path:
     """`folder / name`, if that stays in `folder` once every link is followed."""
     is_plain = not PureWindowsPath(name).anchor and ".." not in PurePosixPath(name).parts
-    require(
-        is_plain and folder.resolve() in (folder / name).resolve().parents,
-        f"the path {name!r} leads outside {folder}",
-    )
+    stays = is_plain and folder.resolve() in (folder / name).resolve().parents
+    require(stays, f"the path {name!r} leads outside {folder}")
     return folder / name
 
 

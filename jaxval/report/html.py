@@ -44,22 +44,20 @@ def _escaped(value: object) -> str:
     return value if isinstance(value, Markup) else html.escape(text.printable(str(value)))
 
 
-def page(header: JsonObject, summary: Summary, failures: Iterable[Failure]) -> str:
+def page(summary: Summary, failures: Iterable[Failure]) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width">\n'
         '<meta name="color-scheme" content="light dark">\n'
         f"{element('title', 'jaxval: ', summary.verdict)}</head>\n"
-        f"<body>{fragment(header, summary, failures, links=True)}</body></html>\n"
+        f"<body>{fragment(summary, failures, links=True)}</body></html>\n"
     )
 
 
-def fragment(
-    header: JsonObject, summary: Summary, failures: Iterable[Failure], links: bool = False
-) -> Markup:
+def fragment(summary: Summary, failures: Iterable[Failure], links: bool = False) -> Markup:
     """For a notebook, where several reports share one page and so cannot have `links`."""
-    title, _, subtitle = text.heading(header).partition("\n")
+    title, _, subtitle = text.heading(summary.header).partition("\n")
     shown = list(itertools.islice(failures, _GROUPS_SHOWN))
     anchors = {
         (failure.group.leader.op, dtype): f"#group-{index}"
@@ -81,7 +79,7 @@ def fragment(
         element("p", summary.verdict, class_="verdict ok" if summary.grounds.ok else "verdict"),
         *(element("p", note) for note in text.notes(summary)),
         *(grid + told if len(summary.layout_cells) <= _SMALL_GRID else told + grid),
-        _environment(header),
+        _environment(summary.header),
         class_="jaxval",
     )
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from xml.sax.saxutils import escape, quoteattr
 
-from jaxval.core.encoding import JsonObject
 from jaxval.core.result import ERROR, FAIL, PASS, Result
 from jaxval.report.summary import Summary
 from jaxval.report.text import heading, printable
@@ -13,8 +12,8 @@ _FAILURES_TOLD = 1000
 _TAGS = {FAIL: "failure", ERROR: "error"}
 
 
-def document(header: JsonObject, summary: Summary, results: Iterable[Result]) -> Iterator[str]:
-    counts = summary.total.counts
+def document(summary: Summary, results: Iterable[Result]) -> Iterator[str]:
+    header, counts = summary.header, summary.total.counts
     # A run can be bad with no case to blame. CI must not show that as green.
     is_blameless = not (summary.grounds.ok or summary.grounds.failed)
     totals = _attributes(
@@ -41,9 +40,8 @@ def document(header: JsonObject, summary: Summary, results: Iterable[Result]) ->
 
 
 def _test_case(result: Result, whole: bool) -> str:
-    start = (
-        f"<testcase{_attributes(classname=f'jaxval.{result.op}.{result.dtype}', name=result.id)}"
-    )
+    names = _attributes(classname=f"jaxval.{result.op}.{result.dtype}", name=result.id)
+    start = f"<testcase{names}"
     if result.status == PASS:
         return start + "/>\n"
     if not result.failed:

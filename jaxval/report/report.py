@@ -33,13 +33,9 @@ class Overview:
     """
 
     def __init__(
-        self,
-        header: JsonObject,
-        summary: Summary,
-        shrink: CaseMaker,
-        unshrunk: CaseMaker | None = None,
+        self, summary: Summary, shrink: CaseMaker, unshrunk: CaseMaker | None = None
     ) -> None:
-        self.header, self.summary = header, summary
+        self.header, self.summary = summary.header, summary
         self._shrink, self._unshrunk = shrink, unshrunk or shrink
         self._shrunk: dict[str, SavedCase | None] = {}
         self._commands: dict[str, Callable[[Path | None], text.Commands]] = {}
@@ -76,9 +72,9 @@ class Overview:
         """Adds the saved failures, the JUnit file and the page to the folder of a run."""
         self.save_failures(folder)
         with replacing(folder / JUNIT) as file:
-            file.writelines(junit.document(self.header, self.summary, results))
+            file.writelines(junit.document(self.summary, results))
         with replacing(folder / PAGE) as file:
-            file.write(html.page(self.header, self.summary, self._failures(folder)))
+            file.write(html.page(self.summary, self._failures(folder)))
 
     def paragraphs(self, grid: bool = False) -> Iterator[str]:
         """What lies between the heading and the verdict."""
@@ -98,7 +94,7 @@ class Overview:
         return "\n\n".join([heading, *self.paragraphs(), self.summary.verdict])
 
     def _repr_html_(self) -> str:
-        return html.fragment(self.header, self.summary, self._failures())
+        return html.fragment(self.summary, self._failures())
 
     def _note_saved_at(self, path: Path, saved: SavedCase) -> None:
         without_arrays = replace(saved, call=Call((), {}), outputs=(), attachment=None)
@@ -122,7 +118,7 @@ class Report(Overview, Judged):
         unshrunk: CaseMaker | None = None,
     ) -> None:
         results = list(results)
-        super().__init__(header, Summary.of(results, header), shrink, unshrunk)
+        super().__init__(Summary.of(results, header), shrink, unshrunk)
         self.results = list(map(self.summary.causes.vetted, results))
 
     @classmethod

@@ -85,7 +85,7 @@ class Tally:
 class Summary:
     def __init__(self, header: JsonObject | None = None) -> None:
         """`header` is what `run.json` holds."""
-        header = header or {}
+        self.header = header = header or {}
         settings, self._due = header.get("settings", {}), header.get("cases", 0)
         self._is_shard = bool(settings.get("shard")) and settings["shard"][1] > 1
         self.grounds = _grounds_of(header, self._is_shard)

@@ -154,9 +154,7 @@ def omissions(summary: Summary) -> Iterator[str]:
     if rest := summary.left_out[GROUPS_SHOWN:]:
         yield f"and {len(rest)} more of that kind, which run.json lists"
     if count := summary.total.counts[UNSUPPORTED]:
-        taken = {
-            dtype for (_, dtype), tally in summary.cells.items() if tally.status != UNSUPPORTED
-        }
+        taken = {dtype for (_, dtype), cell in summary.cells.items() if cell.status != UNSUPPORTED}
         dtypes = sorted({dtype for _, dtype in summary.cells} - taken, key=dtype_order)
         whole = f", all of {listing(dtypes, len(dtypes))} among them" if dtypes else ""
         common = summary.declined.most_common(_REASONS_SHOWN)

@@ -161,13 +161,10 @@ _idle_lock = threading.Lock()
 
 def _serve(order: Order, task: Callable[[Pool], T]) -> tuple[str, T]:
     address = distributed.get_worker().address
-    require(
-        order.version == VERSION,
-        f"worker {address} has jaxval {VERSION}, and this is {order.version}",
-    )
-    pool = _take_idle(order.token) or Pool(
-        pickle.loads(order.settings), own_gpu(order.ranks.get(address, 0))
-    )
+    refusal = f"worker {address} has jaxval {VERSION}, and this is {order.version}"
+    require(order.version == VERSION, refusal)
+    rank = order.ranks.get(address, 0)
+    pool = _take_idle(order.token) or Pool(pickle.loads(order.settings), own_gpu(rank))
     try:
         value = task(pool)
     except BaseException:

@@ -7,7 +7,7 @@ from jaxval import catalog
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, JIT
-from jaxval.core.errors import require
+from jaxval.core.errors import UsageError, require
 from jaxval.core.result import ERROR, Result
 from jaxval.runner.pool import Pool
 from jaxval.runner.process import Crash
@@ -35,17 +35,15 @@ def replay_case(
         operator = catalog.lookup_stored(original.op)
     call = operator.bind(saved.call.inputs, saved.call.attrs)
     if kernel is None and (saved.kernel or original.case is None):
-        require(
-            saved.outputs,
-            f"the case holds no output: name its kernel, {saved.kernel}, with --kernel",
-        )
+        advice = f"name its kernel, {saved.kernel}, with --kernel"
+        require(saved.outputs, f"the case holds no output: {advice}")
         result = judge_alone(operator, call, as_returned(saved.outputs), saved.model)
         note = f"this judges the saved output of {saved.kernel}; --kernel runs a kernel again"
         if not result.failed and original.failed:
             result = original  # the fault was not in the output: a changed input, say
         return replace(result, id=original.id, source=original.source).with_note(note)
-    require(original.case, "the file does not say how its case was run")
-    assert original.case
+    if original.case is None:
+        raise UsageError("the file does not say how its case was run")
     if kernel and not saved.kernel and original.case.program.mode == JIT:
         # Our own operator was jitted, but a user's kernel is simply called.
         program = replace(original.case.program, mode=CALL)

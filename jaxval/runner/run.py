@@ -122,7 +122,7 @@ class IsolatedRun(Run):
             # Workers take turns to open a GPU, so only a long run repays more than a few.
             worthwhile = min(default_workers(), max(_FEW_WORKERS, batches // _FEW_WORKERS))
             self._pool.grow(min(settings.workers or max(worthwhile, len(gpus)), batches))
-            self.environment = self._pool.description()[1]
+            self.environment = self._pool.description().environment
         except BaseException:
             self._pool.close()
             raise
@@ -151,7 +151,7 @@ class IsolatedRun(Run):
         if self.settings.kernel is None:
             return kernel_interfaces(self.settings)
         # A user's module is imported only where it is free to crash.
-        return self._pool.description()[0]
+        return self._pool.description().interfaces
 
 
 def shrunk_in(pool: Pool, failure: Result) -> SavedCase | None:

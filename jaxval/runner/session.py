@@ -39,18 +39,17 @@ _PROGRAM = attrgetter("program")
 
 def kernel_interfaces(settings: Settings) -> dict[str, Interface]:
     """What the kernel takes, for each operator. It touches no device."""
-    operators = settings.operators()
-    return {
-        name: own_interface(operators[name])
-        if kernel is None
-        else inspect_kernel(kernel, operators[name], settings.arrays)
-        for name, kernel in _kernels(settings).items()
-    }
+    interfaces = {}
+    for name, operator in settings.operators().items():
+        if (kernel := _loaded(settings.kernel_for(name))) is None:
+            interfaces[name] = own_interface(operator)
+        else:
+            interfaces[name] = inspect_kernel(kernel, operator, settings.arrays)
+    return interfaces
 
 
-def _kernels(settings: Settings) -> dict[str, Kernel | None]:
-    named = {op: settings.kernel_for(op) for op in settings.operators()}
-    return {op: load_kernel(each) if isinstance(each, str) else each for op, each in named.items()}
+def _loaded(kernel: Kernel | str | None) -> Kernel | None:
+    return load_kernel(kernel) if isinstance(kernel, str) else kernel
 
 
 class Session:
@@ -59,7 +58,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.operators = settings.operators()
-        self._kernels = _kernels(settings)
+        self._kernels = {name: _loaded(settings.kernel_for(name)) for name in self.operators}
         self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
         self.health = Health(self.device)

@@ -97,10 +97,9 @@ class Supply:
             Supply._in_use.finish()
         workers = 1 if only_to_ask else self.settings.workers
         settings = replace(self.settings, switches=switches, workers=workers)
+        kind = IsolatedRun if self._isolate else LocalRun
         try:
-            self._run = (IsolatedRun if self._isolate else LocalRun)(
-                settings, self._selected_plan()
-            )
+            self._run = kind(settings, self._selected_plan())
         except UsageError as refusal:
             self._refusal = refusal
             raise

@@ -39,9 +39,8 @@ def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, .
         hit = np.flatnonzero(wrong.any(axis=tuple(i for i in range(wrong.ndim) if i != axis)))
         if is_telling((hit[-1] - hit[0] + 1) / size):
             nouns = _NOUNS.get(axes[axis]) if axes else None
-            places.append(
-                _stretch(hit[0], hit[-1], size, nouns, names[axis] if names else "", axis)
-            )
+            name = names[axis] if names else ""
+            places.append(_stretch(hit[0], hit[-1], size, nouns, name or f"axis {axis}"))
     border = axes and _border(wrong, spatial_axes(axes))
     if border and is_telling(border[1]):
         return " and ".join([f"all on the border, {border[0]} deep", *(f"in {p}" for p in places)])
@@ -53,12 +52,10 @@ def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, .
     return "scattered"
 
 
-def _stretch(
-    first: int, last: int, size: int, nouns: tuple[str, str] | None, name: str, axis: int
-) -> str:
+def _stretch(first: int, last: int, size: int, nouns: tuple[str, str] | None, name: str) -> str:
     """The indices from `first` to `last` of an axis, in words."""
     one, many = nouns or ("index", "indices")
-    suffix = "" if nouns else f" of {name or f'axis {axis}'}"
+    suffix = "" if nouns else f" of {name}"
     if first == 0 or last == size - 1:
         amount = one if first == last else f"{last - first + 1} {many}"
         return f"the {'first' if first == 0 else 'last'} {amount}{suffix}"

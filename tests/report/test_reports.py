@@ -133,10 +133,8 @@ class SavedReportTest(support.TestCase):
         def cost(count):
             folder = self.folder()
             tracemalloc.start()
-            summary = Summary.of(many(count))
-            Overview(runs.untroubled().header, summary, lambda _: None).write_reports(
-                folder, many(count)
-            )
+            summary = Summary.of(many(count), runs.untroubled().header)
+            Overview(summary, lambda _: None).write_reports(folder, many(count))
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             return np.array([peak, (folder / "report.html").stat().st_size])
