@@ -21,7 +21,7 @@ from jaxval import QArray, QuantInfo, catalog
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.core.call import Call
 from jaxval.runner.machine import usable_cores
-from jaxval.targets.own import own_kernel
+from jaxval.targets.direct import own_kernel
 from jaxval.targets.runtimes import is_installed, load_runtime
 
 STORAGES = (np.int8, np.uint8)

@@ -14,9 +14,8 @@ from jaxval.core.case import JIT
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import Array, QArray, on_host
-from jaxval.frontends.calling import Convention, FlatKernel
+from jaxval.frontends.calling import ROOT, Convention, FlatKernel
 from jaxval.frontends.spec import Spec
-from jaxval.frontends.structure import ROOT
 from jaxval.report.report import Report
 from jaxval.runner.known import KnownSource
 from jaxval.runner.settings import DEFAULT_TIMEOUT, listed, settings_from_arguments

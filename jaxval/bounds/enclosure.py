@@ -1,6 +1,6 @@
 """Sets of values that a right kernel may hold for each element, before its last rounding."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -67,29 +67,22 @@ class Enclosure:
     def image(
         self,
         function: Callable[[Array], Array],
-        error: Callable[[Array, Array], Array] | None = None,
-        turning_points: Iterable[float] = (),
+        turning_point: float | None = None,
         domain_start: float | None = None,
     ) -> "Enclosure":
-        """What `function` gives on these values, if evaluating y = f(x) is off by `error(x, y)`.
+        """What `function` gives on these values.
 
-        `function` is monotonic between its `turning_points`, and NaN below `domain_start`.
+        It is monotonic on either side of its `turning_point`, and NaN below `domain_start`.
         """
 
         def mapped(span: Span) -> Span:
             low, high = np.asarray(span.low), np.asarray(span.high)
             if domain_start is not None:
                 low = np.where((low < domain_start) & (high >= domain_start), domain_start, low)
-            points = [low] if span.low is span.high else [low, high]
-            if len(points) > 1:
-                points += [np.clip(point, low, high) for point in turning_points]
-            lowest = highest = None
-            for x in points:
-                y = function(x)
-                slack = finite_only(error(x, y), y) if error else 0.0
-                lowest = y - slack if lowest is None else np.fmin(lowest, y - slack)
-                highest = y + slack if highest is None else np.fmax(highest, y + slack)
-            return Span(lowest, highest, span.where)
+            results = [function(low), function(high)]
+            if turning_point is not None:
+                results.append(function(np.clip(turning_point, low, high)))
+            return Span(np.fmin.reduce(results), np.fmax.reduce(results), span.where)
 
         main, *others = map(mapped, self.spans)
         result = Enclosure(function(self.value), main.low, main.high, tuple(others))

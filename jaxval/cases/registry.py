@@ -117,3 +117,9 @@ def float_form(name: str, dtype: str) -> Form:
         valid = ", ".join(sorted(rule.name for rule in FILLS.values() if rule.floats))
         raise UsageError(f"fill {name!r} is not for {dtype}. Valid: {valid}")
     return form
+
+
+def meaning(fill: str, dtype: str) -> str:
+    """Empty for a fill that only a user's own operator has, or that has no form for `dtype`."""
+    rule = FILLS.get(fill)
+    return rule.description if rule and rule.suits(dtype) else ""

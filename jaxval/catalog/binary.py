@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxval.bounds import conversion, pairs, selection
+from jaxval.bounds import conversion, elementwise, selection
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.cases.generate import Request, filled_alike, filled_over, tensor, tensors
@@ -127,7 +127,7 @@ def _split_sum(call: Call, pieces: int) -> list[blocks.Block]:
 def _extreme(name: str) -> Operator:
     def bound(call: Call, model: Model) -> Enclosure:
         x, y = call.inputs
-        return pairs.enclose_choice(name, x, y, record.output_qinfo(call), model)
+        return elementwise.enclose_choice(name, x, y, record.output_qinfo(call), model)
 
     record = _arithmetic(name, bound)
     return record
@@ -136,7 +136,7 @@ def _extreme(name: str) -> Operator:
 def _squared_difference_bound(call: Call, model: Model) -> Enclosure:
     x, y = call.inputs
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
-    return pairs.enclose_squared_difference(x, y, format, model)
+    return elementwise.enclose_squared_difference(x, y, format, model)
 
 
 def _division_inputs(request: Request) -> tuple[HostTensor, ...]:
@@ -195,7 +195,7 @@ def _comparison_inputs(request: Request) -> tuple[HostTensor, HostTensor]:
 def _comparison(name: str) -> Operator:
     return _record(
         reference=getattr(binary, name),
-        bound=_of_inputs(pairs.enclose_comparison, binary.COMPARISONS[name]),
+        bound=_of_inputs(elementwise.enclose_comparison, binary.COMPARISONS[name]),
         output_dtype=lambda dtype, attrs: "bool",
         fills=FillsByType(
             _FLOAT_FILLS, ("centered", "same", "uniform", "narrow", "outside"), _INTEGER_FILLS
@@ -228,18 +228,18 @@ def _select_inputs(request: Request) -> tuple[HostTensor, ...]:
 OPERATORS = [
     _arithmetic(
         "add",
-        _of_inputs(pairs.enclose_addition, "add"),
+        _of_inputs(elementwise.enclose_addition, "add"),
         arithmetics=RUNTIME_ARITHMETICS,
         split=_split_sum,
     ),
-    _arithmetic("sub", _of_inputs(pairs.enclose_addition, "sub")),
-    _arithmetic("mul", _of_inputs(pairs.enclose_product), arithmetics=RUNTIME_ARITHMETICS),
-    _arithmetic("div", _of_inputs(pairs.enclose_quotient), inputs=_division_inputs),
+    _arithmetic("sub", _of_inputs(elementwise.enclose_addition, "sub")),
+    _arithmetic("mul", _of_inputs(elementwise.enclose_product), arithmetics=RUNTIME_ARITHMETICS),
+    _arithmetic("div", _of_inputs(elementwise.enclose_quotient), inputs=_division_inputs),
     _extreme("minimum"),
     _extreme("maximum"),
     _arithmetic(
         "pow",
-        _of_inputs(pairs.enclose_power),
+        _of_inputs(elementwise.enclose_power),
         fills=FillsByType(
             ("normal", "moderate", "ties", "pairs", "near_one", "binades", "special"),
             ("uniform", "centered", "saturating", "same", "shifted", "coarse"),
@@ -254,7 +254,7 @@ OPERATORS = [
     ),
     _arithmetic(
         "prelu",
-        _of_inputs(pairs.enclose_prelu),
+        _of_inputs(elementwise.enclose_prelu),
         check=_check_slope,
         invalid=(_MISMATCHED, Invalid("slope must broadcast to", ((3,), (2, 3)))),
         arrange=_slope_shapes,

@@ -230,9 +230,6 @@ def _stored(result: Enclosure, like: QArray) -> tuple[QArray, QArray]:
     return QArray(low.astype(storage), like.qinfo), QArray(high.astype(storage), like.qinfo)
 
 
-chain_named = Chain
-
-
 @functools.cache
 def chains() -> dict[str, Operator]:
     return {name: Chain(name).record() for name in _CHAINS}

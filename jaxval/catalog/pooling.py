@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxval.bounds import elementary, operands, selection
+from jaxval.bounds import operands, selection
+from jaxval.bounds.budgets import evaluation_error
 from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.sums import Combine
@@ -79,8 +80,8 @@ def _bound(call: Call, model: Model) -> Enclosure:
         call, model, lambda x: pool(x) ** 2, lambda a, b: add_up(a * b), divisor, whole, factors=2
     )
     format = accumulator(call.dtype, attrs["mixed_precision"])
-    error = functools.partial(elementary.evaluation_error, "sqrt")
-    return squares.image(lambda mean: np.sqrt(np.maximum(mean, 0)), lambda _, y: error(y, format))
+    roots = squares.image(lambda mean: np.sqrt(np.maximum(mean, 0)))
+    return roots.widened(lambda root: evaluation_error("sqrt", root, format))
 
 
 def _indexed_bound(call: Call, model: Model) -> tuple[Enclosure, Enclosure]:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
-from jaxval.bounds.elementary import enclose_function, evaluation_error
+from jaxval.bounds.budgets import evaluation_error
+from jaxval.bounds.elementwise import enclose_function
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.selection import enclose_moved

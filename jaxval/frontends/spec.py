@@ -25,9 +25,8 @@ from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
 from jaxval.core.result import THE_OUTPUT
-from jaxval.frontends.calling import Convention
+from jaxval.frontends.calling import Convention, Place, PyTree, placed
 from jaxval.frontends.stored import attachment, flat_record
-from jaxval.frontends.structure import Place, PyTree, placed
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import Prepared, prepare
 from jaxval.graph.context import Context

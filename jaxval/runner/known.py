@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxval.cases.meanings import meaning
+from jaxval.cases.registry import meaning
 from jaxval.core.dtypes import DTYPES
 from jaxval.core.encoding import check_format
 from jaxval.core.errors import UsageError, require

@@ -24,10 +24,9 @@ from jaxval.runner.settings import Settings
 from jaxval.runner.trial import TrialMaker, retried
 from jaxval.targets import configuration
 from jaxval.targets.device import Device
-from jaxval.targets.direct import Target
+from jaxval.targets.direct import Target, own_kernel
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import kernel_name
-from jaxval.targets.own import own_kernel
 from jaxval.verdict.diagnosis import Leads
 
 _ATTEMPTS, _SECONDS = 400, 4.0

@@ -20,12 +20,10 @@ from jaxval.runner.trial import Caller, Trial
 from jaxval.targets import configuration
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device
-from jaxval.targets.direct import Target
+from jaxval.targets.direct import Target, forget_compiled, own_kernel
 from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
-from jaxval.targets.own import own_kernel
 from jaxval.targets.runtimes import load_runtime
-from jaxval.targets.torch_compile import forget_compiled
 from jaxval.verdict.agreement import reconciled
 from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.diagnosis import Leads

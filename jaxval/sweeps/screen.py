@@ -21,7 +21,7 @@ from jaxval.core.dtypes import FLOAT32
 from jaxval.quant.wide import widen, with_64_bits
 from jaxval.sweeps.domain import Domain
 from jaxval.sweeps.measure import Measured
-from jaxval.targets.own import own_kernel
+from jaxval.targets.direct import own_kernel
 
 Function = Callable[[jax.Array], jax.Array]
 

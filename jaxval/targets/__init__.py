@@ -4,5 +4,5 @@ naming, importing      from MODULE:FUNCTION to a kernel, and back
 interface, libraries   what a kernel takes, as its signature and its code show
 direct, compiled       calling it as it is, or under `jit`
 runtimes               LiteRT and ONNX Runtime as kernels
-device, configuration  what surrounds a call, as do cache, module_state and torch_compile
+device, configuration  what surrounds a call, as do cache and module_state
 """

@@ -15,8 +15,7 @@ from jaxval.core.call import Call
 from jaxval.core.case import DYNAMIC, IN_PLACE, RUNTIME, Program
 from jaxval.core.errors import Violation
 from jaxval.core.quantized import Tensor, register_with_jax, values_of, with_values
-from jaxval.targets.direct import Target, fetch, to_device
-from jaxval.targets.own import own_kernel
+from jaxval.targets.direct import Target, fetch, own_kernel, to_device
 
 register_with_jax()
 

@@ -1,6 +1,7 @@
-"""Simply calls a kernel, on arrays of its own library."""
+"""A kernel as a target, and the plain way to call it: on arrays of its own library."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,15 +9,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxval import catalog
 from jaxval.catalog import Operator
+from jaxval.catalog.record.computation import Computation
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call
-from jaxval.core.errors import Violation
+from jaxval.core.errors import UsageError, Violation
 from jaxval.core.quantized import Array, HostTensor, QArray, Tensor, on_host, values_of, with_values
 from jaxval.targets.device import Device
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import Kernel
-from jaxval.targets.torch_compile import compiling_every_shape
+
+_NO_LIMIT = 2**20
 
 
 @dataclass(frozen=True)
@@ -92,3 +96,44 @@ def _address(array: object) -> int | None:
     if isinstance(array, np.ndarray):
         return array.ctypes.data
     return array.data_ptr() if hasattr(array, "data_ptr") else None
+
+
+def compiling_every_shape() -> contextlib.AbstractContextManager[object]:
+    """Keeps `torch.compile` from running the original function in place of the compiled one.
+
+    By default it goes eager after 8 recompiles, and after an error if those are suppressed.
+    """
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        return contextlib.nullcontext()
+    limits = ("recompile_limit", "accumulated_recompile_limit")
+    if not hasattr(dynamo.config, limits[0]):  # before PyTorch 2.7
+        limits = ("cache_size_limit", "accumulated_cache_size_limit")
+    return dynamo.config.patch(**dict.fromkeys(limits, _NO_LIMIT), suppress_errors=False)
+
+
+def forget_compiled() -> None:
+    """Otherwise a function that has reached the limit earlier in this process stays eager."""
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
+
+
+def own_kernel(operator: Computation, suffix: str = "") -> Kernel:
+    """What is tested if no kernel is named. `suffix` picks a variant, such as `_runtime`."""
+    if operator.implementation and not suffix:
+        return operator.implementation
+    if catalog.is_chain(operator.name):
+        return _fused(operator.name)
+    from jaxval import ops  # it loads JAX
+
+    found = getattr(ops, operator.name + suffix, None)
+    if not callable(found):  # a submodule may have its name
+        raise UsageError(f"{operator.name} has no implementation of its own: name a kernel")
+    return found
+
+
+@functools.cache
+def _fused(name: str) -> Kernel:
+    from jaxval.catalog.fusion import Chain
+
+    return Chain(name).composed(own_kernel)

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval import Input, QArray, reference, testing
-from jaxval.cases.meanings import meaning
+from jaxval.cases.registry import meaning
 from jaxval.runner.plan import make_plan
 from jaxval.runner.session import kernel_interfaces
 from jaxval.runner.settings import Settings

@@ -11,8 +11,7 @@ from jaxval import catalog
 from jaxval.cases import registry
 from jaxval.cases.draw import Draw
 from jaxval.cases.generate import GIVEN, ORDINARY_FILLS, tensor
-from jaxval.cases.meanings import meaning
-from jaxval.cases.registry import FILLS, FillRule, find
+from jaxval.cases.registry import FILLS, FillRule, find, meaning
 from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS
 from jaxval.core.case import Case, Fill
 from jaxval.core.dtypes import DTYPES, element_type

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxval.cases.draw import Request
 from jaxval.cases.generate import filled_alike
-from jaxval.cases.meanings import meaning
-from jaxval.cases.registry import find, float_form
+from jaxval.cases.registry import find, float_form, meaning
 from jaxval.catalog.record.contract import Contract
 from jaxval.core.attributes import Attrs, AttrValue
 from jaxval.core.call import Shapes

@@ -1,7 +1,8 @@
-"""Functions of two tensors, element by element. docs/bounds-elementwise.md has the derivations."""
+"""Functions of one or two tensors, element by element."""
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,36 @@ from jaxval.reference.quantization import centered, real_values
 
 # The fractional bits that fixed-point kernels keep when they bring two inputs to one scale.
 _SUM_BITS, _SQUARED_DIFFERENCE_BITS = 20, 7
+
+
+def enclose_function(
+    function: Callable[[Array], Array],
+    tensor: HostTensor,
+    model: Model,
+    error: Callable[[Array], Array] | None,
+    domain_start: float | None = None,
+    slope: float | None = None,
+) -> Enclosure:
+    """`function` of each element of `tensor`, evaluated with an `error` of the result.
+
+    `function` is monotonic, unless `slope` gives the most that it changes by per unit.
+    """
+    if isinstance(tensor, QArray):
+        x, flushed = operand(tensor, model), None
+    else:
+        x = narrowed(Ball(np.asarray(tensor, np.float64)), model)
+        flushed = flushable(x.value, model)
+    if x.radius is not None and slope is None:
+        result = x.enclosure().image(function, domain_start=domain_start)
+    elif x.radius is not None:
+        result = around(function(x.value), slope * x.radius).also_nan(np.isinf(x.radius))
+    else:
+        result = Ball(np.asarray(function(x.value), np.float64)).enclosure()
+    if flushed is not None:
+        for zero in (0.0, -0.0):
+            at_zero = function(np.array(zero))
+            result = result.also(at_zero, at_zero, flushed & ((x.value < 0) | ~np.signbit(zero)))
+    return result.widened(error) if error else replace(result, signed_zero=True)
 
 
 def enclose_pair(function: Function, x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
@@ -92,7 +123,7 @@ def enclose_squared_difference(
     rounded = difference.widened(lambda end: format.unit * np.abs(end))
     # A square that is stored in another type is rounded to float32 on the way.
     share = 0.0 if dtype_of(x) == FLOAT32.name else FLOAT32.unit
-    squared = rounded.image(np.square, lambda _, square: share * square, [0.0])
+    squared = rounded.image(np.square, turning_point=0.0).widened(lambda square: share * square)
     step = difference.multiplier
     return squared if step is None else replace(squared, multiplier=step**2)
 
