@@ -1,4 +1,4 @@
-"""Every number that says how far one step of a right kernel may be off, with where it comes from.
+"""How far each function and step of a right kernel may be off, with where that figure comes from.
 
 The catalogue's bounds and the rules for specs both read this table, as does docs/budgets.md.
 """
@@ -31,7 +31,8 @@ FUNCTIONS = {
         ("div", "reciprocal"),
         Budget(4, "derived", "OpenCL allows a reciprocal 3, and a product with it rounds again"),
     ),
-    **dict.fromkeys(("exp2m1", "log2p1"), Budget(8, "derived", "expm1 or log1p, and a factor")),
+    "exp2m1": Budget(8, "derived", "as expm1, whose argument takes the factor"),
+    "log2p1": Budget(8, "derived", "log1p's 4, and 4 for the division by log(2)"),
     "logistic": Budget(8, "derived", "exp's 4, and 4 for the sum and the division"),
     "tanh": Budget(8, "measured", "OpenCL allows 5, but XLA reaches 5.4 on an H100"),
     "sinh": Budget(8, "measured", "OpenCL allows 4, but XLA reaches 6.4 on a CPU"),
@@ -39,25 +40,36 @@ FUNCTIONS = {
 }
 """In float32 ULP, before the result is rounded."""
 
+EXPANSIONS = {
+    name: Budget(steps, "derived", "one for each step of the formula that XLA expands it into")
+    for steps, names in (
+        (2, ("log2", "log2p1", "logistic", "erfc", "atanh")),
+        (4, ("expm1", "asin", "acos")),
+        (5, ("exp2m1", "asinh", "acosh")),
+    )
+    for name in names
+}
+"""The further roundings of a function that is written in a half type."""
+
 STEPS = {
     "addition": Budget(2, "derived", "truncation loses twice what rounding to nearest does"),
     "folding": Budget(2, "derived", "each operand of a sum may be scaled, and then added to"),
     "argument": Budget(2, "derived", "exp2(x * log2(e)) rounds the constant and the product"),
     "rescaling": Budget(2, "derived", "an online softmax multiplies a term by a new exponential"),
-    "logsumexp": Budget(4, "derived", "exp(x - log(sum)) rounds a sum, a difference and a product"),
-    "running mean": Budget(8, "derived", "a difference, its division by the count, and a sum"),
+    "logsumexp": Budget(4, "derived", "exp(x - log(sum)) rounds twice, and its argument takes 2"),
+    "running mean": Budget(8, "derived", "increments of twice the terms' weight, each off by 4"),
     "requantization": Budget(
         6, "derived", "three to make the multiplier; the conversion, the product, the zero point"
     ),
     "dequantization": Budget(2, "derived", "scale * code, scale * zero point and their difference"),
     "position": Budget(
-        8, "derived", "the step, a division by it (four), the offset, and a half that rounds (two)"
+        8, "derived", "the step 1, a GPU's division by it 4, the offset 1, adding a half 2"
     ),
     "blending": Budget(
-        12, "derived", "for each of two axes: a weight, a difference (two), two products and a sum"
+        12, "derived", "for each of two axes: a weight 1, a difference 2, two products and a sum 3"
     ),
-    "fft level": Budget(16, "derived", "a sum, a complex product and a twiddle, three times over"),
-    "winograd axis": Budget(16, "derived", "the additions and factors of three transforms"),
+    "fft level": Budget(16, "derived", "2 + √5 for each of three transforms, rounded up"),
+    "winograd axis": Budget(16, "derived", "up to 5 for each of three transforms, and a product"),
 }
 """In units u of the format that the step works in. One rounding to nearest costs 1."""
 

@@ -36,7 +36,7 @@ def enclose_requantized(x: QArray) -> Enclosure:
 
 def enclose_cast(x: np.ndarray, to: str, model: Model) -> Enclosure:
     values = np.asarray(x, np.float64)
-    if to == "int32":
+    if element_type(to).is_integer:
         return enclose_truncated(values)
     if to == "bool":
         flushed = flushable(values, model)

@@ -128,7 +128,7 @@ def enclose_squared_difference(
     return squared if step is None else replace(squared, multiplier=step**2)
 
 
-def enclose_product(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
+def enclose_mul(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     product = enclose_pair(np.multiply, x, y, model)
     if not (isinstance(x, QArray) and isinstance(y, QArray)):
         return product

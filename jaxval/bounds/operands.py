@@ -19,6 +19,7 @@ class Ball(NamedTuple):
     radius: Array = None
 
     def enclosure(self) -> Enclosure:
+        """The interval alone. `balls.enclosure` also allows NaN under an infinite radius."""
         return exactly(self.value) if self.radius is None else around(self.value, self.radius)
 
 

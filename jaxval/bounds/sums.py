@@ -105,15 +105,16 @@ def terms_along(
         # Adding a term of the same sign costs at most itself, so a small one counts as less.
         step = roundings("addition", accumulator) / _GUARD * total + FLOAT32.smallest
         count = np.where(is_mixed, count, add_up(np.minimum(reach, step)) / step)
-    running_error = _running_error(reach, axes, total) if scaling else 0.0
-    terms = Terms(magnitude, count, quantum, _spoiled(inherited, add_up, [x]), False, running_error)
+    terms = Terms(magnitude, count, quantum, _spoiled(inherited, add_up, [x]))
+    if scaling:
+        length = math.prod(size.shape[axis] for axis in axes)
+        largest = np.max(reach, axes, keepdims=True, initial=FLOAT32.smallest)
+        terms = terms._replace(running_error=running_error(total, length, largest))
     return terms.scaled(scaling, accumulator)
 
 
-def _running_error(sizes: Array, axes: Shape, magnitude: Array) -> Array:
+def running_error(magnitude: Array, length: int, largest: Array = np.inf) -> Array:
     """Step k rounds a mean that stands for at most min(k * largest, magnitude), zeros or not."""
-    length = math.prod(sizes.shape[axis] for axis in axes)
-    largest = np.max(sizes, axes, keepdims=True, initial=FLOAT32.smallest)
     return magnitude * (length - magnitude / (2 * largest) + STEPS["running mean"].amount)
 
 

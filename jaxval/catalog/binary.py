@@ -20,6 +20,7 @@ from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
 from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of
 from jaxval.reference import binary
@@ -104,7 +105,7 @@ def _arithmetic(name: str, of_reals: Bound, **fields: Any) -> Operator:
     reference = getattr(binary, name)
 
     def bound(call: Call, model: Model) -> Enclosure:
-        if call.dtype != "int32":
+        if not element_type(call.dtype).is_integer:
             return of_reals(call, model)
         if name not in binary.FRACTIONAL:
             return exactly(reference(*call.inputs))
@@ -141,7 +142,7 @@ def _squared_difference_bound(call: Call, model: Model) -> Enclosure:
 
 def _division_inputs(request: Request) -> tuple[HostTensor, ...]:
     """No integer quotient is unspecified: it would end many a process with SIGFPE."""
-    if request.draw.dtype != "int32":
+    if not element_type(request.draw.dtype).is_integer:
         return filled_alike(request)
     x, y = map(values_of, filled_alike(request))
     if request.fill == "uniform":
@@ -233,7 +234,7 @@ OPERATORS = [
         split=_split_sum,
     ),
     _arithmetic("sub", _of_inputs(elementwise.enclose_addition, "sub")),
-    _arithmetic("mul", _of_inputs(elementwise.enclose_product), arithmetics=RUNTIME_ARITHMETICS),
+    _arithmetic("mul", _of_inputs(elementwise.enclose_mul), arithmetics=RUNTIME_ARITHMETICS),
     _arithmetic("div", _of_inputs(elementwise.enclose_quotient), inputs=_division_inputs),
     _extreme("minimum"),
     _extreme("maximum"),

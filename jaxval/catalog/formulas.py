@@ -4,6 +4,7 @@ Each is written as the textbook has it. docs/bounds-reductions.md says what that
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from jaxval.core.quantized import QArray, dtype_of
 from jaxval.graph.context import Context
 from jaxval.graph.evaluate import enclosure, evaluate
 from jaxval.graph.formula import Symbol, prepared_formula
-from jaxval.graph.values import Value, combined
+from jaxval.graph.values import Value, combined, unknown
 from jaxval.reference import weighting
 from jaxval.reference.normalization import channel_axis, grouped, trailing_axes
 
@@ -27,9 +28,12 @@ Formula = Callable[..., Symbol]
 _NOT_IN_FORMULAS = ("mixed_precision", "out_qinfo", "arithmetic")
 
 
-def formula_bound(formula: Formula, call: Call, model: Model) -> Enclosure:
-    """With `formula` given, the `bound` of an operator that computes it."""
-    inputs, working = [_known(x, model) for x in call.inputs], _working_format(call)
+def formula_bound(
+    formula: Formula, call: Call, model: Model, has_products: bool = False
+) -> Enclosure:
+    """Bind `formula` with `partial` to get an operator's `bound`."""
+    inputs = [_known(x, model, has_products) for x in call.inputs]
+    working = _working_format(call)
     for position, x in enumerate(call.inputs):
         if dtype_of(x) != call.dtype and working != FLOAT32:  # a float32 parameter is narrowed
             inputs[position] = inputs[position]._replace(pending=working)
@@ -68,8 +72,9 @@ def _rounded_at_the_end(*inputs: Symbol, inner: Formula, stored: np.dtype, **att
     return inner(*inputs, stored=stored, **attrs).astype(stored)
 
 
-def _known(x: np.ndarray | QArray, model: Model) -> Value:
-    return Value(*operand(x, model))
+def _known(x: np.ndarray | QArray, model: Model, has_products: bool = True) -> Value:
+    """Declared `operands` narrow what goes into the products, or the inputs if there are none."""
+    return Value(*operand(x, replace(model, operands=None) if has_products else model))
 
 
 def _shifted(scores: Symbol, axis: int) -> Symbol:
@@ -126,8 +131,7 @@ def _with_hidden_keys(x: Value, sees_nothing: ArrayLike, is_finite: np.ndarray) 
     x = combined(lambda a, zero: np.where(sees_nothing, zero, a), [x, Value(np.zeros(()))])
     if is_finite.all():
         return x
-    unknown = Value(x.value, np.full(x.value.shape, np.inf))
-    return combined(lambda a, b: np.where(is_finite, a, b), [x, unknown])
+    return combined(lambda a, b: np.where(is_finite, a, b), [x, unknown(x.value)])
 
 
 def _over_deviation(x: Symbol, variance: Symbol, epsilon: float) -> Symbol:

@@ -38,7 +38,7 @@ _CHAINS = (
     *("conv2d+add+activation+pool2d", "conv2d+add+activation", "conv2d+pool2d+activation"),
     *("conv3d+add+activation+pool3d", "fully_connected+add+activation"),
 )
-_PROGRAMS = 20
+_PROGRAMS, _SHARE_OF_RESIDUALS = 20, 0.3
 # These are finite, and stay so along a chain.
 _FLOAT_FILLS = ("normal", "integers", "sparse", "positive", "sparse_weights")
 _CODE_FILLS = ("uniform", "centered", "ties", "narrow", "saturating")
@@ -105,7 +105,7 @@ class Chain:
 
     def bound(self, call: Call, model: Model) -> Enclosure:
         if not isinstance(call.lead, QArray):
-            return formulas.formula_bound(self._formula, call, model)
+            return formulas.formula_bound(self._formula, call, model, has_products=True)
         low = exact = high = call.inputs[0]
         for stage, rest in self.calls(call.inputs[1:], call.attrs):
             result = _image(stage, rest, low, high, model)
@@ -137,7 +137,8 @@ class Chain:
             if self.pool:
                 attrs["kind"] = random.choice(("max", "avg"))
                 attrs["window"] = tuple(random.choice((2, 3)) for _ in self.defaults["window"])
-            yield Sketch((sketch.sizes, random.random() < 0.3), attrs)
+            is_residual = random.random() < _SHARE_OF_RESIDUALS
+            yield Sketch((sketch.sizes, is_residual), attrs)
 
     def arrange(self, sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
         """The addend is a bias, or if `sizes` says so a residual."""
@@ -160,6 +161,7 @@ class Chain:
         draw = replace(request.draw, shape=request.shapes[2])
         if not isinstance(x, QArray):
             return x, w, tensor("integers" if request.fill == "integers" else "normal", draw)
+        # A smaller scale, and no power of two apart, so that the addend must really be rescaled.
         addend = codes("centered", draw)
         return x, w, QArray(addend.values, QuantInfo(x.qinfo.scale / 3, addend.qinfo.zero_point))
 

@@ -22,6 +22,7 @@ from jaxval.catalog.movement import moving_operator
 from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import Choice, parse_int
 from jaxval.core.call import Call, Shape
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, values_of
 from jaxval.reference import indexing
@@ -175,7 +176,7 @@ def _scatter_bound(call: Call, model: Model) -> Enclosure:
     value = scattered(reduction, real(x), real(updates))
     if reduction == "none":
         enclosure = _any_update(value, real(updates), scattered)
-    elif call.dtype == "int32":
+    elif element_type(call.dtype).is_integer:
         return exactly(value)
     else:
         elements = _joined(operand(x, model), operand(updates, model))

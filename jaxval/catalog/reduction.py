@@ -17,7 +17,7 @@ from jaxval.catalog.common import Reference
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes, Sketch
 from jaxval.core.attributes import AttrValue, parse_flag, parse_ints
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import FLOATS, QUANTIZED
+from jaxval.core.dtypes import FLOATS, QUANTIZED, element_type
 from jaxval.core.errors import require
 from jaxval.reference import reduction
 from jaxval.reference.quantization import real
@@ -68,7 +68,7 @@ def _sum_bound(call: Call, model: Model) -> Enclosure:
 def _product_bound(call: Call, model: Model) -> Enclosure:
     (x,) = call.inputs
     product = _over_axes(reduction.reduce_prod, call)(real(x))
-    if call.dtype == "int32":
+    if element_type(call.dtype).is_integer:
         return exactly(product)
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
     add_up = _over_axes(reduction.reduce_sum, call)

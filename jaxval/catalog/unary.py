@@ -16,7 +16,7 @@ from jaxval.catalog import axes, blocks, common
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS
 from jaxval.catalog.record import FillsByType, Invalid, Operator, Sketch
 from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOATS, QUANTIZED
+from jaxval.core.dtypes import FLOATS, QUANTIZED, element_type
 from jaxval.core.quantized import QArray
 from jaxval.reference import unary
 
@@ -74,7 +74,7 @@ def _operator(
 
     def bound(call: Call, model: Model) -> Enclosure:
         (x,) = call.inputs
-        if call.dtype == "int32":
+        if element_type(call.dtype).is_integer:
             return enclose_moved(reference(x))
         result = enclose_function(unary.FUNCTIONS[name], x, model, error, domain_start, slope)
         is_rescaled = linear and isinstance(x, QArray)

@@ -107,6 +107,11 @@ class ElementType:
         return self.format is not None
 
     @property
+    def is_integer(self) -> bool:
+        """Whether the elements are plain whole numbers: no codes, and no truth values."""
+        return not (self.is_float or self.is_quantized) and self.bits > 1
+
+    @property
     def integer_range(self) -> tuple[int, int]:
         """The lowest and the highest integer or code."""
         return int(self.lowest), int(self.highest)

@@ -104,12 +104,12 @@ class QArray(Generic[ArrayT]):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the codes."""
+        """The shape of `values`."""
         return tuple(self.values.shape)
 
     @property
     def ndim(self) -> int:
-        """That of the codes."""
+        """The rank of `values`."""
         return len(self.shape)
 
     def __array__(self, *args: object, **kwargs: object) -> np.ndarray:

@@ -110,7 +110,7 @@ class Result(Judged):
     """Those that give other codes, here or in an earlier case, after which they are not tried."""
     case: Case | None = field(default=None, repr=False)
     grades: tuple[Grade, ...] = field(default=(), repr=False)
-    """Left empty for a pass with one sharp output, as in every pass of format 1."""
+    """How sharp each output's bound was. Empty for a pass with one sharp output."""
     symptom: str = ""
     """What sets a failure apart from others with its reason: `in the gradient of x`."""
     inputs: str = field(default="", repr=False)

@@ -64,7 +64,6 @@ _SPELLED = {
 _HARMLESS = {
     "": "sharding out_sharding weak_type shape dtype new_dtype new_sizes index_dtype memory_space",
     "cond": "branches_platforms",
-    "conv_general_dilated": "precision",
     "device_put": "devices srcs copy_semantics",
     "dynamic_slice": "slice_sizes",
     "gather": "slice_sizes",
@@ -187,6 +186,8 @@ def _take_result_type(equation: _Equation) -> None:
 
 def _conv(equation: _Equation) -> Params:
     _take_result_type(equation)
+    if _is_algorithm(given := equation.take("precision")):
+        raise Untranslatable(f" with precision={given}")
     orders = tuple(equation.take("dimension_numbers"))
     taps = tuple(equation.inputs[1].shape[axis] for axis in orders[1][2:])
     geometry = map(equation.take, ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
@@ -203,7 +204,7 @@ def _dot(equation: _Equation) -> Params:
     contracted, batched = equation.take("dimension_numbers")
     given, dtype = equation.take("precision"), equation.outputs[0].dtype
     left, right = (element_type(x.dtype) for x in equation.inputs)
-    if hasattr(given, "accumulation_type") and getattr(given, "name", "") != "DEFAULT":
+    if _is_algorithm(given):
         precision = _algorithm(given, left.storage, right.storage)
     else:
         # JAX converts the operands to the result's type, unless they agree or are both float8.
@@ -211,6 +212,10 @@ def _dot(equation: _Equation) -> Params:
         is_converted = (left != right and not are_float8) or left.is_float != is_float(dtype)
         precision = Precision((dtype, dtype) if is_converted else None)
     return {"contracted": contracted, "batched": batched, "precision": precision}
+
+
+def _is_algorithm(precision: object) -> bool:
+    return hasattr(precision, "accumulation_type") and getattr(precision, "name", "") != "DEFAULT"
 
 
 def _algorithm(given: Any, left: np.dtype, right: np.dtype) -> Precision:

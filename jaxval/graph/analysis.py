@@ -8,15 +8,20 @@ from typing import NamedTuple
 from jaxval.bounds.grid import is_power_of_two
 from jaxval.bounds.sums import Scaling
 from jaxval.core.dtypes import FLOAT32
-from jaxval.graph.chains import chained
 from jaxval.graph.context import Leeway
 from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rewriting import rewritten
+from jaxval.graph.streaming import streamed
 from jaxval.graph.vocabulary import ADDITIONS, MOVES, summed_terms
 
 _ADDITIONS = (*ADDITIONS, "softmax_shift")
 _MULTIPLICATIONS = ("mul", "mask")
 _EXPONENTIALS = ("exp", "online_exp", "exp2", "logistic")
+# Each element of their result is one of an operand's, at most in another type.
+_PASSING_ON = {
+    *MOVES,
+    *("cast", "select", "gather", "scatter", "dynamic_slice", "dynamic_update_slice"),
+}
 # A factor, or another term, may be moved across these.
 _TRANSPARENT = (
     *("reshape", "broadcast", "transpose", "slice", "dynamic_slice", "reverse", "concatenate"),
@@ -35,7 +40,7 @@ class Prepared(NamedTuple):
 
 def prepare(graph: Graph) -> Prepared:
     graph = rewritten(graph)
-    return Prepared(chained(graph), MappingProxyType(dict(leeways(graph, graph.outputs))))
+    return Prepared(streamed(graph), MappingProxyType(dict(leeways(graph, graph.outputs))))
 
 
 def leeways(
@@ -131,19 +136,19 @@ def _terms(graph: Graph) -> dict[Slot, int]:
 
 
 def _last(graph: Graph, returned: set[Slot]) -> set[Slot]:
-    """The slots that are returned with nothing but moves and casts on the way."""
+    """The slots whose elements are returned with no arithmetic on the way."""
     last = set(returned)
     for step in reversed(graph.steps):
-        if (step.name in MOVES or step.name == "cast") and not last.isdisjoint(step.outputs):
+        if step.name in _PASSING_ON and not last.isdisjoint(step.outputs):
             last.update(step.inputs)
     return last
 
 
 def _computed(graph: Graph) -> set[Slot]:
-    """The slots that are more than inputs or constants, moved or cast."""
+    """The slots that are more than elements of the inputs and the constants."""
     computed: set[Slot] = set()
     for step in graph.steps:
-        if not (step.name in MOVES or step.name == "cast") or not computed.isdisjoint(step.inputs):
+        if step.name not in _PASSING_ON or not computed.isdisjoint(step.inputs):
             computed.update(step.outputs)
     return computed
 

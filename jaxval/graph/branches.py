@@ -15,17 +15,14 @@ from jaxval.core.privacy import without_paths
 from jaxval.core.result import SHOWN, WIDE, Grade
 from jaxval.graph.program import Step
 from jaxval.graph.values import Value
-from jaxval.graph.vocabulary import (
-    ADDITIONS,
-    PRODUCTS,
-)
+from jaxval.graph.vocabulary import ADDITIONS, PRODUCTS
 
 _SAMPLE = 64
 # A term below this share of the sum, or below two roundings of it, does not matter.
 _NEGLIGIBLE = 2.0**-12
 
 
-class _Part(NamedTuple):
+class _Branch(NamedTuple):
     source: str
     number: int
     """Of the step's result."""
@@ -44,7 +41,7 @@ class Branches:
     """Watches the sums and the matrix products of one evaluation."""
 
     def __init__(self) -> None:
-        self._grades: dict[_Part, str | None] = {}
+        self._grades: dict[_Branch, str | None] = {}
 
     def watch(self, step: Step, terms: list[Value], total: Value) -> None:
         if not (step.is_float and total.value.size):
@@ -56,7 +53,7 @@ class Branches:
 
     def _watch_product(self, step: Step, result: Value) -> None:
         """A deep part may also join the output through a scatter, a broadcast or a factor."""
-        key, at = _Part(step.source, step.outputs[0].number), spaced(result.value.size, _SAMPLE)
+        key, at = _Branch(step.source, step.outputs[0].number), spaced(result.value.size, _SAMPLE)
         size = np.abs(picked(result.value, step.shape, at))
         radius = 0.0 if result.is_exact else picked(result.radius, step.shape, at)
         # What is far below its bound is zero by cancellation, or was lost in an earlier product.
@@ -68,7 +65,7 @@ class Branches:
         shape, at = step.shape, spaced(math.prod(step.shape), _SAMPLE)
         least = max(2 * step.format.unit, _NEGLIGIBLE) * np.abs(picked(total.value, shape, at))
         for side, term in zip(("left", "right"), terms):
-            key = _Part(step.source, step.outputs[0].number, side)
+            key = _Branch(step.source, step.outputs[0].number, side)
             if not _is_whole(term, shape):
                 continue
             size = np.abs(picked(term.value, shape, at))
@@ -78,8 +75,12 @@ class Branches:
             )
             self._note(key, size, is_lost=matters & is_lost, shows=matters & ~is_hidden)
 
-    def _note(self, key: _Part, size: Array, is_lost: Array, shows: Array) -> None:
-        """A step of a loop, or of a large tensor, comes several times. The worst counts."""
+    def _note(self, key: _Branch, size: Array, is_lost: Array, shows: Array) -> None:
+        """A step of a loop, or of a large tensor, comes several times. The worst counts.
+
+        A branch is lost if most of its elements are. It shows if a quarter of them do, since a
+        gate such as relu may hide half.
+        """
         nonzero = np.count_nonzero(size)
         if np.count_nonzero(is_lost) > nonzero / 2:
             self._grades[key] = WIDE

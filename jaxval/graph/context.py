@@ -21,9 +21,9 @@ class Leeway(NamedTuple):
     is_stored: bool = False
     """For a cast: other steps read its result, and it is returned or taken apart into bits."""
     is_last: bool = False
-    """The result is returned, with nothing but moves and casts on the way."""
+    """The result is returned, with no arithmetic on the way."""
     is_first: bool = False
-    """The operands are inputs or constants, with nothing but moves and casts on the way."""
+    """The operands are inputs or constants, with no arithmetic on the way."""
 
 
 @dataclass(frozen=True)

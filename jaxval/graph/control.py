@@ -7,13 +7,11 @@ import numpy as np
 
 from jaxval.bounds.grid import Array
 from jaxval.core.dtypes import is_float
-from jaxval.graph.chains import run_chain
 from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rules.windows import window_view
+from jaxval.graph.streaming import run_stream
 from jaxval.graph.values import Value, combined, ends, hull, unknown
-from jaxval.graph.vocabulary import (
-    loop_parts,
-)
+from jaxval.graph.vocabulary import loop_parts
 
 Run = Callable[[Graph, Sequence[Value]], list[Value]]
 # A loop that may still be running so long after the exact one has ended could return anything.
@@ -137,7 +135,7 @@ def _joined(chosen: list[Value], others: list[list[Value]]) -> list[Value]:
 
 
 RULES: dict[str, Callable[..., list[Value]]] = {
-    "chain": run_chain,
+    "stream": run_stream,
     "scan": _scan,
     "while": _while,
     "cond": _cond,

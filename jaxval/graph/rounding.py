@@ -25,7 +25,7 @@ def settled(x: Value, context: Context) -> Value:
         return Value(x.value)
     if not format.has_infinity:
         return _without_infinity(x, format, context)
-    # Only the formats with float32's range are ever used with room to spare.
+    # Headroom is only for formats with float32's range. float16 is often used near its largest.
     ceiling = format.max / context.headroom if format.tiny <= FLOAT32.tiny else format.max
     if x.limits is None:
         ball = balls.rounded(x.ball, format, context.model)

@@ -64,6 +64,7 @@ def is_unknown(x: Value) -> Array:
 
 
 def is_wide(x: Value | Ball) -> Array:
+    """Past a quarter of its value, a ball's square or reciprocal is too lopsided for a ball."""
     return x.radius > np.abs(x.value) / 4 + _NEGLIGIBLE
 
 

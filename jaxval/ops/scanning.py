@@ -51,6 +51,8 @@ def _index(beats: Function, values: jax.Array, axis: int, keepdims: bool, last: 
         wins = jnp.where(is_tie, i > j if last else i < j, beats(x, y) | (x != x))
         return jnp.where(wins, x, y), jnp.where(wins, i, j)
 
+    if element_type(values.dtype).bits < 8:
+        values = values.astype(np.int8)  # XLA on a GPU cannot reduce packed values beside indices
     low, high = element_type(values.dtype).extremes
     worst = np.array(low if beats is lax.gt else high, values.dtype)
     places = lax.broadcasted_iota(np.int32, values.shape, axis)

@@ -120,6 +120,7 @@ class Report(Overview, Judged):
         results = list(results)
         super().__init__(Summary.of(results, header), shrink, unshrunk)
         self.results = list(map(self.summary.causes.vetted, results))
+        """The result of every case."""
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:

@@ -38,6 +38,7 @@ from jaxval.verdict.comparison import enclosures, relative_error
 from jaxval.verdict.contract import Arrays, as_returned, checked_arrays
 from jaxval.verdict.diagnosis import Leads
 
+# A sum of so few terms has a bound far below the error of TF32.
 _THINNED_TERMS = 8
 # A transform such as Winograd's breaks the bound of a short sum too, but by less than this.
 _LEAST_ERROR_OF_NARROW_OPERANDS = TF32.unit / 16

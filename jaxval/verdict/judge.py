@@ -55,7 +55,7 @@ def judge(
     except Violation as violation:
         return from_exception(blank, violation)
 
-    # Subnormals are held to first, so that a pass can say whether it rests on flushing them.
+    # First judge with subnormals kept, so that a pass can say whether it needed flushing.
     strict, notes = replace(model, subnormals="keep"), blank.notes
     found = compare_outputs(operator, call, outputs, strict, sample=True)
     if found.wrong is not None and model != strict and not element_type(call.dtype).is_quantized:

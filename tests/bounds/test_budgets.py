@@ -13,8 +13,8 @@ PAGE = support.ROOT / "docs" / "budgets.md"
 TEXT = """\
 # Budgets
 
-Every bound is built from these numbers, for operators and for specs alike. Each is derived,
-taken from a named source, or measured.
+These are the budgets of every function and step, for operators and for specs alike.
+Each is derived, taken from a named source, or measured.
 [The bounds](bounds.md) says how they are applied.
 
 ## Functions
@@ -22,6 +22,10 @@ taken from a named source, or measured.
 These are in float32 ULP, before the result is rounded. OpenCL's limits are those that its
 conformance tests apply, in `math_brute_force/function_list.cpp` of KhronosGroup/OpenCL-CTS.
 A measurement is the largest error found against NumPy in float64.
+
+{}
+
+A spec that has one of these functions in a half type gets so many more roundings to that type.
 
 {}
 
@@ -42,7 +46,11 @@ def table(heading, entries):
 
 
 def page():
-    return TEXT.format(table("Function", budgets.FUNCTIONS), table("Step", budgets.STEPS))
+    return TEXT.format(
+        table("Function", budgets.FUNCTIONS),
+        table("Function", budgets.EXPANSIONS),
+        table("Step", budgets.STEPS),
+    )
 
 
 class BudgetsTest(absltest.TestCase):

@@ -251,6 +251,29 @@ class AllowanceTest(parameterized.TestCase):
             np.testing.assert_array_less(abs(own.value - of_spec.value), ours / 4 + 1e-7)
         np.testing.assert_allclose(ours, theirs, rtol=TOLERANCE.get(label, 0.01))
 
+    def test_declared_operands_are_narrowed_once_in_a_chain(self):
+        x, w = np.random.default_rng(0).standard_normal((2, 6, 64), np.float32)
+        widths = []
+        for name, bias in (
+            ("fully_connected", ()),
+            ("fully_connected+add+activation", (x[0, :6],)),
+        ):
+            operator = catalog.lookup(name)
+            call = operator.bind((x, w, *bias), {"activation": "identity"})
+            widths.append(allowance(operator.bound(call, Model(operands="tf32")), "float32"))
+        np.testing.assert_allclose(*widths, rtol=0.01)
+
+    def test_a_flushed_reciprocal_passes_everywhere(self):
+        a, b, y = np.float32([[1e38, 3], [2e38, 4], [0, 0.75]])
+        self.assertFalse(jaxval.compare("div", y, a, b).failed)
+        self.assertEmpty(jaxval.check_function(lambda a, b: y, jnp.divide, a, b).failures)
+
+    def test_a_running_mean_of_a_row_that_is_judged_in_parts(self):
+        x, mean = np.eye(1, 2**20, dtype=np.float32), np.float32(1)
+        for count in np.arange(2, x.size + 1, dtype=np.float32):
+            mean -= mean / count
+        self.assertFalse(jaxval.compare("reduce_mean", np.array([mean]), x, axes=[1]).failed)
+
     def test_every_float_operator_is_here(self):
         names = {name for name, each in catalog.operators().items() if "float32" in each.dtypes}
         self.assertEqual(names - {name for _, name, *_ in CASES}, WITHOUT_A_SPEC)
@@ -260,7 +283,8 @@ class AllowanceTest(parameterized.TestCase):
         y = np.float32(1 / (1 + np.exp(-np.float64(x)))) * zero
         self.assertEqual(jaxval.compare("logistic", y, x).status, "fail")
         self.assertEqual(jaxval.compare("activation", y, x, activation="logistic").status, "fail")
-        self.assertNotEmpty(jaxval.check_function(lambda x: y, jax.nn.sigmoid, x).failures)
+        for spec in (jax.nn.sigmoid, lambda x: jnp.where(x < 9, jax.nn.sigmoid(x), 0)):
+            self.assertNotEmpty(jaxval.check_function(lambda x: y, spec, x).failures)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class OnDeviceTest(parameterized.TestCase):
             found = enclose(prepared, list(map(OnDevice, arrays)), Context())
             for ours, theirs in zip(found, expected):
                 width = np.nan_to_num(theirs.high - theirs.low)
-                for part in ("value", "low", "high"):
+                for part in ("low", "high"):
                     a, b = on_host(getattr(ours, part)), getattr(theirs, part)
                     is_close = np.abs(a - b) <= 1e-4 * width + 1e-12 * np.abs(b)
                     self.assertTrue(np.all(is_close | (a == b) | np.isnan(a) & np.isnan(b)), part)

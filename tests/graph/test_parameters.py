@@ -98,6 +98,13 @@ class RefusedTest(parameterized.TestCase):
             "preferred_element_type=int32 on floats",
         ),
         (
+            "algorithm_of_a_convolution",
+            lambda a, b: lax.conv(
+                a[None], b[None], (1,), "SAME", precision=lax.DotAlgorithmPreset.BF16_BF16_F32
+            ),
+            "precision=BF16_BF16_F32",
+        ),
+        (
             "several_passes",
             lambda a, b: jnp.dot(a, b, precision="BF16_BF16_F32_X3"),
             "precision=BF16_BF16_F32_X3",

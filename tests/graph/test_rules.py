@@ -237,7 +237,7 @@ class PrimitivesTest(parameterized.TestCase):
             *("empty", "fma", "exp2m1", "log2p1", "log2", "one_minus_square", "tile", "stack"),
             *("lt_to", "le_to", "eq_to", "polynomial"),
         }
-        self.assertEmpty({*RULES, *control.RULES} - tried - optional - {"chain"})
+        self.assertEmpty({*RULES, *control.RULES} - tried - optional - {"stream"})
 
     @parameterized.parameters(
         (jnp.linalg.cholesky, "'cholesky'"),

@@ -26,7 +26,7 @@ class Computation(Contract):
     alike: tuple[str, ...] = ()
     """Those of its arithmetics that give the same codes, so that one is computed for all."""
     split: Callable[[Call, int], Iterable[Block]] = lambda call, pieces: ()
-    """Cuts a call into up to so many that each give a part of the output."""
+    """Cuts a call into at most the given number of calls, each for a part of the output."""
     attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
     """What a saved case must hold to be judged without this record."""
 

@@ -67,7 +67,7 @@ class Contract:
     gives_indices: bool = False
     """Whether a kernel may return int64 for its int32 output."""
     outputs: Callable[[Call], tuple[OutputSpec, ...]] | None = None
-    """For an operator with several outputs."""
+    """Gives the shape and dtype of each output, if there are several."""
 
     def __post_init__(self) -> None:
         if not self.name:

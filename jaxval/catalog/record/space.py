@@ -72,7 +72,7 @@ class CaseSpace(Contract):
     sketches: Callable[[], Iterable[Sketch]] = _usual_sketches
     """The programs that every kernel gets. By default, all of a program's inputs have one shape."""
     variations: Callable[[Random], Iterable[Sketch]] = lambda random: ()
-    """More, for kernels that compile nothing. `full` draws them several times."""
+    """Extra programs, for kernels that compile nothing. `full` draws them several times."""
     arrange: Arrange = lambda sizes, attrs, fixed: (sizes, attrs)
     """Input shapes for a sketch's sizes, mending any attribute that is not `fixed`."""
     growth: Callable[[Shapes, Attrs], Shapes] | None = None
@@ -101,7 +101,7 @@ class CaseSpace(Contract):
             for name in names:
                 if not find(name).pair and element_type(dtype).is_float:
                     float_form(name, dtype)
-        # A sketch that pins have stripped of its purpose keeps its choice of fills all the same.
+        # If pins leave none of the sketch's fills, run all of the operator's.
         return [name for name in names if name in sketch.fills] or list(names)
 
 

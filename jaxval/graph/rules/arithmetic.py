@@ -14,17 +14,8 @@ from jaxval.graph.blocks import blockwise
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rounding import settled
-from jaxval.graph.rules.common import Rule, accumulator, by_kind, elementwise, integer_rule
-from jaxval.graph.values import (
-    Value,
-    between,
-    combined,
-    corners,
-    ends,
-    is_wide,
-    unknown,
-    widened,
-)
+from jaxval.graph.rules.common import Rule, at_least_float32, by_kind, elementwise, integer_rule
+from jaxval.graph.values import Value, between, combined, corners, ends, is_wide, unknown, widened
 
 # A sum of squares stays clear of zero in a ball, unless more of its terms than this are wide.
 _WIDE_SHARE = 0.01
@@ -44,7 +35,7 @@ def add(step: Step, context: Context, a: Value, b: Value) -> Value:
 
 def _rearranged(step: Step, context: Context, a: Value, b: Value) -> Array:
     """What it may cost to scale the operands first, or to group them with other terms."""
-    leeway, format = context.leeway(step), accumulator(step.format)
+    leeway, format = context.leeway(step), at_least_float32(step.format)
     terms = leeway.terms if step.name == "add" else (1, 1)
     if a.is_exact and b.is_exact and not (leeway.scaling or leeway.regrouped or max(terms) > 1):
         return 0.0
@@ -98,6 +89,23 @@ def _mask(step: Step, context: Context, x: Value, mask: Value) -> Value:
 
 
 def _div(step: Step, context: Context, a: Value, b: Value) -> Value:
+    """A kernel may multiply by a reciprocal, which may itself underflow or overflow."""
+    quotient, format, size = (
+        _divided(step, context, a, b),
+        at_least_float32(step.format),
+        np.abs(b.value),
+    )
+    underflows = (size > 1 / format.tiny) & (size < np.inf)
+    overflows = (size < 1 / format.max) & (size > 0)
+    if not np.any(underflows | overflows):
+        return quotient
+    lost = finite_only(np.abs(a.value) * context.model.underflow(format) * underflows, a.value)
+    low, high = widened(ends(quotient), 0.0, lost)
+    doubt = unknown(0.0, overflows)
+    return between(quotient.value, np.where(overflows, np.nan, low), high, quotient, doubt)
+
+
+def _divided(step: Step, context: Context, a: Value, b: Value) -> Value:
     if not (a.limits or b.limits):
         return Value(*balls.divide(a.ball, b.ball, step.format, context.leeway(step).is_last))
     low, high = widened(

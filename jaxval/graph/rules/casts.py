@@ -4,10 +4,7 @@ import math
 
 import numpy as np
 
-from jaxval.bounds.grid import (
-    Array,
-    as_array,
-)
+from jaxval.bounds.grid import Array, as_array
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type, ieee_format, is_float
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step, format_of

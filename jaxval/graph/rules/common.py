@@ -64,10 +64,10 @@ def integer_rule(
     return elementwise(rule)
 
 
-def accumulator(format: FloatFormat) -> FloatFormat:
+def at_least_float32(format: FloatFormat) -> FloatFormat:
     """Half types accumulate in float32."""
     return format if format.precision > FLOAT32.precision else FLOAT32
 
 
 def reduction_accumulator(step: Step, context: Context) -> FloatFormat:
-    return step.format if context.half_sums else accumulator(step.format)
+    return step.format if context.half_sums else at_least_float32(step.format)

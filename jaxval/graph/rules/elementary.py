@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxval.bounds import balls
-from jaxval.bounds.budgets import evaluation_error, inner_share, roundings
+from jaxval.bounds.budgets import EXPANSIONS, evaluation_error, inner_share, roundings
 from jaxval.bounds.enclosure import finite_only
 from jaxval.bounds.grid import Array, is_finite_everywhere
 from jaxval.bounds.operands import radius_of
@@ -17,20 +17,11 @@ from jaxval.graph.context import Context, Leeway
 from jaxval.graph.program import Step
 from jaxval.graph.rules.arithmetic import magnitude
 from jaxval.graph.rules.common import Rule, by_kind, elementwise, integer_rule
-from jaxval.graph.values import (
-    Ends,
-    Value,
-    between,
-    corners,
-    ends,
-    is_wide,
-    unknown,
-    widened,
-)
+from jaxval.graph.values import Ends, Value, between, corners, ends, is_wide, unknown, widened
 from jaxval.reference.error_function import erf, erfc
 
 _LN2 = math.log(2)
-# Within this radius, no slope below grows by more than the margin.
+# Over a radius of 2^-6, no slope in `_FUNCTIONS` grows by more than 4%.
 _NARROW, _MARGIN = 2.0**-6, 1.04
 # Past every format's range, yet finite: float64's own overflow says nothing about a kernel.
 _HUGE = 1e300
@@ -38,16 +29,15 @@ _HUGE = 1e300
 _GATE_REACH = 40.0
 # Keeps a slope above zero where float64 has rounded the function to its limit.
 _LEAST_SLOPE = 2.0**-50
-Formula = Callable[[Array, Array], Array]
-"""Of the operand and the result."""
+OfOperandAndResult = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
-class Function:
+class Elementary:
     """Monotonic, or even and monotonic in |x|, unless it has a `slope` that holds `everywhere`."""
 
     evaluate: Callable[[Array], Array]
-    slope: Formula | None = None
+    slope: OfOperandAndResult | None = None
     everywhere: bool = False
     even: bool = False
     is_gate: bool = False
@@ -55,11 +45,9 @@ class Function:
     exponent: float = 0.0
     """It grows as exp(exponent * |x|), which may be computed as a power of two."""
     is_direct: bool = False
-    """As the only step it must take its argument as it is, whatever its `exponent`."""
+    """As the only step, it gets no room for a rounded argument."""
     is_gaussian: bool = False
     """It decays as exp(-x * x), which rounds the square."""
-    half_roundings: int = 0
-    """XLA expands it into a formula, and in a half type rounds so many steps of that."""
     domain: tuple[float, float] = (-np.inf, np.inf)
 
     def __call__(self, step: Step, context: Context, x: Value) -> Value:
@@ -85,10 +73,13 @@ class Function:
         if self.is_gate and not leeway.is_last:
             is_shut = (np.abs(x) > _GATE_REACH) & (size < 1 / 2)
             error = np.where(is_shut, size, np.maximum(error, inner_share(step.name)))
-        if self.half_roundings and step.format.unit > FLOAT32.unit:
-            error = error + self.half_roundings * (step.format.unit * size + step.format.smallest)
+        elif self.is_gate and self.slope and not _is_only_step(step, leeway):
+            error = error + np.nan_to_num(roundings("argument") * np.abs(x) * self.slope(x, y))
+        if step.name in EXPANSIONS and step.format.unit > FLOAT32.unit:
+            steps = EXPANSIONS[step.name].amount
+            error = error + steps * (step.format.unit * size + step.format.smallest)
         if step.name == "logistic":
-            # exp(-x) may overflow, which gives zero.
+            # exp(-x) may overflow this step's own format, which gives zero.
             error = np.where(y * step.format.max < 2, np.maximum(error, y), error)
         if self.exponent and not (self.is_direct and _is_only_step(step, leeway)):
             error = error + size * np.nan_to_num(roundings("argument") * self.exponent * np.abs(x))
@@ -96,7 +87,7 @@ class Function:
             error = error + size * np.nan_to_num(roundings("argument") * np.maximum(x, 0.0) ** 2)
         return finite_only(error, y)
 
-    def _reach(self, x: Array, error: Formula) -> Ends:
+    def _reach(self, x: Array, error: OfOperandAndResult) -> Ends:
         y = self.evaluate(x)
         low, high = widened((y, y), 0.0, error(x, y))
         if not self.exponent:
@@ -118,7 +109,7 @@ def exp(step: Step, context: Context, x: Value) -> Value:
     if step.name == "exp2":
         x = x.map(lambda array: array * _LN2)
     elif step.name == "exp" and _is_only_step(step, context.leeway(step)):
-        return Function(np.exp, exponent=1, is_direct=True)(step, context, x)
+        return Elementary(np.exp, exponent=1, is_direct=True)(step, context, x)
     if x.limits is None:
         ball = balls.exp(x.ball, step.format)
         is_narrow = np.max(radius_of(x.ball), initial=0) <= _NARROW and step.format == FLOAT32
@@ -134,7 +125,7 @@ def _logistic(x: Array) -> Array:
 
 
 def _tan(step: Step, context: Context, x: Value) -> Value:
-    result = Function(np.tan)(step, context, x)
+    result = Elementary(np.tan)(step, context, x)
     if x.is_exact:
         return result
     low, high = (np.floor(end / np.pi + 0.5) for end in ends(x))
@@ -211,32 +202,30 @@ def _erf_slope(x: Array, y: Array) -> Array:
 
 _POSITIVE, _UNIT = (0.0, np.inf), (-1.0, 1.0)
 _FUNCTIONS = {
-    "log": Function(np.log, domain=_POSITIVE),
-    "log2": Function(np.log2, half_roundings=2, domain=_POSITIVE),
-    "log1p": Function(np.log1p, domain=(-1.0, np.inf)),
-    "log2p1": Function(lambda x: np.log1p(x) / _LN2, half_roundings=2, domain=(-1.0, np.inf)),
-    "expm1": Function(np.expm1, exponent=1, is_direct=True, half_roundings=4),
-    "exp2m1": Function(lambda x: np.expm1(x * _LN2), exponent=_LN2, half_roundings=5),
-    "sqrt": Function(np.sqrt, domain=_POSITIVE),
-    "rsqrt": Function(lambda x: 1 / np.sqrt(x), domain=_POSITIVE),
-    "cbrt": Function(np.cbrt),
-    "tanh": Function(np.tanh, lambda x, y: 1 - y * y + _LEAST_SLOPE),
+    "log": Elementary(np.log, domain=_POSITIVE),
+    "log2": Elementary(np.log2, domain=_POSITIVE),
+    "log1p": Elementary(np.log1p, domain=(-1.0, np.inf)),
+    "log2p1": Elementary(lambda x: np.log1p(x) / _LN2, domain=(-1.0, np.inf)),
+    "expm1": Elementary(np.expm1, exponent=1, is_direct=True),
+    "exp2m1": Elementary(lambda x: np.expm1(x * _LN2), exponent=_LN2),
+    "sqrt": Elementary(np.sqrt, domain=_POSITIVE),
+    "rsqrt": Elementary(lambda x: 1 / np.sqrt(x), domain=_POSITIVE),
+    "cbrt": Elementary(np.cbrt),
+    "tanh": Elementary(np.tanh, lambda x, y: 1 - y * y + _LEAST_SLOPE),
     # The gates are also written as (1 + tanh(x / 2)) / 2 and 1 - erf(x).
-    "logistic": Function(
-        _logistic, lambda x, y: y * (1 - y) + _LEAST_SLOPE * y, is_gate=True, half_roundings=2
-    ),
-    "erfc": Function(erfc, _erf_slope, is_gate=True, is_gaussian=True, half_roundings=2),
-    "erf": Function(erf, _erf_slope),
-    "sin": Function(np.sin, _one, everywhere=True),
-    "cos": Function(np.cos, _one, everywhere=True),
-    "asin": Function(np.arcsin, half_roundings=4, domain=_UNIT),
-    "acos": Function(np.arccos, half_roundings=4, domain=_UNIT),
-    "atan": Function(np.arctan),
-    "sinh": Function(np.sinh, exponent=1),
-    "cosh": Function(np.cosh, even=True, exponent=1),
-    "asinh": Function(np.arcsinh, half_roundings=5),
-    "acosh": Function(np.arccosh, half_roundings=5, domain=(1.0, np.inf)),
-    "atanh": Function(np.arctanh, half_roundings=2, domain=_UNIT),
+    "logistic": Elementary(_logistic, lambda x, y: y * (1 - y) + _LEAST_SLOPE * y, is_gate=True),
+    "erfc": Elementary(erfc, _erf_slope, is_gate=True, is_gaussian=True),
+    "erf": Elementary(erf, _erf_slope),
+    "sin": Elementary(np.sin, _one, everywhere=True),
+    "cos": Elementary(np.cos, _one, everywhere=True),
+    "asin": Elementary(np.arcsin, domain=_UNIT),
+    "acos": Elementary(np.arccos, domain=_UNIT),
+    "atan": Elementary(np.arctan),
+    "sinh": Elementary(np.sinh, exponent=1),
+    "cosh": Elementary(np.cosh, even=True, exponent=1),
+    "asinh": Elementary(np.arcsinh),
+    "acosh": Elementary(np.arccosh, domain=(1.0, np.inf)),
+    "atanh": Elementary(np.arctanh, domain=_UNIT),
 }
 FUNCTIONS: dict[str, Rule] = {
     **{name: elementwise(function) for name, function in _FUNCTIONS.items()},

@@ -17,9 +17,7 @@ from jaxval.graph.rounding import settled_whole
 from jaxval.graph.rules.common import Rule, reduction_accumulator
 from jaxval.graph.rules.reductions import multiplied
 from jaxval.graph.values import Value, between, combined, ends, hull, unknown
-from jaxval.graph.vocabulary import (
-    Indexing,
-)
+from jaxval.graph.vocabulary import Indexing
 
 
 class _Places(NamedTuple):

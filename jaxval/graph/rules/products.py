@@ -19,14 +19,10 @@ from jaxval.graph.blocks import BLOCK, Assembly, Index, are_on_host
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step, format_of
 from jaxval.graph.rounding import settled_whole
-from jaxval.graph.rules.common import Rule, accumulator
+from jaxval.graph.rules.common import Rule, at_least_float32
 from jaxval.graph.rules.windows import window_view
 from jaxval.graph.values import Value, between, ends, unknown
-from jaxval.graph.vocabulary import (
-    Precision,
-    Window,
-    summed_terms,
-)
+from jaxval.graph.vocabulary import Precision, Window, summed_terms
 
 
 def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value) -> Value:
@@ -34,7 +30,7 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
         value = _integer_products(combine, a.value, b.value).astype(step.dtype)
         return Value(value) if a.is_exact and b.is_exact else unknown(value)
     a, b = settled_whole(a, context), settled_whole(b, context)
-    format, most = accumulator(step.format), summed_terms(step)
+    format, most = at_least_float32(step.format), summed_terms(step)
     precision, leeway = step.params.get("precision", Precision()), context.leeway(step)
     if precision.accumulator is not None:
         format = format_of(precision.accumulator)
@@ -54,6 +50,7 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
 
 def _integer_products(combine: Combine, a: Array, b: Array) -> Array:
     """Through float64 where that is exact, since NumPy multiplies integer matrices slowly."""
+    # Products of 16-bit integers leave 21 of its 53 bits for the sum.
     wide = np.float64 if max(element_type(x.dtype).bits for x in (a, b)) <= 16 else np.int64
     return combine(a.astype(wide), b.astype(wide)).astype(np.int64)
 
@@ -149,7 +146,7 @@ def _correlate(step: Step, x: Array, w: Array) -> Array:
 
 
 def _transformed(step: Step, context: Context, result: Value, x: Array, w: Array) -> Value:
-    params, format = step.params, accumulator(step.format)
+    params, format = step.params, at_least_float32(step.format)
     axes = zip(x.shape[2:], params["window"].input_dilation, params["window"].padding)
     extent = tuple(size * gap + sum(edges) for size, gap, edges in axes)
     error, peak = transform_error(x, w, extent, format, context.model)

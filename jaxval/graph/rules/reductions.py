@@ -71,7 +71,7 @@ def _sum(step: Step, context: Context, x: Value) -> Value:
     def rule(part: Value, axes: tuple[int, ...]) -> Value:
         part = settled(part, context)
         ball = balls.total(part.ball, axes, format, context.model, context.leeway(step).scaling)
-        # Each end is summed on its own, and the same share of it covers the additions' errors.
+        # Each end is summed on its own, and a share of it covers the additions and a factor.
         length = math.prod(part.value.shape[axis] for axis in axes)
         share = roundings("addition", format) * (length + 2)
         if part.limits is None or share >= 1:
@@ -155,6 +155,7 @@ def _cumlogsumexp(step: Step, context: Context, x: Value) -> Value:
     sizes = _running(step, np.maximum)(finite_only(np.abs(x.value), x.value))
     counts = _running(step, np.add)(np.ones(step.shape))
     functions = inner_share("exp") + inner_share("log1p")
+    # A result is at most size + log(count). Its difference, exp and log1p round values below 1.
     error = counts * (step.format.unit * (sizes + np.log(counts) + 3) + functions)
     return Value(result.value, radius_of(result.ball) + error, step.format)
 

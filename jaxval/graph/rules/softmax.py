@@ -37,7 +37,7 @@ def _shift(step: Step, context: Context, *operands: Value) -> Value:
 
 
 def _without_masks(x: Value, shift: Array) -> Value:
-    """A masked score has weight zero, as has an ordinary low one, which cannot overflow."""
+    """Raises each masked score to one that still weighs zero, so that nothing overflows."""
     if x.limits or not np.min(x.value, initial=0) < _MASKED:
         return x
     low = 2 * np.minimum(shift, 0.0) + _UNDERFLOWING

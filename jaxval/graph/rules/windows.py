@@ -17,9 +17,7 @@ from jaxval.graph.rules.movement import padded
 from jaxval.graph.rules.ordering import contenders, is_decided
 from jaxval.graph.rules.reductions import extreme_start, monotonic, summed
 from jaxval.graph.values import Value, combined, unknown
-from jaxval.graph.vocabulary import (
-    Window,
-)
+from jaxval.graph.vocabulary import Window
 
 
 def window_view(x: Array, window: Window, fill: Array) -> Array:

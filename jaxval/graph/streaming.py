@@ -10,14 +10,12 @@ import numpy as np
 from jaxval.graph.blocks import BLOCK, Assembly, are_on_host, indices, part
 from jaxval.graph.program import Graph, Step
 from jaxval.graph.values import Value
-from jaxval.graph.vocabulary import (
-    ELEMENTWISE,
-)
+from jaxval.graph.vocabulary import ELEMENTWISE
 
 _ELEMENTWISE = {*ELEMENTWISE, "mask", "softmax_shift"}
 
 
-def chained(graph: Graph) -> Graph:
+def streamed(graph: Graph) -> Graph:
     steps: list[Step] = []
     chain: list[Step] = []
     for position, step in enumerate(graph.steps):
@@ -32,7 +30,7 @@ def chained(graph: Graph) -> Graph:
     return replace(graph, steps=tuple(steps))
 
 
-def run_chain(
+def run_stream(
     step: Step, run: Callable[[Graph, Sequence[Value]], list[Value]], *operands: Value
 ) -> list[Value]:
     if not are_on_host(operands):
@@ -52,4 +50,4 @@ def _joined(chain: list[Step], graph: Graph, end: int) -> Step:
     made = [link.outputs[0] for link in chain]
     inputs = tuple(dict.fromkeys(x for link in chain for x in link.inputs if x not in made))
     outputs = tuple(slot for slot in made if slot in later or slot == made[-1])
-    return Step("chain", inputs, outputs, bodies=(Graph(inputs, tuple(chain), outputs),))
+    return Step("stream", inputs, outputs, bodies=(Graph(inputs, tuple(chain), outputs),))
