@@ -10,6 +10,7 @@ from jaxval.core.quantized import DeviceTensor, values_of
 from jaxval.ops.accumulate import summed
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import Function, storing
+from jaxval.quant.affine import unpacked
 
 
 @jitted
@@ -51,8 +52,7 @@ def _index(beats: Function, values: jax.Array, axis: int, keepdims: bool, last: 
         wins = jnp.where(is_tie, i > j if last else i < j, beats(x, y) | (x != x))
         return jnp.where(wins, x, y), jnp.where(wins, i, j)
 
-    if element_type(values.dtype).bits < 8:
-        values = values.astype(np.int8)  # XLA on a GPU cannot reduce packed values beside indices
+    values = unpacked(values)
     low, high = element_type(values.dtype).extremes
     worst = np.array(low if beats is lax.gt else high, values.dtype)
     places = lax.broadcasted_iota(np.int32, values.shape, axis)

@@ -90,9 +90,16 @@ def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     return lax.broadcast_in_dim(vector, shape, (axis % len(shape),))
 
 
+def unpacked(values: jax.Array) -> jax.Array:
+    """In whole bytes. XLA on a GPU cannot compile some reductions that read packed values."""
+    if element_type(values.dtype).bits >= 8 or values.dtype == bool:
+        return values
+    return lax.optimization_barrier(values.astype(np.int8))
+
+
 def centered(x: QArray, axis: int = -1) -> jax.Array:
     """The codes minus the zero point."""
-    return lax.sub(widen(x.values), spread(widen(x.qinfo.zero_point), x.shape, axis))
+    return lax.sub(widen(unpacked(x.values)), spread(widen(x.qinfo.zero_point), x.shape, axis))
 
 
 def real_values(x: QArray, axis: int = -1) -> jax.Array:
