@@ -12,6 +12,7 @@ from pathlib import Path
 import distributed
 import jax
 import numpy as np
+import typer
 from absl.testing import parameterized
 
 import jaxval.testing
@@ -29,7 +30,7 @@ def cli(*arguments):
 class SmokeTest(parameterized.TestCase):
     test_through_absl = jaxval.testing.for_absl("neg", dtypes="int32")
 
-    @parameterized.parameters([command.name for command in app.registered_commands])
+    @parameterized.parameters(list(typer.main.get_command(app).commands))
     def test_help(self, command):
         done = cli(command, "--help")
         self.assertEqual(done.returncode, 0, done.stderr)
