@@ -20,10 +20,10 @@ from jaxval.reproducer.script import recorded_script
 from jaxval.runner.trial import BY_VALUE
 from jaxval.targets.device import Device, describe_environment
 from jaxval.verdict.agreement import reconciled
-from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.contract import Arrays, as_returned
 from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
+from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception, pending
 
 _MISSING = "missing output"

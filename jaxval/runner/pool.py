@@ -1,13 +1,11 @@
 """Several worker processes, so that compiles run side by side and a crash costs one case.
 
 The pool hands out batches and replaces the workers that die. `process.py` controls one process,
-and `cluster.py` keeps a pool in each Dask worker.
+`tasks.py` has what runs in it, and `cluster.py` keeps a pool in each Dask worker.
 """
 
-import contextlib
 import itertools
 import os
-import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,19 +16,14 @@ import cloudpickle
 
 from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
+from jaxval.runner import tasks
 from jaxval.runner.plan import Batch
 from jaxval.runner.process import Crash, WorkerProcess, wait_for_any
-from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
-from jaxval.runner.sources import source_digest
-from jaxval.runner.worker import announce_case
-from jaxval.targets import configuration, module_state
-from jaxval.targets.configuration import Configuration
+from jaxval.runner.tasks import Description
+from jaxval.targets import module_state
 from jaxval.targets.device import Environment
-from jaxval.targets.interface import Interface
-from jaxval.targets.naming import split_name
 from jaxval.verdict.agreement import reconciled
-from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.outcomes import pending
 
 T = TypeVar("T")
@@ -44,13 +37,6 @@ _DEFAULT_VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }
-
-
-class Description(NamedTuple):
-    """What a worker has found on loading the kernel and opening the device."""
-
-    interfaces: dict[str, Interface]
-    environment: Environment
 
 
 class Job(NamedTuple):
@@ -109,7 +95,7 @@ class Pool:
         """`function(session, *args)` in a worker. Raises Crash if that does not survive it."""
         index = self._engaged  # the first that `results` leaves free
         self.description(index)
-        self._workers[index].begin(self._settings.timeout, _with_session, function, *args)
+        self._workers[index].begin(self._settings.timeout, tasks.with_session, function, *args)
         try:
             value, is_usable = self._workers[index].outcome()
         except Crash:
@@ -138,7 +124,7 @@ class Pool:
             for index in range(self._engaged):
                 if waiting and index not in running and self._is_ready(index):
                     running[index] = job = waiting.popleft()
-                    self._workers[index].begin(self._settings.timeout, _run_batch, *job)
+                    self._workers[index].begin(self._settings.timeout, tasks.run_batch, *job)
                     if not waiting:
                         waiting.extend(itertools.islice(jobs, 1))
             # Only now, so that the workers are busy while the caller is.
@@ -188,7 +174,7 @@ class Pool:
         self._descriptions.pop(index, None)
         process = WorkerProcess(self._variables(index))
         arguments = sys.argv, self._settings.switches, self._pickled_settings
-        process.begin(max(self._settings.timeout, _START_SECONDS), _open_session, *arguments)
+        process.begin(max(self._settings.timeout, _START_SECONDS), tasks.open_session, *arguments)
         return process
 
     def _variables(self, index: int) -> dict[str, str]:
@@ -214,48 +200,3 @@ def pickled_settings(settings: Settings) -> bytes:
             f"the kernel cannot be sent to another process ({error}): "
             "define it in a module and name it as 'MODULE:FUNCTION'"
         ) from error
-
-
-# What follows runs in a worker, on its one session.
-
-_session: Session
-_for_life = contextlib.ExitStack()
-"""Never closed: a worker ends by being killed."""
-
-
-def _open_session(argv: list[str], switches: Configuration, pickled: bytes) -> Description:
-    global _session
-    # Unpickling imports the kernel's module. That may read the command line and the switches, and
-    # it may set switches that the caller has changed again since.
-    sys.argv = argv
-    configuration.adopt(switches)
-    settings: Settings = pickle.loads(pickled)
-    configuration.adopt(switches)
-    module_state.restore(settings.module_state or {})
-    _session = Session(settings)
-    _for_life.enter_context(_session.surroundings())
-    return Description(_session.interfaces, _session.environment | _kernel_source(settings))
-
-
-def _run_batch(batch: Batch, pack: bool) -> tuple[list[Result], bool]:
-    """The results, and whether the process is still usable. If it is not, they stop short."""
-    packed = _session.packed(batch) if pack else {}
-    if _session.health.is_lost:
-        return [], False
-    results = list(_session.judged(batch, packed, Matcher(), announce_case))
-    return results, not _session.health.is_lost
-
-
-def _with_session(function: Callable[..., T], *args: object) -> tuple[T, bool]:
-    """What `function(session, *args)` returns, and whether the process is still usable."""
-    return function(_session, *args), not _session.health.is_lost and _session.device.is_healthy()
-
-
-def _kernel_source(settings: Settings) -> dict[str, str]:
-    """A checksum of the code that `--kernel` and `--load` name, which `--resume` compares."""
-    modules, member = list(settings.loaded), []
-    if isinstance(settings.kernel, str):
-        # The function's name goes in too, as the name that a run records may have been censored.
-        module, path, keywords = split_name(settings.kernel)
-        modules, member = [module, *modules], [path, keywords]
-    return {"kernel_source": source_digest(modules, repr(member))} if modules else {}

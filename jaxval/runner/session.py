@@ -25,8 +25,8 @@ from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
 from jaxval.targets.runtimes import load_runtime
 from jaxval.verdict.agreement import reconciled
-from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.diagnosis import Leads
+from jaxval.verdict.matching import Matcher
 
 Packed = dict[Case, tuple[Call, object]]
 """The call of each case that has run in a pack, and its output."""

@@ -22,9 +22,9 @@ from jaxval.core.quantized import Array, HostTensor, QArray, values_of, with_val
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.runner.health import Health
 from jaxval.targets.direct import Target, call_directly, to_device
-from jaxval.verdict.comparison import Matcher
 from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
+from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import as_error, from_exception, pending
 
 BY_VALUE = (

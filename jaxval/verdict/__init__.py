@@ -7,7 +7,7 @@ Everything calls `judge.judge`. It does these steps in order:
    It calls `elements.compare_elements` on every block.
 3. An output within its bounds is graded, since a pass under a wide bound does not count.
    For any other, `location` says where the wrong elements lie.
-4. `comparison.Matcher` finds the named arithmetics that give these very codes.
+4. `matching.Matcher` finds the named arithmetics that give these very codes.
 5. `diagnosis.Diagnoser` looks for a likely cause, by repeating step 2 under each suspect.
 
 Before that, `outcomes` makes the blank result that `judge` fills in, or fills it in from an

@@ -1,6 +1,5 @@
 """Compares whole outputs with the reference and its bound, a block at a time."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -58,7 +57,7 @@ class Comparison:
             self.worst, self.output = block.worst._replace(at=index), output
         if block.wrong is not None:
             self.wrong = np.zeros(shape, bool) if self.wrong is None else self.wrong
-            self.wrong[_index(at)] = block.wrong
+            self.wrong[block_index(at)] = block.wrong
 
 
 @np.errstate(all="ignore")
@@ -74,10 +73,10 @@ def compare_outputs(
     specs, found = operator.output_specs(call), Comparison()
     # An algorithm's bound is on the norm of the whole image, so it cannot be cut.
     is_whole = model.algorithm or len({output.shape for output in outputs}) > 1
-    blocks = [(call, None)] if is_whole else _blocks(operator, call, outputs[0].shape, None)
+    blocks = [(call, None)] if is_whole else output_blocks(operator, call, outputs[0].shape, None)
     for block, at in blocks:
         for i, enclosure in enumerate(enclosures(operator, block, specs, model)):
-            spec, output = specs[i], outputs[i][_index(at)]
+            spec, output = specs[i], outputs[i][block_index(at)]
             enclosure = rounding(enclosure, spec) if rounding else enclosure
             found.add(compare_elements(output, enclosure, spec, model), i, spec.shape, at)
             if sample and found.wrong is None:
@@ -118,7 +117,7 @@ def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _blocks(
+def output_blocks(
     operator: Operator, call: Call, shape: Shape, at: Positions | None
 ) -> Iterator[tuple[Call, Positions | None]]:
     """Cuts `call`, which gives the part `at` of the output, until each piece is small enough."""
@@ -135,46 +134,10 @@ def _blocks(
         else:
             narrowed = along[chosen]
         inner = (*positions[:axis], narrowed, *positions[axis + 1 :])
-        yield from _blocks(operator, part, shape, inner)
+        yield from output_blocks(operator, part, shape, inner)
 
 
-def _index(at: Positions | None) -> Index:
+def block_index(at: Positions | None) -> Index:
     if at is None:
         return ...
     return tuple(slice(p.start, p.stop) if isinstance(p, range) else p for p in at)
-
-
-class Matcher:
-    """Finds the named arithmetics that give a kernel's very codes.
-
-    It stops trying one that is refuted for an operator and a dtype. Results must not depend on how
-    batches are shared out, so one matcher serves a whole run in a single process, but only one
-    batch in a worker.
-    """
-
-    def __init__(self) -> None:
-        self._refuted: set[tuple[str, str, str]] = set()
-
-    def match(
-        self, operator: Operator, call: Call, codes: np.ndarray
-    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Of the arithmetics that define this call, those that give `codes`, and the others."""
-
-        @functools.cache
-        def gives_codes(name: str) -> bool:
-            blocks = _blocks(operator, call.with_attrs(arithmetic=name), codes.shape, None)
-            given = ((operator.reference(*b.inputs, **b.attrs), _index(at)) for b, at in blocks)
-            return all(np.array_equal(output.values, codes[index]) for output, index in given)
-
-        matched, refuted = [], []
-        for name in operator.arithmetics:
-            if not is_valid(operator, call.with_attrs(arithmetic=name)):
-                continue
-            key = operator.name, call.dtype, name
-            stand_in = operator.alike[0] if name in operator.alike else name
-            if key not in self._refuted and gives_codes(stand_in):
-                matched.append(name)
-            else:
-                refuted.append(name)
-                self._refuted.add(key)
-        return tuple(matched), tuple(refuted)

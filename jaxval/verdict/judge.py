@@ -27,10 +27,11 @@ from jaxval.core.result import (
     Mismatch,
     Result,
 )
-from jaxval.verdict.comparison import Comparison, Matcher, compare_outputs
+from jaxval.verdict.comparison import Comparison, compare_outputs
 from jaxval.verdict.contract import Arrays, checked_arrays
 from jaxval.verdict.diagnosis import Diagnoser
 from jaxval.verdict.location import describe_location, picture_of
+from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception
 from jaxval.verdict.suspects import FLUSHED
 
