@@ -19,6 +19,7 @@ from jaxval.frontends.stored import flat_record
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import prepare
 from jaxval.graph.context import Context
+from jaxval.graph.control import scan_turns
 from jaxval.graph.evaluate import enclose
 from jaxval.graph.program import Graph, Step
 from jaxval.graph.vocabulary import MOVES, PRODUCTS, loop_parts, summed_terms
@@ -127,15 +128,10 @@ class _Stepper(NamedTuple):
         return outputs
 
     def _scan(self, step: Step, operands: list[jax.Array]) -> list[jax.Array]:
-        constants, carry, scanned = loop_parts(step, operands)
-        order, rows = -1 if step.params["reverse"] else 1, []
-        for i in range(step.params["length"])[::order]:
-            results = self.run(step.bodies[0], [*constants, *carry, *(x[i] for x in scanned)])
-            carry = results[: len(carry)]
-            rows.append(results[len(carry) :])
+        carry, rows = scan_turns(step, self.run, operands, lambda x, i: x[i])
         if not rows:
             return [*carry, *(jnp.zeros(y.shape, y.dtype) for y in step.outputs[len(carry) :])]
-        return [*carry, *map(jnp.stack, zip(*rows[::order]))]
+        return [*carry, *map(jnp.stack, zip(*rows))]
 
 
 def run_on_device(equation: JaxprEqn, operands: Sequence[object]) -> list[jax.Array]:

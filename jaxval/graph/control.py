@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxval.bounds.grid import Array
 from jaxval.core.dtypes import is_float
-from jaxval.graph.program import Graph, Slot, Step
+from jaxval.graph.program import Graph, Slot, Step, T
 from jaxval.graph.rules.windows import window_view
 from jaxval.graph.streaming import run_stream
 from jaxval.graph.values import Value, combined, ends, hull, unknown
@@ -18,17 +18,27 @@ Run = Callable[[Graph, Sequence[Value]], list[Value]]
 _MOST_DOUBTFUL_TURNS = 64
 
 
-def _scan(step: Step, run: Run, *operands: Value) -> list[Value]:
+def scan_turns(
+    step: Step,
+    run: Callable[[Graph, Sequence[T]], list[T]],
+    operands: Sequence[T],
+    element: Callable[[T, int], T],
+) -> tuple[list[T], list[list[T]]]:
+    """The last carry, and what each turn gave besides, in the order of the scanned axis."""
     constants, carry, scanned = loop_parts(step, operands)
-    order = -1 if step.params["reverse"] else 1
-    rows = []
+    order, rows = -1 if step.params["reverse"] else 1, []
     for i in range(step.params["length"])[::order]:
-        results = run(step.bodies[0], [*constants, *carry, *(_at(x, (i, ...)) for x in scanned)])
+        results = run(step.bodies[0], [*constants, *carry, *(element(x, i) for x in scanned)])
         carry = results[: len(carry)]
         rows.append(results[len(carry) :])
+    return carry, rows[::order]
+
+
+def _scan(step: Step, run: Run, *operands: Value) -> list[Value]:
+    carry, rows = scan_turns(step, run, operands, lambda x, i: _at(x, (i, ...)))
     if not rows:
         return [*carry, *map(_nothing, step.outputs[len(carry) :])]
-    return [*carry, *(combined(lambda *xs: np.stack(xs), each) for each in zip(*rows[::order]))]
+    return [*carry, *(combined(lambda *xs: np.stack(xs), each) for each in zip(*rows))]
 
 
 def _while(step: Step, run: Run, *operands: Value) -> list[Value]:

@@ -90,11 +90,8 @@ def _mask(step: Step, context: Context, x: Value, mask: Value) -> Value:
 
 def _div(step: Step, context: Context, a: Value, b: Value) -> Value:
     """A kernel may multiply by a reciprocal, which may itself underflow or overflow."""
-    quotient, format, size = (
-        _divided(step, context, a, b),
-        at_least_float32(step.format),
-        np.abs(b.value),
-    )
+    quotient = _divided(step, context, a, b)
+    format, size = at_least_float32(step.format), np.abs(b.value)
     underflows = (size > 1 / format.tiny) & (size < np.inf)
     overflows = (size < 1 / format.max) & (size > 0)
     if not np.any(underflows | overflows):

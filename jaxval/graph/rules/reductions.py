@@ -47,8 +47,7 @@ def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Array) 
 
 def extreme_start(dtype: np.dtype, ufunc: np.ufunc) -> float:
     """What a maximum or a minimum of nothing is."""
-    element = element_type(dtype)
-    lowest, highest = (-np.inf, np.inf) if element.is_float else (element.lowest, element.highest)
+    lowest, highest = element_type(dtype).extremes
     return lowest if ufunc is np.maximum else highest
 
 
