@@ -63,7 +63,7 @@ def enclose_average(
             terms = terms_of(combine, [part] * factors, divisor * share).scaled(scaling, format)
         all_terms.append(terms)
     terms = functools.reduce(Terms.merged, all_terms)
-    if whole_axes and len(all_terms) > 1:
+    if whole_axes and factors == 1 and len(all_terms) > 1:
         terms = terms._replace(running_error=sums.running_error(terms.magnitude, divisor))
     enclosure = sums.enclose_mean(np.asarray(mean), terms, divisor, format, model)
     is_linear_in_codes = isinstance(x, QArray) and factors == 1
