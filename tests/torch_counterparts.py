@@ -34,8 +34,7 @@ _ACTIVATIONS = {
     "sqrt": lambda x, a, b: x.sqrt(),
     "hard_swish": lambda x, a, b: F.hardswish(x),
     "swish": lambda x, a, b: F.silu(x * a) / a,
-    # F.gelu takes 1 + erf, which cancels far below zero even in float64.
-    "gelu": lambda x, a, b: torch.where(x < -5, x * torch.erfc(-x / 2**0.5) / 2, F.gelu(x)),
+    "gelu": lambda x, a, b: F.gelu(x),
     "gelu_tanh": lambda x, a, b: F.gelu(x, approximate="tanh"),
 }
 

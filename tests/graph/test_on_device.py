@@ -43,11 +43,13 @@ class OnDeviceTest(parameterized.TestCase):
         arrays = inputs("float32")
         prepared = prepare(trace(variants, *arrays, is_spec=True).graph)
         expected = enclose(prepared, arrays, Context())
+        # Of several updates to one place, a device may let any win. The interval holds them all.
+        parts = ("low", "high") if name == "scatter_set" else ("value", "low", "high")
         with jax.enable_x64():
             found = enclose(prepared, list(map(OnDevice, arrays)), Context())
             for ours, theirs in zip(found, expected):
                 width = np.nan_to_num(theirs.high - theirs.low)
-                for part in ("low", "high"):
+                for part in parts:
                     a, b = on_host(getattr(ours, part)), getattr(theirs, part)
                     is_close = np.abs(a - b) <= 1e-4 * width + 1e-12 * np.abs(b)
                     self.assertTrue(np.all(is_close | (a == b) | np.isnan(a) & np.isnan(b)), part)
