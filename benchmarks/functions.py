@@ -94,7 +94,7 @@ def whole_check():
     report = jaxval.check_function(jax.jit(attention.by_jax), spec, *inputs)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     seconds = time.process_time() - started
-    print(f"attention, 8x1024x64: {report.summary.verdict}, {seconds:.0f} CPU s, {peak:.1f} GiB")
+    print(f"attention, 8x1024x64: {report.summary.last_line}, {seconds:.0f} CPU s, {peak:.1f} GiB")
 
 
 def main():

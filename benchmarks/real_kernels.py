@@ -73,7 +73,7 @@ def main():
     for op, kernel, pins in KERNELS[arguments.library]:
         for dtype in (arguments.dtype or FLOATS) if op in (arguments.op or [op]) else ():
             report = jaxval.check(op, kernel, dtypes=[dtype], arrays=arguments.library, **pins)
-            print(op, dtype, pins.get("kind", ""), report.summary.verdict, flush=True)
+            print(op, dtype, pins.get("kind", ""), report.summary.last_line, flush=True)
             for group in report.groups:
                 saved = report.shrunk(group.leader)
                 inputs = [np.float32(x).ravel()[:6].tolist() for x in saved.call.inputs]

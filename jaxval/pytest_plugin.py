@@ -77,7 +77,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         feed.supply.close()
     if hasattr(session.config, "workeroutput"):
         headings = [feed.supply.heading for feed in feeds]
-        session.config.workeroutput["jaxval"] = headings + _omissions(feeds)
+        session.config.workeroutput["jaxval"] = headings + _closing_lines(feeds)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -96,12 +96,12 @@ def pytest_terminal_summary(
     terminalreporter: "pytest.TerminalReporter", config: pytest.Config
 ) -> None:
     """Under xdist only the workers see the device, so it is named at the end."""
-    for line in _lines([*config.stash[_WORKER_HEADINGS], *_omissions(config.stash[_FEEDS])]):
+    for line in _lines([*config.stash[_WORKER_HEADINGS], *_closing_lines(config.stash[_FEEDS])]):
         terminalreporter.write_line(line)
 
 
-def _omissions(feeds: Iterable["Feed"]) -> list[str]:
-    return [line for feed in feeds for line in feed.omissions]
+def _closing_lines(feeds: Iterable["Feed"]) -> list[str]:
+    return [line for feed in feeds for line in feed.closing_lines]
 
 
 def _lines(headings: Iterable[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """`audit`: runs a function a primitive at a time, and judges each on what it really received."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import jax
@@ -24,6 +24,7 @@ def audit(
     subnormals: str = "any",
     operands: str | None = None,
     algorithm: str | None = None,
+    allow: Iterable[str] | str = (),
     device: str | None = None,
     known: KnownSource = None,
 ) -> Audit:
@@ -36,7 +37,7 @@ def audit(
     and each of its results has a `primitive` and a `source`.
     """
     require(callable(function), f"function must be callable, got {type(function).__name__}")
-    model, chosen = Model(subnormals, operands, algorithm), find_device(device, "jax")
+    model, chosen = Model.of(locals()), find_device(device, "jax")
     run = AuditRun(public(kernel_name(function)), model, chosen, load_known(known))
     convention = Convention.of(args, _is_array, False)
     arrays = [jax.device_put(x, chosen.handle) for x in jax.tree.leaves(args) if _is_array(x)]

@@ -30,6 +30,7 @@ def check(
     subnormals: str = "any",
     operands: str | None = None,
     algorithm: str | None = None,
+    allow: Iterable[str] | str = (),
     device: str | None = None,
     opt_in: Iterable[str] | str = (),
     known: KnownSource = None,
@@ -50,6 +51,8 @@ def check(
         subnormals: "keep" fails a kernel that flushes float32 or bfloat16 subnormals.
         operands: "tf32" or "bfloat16", if the kernel narrows its operands on purpose.
         algorithm: "winograd" or "fft", if the kernel is such a convolution.
+        allow: the trades of precision that the kernel makes: any of "bfloat16-steps",
+            "float16-steps", "float8-sums", "fast-math" and "any-ties".
         device: "cpu" or "gpu". By default, the best one present.
         opt_in: any of "empty", "per_channel", "always_per_channel",
             "in_place", "jit", "dynamic" and "runtime".
@@ -79,9 +82,10 @@ def compare(
     subnormals: str = "any",
     operands: str | None = None,
     algorithm: str | None = None,
+    allow: Iterable[str] | str = (),
     **attrs: AttrValue,
 ) -> Result:
     """Judges an output that you already have, given the inputs and attributes that made it."""
-    operator, model = catalog.lookup(op), Model(subnormals, operands, algorithm)
+    operator, model = catalog.lookup(op), Model.of(locals())
     call = operator.bind(inputs, attrs)
     return judge_alone(operator, call.with_inputs(*map(on_host, call.inputs)), fetch(actual), model)

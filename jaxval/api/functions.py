@@ -38,6 +38,7 @@ def check_function(
     subnormals: str = "any",
     operands: str | None = None,
     algorithm: str | None = None,
+    allow: Iterable[str] | str = (),
     device: str | None = None,
     opt_in: Iterable[str] | str = (),
     known: KnownSource = None,
@@ -70,7 +71,7 @@ def check_function(
     extras = [name for name in opted if name != JIT]
     if subnormals == "keep":
         extras.append("subnormal")
-    model = Model(subnormals, operands, algorithm)
+    model = Model.of(locals())
     narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
     traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
     # The spec has taken the other opt-ins, which are fills.

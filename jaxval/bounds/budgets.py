@@ -73,6 +73,35 @@ STEPS = {
 }
 """In units u of the format that the step works in. One rounding to nearest costs 1."""
 
+FAST_MATH = {
+    "exp": Budget(2.35 * 2.0**-24, "source", "of |x exp(x)|: CUDA's `__expf` adds 1.173|x| ULP"),
+    "log": Budget(2.0**-21.41, "source", "absolute, as for CUDA's `__logf`"),
+    "log2": Budget(2.0**-22, "source", "absolute, as for CUDA's `__log2f`"),
+    "tanh": Budget(2.0**-10.987, "source", "of the result, as for PTX's `tanh.approx`"),
+}
+"""What `allow="fast-math"` adds. logistic may go through tanh, and pow through log and exp."""
+
+
+def fast_math_error(function: str, y: Array, exponent: Array = 0.0) -> Array:
+    """What the GPU's approximations add to the budget of a function whose result is `y`."""
+    size = np.abs(y)
+    if function in ("log", "log2"):
+        return FAST_MATH[function].amount
+    if function in ("tanh", "logistic"):
+        return FAST_MATH["tanh"].amount * (size if function == "tanh" else np.abs(y - 1 / 2))
+    if function not in ("exp", "pow"):
+        return 0.0
+    argument = np.abs(np.log(np.where(size > 0, size, 1.0)))
+    share = FAST_MATH["exp"].amount + (inner_share("log") if function == "pow" else 0.0)
+    return size * (share * argument + FAST_MATH["log"].amount * np.abs(exponent))
+
+
+def expansion_error(function: str, y: Array, format: FloatFormat) -> Array:
+    """What it costs to do the steps of a function in a half `format`."""
+    if function not in EXPANSIONS or format.unit <= FLOAT32.unit:
+        return 0.0
+    return EXPANSIONS[function].amount * (format.unit * np.abs(y) + format.smallest)
+
 
 def roundings(step: str, format: FloatFormat = FLOAT32) -> float:
     """The budget of a step, as a share of the value that it rounds."""

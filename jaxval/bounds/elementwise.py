@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxval.bounds.budgets import evaluation_error
+from jaxval.bounds.budgets import evaluation_error, expansion_error, fast_math_error, roundings
 from jaxval.bounds.codes import REQUANTIZATION_ERROR, double_rounding_slack
 from jaxval.bounds.enclosure import Enclosure, around, exactly, finite_only
 from jaxval.bounds.grid import Array
@@ -21,6 +21,19 @@ from jaxval.reference.quantization import centered, real_values
 
 # The fractional bits that fixed-point kernels keep when they bring two inputs to one scale.
 _SUM_BITS, _SQUARED_DIFFERENCE_BITS = 20, 7
+
+
+def function_error(name: str, model: Model, y: Array, exponent: Array = 0.0) -> Array:
+    """The budget of a function whose result `y` is returned, and what the trades add to it."""
+    error = evaluation_error(name, y)
+    if "fast-math" in model.allow:
+        error = error + fast_math_error(name, y, exponent)
+    if model.steps and name == "exp":
+        argument = np.abs(np.log(np.where(y > 0, y, 1.0)))
+        return error + y * np.expm1(roundings("argument", model.steps) * argument)
+    if model.steps and name == "div":
+        return error + model.steps.unit * np.abs(y)  # a rounded reciprocal
+    return error + expansion_error(name, y, model.steps) if model.steps else error
 
 
 def enclose_function(
@@ -138,7 +151,7 @@ def enclose_mul(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
 def enclose_quotient(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
     """A division, or a product with the reciprocal, which may itself underflow or overflow."""
     quotient = enclose_pair(np.divide, x, y, model)
-    quotient = quotient.widened(functools.partial(evaluation_error, "div"))
+    quotient = quotient.widened(functools.partial(function_error, "div", model))
     if isinstance(x, QArray) and isinstance(y, QArray):
         return replace(quotient, multiplier=x.qinfo.scale / y.qinfo.scale)
     top, reciprocal = np.asarray(x, np.float64), 1 / np.asarray(y, np.float64)
@@ -167,6 +180,8 @@ def enclose_power(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
             # A flush inside the C library's powf leaves a base of 2^-150, not zero.
             result = FUNCTIONS["pow"](np.copysign(FLOAT32.smallest / 2, base), exponent)
             power = power.also(result, result, flushed)
+        size = finite_only(np.abs(exponent), exponent)
+        return power.widened(lambda end: function_error("pow", model, end, size))
     return power.widened(functools.partial(evaluation_error, "pow"))
 
 

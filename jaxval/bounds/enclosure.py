@@ -1,6 +1,6 @@
 """Sets of values that a right kernel may hold for each element, before its last rounding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,6 +8,36 @@ import numpy as np
 
 from jaxval.bounds.grid import Array, as_array
 from jaxval.core.result import Grade
+
+DRAWS = 16
+
+
+class Drawn(NamedTuple):
+    """An exact value, and `DRAWS` random examples of what rounding may make of it."""
+
+    value: Array
+    draws: Sequence[Array] | None = None
+    """None if nothing has been rounded."""
+
+    @property
+    def each(self) -> Sequence[Array]:
+        return [self.value] * DRAWS if self.draws is None else self.draws
+
+    @property
+    def errors(self) -> np.ndarray:
+        """How far each draw is from the value, along a new first axis."""
+        return np.subtract(self.each, self.value, dtype=np.float64)
+
+    def map(self, function: Callable[[Array], Array]) -> "Drawn":
+        return Drawn.combined(function, [self])
+
+    @staticmethod
+    def combined(function: Callable[..., Array], operands: Sequence["Drawn"]) -> "Drawn":
+        """`function` of the values, and of each draw in turn. It adds no error of its own."""
+        value = function(*(x.value for x in operands))
+        if all(x.draws is None for x in operands):
+            return Drawn(value)
+        return Drawn(value, list(map(function, *(x.each for x in operands))))
 
 
 class Span(NamedTuple):
@@ -34,6 +64,10 @@ class Enclosure:
     """The exact values of a 64-bit integer output, which float64 cannot hold."""
     branches: tuple[Grade, ...] = ()
     """The terms of a spec's sums, each with whether a kernel that dropped it would show."""
+    drawn: Callable[[], Drawn | None] | None = None
+    """Makes draws of the stored output for the second judge, or gives None if it cannot."""
+    is_deep: bool = False
+    """Whether so many products follow each other that no fill can make this bound narrow."""
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -51,6 +85,18 @@ class Enclosure:
 
     def also_nan(self, where: Array) -> "Enclosure":
         return self.also(np.nan, np.nan, where)
+
+    def as_finite_as(self, other: "Enclosure", largest: float) -> "Enclosure":
+        """This, but within ±`largest` and without NaN wherever `other` is well within that."""
+        stays = np.True_
+        for low, high, where in other.spans:
+            stays = stays & (~np.asarray(where) | (low > -largest / 2) & (high < largest / 2))
+        low = np.where(stays, np.fmax(self.low, -largest), self.low)
+        high = np.where(stays, np.fmin(self.high, largest), self.high)
+        others = (
+            s._replace(where=s.where & (~stays | np.isfinite(s.low + s.high))) for s in self.others
+        )
+        return replace(self, low=low, high=high, others=tuple(others))
 
     def scaled(self, factor: Array) -> "Enclosure":
         """Times a positive `factor`, with no rounding."""

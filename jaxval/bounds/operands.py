@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, ulp
-from jaxval.bounds.model import OPERAND_FORMATS, Model
+from jaxval.bounds.model import Model
 from jaxval.core.dtypes import FLOAT32, FloatFormat
 from jaxval.core.quantized import HostTensor, QArray
 from jaxval.reference.quantization import real_values
@@ -37,9 +37,8 @@ def operand(tensor: HostTensor, model: Model, channel_axis: int = -1) -> Ball:
 
 def narrowed(ball: Ball, model: Model) -> Ball:
     """`ball` after rounding or truncation to the declared operand format."""
-    if model.operands is None:
+    if (format := model.operand_format) is None:
         return ball
-    format = OPERAND_FORMATS[model.operands]
     if ball.radius is None:
         return Ball(ball.value, _rounding_error(ball.value, format))
     return Ball(ball.value, ball.radius + ulp(np.abs(ball.value) + ball.radius, format))

@@ -6,24 +6,23 @@ from functools import partial
 import numpy as np
 
 from jaxval.bounds.codes import REQUANTIZATION_ERROR
-from jaxval.bounds.enclosure import Enclosure, around
+from jaxval.bounds.enclosure import Drawn, Enclosure, around
 from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model, accumulator
+from jaxval.bounds.noise import Noise
 from jaxval.bounds.operands import operand
-from jaxval.bounds.sums import Combine, enclose_sum, terms_of
-from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
-from jaxval.core.quantized import HostTensor, QArray
+from jaxval.bounds.sums import FLOAT8_ACCUMULATOR, Combine, enclose_sum, terms_of
+from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, element_type
+from jaxval.core.quantized import HostTensor, QArray, dtype_of
 from jaxval.reference.products import over_channels
 from jaxval.reference.quantization import centered
 
-# FP8 tensor cores keep 14 bits below the largest exponent, which a subnormal overstates by up to 3.
-_FLOAT8_ACCUMULATOR = replace(FLOAT32, name="fp8 accumulator", precision=11)
 
-
-def product_accumulator(dtype: str, mixed_precision: bool) -> FloatFormat:
+def product_accumulator(dtype: str, mixed_precision: bool, model: Model) -> FloatFormat:
     element = element_type(dtype)
-    if element.is_float and element.bits <= 8 and not mixed_precision:
-        return _FLOAT8_ACCUMULATOR
+    if element.is_float and element.bits <= 8:
+        is_narrow = "float8-sums" in model.allow or not mixed_precision
+        return FLOAT8_ACCUMULATOR if is_narrow else FLOAT32
     return accumulator(dtype, mixed_precision)
 
 
@@ -42,7 +41,21 @@ def enclose_products(
     for vector in bias:
         spread = partial(over_channels, total=total, channel_axis=channel_axis)
         total, terms = total + spread(vector.value), terms.merged(terms_of(spread, [vector], 1))
-    return enclose_sum(total, terms, format, model, extra)
+
+    def drawn() -> Drawn | None:
+        if not (np.isfinite(x.value).all() and np.isfinite(w.value).all()):
+            return None
+        noise, stored = Noise(), FORMATS.get(dtype_of(inputs[0]), FLOAT32)
+        operands = [noise.operand(each.value, model) for each in (x, w)]
+        # Before a bias is added, the sums are held as intermediates.
+        held = model.coarsened(format) if bias else stored
+        sums = noise.summed(combine, operands, count, format, held, model, bool(np.any(extra)))
+        if not bias:
+            return sums
+        offsets = noise.operand(total - sums.value, model)
+        return noise.rounded(Drawn.combined(np.add, [sums, offsets]), stored, model)
+
+    return replace(enclose_sum(total, terms, format, model, extra), drawn=drawn)
 
 
 def enclose_code_products(

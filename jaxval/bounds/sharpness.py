@@ -17,7 +17,7 @@ from jaxval.core.result import CLOSE, FLAT, SHARP, TIGHT, WIDE, Grade
 # The widest bounds, as shares of an output's spread or of its value, that earn each mark.
 _SHARP_OF_SPREAD, _FLAT_OF_VALUE = 1 / 4, 1 / 8
 _CLOSE_OF_SPREAD, _CLOSE_OF_VALUE = 1, 1 / 4
-_ELEMENTS_REQUIRED = 9 / 10
+_ELEMENTS_REQUIRED, _REQUIRED_IF_POOLED = 9 / 10, 1 / 2
 _SAMPLE = 1024
 # A bound of a few roundings is as narrow as any can be. float32 may take a few hundred.
 _ROUNDINGS, _LEAST_FLOOR, _MOST_FLOOR = 8, 2.0**-16, 2.0**-5
@@ -34,6 +34,20 @@ class Sample(NamedTuple):
 
     value: Array
     reach: Array
+    is_pooled: bool = False
+    """Whether the elements are judged together, as the second judge does."""
+
+    def where(self, mask: Array) -> "Sample":
+        return Sample(self.value[mask], self.reach[mask], self.is_pooled)
+
+    @staticmethod
+    def joined(parts: Sequence["Sample"]) -> "Sample":
+        values, reaches, are_pooled = zip(*parts)
+        return Sample(np.concatenate(values), np.concatenate(reaches), all(are_pooled))
+
+    def are_most(self, chosen: Array) -> bool:
+        share = _REQUIRED_IF_POOLED if self.is_pooled else _ELEMENTS_REQUIRED
+        return np.count_nonzero(chosen) >= share * chosen.size
 
 
 def picked(array: Array, shape: Shape, at: Array) -> Array:
@@ -47,21 +61,26 @@ def spaced(size: int, count: int) -> Array:
     return None if size <= count else (_FRACTIONS[:count] * size).astype(np.intp)
 
 
+def sample_positions(value: Array, shape: Shape, spec: OutputSpec, is_exact: bool = False) -> Array:
+    """For a block of `shape` with that exact `value`."""
+    size = math.prod(shape)
+    count = math.ceil(_SAMPLE * size / max(math.prod(spec.shape), 1))
+    at = spaced(size, count)
+    if at is None or is_exact or np.count_nonzero(picked(value, shape, at)) >= count / 8:
+        return at
+    # In a sparse output, the few elements that say anything must not be missed.
+    nonzero = np.flatnonzero(np.broadcast_to(value, shape))
+    return np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count)))
+
+
 def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
     """Its share of the sample of an output, for a block of `shape`.
 
     The enclosure's other spans do not count. They are what the operator itself leaves open. But
     where they allow NaN in place of every number, a kernel that returns only NaN would pass.
     """
-    size = math.prod(shape)
-    count = math.ceil(_SAMPLE * size / max(math.prod(spec.shape), 1))
-    at = spaced(size, count)
+    at = sample_positions(enclosure.value, shape, spec, enclosure.is_exact)
     value = picked(enclosure.value, shape, at)
-    if at is not None and not enclosure.is_exact and np.count_nonzero(value) < count / 8:
-        # In a sparse output, the few elements that say anything must not be missed.
-        nonzero = np.flatnonzero(np.broadcast_to(enclosure.value, shape))
-        at = np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count)))
-        value = picked(enclosure.value, shape, at)
     nan_spans = (np.isnan(span.low) & span.where for span in enclosure.spans[1:])
     if any(picked(may_be_nan, shape, at).all() for may_be_nan in nan_spans):
         return Sample(value, np.full(value.shape, np.inf))
@@ -76,12 +95,22 @@ def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
 
 def graded(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[Grade]:
     """A grade for each output of one case, under the output's name."""
-    finite = [Sample(*(part[np.isfinite(each.value)] for part in each)) for each in samples]
+    finite = [each.where(np.isfinite(each.value)) for each in samples]
     sizes = [np.abs(each.value).max(initial=0) for each in finite]
     return [
         Grade(spec.name, TIGHT) if _is_void(sample, max(sizes)) else _grade(sample, spec)
         for sample, spec in zip(finite, specs)
     ]
+
+
+def resolution(sample: Sample, spec: OutputSpec) -> float:
+    """The share of its value by which a typical element must be off to fail. Zero for integers."""
+    value, grid = sample.value, grid_of(spec.storage)
+    size = np.abs(value - np.mean(spec.qinfo.zero_point) if spec.qinfo else value)
+    counts = np.isfinite(value) & (size > 0)
+    if not (counts.any() and (spec.qinfo or isinstance(grid, FloatGrid))):
+        return 0.0
+    return float(_middle(((sample.reach + grid.spacing(value) / 2) / size)[counts]))
 
 
 def _is_void(sample: Sample, largest: float) -> bool:
@@ -96,7 +125,7 @@ def _is_void(sample: Sample, largest: float) -> bool:
 
 
 def _grade(sample: Sample, spec: OutputSpec) -> Grade:
-    (value, reach), grid = sample, grid_of(spec.storage)
+    (value, reach, _), grid = sample, grid_of(spec.storage)
     size = np.abs(value - np.mean(spec.qinfo.zero_point) if spec.qinfo else value)
     rounding = grid.spacing(value) / 2
     is_tight = reach <= rounding
@@ -110,24 +139,22 @@ def _grade(sample: Sample, spec: OutputSpec) -> Grade:
     allowed = float(low), float(high)
     if not varies.any():
         for mark, share in ((TIGHT, 0), (FLAT, _FLAT_OF_VALUE), (CLOSE, _CLOSE_OF_VALUE)):
-            if _are_most(is_tight | (reach <= share * size)):
+            if sample.are_most(is_tight | (reach <= share * size)):
                 return Grade(spec.name, mark, allowed)
         return Grade(spec.name, WIDE)
     spread = np.maximum(distance, _middle(distance[varies]))
     is_sharp = reach <= _SHARP_OF_SPREAD * spread
     # Elements that hold the usual value, such as masked zeros, must not outvote the others.
     counted = varies | ~(is_sharp | is_tight)
-    if _are_most((is_sharp | is_tight)[counted]):
+    if sample.are_most((is_sharp | is_tight)[counted]):
         is_telling = is_sharp[counted].mean() >= 1 / 2
         return Grade(spec.name, SHARP) if is_telling else Grade(spec.name, TIGHT, allowed)
     is_close = is_tight | (reach <= np.maximum(_CLOSE_OF_SPREAD * spread, _CLOSE_OF_VALUE * size))
     return (
-        Grade(spec.name, CLOSE, allowed) if _are_most(is_close[counted]) else Grade(spec.name, WIDE)
+        Grade(spec.name, CLOSE, allowed)
+        if sample.are_most(is_close[counted])
+        else Grade(spec.name, WIDE)
     )
-
-
-def _are_most(chosen: Array) -> bool:
-    return np.count_nonzero(chosen) >= _ELEMENTS_REQUIRED * chosen.size
 
 
 def _middle(values: Array) -> float:

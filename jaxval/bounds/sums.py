@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,12 @@ from jaxval.core.dtypes import FLOAT32, FloatFormat
 Combine = Callable[..., Array]
 """Sums products of one element of each operand, as the operator does: a window sum, a matmul."""
 
+# FP8 tensor cores keep 14 bits below the largest exponent, which a subnormal overstates by up to 3.
+FLOAT8_ACCUMULATOR = replace(FLOAT32, name="fp8 accumulator", precision=11)
+# Under a `-steps` trade, a running total may be rounded after so many terms, and so many times.
+_TERMS_IN_A_PART, _MOST_PARTS = 16, 16
+# A small matrix product is split further, to keep a GPU busy: until its parts hold so many sums.
+_MOST_SPLITS, _SUMS_AT_ONCE = 256, 2**20
 # A truncating adder with two guard bits can lose this many times a small term.
 _GUARD = 4
 # So many elements are enough to see that a tensor's mantissas are too long for exact sums.
@@ -49,6 +56,8 @@ class Terms(NamedTuple):
     products: bool = False
     running_error: Array = 0.0
     """What a running mean of the terms may lose, in units of u."""
+    length: Array = 1
+    """How many terms there are, zeros included."""
 
     def merged(self, other: "Terms") -> "Terms":
         """The terms of both, in one sum."""
@@ -58,6 +67,7 @@ class Terms(NamedTuple):
             min(self.quantum, other.quantum),
             self.inherited + other.inherited,
             self.products or other.products,
+            length=self.length + other.length,
         )
 
     def scaled(self, scaling: Scaling | None, accumulator: FloatFormat) -> "Terms":
@@ -83,7 +93,7 @@ def terms_of(
     count = most
     if not all(reach.all() for reach in reaches):
         count = combine(*((reach != 0).astype(np.float64) for reach in reaches))
-    return Terms(magnitude, count, quantum, inherited, len(operands) > 1)
+    return Terms(magnitude, count, quantum, inherited, len(operands) > 1, length=most)
 
 
 def terms_along(
@@ -105,9 +115,9 @@ def terms_along(
         # Adding a term of the same sign costs at most itself, so a small one counts as less.
         step = roundings("addition", accumulator) / _GUARD * total + FLOAT32.smallest
         count = np.where(is_mixed, count, add_up(np.minimum(reach, step)) / step)
-    terms = Terms(magnitude, count, quantum, _spoiled(inherited, add_up, [x]))
+    length = math.prod(size.shape[axis] for axis in axes)
+    terms = Terms(magnitude, count, quantum, _spoiled(inherited, add_up, [x]), length=length)
     if scaling:
-        length = math.prod(size.shape[axis] for axis in axes)
         largest = np.max(reach, axes, keepdims=True, initial=FLOAT32.smallest)
         terms = terms._replace(running_error=running_error(total, length, largest))
     return terms.scaled(scaling, accumulator)
@@ -166,8 +176,26 @@ def summation_error(terms: Terms, accumulator: FloatFormat, model: Model) -> Arr
         rounding = np.where(is_exact, 0.0, rounding)
     if terms.quantum < (underflow := model.underflow(accumulator)):
         rounding = rounding + 2 * underflow * terms.count
+    if model.steps:
+        rounding = rounding + _splitting_error(terms, model.steps, model)
     # fmax passes over the NaN that no steps times an infinite error has left.
     return np.fmax(rounding, accumulator.unit * terms.running_error) + terms.inherited
+
+
+def running_roundings(length: Array, sums: int, are_products: bool) -> Array:
+    """How often a `-steps` trade lets the running total of each of so many sums be rounded."""
+    splits = min(_SUMS_AT_ONCE // max(sums, 1), _MOST_SPLITS) if are_products else 0
+    return np.minimum(np.ceil(length / _TERMS_IN_A_PART), max(splits, _MOST_PARTS))
+
+
+def _splitting_error(terms: Terms, format: FloatFormat, model: Model) -> Array:
+    """Each term may be rounded to `format`, and each part of the sum, and their running total."""
+    running = running_roundings(terms.length, np.size(terms.magnitude), terms.products)
+    steps = 2 + np.clip(terms.count - 1, 0, running)
+    error = np.expm1(steps * format.unit) * (terms.magnitude + terms.inherited)
+    is_exact = terms.magnitude <= 2.0**format.precision * terms.quantum
+    underflow = model.underflow(format) * (terms.quantum < model.underflow(format))
+    return np.where(is_exact, 0.0, error) + 2 * underflow * np.minimum(terms.count, terms.length)
 
 
 def enclose_sum(

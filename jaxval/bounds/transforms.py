@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxval.bounds.budgets import STEPS
 from jaxval.bounds.grid import Array
-from jaxval.bounds.model import OPERAND_FORMATS, Model
+from jaxval.bounds.model import Model
 from jaxval.core.dtypes import FloatFormat
 
 # The largest entry of |A^T| (max|G| * sum|B^T|) for F(4, 3) on the points 0, ±1, ±2 and infinity.
-_WINOGRAD_GROWTH = 88 / 3
+WINOGRAD_GROWTH = 88 / 3
 
 
 def transform_error(
@@ -35,11 +35,11 @@ def transform_error(
         growth = float(points) ** 2
     else:
         axes = min(len(taps), 2)
-        growth = _WINOGRAD_GROWTH**axes
+        growth = WINOGRAD_GROWTH**axes
         size = growth * np.outer(x.max(axis=1, initial=0), w.sum(axis=1))
         steps = STEPS["winograd axis"].amount * axes + 2 * channels * math.prod(taps[:-axes])
     # Both transformed operands may be truncated.
-    narrowing = 4 * OPERAND_FORMATS[model.operands].unit if model.operands else 0.0
+    narrowing = 4 * model.operand_format.unit if model.operand_format else 0.0
     inputs = np.add.outer(x.sum(axis=1), w.sum(axis=1))
     underflow = model.underflow(accumulator) * growth * steps * (1 + inputs)
     return (steps * accumulator.unit + narrowing) * size + underflow, growth * (size + inputs)

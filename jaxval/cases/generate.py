@@ -15,9 +15,11 @@ from jaxval.core.call import Call, Shape, Shapes
 from jaxval.core.case import FITTED, Case
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of, with_values
 
-GIVEN = "given"
+GIVEN, BALANCED = "given", "balanced"
+DENSE_FILLS = (GIVEN, "normal", BALANCED)
+"""Those whose roundings do not line up, as the second judge requires."""
 ORDINARY_FILLS = (
-    *(GIVEN, "normal", "factors", "positive", "positive_factors", "span", "uniform", "centered"),
+    *(*DENSE_FILLS, "factors", "positive", "positive_factors", "span", "uniform", "centered"),
     *("same", "level", "small", "slight"),
 )
 """Dense random values with nothing planted among them, the plainest first."""
@@ -80,6 +82,10 @@ def filled_over(span: tuple[float, float]) -> Callable[[Request], tuple[HostTens
 
 def is_ordinary(case: Case) -> bool:
     return bool(case.fill.recipe) or case.fill.name in ORDINARY_FILLS
+
+
+def is_dense(case: Case) -> bool:
+    return case.fill.name in DENSE_FILLS
 
 
 def make_call(operator: Fillable, case: Case) -> Call:

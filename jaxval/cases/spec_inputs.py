@@ -13,6 +13,7 @@ import numpy as np
 from jaxval.cases.code_fills import SMALL_INTEGERS
 from jaxval.cases.draw import Draw
 from jaxval.cases.float_fills import real_values
+from jaxval.cases.generate import BALANCED
 from jaxval.cases.inputs import Input
 from jaxval.cases.registry import FillRule, Form, Mix, alike, declare, declare_mix, find, float_fill
 from jaxval.core.call import Shape
@@ -173,6 +174,17 @@ def _ramp(draw: Draw) -> np.ndarray:
     """The running maximum keeps moving."""
     position = _along_longest(draw)[0]
     return 4 * position / position.size + draw.normal() / 8
+
+
+@float_fill(
+    BALANCED,
+    "normal values, but weights over the root of their fan-in, small biases and gains near 1",
+    alike(BALANCED),
+)
+def _balanced(draw: Draw) -> np.ndarray:
+    """The draw's span is one deviation to either side of the mean."""
+    low, high = draw.span
+    return (low + high + (high - low) * draw.normal()) / 2
 
 
 def _halves(draw: Draw) -> np.ndarray:

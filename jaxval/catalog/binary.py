@@ -136,7 +136,7 @@ def _extreme(name: str) -> Operator:
 
 def _squared_difference_bound(call: Call, model: Model) -> Enclosure:
     x, y = call.inputs
-    format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    format = model.coarsened(accumulator(call.dtype, call.attrs["mixed_precision"]))
     return elementwise.enclose_squared_difference(x, y, format, model)
 
 

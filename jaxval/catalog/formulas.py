@@ -3,20 +3,23 @@
 Each is written as the textbook has it. docs/bounds-reductions.md says what that lets a kernel do.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.enclosure import Drawn, Enclosure
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
+from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.core.quantized import QArray, dtype_of
+from jaxval.graph.analysis import Prepared
 from jaxval.graph.context import Context
+from jaxval.graph.drawing import drawn, with_draws
 from jaxval.graph.evaluate import enclosure, evaluate
 from jaxval.graph.formula import Symbol, prepared_formula
 from jaxval.graph.values import Value, combined, unknown
@@ -38,24 +41,31 @@ def formula_bound(
         if dtype_of(x) != call.dtype and working != FLOAT32:  # a float32 parameter is narrowed
             inputs[position] = inputs[position]._replace(pending=working)
     attrs = {name: value for name, value in call.attrs.items() if name not in _NOT_IN_FORMULAS}
-    result = formula_value(formula, inputs, call, model, **attrs)
-    return enclosure(result, stored_dtype(call), Context(model))
+    prepared, context = _prepared(formula, inputs, call, model, attrs), Context(model)
+    result = enclosure(evaluate(prepared, inputs, context)[0], stored_dtype(call), context)
+    # The draws start from exact inputs, and narrow only the operands of products.
+    if isinstance(call.lead, QArray) or (model.operands and not has_products):
+        return result
+    return with_draws([result], prepared, [x.value for x in inputs], context)[0]
 
 
 def formula_value(
     formula: Formula, inputs: Sequence[Value], call: Call, model: Model, **attrs: Hashable
 ) -> Value:
     """What is known of `formula(*inputs, **attrs)`, at the precision that `call` asks for."""
+    return evaluate(_prepared(formula, inputs, call, model, attrs), inputs, Context(model))[0]
+
+
+def _prepared(
+    formula: Formula, inputs: Sequence[Value], call: Call, model: Model, attrs: Attrs
+) -> Prepared:
     working = _working_format(call).name
     described = tuple(
         (x.value.shape, element_type("bool" if x.value.dtype == bool else working).storage)
         for x in inputs
     )
-    prepared = prepared_formula(
-        _rounded_at_the_end, described, inner=formula, stored=stored_dtype(call), **attrs
-    )
-    (result,) = evaluate(prepared, inputs, Context(model))
-    return result
+    attrs = attrs | {"inner": formula, "stored": stored_dtype(call)}
+    return prepared_formula(_rounded_at_the_end, described, model.allow, **attrs)
 
 
 def stored_dtype(call: Call) -> np.dtype:
@@ -105,25 +115,37 @@ def _attention(*inputs: Symbol, scale: float, softcap: float | None, stored: np.
 
 
 def attention_bound(call: Call, model: Model) -> Enclosure:
-    """A few queries at a time, so that the scores are never whole."""
-    attrs, mask = call.attrs, call.inputs[3] if len(call.inputs) > 3 else None
+    attrs, context = call.attrs, Context(model)
     q, k, v = weighting.by_head(call.inputs[:3], attrs["layout"])
-    keys, values = _known(k, model), _known(v, model)
+    mask, keys, values = (*call.inputs, None)[3], _known(k, model), _known(v, model)
     options = {"scale": weighting.score_scale(attrs["scale"], q.shape), "softcap": attrs["softcap"]}
     finite_k, finite_v = (np.isfinite(x).all((2, 3), keepdims=True) for x in (k, v))
+
+    def blocks() -> Iterator[tuple[Prepared, list[Value], np.ndarray]]:
+        """A few queries at a time, so that the scores are never whole."""
+        for rows, bias in weighting.query_blocks(q.shape, k.shape[2], mask, attrs["causal"]):
+            is_hidden = np.atleast_1d(bias == -np.inf)
+            inputs = [_known(q[:, :, rows], model), keys, values, Value(is_hidden)]
+            if mask is not None and mask.dtype != bool:
+                inputs.append(Value(np.where(is_hidden, 0.0, bias)))
+            yield _prepared(_attention, inputs, call, model, options), inputs, is_hidden
+
+    def joined(*parts: np.ndarray) -> np.ndarray:
+        return np.moveaxis(np.concatenate(parts, 2), 1, attrs["layout"].index("H"))
+
+    def draw() -> Drawn | None:
+        """A query that sees nothing has NaN here, so the second judge leaves it out."""
+        found = (drawn(each, [x.value for x in inputs], context) for each, inputs, _ in blocks())
+        parts = list(found)
+        return Drawn.combined(joined, [x[0] for x in parts if x]) if all(parts) else None
+
     parts = []
-    for rows, bias in weighting.query_blocks(q.shape, k.shape[2], mask, attrs["causal"]):
-        is_hidden = np.atleast_1d(bias == -np.inf)
-        inputs = [_known(q[:, :, rows], model), keys, values, Value(is_hidden)]
-        if mask is not None and mask.dtype != bool:
-            inputs.append(Value(np.where(is_hidden, 0.0, bias)))
-        part = formula_value(_attention, inputs, call, model, **options)
+    for prepared, inputs, is_hidden in blocks():
+        (part,) = evaluate(prepared, inputs, context)
         if is_hidden.any() or not k.shape[2]:
             part = _with_hidden_keys(part, is_hidden.all(-1, keepdims=True), finite_k & finite_v)
         parts.append(part)
-    heads = attrs["layout"].index("H")
-    result = combined(lambda *blocks: np.moveaxis(np.concatenate(blocks, 2), 1, heads), parts)
-    return enclosure(result, stored_dtype(call), Context(model))
+    return replace(enclosure(combined(joined, parts), stored_dtype(call), context), drawn=draw)
 
 
 def _with_hidden_keys(x: Value, sees_nothing: ArrayLike, is_finite: np.ndarray) -> Value:

@@ -180,7 +180,7 @@ def _scatter_bound(call: Call, model: Model) -> Enclosure:
         return exactly(value)
     else:
         elements = _joined(operand(x, model), operand(updates, model))
-        format = accumulator(call.dtype, call.attrs["mixed_precision"])
+        format = model.coarsened(accumulator(call.dtype, call.attrs["mixed_precision"]))
         if reduction == "mul":
             return multiplication.enclose_product(value, elements, add_up, format, model)
         if reduction == "add":

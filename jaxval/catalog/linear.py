@@ -69,7 +69,7 @@ def _check_layer(shapes: Shapes, attrs: Attrs) -> None:
 def _bound(call: Call, model: Model) -> Enclosure:
     attrs = call.attrs
     combine = functools.partial(linear.multiply, **_transposes(attrs))
-    format = product_accumulator(call.dtype, attrs["mixed_precision"])
+    format = product_accumulator(call.dtype, attrs["mixed_precision"], model)
     if element_type(call.dtype).is_quantized:
         total = enclose_code_products(call.inputs, combine, -1)
     else:

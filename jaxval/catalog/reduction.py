@@ -70,7 +70,7 @@ def _product_bound(call: Call, model: Model) -> Enclosure:
     product = _over_axes(reduction.reduce_prod, call)(real(x))
     if element_type(call.dtype).is_integer:
         return exactly(product)
-    format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    format = model.coarsened(accumulator(call.dtype, call.attrs["mixed_precision"]))
     add_up = _over_axes(reduction.reduce_sum, call)
     return multiplication.enclose_product(product, operand(x, model), add_up, format, model)
 

@@ -59,7 +59,7 @@ def _bound(call: Call, model: Model) -> Enclosure:
     if attrs["method"] == "nearest":
         picked = enclose_nearest(ball.value, grid, resampling.ROUNDINGS[attrs["rounding"]])
         return replace(picked, multiplier=x.qinfo.scale) if isinstance(x, QArray) else picked
-    format = accumulator(call.dtype, attrs["mixed_precision"])
+    format = model.coarsened(accumulator(call.dtype, attrs["mixed_precision"]))
     blended = enclose_bilinear(ball, grid, format, model)
     if not isinstance(x, QArray):
         return blended

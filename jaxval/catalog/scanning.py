@@ -17,6 +17,8 @@ from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.reference import scanning
 
+_TIES_TOLD_APART = 8
+
 
 def _check_index(shapes: Shapes, attrs: Attrs) -> None:
     axes.check_axis(shapes, attrs)
@@ -27,11 +29,27 @@ def _check_index(shapes: Shapes, attrs: Attrs) -> None:
 def _index_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
     (x,), is_float = call.inputs, element_type(call.dtype).is_float
     index = exactly(reference(x, **call.attrs))
+    if "any-ties" in model.allow:
+        index = _with_ties(index, x, call.attrs["axis"])
     flushed = flushable(np.asarray(x, np.float64), model) if is_float else None
     if flushed is None:
         return index
     other = reference(np.where(flushed, np.zeros_like(x), x), **call.attrs)
     return index.also(other, other, other != index.value)
+
+
+def _with_ties(index: Enclosure, x: np.ndarray, axis: int) -> Enclosure:
+    """`index`, and the others at which `x` is the same. Past the first few, all between too."""
+    rows = np.moveaxis(np.asarray(x, np.float64), axis, -1)
+    chosen = np.take_along_axis(rows, index.value.astype(np.intp).reshape(*rows.shape[:-1], 1), -1)
+    ties = (rows == chosen) | (np.isnan(rows) & np.isnan(chosen))
+    last = (ties.shape[-1] - 1 - ties[..., ::-1].argmax(-1)).reshape(index.value.shape)
+    for turn in range(1, _TIES_TOLD_APART + 1):
+        first = ties.argmax(-1, keepdims=True)
+        low, where = (each.reshape(last.shape) for each in (first, ties.any(-1)))
+        index = index.also(low, last if turn == _TIES_TOLD_APART else low, where)
+        np.put_along_axis(ties, first, False, -1)
+    return index
 
 
 def _cumsum_bound(call: Call, model: Model) -> Enclosure:

@@ -3,20 +3,25 @@
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from jaxval.bounds import sums
 from jaxval.bounds.codes import averaged_codes
-from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure, exactly
 from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model, accumulator
+from jaxval.bounds.noise import Noise
 from jaxval.bounds.operands import Ball, operand
 from jaxval.bounds.sums import Combine, Terms, terms_along, terms_of
 from jaxval.catalog.blocks import reduced_parts
 from jaxval.core.call import Call, Shape
-from jaxval.core.dtypes import element_type
+from jaxval.core.dtypes import FORMATS, FloatFormat, element_type
+from jaxval.core.memory import fits_in_memory
 from jaxval.core.quantized import QArray
+
+_BYTES_TO_DRAW = 16 * DRAWS
 
 
 def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape = ()) -> Enclosure:
@@ -25,6 +30,8 @@ def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape =
     if not (isinstance(x, QArray) or element_type(call.dtype).is_float):
         return exactly(add_up(x))
     format = accumulator(call.dtype, call.attrs["mixed_precision"])
+    if not whole_axes:  # a running sum stores each partial result
+        format = model.coarsened(format)
     count = math.prod(x.shape[i] for i in whole_axes) if whole_axes else add_up(np.ones(x.shape))
     total, all_terms = 0.0, []
     for part, share in _parts(x, whole_axes, model):
@@ -35,7 +42,9 @@ def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape =
             all_terms.append(terms_of(add_up, [part], count * share))
     terms = functools.reduce(Terms.merged, all_terms)
     enclosure = sums.enclose_sum(np.asarray(total), terms, format, model)
-    return averaged_codes(enclosure, x, 1, count) if isinstance(x, QArray) else enclosure
+    if isinstance(x, QArray):
+        return averaged_codes(enclosure, x, 1, count)
+    return replace(enclosure, drawn=lambda: _drawn(call, model, add_up, count, format))
 
 
 def enclose_average(
@@ -66,8 +75,22 @@ def enclose_average(
     if whole_axes and factors == 1 and len(all_terms) > 1:
         terms = terms._replace(running_error=sums.running_error(terms.magnitude, divisor))
     enclosure = sums.enclose_mean(np.asarray(mean), terms, divisor, format, model)
-    is_linear_in_codes = isinstance(x, QArray) and factors == 1
-    return averaged_codes(enclosure, x, divisor) if is_linear_in_codes else enclosure
+    if factors > 1:
+        return enclosure
+    if isinstance(x, QArray):
+        return averaged_codes(enclosure, x, divisor)
+    return replace(enclosure, drawn=lambda: _drawn(call, model, combine, divisor, format, divisor))
+
+
+def _drawn(
+    call: Call, model: Model, add_up: Combine, count: Array, format: FloatFormat, divisor: Array = 1
+) -> Drawn | None:
+    if not fits_in_memory(_BYTES_TO_DRAW * call.elements):
+        return None
+    noise = Noise()
+    terms = noise.operand(call.inputs[0], model)
+    sums = noise.summed(add_up, [terms], np.maximum(count, 1), format, format, model)
+    return noise.rounded(sums.map(lambda each: each / divisor), FORMATS[call.dtype], model)
 
 
 def _parts(x: np.ndarray | QArray, axes: Shape, model: Model) -> Iterator[tuple[Ball, float]]:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
-from jaxval.bounds.budgets import evaluation_error
-from jaxval.bounds.elementwise import enclose_function
+from jaxval.bounds.elementwise import enclose_function, function_error
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.selection import enclose_moved
@@ -70,12 +69,12 @@ def _operator(
 ) -> Operator:
     """`linear` marks a function that keeps magnitudes, and so suits integers and fixed point."""
     reference = getattr(unary, name)
-    error = None if exact else functools.partial(evaluation_error, name)
 
     def bound(call: Call, model: Model) -> Enclosure:
         (x,) = call.inputs
         if element_type(call.dtype).is_integer:
             return enclose_moved(reference(x))
+        error = None if exact else functools.partial(function_error, name, model)
         result = enclose_function(unary.FUNCTIONS[name], x, model, error, domain_start, slope)
         is_rescaled = linear and isinstance(x, QArray)
         return replace(result, multiplier=x.qinfo.scale) if is_rescaled else result

@@ -213,7 +213,7 @@ def export(
 
 
 @app.command()
-@options.takes("subnormals", "operands", "algorithm", "load")
+@options.takes("subnormals", "operands", "algorithm", "allow", "load")
 def judge(
     folder: Annotated[Path, Argument(metavar="DIR", help="An exported folder, or its manifest.")],
     outputs: Annotated[

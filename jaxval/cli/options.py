@@ -33,6 +33,7 @@ class Shared(NamedTuple):
 
 _OPT_INS = "empty, per_channel, always_per_channel, in_place, jit, dynamic or runtime."
 _TARGETS = "A runtime's kernels: litert, litert-optimized, litert-xnnpack or onnxruntime."
+_TRADES = "bfloat16-steps, float16-steps, float8-sums, fast-math or any-ties. Repeatable."
 _LOAD = "Import this module or file first: it registers operators. Repeatable."
 _ARRAYS = "What the kernel is handed: jax, numpy or torch. By default, what it uses."
 SHARED = {
@@ -52,6 +53,7 @@ SHARED = {
     "subnormals": Shared(str, "any", "any, or keep to fail a kernel that flushes them."),
     "operands": Shared(Word, None, "tf32 or bfloat16, if operands are narrowed on purpose."),
     "algorithm": Shared(Word, None, "winograd or fft, for such a convolution."),
+    "allow": Shared(Names, None, _TRADES, "TRADE"),
     "known": Shared(Path | None, None, "Known failures: a pattern and a reason a line.", "FILE"),
     "shard": Shared(Word, None, "Run part I of N, from 1.", "I/N"),
     "cache": Shared(bool, True, "Keep compiled programs on disk."),
@@ -70,10 +72,11 @@ def settings(given: Mapping[str, Any]) -> "Settings":
 
     values: dict[str, Any] = {name: option.default for name, option in SHARED.items()}
     values |= given
+    values |= {name: names(values[name]) for name in ("opt_in", "allow")}
     return settings_from_arguments(
         names(values["op"]) or None,
         values["kernel"],
-        values | {"dtypes": names(values["dtype"]) or None, "opt_in": names(values["opt_in"])},
+        values | {"dtypes": names(values["dtype"]) or None},
         layouts=names(values["layout"]),
         pins=dict(map(_parse_pin, values["pin"] or ())),
         size=values["size"],

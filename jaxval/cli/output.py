@@ -126,7 +126,7 @@ def conclude(
     if out:
         say(f"report: {out / PAGE}", end="\n")
     took = "" if started is None else f" in {time.monotonic() - started:.1f} s"
-    say(overview.summary.verdict + took, end="\n")
+    say(overview.summary.last_line + took, end="\n")
     raise Exit(overview.summary.grounds.exit_status)
 
 

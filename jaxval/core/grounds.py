@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from jaxval.core import result as marks
-from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, UNSUPPORTED, Grade, Result
+from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, JUDGED, PASS, UNSUPPORTED, Grade, Result
 
 Named = Mapping[str, Iterable[str]]
 """What the user asked for by name, under the field of a result that holds it: `dtype`, say."""
@@ -20,6 +20,8 @@ AUDIT = "audit"
 OTHER_INPUTS = "Give it other inputs, like those that it really gets, or smaller ones."
 
 _LEAST_SHARE_JUDGED = 1 / 10
+# The second judge takes one or two of a program's fills, where the bound may decide no other.
+_STATISTICAL, _CASES_THAT_ONE_STANDS_FOR = "statistical", 10
 _NARROW = (
     "Narrow the check to what the kernel takes: list its dtypes (--dtype), pin attributes (--pin), "
     "take out of its signature those that it declines, or give check_function sizes, not names."
@@ -97,10 +99,12 @@ class Grounds:
             if result.grades and result.grades[0].mark == marks.MOVED:
                 self._due -= 1
                 continue
-            self._counts[result.status] += 1
+            is_weighty = result.is_statistical and result.status in JUDGED
+            counted = [result.status, _STATISTICAL] if is_weighty else [result.status]
+            self._counts.update(counted)
             for key in (("op", result.op), ("dtype", result.dtype), ("layout", result.layout)):
                 if key in self._named:
-                    self._named[key][result.status] += 1
+                    self._named[key].update(counted)
             subject = "" if self._pooled else f"{result.op} ({result.dtype})"
             if result.status in (PASS, INCONCLUSIVE):
                 parts = self._subjects.setdefault(subject, defaultdict(_Part))
@@ -124,13 +128,18 @@ class Grounds:
 
     @property
     def is_complete(self) -> bool:
-        return self._counts.total() >= self._due
+        return _total(self._counts) >= self._due
 
     @property
     def gaps(self) -> list[Gap]:
         """Why the results are not ok even if none failed, with the most basic reason first."""
         found = (*self._wide_bounds(), *self._shortfalls())
         return [*self._others, *(Gap(gap.what, self._advice or gap.advice) for gap in found)]
+
+    @property
+    def covers_enough(self) -> bool:
+        """Whether enough cases were judged, be it as passes or as failures."""
+        return self.is_complete and not (self._others or any(self._shortfalls()))
 
     @property
     def trivial(self) -> list[str]:
@@ -198,15 +207,20 @@ def _is_graded(parts: dict[str, _Part]) -> bool:
 
 
 def _judged(counts: Counter[str]) -> int:
-    return sum(counts[status] for status in (PASS, FAIL, ERROR, KNOWN))
+    extra = (_CASES_THAT_ONE_STANDS_FOR - 1) * counts[_STATISTICAL]
+    return sum(counts[status] for status in JUDGED) + extra
+
+
+def _total(counts: Counter[str]) -> int:
+    return counts.total() - counts[_STATISTICAL]
 
 
 def _is_short(counts: Counter[str]) -> bool:
-    return _judged(counts) < max(_LEAST_SHARE_JUDGED * counts.total(), 1)
+    return _judged(counts) < max(_LEAST_SHARE_JUDGED * _total(counts), 1)
 
 
 def _shortfall(counts: Counter[str], opening: str, whose: str) -> Gap:
-    judged, cases = _judged(counts), f"{whose}{counts.total()} cases"
+    judged, cases = _judged(counts), f"{whose}{_total(counts)} cases"
     what = f"under a tenth of {cases} were judged" if judged else f"none of {cases} was judged"
-    what = what if counts.total() > 1 else f"{whose}one case was not judged"
+    what = what if _total(counts) > 1 else f"{whose}one case was not judged"
     return Gap(opening + what, _SHORTEN if counts[INCONCLUSIVE] > counts[UNSUPPORTED] else _NARROW)

@@ -1,20 +1,30 @@
 """The verdict on one case."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from jaxval.core.case import Case
 from jaxval.core.encoding import JsonObject, attribute_from_json, to_json
+from jaxval.core.trades import Imprecision, Need
 
 PASS, FAIL, ERROR = "pass", "fail", "error"
 UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
 STATUSES = (PASS, FAIL, ERROR, UNSUPPORTED, INCONCLUSIVE, KNOWN)
+JUDGED = (PASS, FAIL, ERROR, KNOWN)
 
 # docs/verdicts.md defines these.
+RIGHT, IMPRECISE, WRONG, UNJUDGED = "right", "imprecise", "wrong", "unjudged"
 SHARP, TIGHT, FLAT, CLOSE, WIDE, SHOWN = "sharp", "tight", "flat", "close", "wide", "shown"
 MOVED = "moved"
 """Marks a step of an audit that only moves elements, and so is no evidence for ok."""
 THE_OUTPUT = "the output"
+RESOLUTION = "resolution, the least relative error that would have failed"
+
+
+def relative(error: float) -> str:
+    if not error:
+        return "any"
+    return f"{float(f'{100 * error:.2g}'):g}%" if error >= 1e-4 else f"{error:.2g}"
 
 
 class Judged:
@@ -117,11 +127,36 @@ class Result(Judged):
     """For a failure, what the inputs were, in words."""
     source: str = ""
     """In an audit, where the step is in the model: its file, line and function."""
+    is_statistical: bool = False
+    """Whether the second judge spoke. If not, the status is proved."""
+    resolution: float | None = field(default=None, repr=False)
+    """For a pass on ordinary inputs, about the least relative error that would have failed."""
+    imprecision: Imprecision | None = field(default=None, repr=False)
+    """For a failure, the trades of precision under which it would be none."""
 
     @property
     def ok(self) -> bool:
         """Whether the status is `pass`."""
         return self.status == PASS
+
+    @property
+    def verdict(self) -> str:
+        """As a report's, for this case alone."""
+        if self.failed:
+            return IMPRECISE if self.needs else WRONG
+        return RIGHT if self.ok else UNJUDGED
+
+    @property
+    def needs(self) -> dict[str, Any]:
+        """If the case is imprecise, the keywords under which it passes. Otherwise it is empty."""
+        return self._need.keywords if self._need else {}
+
+    @property
+    def _need(self) -> Need | None:
+        found = self.imprecision if self.failed else None
+        return (
+            Need(found.proven[0], found.allowed, found.excess) if found and found.proven else None
+        )
 
     @property
     def all_grades(self) -> tuple[Grade, ...]:
@@ -150,7 +185,13 @@ class Result(Judged):
         return replace(self, notes=(*self.notes, note))
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, [f"{self.status}: {self.id}", self.message]))
+        lines = [f"{self.status}: {self.id}", self.message]
+        if self._need:
+            lines.append(f"verdict: {IMPRECISE}. {self._need}")
+        if self.ok and self.resolution is not None:
+            judge = ", by the second judge, which is statistical" if self.is_statistical else ""
+            lines.append(f"{RESOLUTION}: {relative(self.resolution)}{judge}")
+        return "\n".join(filter(None, lines))
 
     def to_json(self) -> JsonObject:
         """The record that `results.jsonl` holds."""
@@ -168,4 +209,6 @@ class Result(Judged):
             "share": float(data["share"]),
             "grades": tuple(Grade(*attribute_from_json(each)) for each in data.get("grades", ())),
         }
+        if imprecision := data.get("imprecision"):
+            parsed["imprecision"] = Imprecision.from_json(imprecision)
         return cls(**data | parsed)

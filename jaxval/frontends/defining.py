@@ -74,6 +74,7 @@ def define(
         sketches=defined.sketches,
         inputs=lambda request: defined.at(request.attrs, request.draw.dtype).fill(request),
         terms=lambda shapes, attrs: defined.at(attrs).terms(shapes, attrs),
+        has_convolution=lambda call: defined.at(call.attrs).has_convolution(call),
         describe_fill=lambda *what: defined.at(usual).describe_fill(*what),
         describe_sizes=lambda shapes: defined.at(usual).describe_sizes(shapes),
     )

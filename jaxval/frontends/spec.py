@@ -13,12 +13,13 @@ import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
-from jaxval.cases.generate import GIVEN, Request
+from jaxval.cases.generate import BALANCED, GIVEN, Request
 from jaxval.cases.inputs import Input, named_sizes
 from jaxval.cases.registry import FILLS, find
 from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS, Roles, filled
 from jaxval.catalog.common import AROUND_TILES, PAST_A_TILE
 from jaxval.catalog.record import Attrs, Operator, Shapes, Sketch
+from jaxval.catalog.record.computation import enclosed
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
@@ -28,9 +29,11 @@ from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import Convention, Place, PyTree, placed
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.frontends.tracing import trace
-from jaxval.graph.analysis import Prepared, prepare
+from jaxval.graph.analysis import Prepared, is_deep, prepare
 from jaxval.graph.context import Context
+from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose, require_supported
+from jaxval.graph.parameters import GAIN, USUAL, Size, may_saturate, parameter_sizes
 from jaxval.graph.program import Graph
 from jaxval.graph.vocabulary import summed_terms
 from jaxval.targets.naming import Kernel
@@ -81,7 +84,7 @@ class Spec:
     """The sizes that `sketches` has had to leave out."""
     _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Graph] = field(default_factory=dict)
-    _prepared: dict[Shapes, Prepared] = field(default_factory=dict)
+    _prepared: dict[tuple[Shapes, object], Prepared] = field(default_factory=dict)
     _last: tuple[tuple[np.ndarray, ...], Model, tuple[Enclosure, ...]] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -102,6 +105,7 @@ class Spec:
             inputs=self.fill,
             terms=self.terms,
             attachment=self._attachment,
+            has_convolution=self.has_convolution,
             int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
             input_labels=self._labels.inputs,
             describe_fill=self.describe_fill,
@@ -155,11 +159,11 @@ class Spec:
             is_roomy = "overflow" not in self.extras and not self._is_all_given
             headroom = HEADROOM if is_roomy else 1.0
             context = Context(model, headroom, self.convention.gradients, grades_branches=True)
-            if call.shapes not in self._prepared:
-                self._prepared[call.shapes] = prepare(self.program(call.shapes))
+            if (key := (call.shapes, model.steps)) not in self._prepared:
+                self._prepared[key] = prepare(self.program(call.shapes), model.allow)
             self._last = None  # frees its memory first
-            enclosures = enclose(self._prepared[call.shapes], call.inputs, context)
-            self._last = call.inputs, model, enclosures
+            evaluation = self._prepared[key], call.inputs, context
+            self._last = call.inputs, model, with_draws(enclose(*evaluation), *evaluation)
         return self._last[2]
 
     def check(self, shapes: Shapes, attrs: Attrs) -> None:
@@ -177,13 +181,22 @@ class Spec:
     def terms(self, shapes: Shapes, attrs: Attrs) -> int:
         return max(map(summed_terms, self.program(shapes).all_steps()), default=1)
 
+    def has_convolution(self, call: Call) -> bool:
+        return any(step.name == "conv" for step in self.program(call.shapes).all_steps())
+
     def fill(self, request: Request) -> tuple[np.ndarray, ...]:
         shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
         sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
         slots, tensors = self.program(shapes).inputs, dict(self.given)
+        parameters = self._parameters(shapes) if name == BALANCED else {}
         for i, fill in self._roles(shapes).assigned(name).items():
             described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
             draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
+            if name == BALANCED:
+                # A variance is added to epsilon as a bias would be, but it is near 1.
+                is_variance = i in parameters and described.positive
+                mean, deviation = GAIN if is_variance else parameters.get(i, USUAL)
+                draw = replace(draw, span=(mean - deviation, mean + deviation))
             tensors[i] = filled(fill, draw, described.limits(sizes))
         return tuple(tensors[i] for i in range(len(shapes)))
 
@@ -262,18 +275,26 @@ class Spec:
     def _roles(self, shapes: Shapes) -> Roles:
         return Roles.of(self.inputs, shapes, [i for i in range(len(shapes)) if i not in self.given])
 
+    def _parameters(self, shapes: Shapes) -> dict[int, Size]:
+        free = [i for i, x in enumerate(self.inputs) if is_float(x.dtype) and i not in self.given]
+        return parameter_sizes(self.program(shapes), free)
+
     def _fills(self, shapes: Shapes) -> tuple[str, ...]:
         if self._is_all_given:
             return (GIVEN,)
         roles, work = self._roles(shapes), max(_work(self.program(shapes)), 1)
         count, phases = (int(budget / work) for budget in _WORK[self.suite])
         chosen = roles.distinct(SPEC_FILLS)[: max(count, _FEWEST_FILLS)]
+        program = self.program(shapes)
+        if (is_deep(program) or may_saturate(program)) and self._parameters(shapes):
+            chosen.insert(1, BALANCED)
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
         return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 
-    def _attachment(self, call: Call, model: Model) -> Attachment:
-        specs, enclosures = self.outputs(call), self.bound(call, model)
-        return attachment(self.kernel_convention, specs, enclosures, self.int64_inputs)
+    def _attachment(self, call: Call, model: Model, with_draws: bool) -> Attachment:
+        specs = self.outputs(call)
+        enclosures = enclosed(self.bound, call, specs, model)
+        return attachment(self.kernel_convention, specs, enclosures, self.int64_inputs, with_draws)
 
 
 def _work(program: Graph) -> float:

@@ -1,6 +1,6 @@
 """Runs a JAX function on the device a primitive at a time, and shows each to a visitor."""
 
-import math
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from jaxval.graph.context import Context
 from jaxval.graph.control import scan_turns
 from jaxval.graph.evaluate import enclose
 from jaxval.graph.program import Graph, Step
-from jaxval.graph.vocabulary import MOVES, PRODUCTS, loop_parts, summed_terms
+from jaxval.graph.vocabulary import MOVES, PRODUCTS, longest_sum, loop_parts, summed_terms
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,7 @@ class Primitive:
     @property
     def terms(self) -> int:
         """The most that one output adds up."""
-        step = self._step
-        if step.name == "cumsum":
-            return step.shape[step.params["axis"]]
-        if step.name == "reduce_window_sum":
-            return math.prod(step.params["window"].sizes)
-        return summed_terms(step)
+        return longest_sum(self._step)
 
     def run(self, operands: Sequence[object]) -> list[jax.Array]:
         return run_on_device(self._equation, operands)
@@ -83,14 +78,19 @@ class Primitive:
         inputs = tuple(slot._replace(number=-1 - i) for i, slot in enumerate(self._step.inputs))
         step = replace(self._step, inputs=inputs)
         specs = tuple(OutputSpec(slot.shape, slot.dtype.name) for slot in step.outputs)
-        prepared = prepare(Graph(inputs, (step,), step.outputs))
+        prepared = functools.cache(functools.partial(prepare, Graph(inputs, (step,), step.outputs)))
 
         def bound(call: Call, model: Model) -> tuple[Enclosure, ...]:
-            return enclose(prepared, call.inputs[: len(inputs)], Context(model, half_sums=False))
+            context = Context(model, half_sums=False)
+            return enclose(prepared(model.allow), call.inputs[: len(inputs)], context)
 
         dtypes = [slot.dtype for slot in inputs] or [step.dtype]
         record = flat_record(self.name, dtypes, lambda call: specs, bound)
-        return replace(record, terms=lambda shapes, attrs: summed_terms(step))
+        return replace(
+            record,
+            terms=lambda shapes, attrs: summed_terms(step),
+            has_convolution=lambda call: step.name == "conv",
+        )
 
 
 Visitor = Callable[[Primitive, list[jax.Array], list[jax.Array]], None]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxval.bounds.enclosure import Enclosure, Span
+from jaxval.bounds.enclosure import Drawn, Enclosure, Span
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
@@ -55,12 +55,15 @@ def attachment(
     specs: Sequence[OutputSpec],
     enclosures: Sequence[Enclosure],
     int64_inputs: Collection[int],
+    with_draws: bool = False,
 ) -> Attachment:
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
         arrays[f"value{i}"] = np.asarray(enclosure.value)
         if enclosure.integers is not None:
             arrays[f"integers{i}"] = np.asarray(enclosure.integers)
+        if with_draws and enclosure.drawn and (drawn := enclosure.drawn()):
+            arrays[f"exact{i}"], arrays[f"draws{i}"] = drawn.value, np.stack(drawn.each)
         for j, span in enumerate(enclosure.spans):
             arrays |= {f"{part}{i}_{j}": np.asarray(x) for part, x in span._asdict().items()}
         about = {"shape": spec.shape, "dtype": spec.dtype, "name": spec.name}
@@ -78,7 +81,11 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         parts = ([arrays[f"{part}{i}_{j}"] for part in Span._fields] for j in range(count))
         main, *others = (Span(*each) for each in parts)
         value, integers = arrays[f"value{i}"], arrays.get(f"integers{i}")
-        return Enclosure(value, main.low, main.high, tuple(others), integers=integers)
+        bound = Enclosure(value, main.low, main.high, tuple(others), integers=integers)
+        if f"draws{i}" not in arrays:
+            return bound
+        drawn = Drawn(arrays[f"exact{i}"], list(arrays[f"draws{i}"]))
+        return replace(bound, drawn=lambda: drawn, is_deep=True)
 
     def spec(about: JsonObject) -> OutputSpec:
         shape, dtype, name = tuple(about["shape"]), about["dtype"], str(about.get("name", ""))

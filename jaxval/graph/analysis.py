@@ -6,28 +6,28 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from jaxval.bounds.grid import is_power_of_two
+from jaxval.bounds.model import Model
 from jaxval.bounds.sums import Scaling
-from jaxval.core.dtypes import FLOAT32
+from jaxval.core.dtypes import FLOAT32, element_type, is_float
 from jaxval.graph.context import Leeway
+from jaxval.graph.narrowing import narrowed
 from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rewriting import rewritten
 from jaxval.graph.streaming import streamed
-from jaxval.graph.vocabulary import ADDITIONS, MOVES, summed_terms
+from jaxval.graph.vocabulary import ADDITIONS, MOVES, PASSING_ON, PRODUCTS, summed_terms
 
 _ADDITIONS = (*ADDITIONS, "softmax_shift")
 _MULTIPLICATIONS = ("mul", "mask")
 _EXPONENTIALS = ("exp", "online_exp", "exp2", "logistic")
-# Each element of their result is one of an operand's, at most in another type.
-_PASSING_ON = {
-    *MOVES,
-    *("cast", "select", "gather", "scatter", "dynamic_slice", "dynamic_update_slice"),
-}
 # A factor, or another term, may be moved across these.
 _TRANSPARENT = (
     *("reshape", "broadcast", "transpose", "slice", "dynamic_slice", "reverse", "concatenate"),
     *("stack", "split", "cast", "reduce_precision", "identity", "select", "neg", "max", "min"),
     "clamp",
 )
+_KEEPING_FLOAT8 = ("mul", "div", "abs", "neg", "max", "min", "clamp", "select")
+# Through two products, sparse fills still keep every sum short.
+_DEEP = 3
 
 
 class Prepared(NamedTuple):
@@ -36,11 +36,28 @@ class Prepared(NamedTuple):
     graph: Graph
     leeways: Mapping[int, Leeway]
     """By the number of a step's first output."""
+    is_deep: bool
 
 
-def prepare(graph: Graph) -> Prepared:
-    graph = rewritten(graph)
-    return Prepared(streamed(graph), MappingProxyType(dict(leeways(graph, graph.outputs))))
+def prepare(graph: Graph, allow: tuple[str, ...] = ()) -> Prepared:
+    graph = narrowed(rewritten(graph), Model(allow=allow))
+    by_number = MappingProxyType(dict(leeways(graph, graph.outputs)))
+    return Prepared(streamed(graph), by_number, is_deep(graph))
+
+
+def is_deep(graph: Graph) -> bool:
+    return _depth(graph) >= _DEEP
+
+
+def _depth(graph: Graph) -> int:
+    """The most matrix products and convolutions that follow each other."""
+    depths: dict[Slot, int] = {}
+    for step in graph.steps:
+        turns = step.params.get("length", _DEEP if step.name == "while" else 1)
+        own = (step.name in PRODUCTS) + turns * max(map(_depth, step.bodies), default=0)
+        before = max((depths.get(slot, 0) for slot in step.inputs), default=0)
+        depths |= dict.fromkeys(step.outputs, before + own)
+    return max(depths.values(), default=0)
 
 
 def leeways(
@@ -51,6 +68,7 @@ def leeways(
     seen, last = _seen(graph, returned), _last(graph, returned)
     scalings, regroupings, terms = _scalings(graph), _regroupings(graph), _terms(graph)
     stored, computed = _stored_casts(graph, seen), _computed(graph)
+    from_float8 = _from_float8(graph)
     for step in graph.steps:
         slot = step.outputs[0]
         yield (
@@ -62,6 +80,7 @@ def leeways(
                 is_stored=step in stored,
                 is_last=slot in last,
                 is_first=not is_body and computed.isdisjoint(step.inputs),
+                is_on_float8=from_float8.issuperset(step.inputs),
             ),
         )
         for body in step.bodies:
@@ -139,7 +158,7 @@ def _last(graph: Graph, returned: set[Slot]) -> set[Slot]:
     """The slots whose elements are returned with no arithmetic on the way."""
     last = set(returned)
     for step in reversed(graph.steps):
-        if step.name in _PASSING_ON and not last.isdisjoint(step.outputs):
+        if step.name in PASSING_ON and not last.isdisjoint(step.outputs):
             last.update(step.inputs)
     return last
 
@@ -148,9 +167,19 @@ def _computed(graph: Graph) -> set[Slot]:
     """The slots that are more than elements of the inputs and the constants."""
     computed: set[Slot] = set()
     for step in graph.steps:
-        if step.name not in _PASSING_ON or not computed.isdisjoint(step.inputs):
+        if step.name not in PASSING_ON or not computed.isdisjoint(step.inputs):
             computed.update(step.outputs)
     return computed
+
+
+def _from_float8(graph: Graph) -> set[Slot]:
+    """The slots that hold float8 values, at most widened and scaled."""
+    slots = (slot for step in graph.steps for slot in step.inputs)
+    found = {x for x in slots if is_float(x.dtype) and element_type(x.dtype).bits <= 8}
+    for step in graph.steps:
+        if step.name in (*PASSING_ON, *_KEEPING_FLOAT8) and not found.isdisjoint(step.inputs):
+            found.update(step.outputs)
+    return found
 
 
 def _seen(graph: Graph, returned: set[Slot]) -> set[Slot]:

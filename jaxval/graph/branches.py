@@ -88,13 +88,12 @@ class Branches:
             self._grades[key] = SHOWN if np.count_nonzero(shows) > nonzero / 4 else None
 
     def graded(self) -> tuple[Grade, ...]:
-        """Names that stay the same at other sizes, each with WIDE or SHOWN."""
+        """Names that stay the same at other sizes, each with WIDE, SHOWN or no mark."""
         turns: Counter[tuple[str, str]] = Counter()
         grades = []
         for part, mark in self._grades.items():
             turns[part.source, part.side] += 1
-            if mark:
-                grades.append(Grade(part.name(turns[part.source, part.side]), mark))
+            grades.append(Grade(part.name(turns[part.source, part.side]), mark or ""))
         return tuple(grades)
 
 

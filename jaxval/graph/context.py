@@ -24,6 +24,8 @@ class Leeway(NamedTuple):
     """The result is returned, with no arithmetic on the way."""
     is_first: bool = False
     """The operands are inputs or constants, with no arithmetic on the way."""
+    is_on_float8: bool = False
+    """The operands are float8 values, at most widened and scaled."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Context:
     leeways: Mapping[int, Leeway] = field(default_factory=dict)
     saturates: bool = False
     """Whether a format with no infinity holds an overflow as its largest value, or as NaN."""
+
+    @property
+    def is_fast_math(self) -> bool:
+        return "fast-math" in self.model.allow
+
+    @property
+    def allows_any_ties(self) -> bool:
+        return "any-ties" in self.model.allow
 
     def leeway(self, step: Step) -> Leeway:
         return self.leeways[step.outputs[0].number]

@@ -121,10 +121,13 @@ Operand = Symbol | float
 
 @functools.lru_cache(_FORMULAS_KEPT)
 def prepared_formula(
-    formula: Callable[..., Symbol], inputs: tuple[tuple[Shape, np.dtype], ...], **attrs: Hashable
+    formula: Callable[..., Symbol],
+    inputs: tuple[tuple[Shape, np.dtype], ...],
+    allow: tuple[str, ...] = (),
+    **attrs: Hashable,
 ) -> Prepared:
     """`formula(*symbols, **attrs)`, for symbols of these shapes and dtypes."""
     builder = Builder()
     slots = [builder.slot(shape, dtype) for shape, dtype in inputs]
     result = formula(*(Symbol(builder, slot) for slot in slots), **attrs)
-    return prepare(builder.finish(slots, [result.slot]))
+    return prepare(builder.finish(slots, [result.slot]), allow)

@@ -1,6 +1,7 @@
 """A program as a frozen list of steps, and the loop that runs one."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -37,6 +38,8 @@ class Step:
     """The branches of a `cond`, the test and body of a `while`, the body of a `scan`."""
     source: str = ""
     """The line of the user's code that it comes from."""
+    rounding: FloatFormat | None = None
+    """The format to which a trade lets its result be rounded, if that is not its dtype's."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "params", MappingProxyType(dict(self.params)))
@@ -55,7 +58,7 @@ class Step:
 
     @functools.cached_property
     def format(self) -> FloatFormat:
-        return format_of(self.dtype)
+        return self.rounding or format_of(self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +119,18 @@ class Graph:
             for number in spent:
                 del held[number]
         return [held[slot.number] for slot in self.outputs]
+
+    @functools.cached_property
+    def most_elements_held(self) -> int:
+        """By `run` at any one time, in the results of steps. A view counts as a copy."""
+        sizes: dict[int, int] = {}
+        held = most = 0
+        for step, spent in zip(self.steps, self._spent):
+            sizes |= {slot.number: math.prod(slot.shape) for slot in step.outputs}
+            held += sum(sizes[slot.number] for slot in step.outputs)
+            most = max(most, held + sum(body.most_elements_held for body in step.bodies))
+            held -= sum(sizes.get(number, 0) for number in spent)
+        return most
 
     @functools.cached_property
     def _makers(self) -> dict[Slot, Step]:

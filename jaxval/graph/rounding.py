@@ -5,7 +5,7 @@ import numpy as np
 from jaxval.bounds import balls
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import Array, FloatGrid, as_array, nearest_above, nearest_below
-from jaxval.core.dtypes import FLOAT32, FloatFormat
+from jaxval.core.dtypes import BFLOAT16, FLOAT32, FloatFormat
 from jaxval.graph.blocks import blockwise
 from jaxval.graph.context import Context
 from jaxval.graph.values import Ends, Value, between, combined, ends, unknown, widened
@@ -14,6 +14,11 @@ from jaxval.graph.values import Ends, Value, between, combined, ends, unknown, w
 def overflows_to_nan(format: FloatFormat) -> bool:
     """Such a format's overflow is NaN on some hardware, and its largest value on other."""
     return format.has_nan and not format.has_infinity
+
+
+def safe_ceiling(format: FloatFormat, context: Context) -> float:
+    """Headroom is only for formats with float32's range. float16 is often used near its largest."""
+    return format.max / context.headroom if format.max >= BFLOAT16.max else format.max
 
 
 def settled(x: Value, context: Context) -> Value:
@@ -25,8 +30,7 @@ def settled(x: Value, context: Context) -> Value:
         return Value(x.value)
     if not format.has_infinity:
         return _without_infinity(x, format, context)
-    # Headroom is only for formats with float32's range. float16 is often used near its largest.
-    ceiling = format.max / context.headroom if format.tiny <= FLOAT32.tiny else format.max
+    ceiling = safe_ceiling(format, context)
     if x.limits is None:
         ball = balls.rounded(x.ball, format, context.model)
         if not format.may_saturate and np.max(ball.radius, initial=0) < ceiling * format.unit:

@@ -104,6 +104,11 @@ PARAMETERS = {
     "opaque": ("why",),  # has no rule, and stands for what a front end could not translate
 }
 ADDITIONS = ("add", "sub")
+PASSING_ON = {
+    *MOVES,
+    *("cast", "select", "gather", "scatter", "dynamic_slice", "dynamic_update_slice"),
+}
+"""Each element of their result is one of an operand's, at most in another type."""
 
 
 def summed_terms(step: Step) -> int:
@@ -115,6 +120,15 @@ def summed_terms(step: Step) -> int:
     if step.name == "conv":
         return math.prod(step.inputs[1].shape[axis] for axis in step.params["orders"][1][1:])
     return 1
+
+
+def longest_sum(step: Step) -> int:
+    """As `summed_terms`, for running sums and the sums of windows too."""
+    if step.name == "cumsum":
+        return step.shape[step.params["axis"]]
+    if step.name == "reduce_window_sum":
+        return math.prod(step.params["window"].sizes)
+    return summed_terms(step)
 
 
 def loop_parts(step: Step, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:

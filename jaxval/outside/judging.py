@@ -1,6 +1,7 @@
 """Judges the outputs that a program has left for the cases of an exported folder."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -25,6 +26,7 @@ from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
 from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception, pending
+from jaxval.verdict.trading import Trading
 
 _MISSING = "missing output"
 
@@ -39,6 +41,9 @@ class Judging:
         self.unusable: list[str] = []
         """What is wrong with each output file so far that could not be judged."""
         self._matcher, self._causes = Matcher(), set[str]()
+        self._dtypes = {entry.case.program.dtype for entry in self.manifest.entries.values()}
+        self._trading: dict[str, dict[str, Trading]] = {}
+        """By operator and dtype."""
 
     def results(self) -> Iterator[Result]:
         entries = self.manifest.entries.values()
@@ -59,7 +64,8 @@ class Judging:
 
     def _of_one_program(self, entries: list[Entry]) -> list[Result]:
         """The kernel cannot be asked again, so only its other answers can show why it declined."""
-        diagnoser = Diagnoser(Leads(self._causes), is_one_of_many=True)
+        trading = self._trading.setdefault(entries[0].operator.name, defaultdict(Trading))
+        diagnoser = Diagnoser(Leads(self._causes, trading=trading), is_one_of_many=True)
         results = [self._result(entry, diagnoser) for entry in entries]
         kinds = [(entry.attrs, [x.get("qinfo") for x in entry.inputs]) for entry in entries]
         taken = [kind for kind, result in zip(kinds, results) if result.digest]
@@ -78,10 +84,11 @@ class Judging:
             if result.failed:
                 self.unusable.append(result.detail)
             return replace(result, status=ERROR) if result.reason == _MISSING else result
-        output = as_returned(outputs)
-        result = judge(blank, operator, call, output, self._model, self._matcher, diagnoser)
+        output, model = as_returned(outputs), self._model.for_dtype(blank.dtype, self._dtypes)
+        result = judge(blank, operator, call, output, model, self._matcher, diagnoser)
         if result.mismatch:
-            return replace(result, detail=f"in {PurePosixPath(entry.outputs[0]).with_suffix('')}")
+            place = f"in {PurePosixPath(entry.outputs[0]).with_suffix('')}"
+            return replace(result, detail=f"{place}\n{result.detail}".rstrip())
         return result
 
     def _read(self, entry: Entry, call: Call) -> Arrays:
@@ -96,7 +103,8 @@ class Judging:
         call = self.manifest.call(entry)
         outputs = self._read(entry, call) if failure.mismatch else ()
         names = tuple(str(x["name"]) for x in entry.inputs)
-        saved = SavedCase(failure, call, outputs, self._model, self._kernel, "numpy")
+        model = self._model.for_dtype(failure.dtype, self._dtypes)
+        saved = SavedCase(failure, call, outputs, model, self._kernel, "numpy")
         saved = replace(saved, input_names=names)
         return replace(saved, reproducer=recorded_script(entry.operator, saved))
 

@@ -107,7 +107,7 @@ class Diff:
             if not summary.grounds.is_complete:
                 yield f"{side} is incomplete: it has {size} of {run.header['cases']} results"
             elif not (summary.grounds.ok or summary.grounds.failed):
-                yield f"{side} is {summary.verdict}"
+                yield f"{side} is {summary.last_line}"
             if size > self._common:
                 yield f"only in {side}: {text.counted(size - self._common)}"
         if self._reseeded:

@@ -8,7 +8,7 @@ from jaxval.cases.generate import ORDINARY_FILLS
 from jaxval.core.dtypes import FLOATS, QUANTIZED
 from jaxval.core.encoding import compact
 from jaxval.core.grounds import listing
-from jaxval.core.result import Result
+from jaxval.core.result import IMPRECISE, Result
 from jaxval.verdict.agreement import AS_ZEROS, WITH_WRONG_SIGN
 
 _EXAMPLES = 10
@@ -92,7 +92,8 @@ class Group:
         cases = f"{self.count} cases" if self.count > 1 else "1 case"
         dtypes = ", ".join(sorted(self.dtypes, key=dtype_order))
         symptom = self.key.symptom and f", {self.key.symptom}"
-        return f"{self.leader.op} ({dtypes}): {self.leader.reason} in {cases}{symptom}"
+        kind = f"{IMPRECISE} values" if self.leader.needs else self.leader.reason
+        return f"{self.leader.op} ({dtypes}): {kind} in {cases}{symptom}"
 
     @property
     def pattern(self) -> str:

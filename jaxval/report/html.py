@@ -50,7 +50,7 @@ def page(summary: Summary, failures: Iterable[Failure]) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width">\n'
         '<meta name="color-scheme" content="light dark">\n'
-        f"{element('title', 'jaxval: ', summary.verdict)}</head>\n"
+        f"{element('title', 'jaxval: ', summary.last_line)}</head>\n"
         f"<body>{fragment(summary, failures, links=True)}</body></html>\n"
     )
 
@@ -76,7 +76,8 @@ def fragment(summary: Summary, failures: Iterable[Failure], links: bool = False)
         element("style", Markup(files(__package__).joinpath("page.css").read_text("utf-8"))),
         element("h1", title),
         _faint("p", subtitle),
-        element("p", summary.verdict, class_="verdict ok" if summary.grounds.ok else "verdict"),
+        element("p", summary.last_line, class_=f"verdict {summary.verdict}"),
+        *(element("p", line) for line in text.verdict(summary).split("\n")),
         *(element("p", note) for note in text.notes(summary)),
         *(grid + told if len(summary.layout_cells) <= _SMALL_GRID else told + grid),
         _environment(summary.header),

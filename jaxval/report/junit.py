@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from xml.sax.saxutils import escape, quoteattr
 
-from jaxval.core.result import ERROR, FAIL, PASS, Result
+from jaxval.core.result import ERROR, FAIL, IMPRECISE, PASS, Result
 from jaxval.report.summary import Summary
-from jaxval.report.text import heading, printable
+from jaxval.report.text import heading, printable, verdict
 
 _FAILURES_TOLD = 1000
 """The later ones get a line each, since CI services refuse huge files."""
@@ -26,16 +26,20 @@ def document(summary: Summary, results: Iterable[Result]) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="utf-8"?>\n'
     yield f"<testsuites>\n<testsuite{totals}>\n<properties>\n"
     facts = {"device": header["device"]["name"], "seed": header.get("seed"), **header["versions"]}
+    facts |= {"verdict": summary.verdict} | (
+        {"needs": summary.need.keywords} if summary.need else {}
+    )
     for name, value in facts.items():
         yield f"<property{_attributes(name=name, value=value)}/>\n"
     yield "</properties>\n"
     failures = 0
     for result in results:
         failures += result.failed
-        yield _test_case(result, whole=failures <= _FAILURES_TOLD)
+        yield _test_case(summary.causes.vetted(result), whole=failures <= _FAILURES_TOLD)
     if is_blameless:
-        error = f"<error{_attributes(message=summary.verdict)}/>"
+        error = f"<error{_attributes(message=summary.last_line)}/>"
         yield f'<testcase classname="jaxval" name="verdict">{error}</testcase>\n'
+    yield f"<system-out>{escape(printable(verdict(summary)))}</system-out>\n"
     yield "</testsuite>\n</testsuites>\n"
 
 
@@ -47,9 +51,10 @@ def _test_case(result: Result, whole: bool) -> str:
     if not result.failed:
         why = result.message.rpartition("\n")[2]
         return f"{start}><skipped{_attributes(message=f'{result.status}: {why}')}/></testcase>\n"
-    tag, message = _TAGS[result.status], ": ".join(filter(None, [result.reason, result.cause]))
+    kind = IMPRECISE if result.needs else result.reason
+    tag, message = _TAGS[result.status], ": ".join(filter(None, [kind, result.cause]))
     body = escape(printable(result.message)) if whole else ""
-    attributes = _attributes(type=result.reason, message=message)
+    attributes = _attributes(type=kind, message=message)
     return f"{start}><{tag}{attributes}>{body}</{tag}></testcase>\n"
 
 

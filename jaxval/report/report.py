@@ -77,7 +77,7 @@ class Overview:
             file.write(html.page(self.summary, self._failures(folder)))
 
     def paragraphs(self, grid: bool = False) -> Iterator[str]:
-        """What lies between the heading and the verdict."""
+        """What lies between the heading and the last line."""
         yield text.printable(text.table(self.summary))
         if grid:
             yield text.printable(text.operator_grid(self.summary))
@@ -88,10 +88,11 @@ class Overview:
             yield f"and {text.counted(len(rest), 'more group')} ({cases}): see the page in --out"
         if notes := "\n".join(text.notes(self.summary)):
             yield text.printable(notes)
+        yield text.printable(text.verdict(self.summary))
 
     def __str__(self) -> str:
         heading = text.printable(text.heading(self.header))
-        return "\n\n".join([heading, *self.paragraphs(), self.summary.verdict])
+        return "\n\n".join([heading, *self.paragraphs(), self.summary.last_line])
 
     def _repr_html_(self) -> str:
         return html.fragment(self.summary, self._failures())
@@ -134,6 +135,21 @@ class Report(Overview, Judged):
         return self.summary.grounds.ok
 
     @property
+    def verdict(self) -> str:
+        """`right`, `imprecise`, `wrong` or `unjudged`. Only `right` is ok."""
+        return self.summary.verdict
+
+    @property
+    def needs(self) -> dict[str, Any]:
+        """If the kernel is imprecise, the least keywords under which it is ok. Otherwise empty."""
+        return self.summary.need.keywords if self.summary.need else {}
+
+    @property
+    def resolution(self) -> float | None:
+        """About the least relative error that would have failed in every program that passed."""
+        return max((most for _, most in self.summary.resolution.ranges.values()), default=None)
+
+    @property
     def failures(self) -> list[Result]:
         """The results whose status is `fail` or `error`."""
         return [result for result in self.results if result.failed]
@@ -159,7 +175,7 @@ class Report(Overview, Judged):
             raise AssertionError(str(self))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.summary.verdict}>"
+        return f"<{type(self).__name__} {self.summary.last_line}>"
 
 
 class StepResult(Result):

@@ -6,10 +6,25 @@ from dataclasses import dataclass, field, replace
 
 from jaxval.core.encoding import JsonObject
 from jaxval.core.grounds import AUDIT, OTHER_INPUTS, Gap, Grounds
-from jaxval.core.result import ERROR, FAIL, INCONCLUSIVE, KNOWN, PASS, STATUSES, UNSUPPORTED, Result
+from jaxval.core.result import (
+    ERROR,
+    FAIL,
+    IMPRECISE,
+    INCONCLUSIVE,
+    KNOWN,
+    PASS,
+    RIGHT,
+    STATUSES,
+    UNJUDGED,
+    UNSUPPORTED,
+    WRONG,
+    Result,
+)
+from jaxval.core.trades import Need
 from jaxval.report.groups import Fault, Group, gather, ranked
+from jaxval.report.resolution import Resolution
 from jaxval.runner.known import KnownFailure, KnownIndex
-from jaxval.verdict.agreement import CauseCount
+from jaxval.verdict.agreement import Causes
 
 _REASONS_KEPT = 64
 
@@ -104,9 +119,10 @@ class Summary:
         """By operator, layout and dtype."""
         self.notes: Counter[str] = Counter()
         """Remarks on the results that did not fail."""
-        self._groups: dict[tuple[Fault, str, str], Group] = {}
-        """By dtype and symptom too, until their causes have been vetted."""
-        self.causes = CauseCount()
+        self._groups: dict[tuple[Fault, str, str, object], Group] = {}
+        """By dtype, symptom and trades too, until their causes have been vetted."""
+        self.causes = Causes()
+        self.resolution = Resolution()
 
     @classmethod
     def of(cls, results: Iterable[Result], header: JsonObject | None = None) -> "Summary":
@@ -122,11 +138,13 @@ class Summary:
         self.cells.setdefault((result.op, result.dtype), Tally()).add(result)
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self.grounds.add(result)
+        self.resolution.add(result)
         if result.status == UNSUPPORTED:
             self._count_declined(result)
         if result.failed:
             group = Group.of(result)
-            gather(self._groups, (group.key, result.dtype, result.symptom), group)
+            trades = result.imprecision and result.imprecision.ways
+            gather(self._groups, (group.key, result.dtype, result.symptom, trades), group)
             self.causes.add(result)
         else:
             self.notes.update(result.notes)
@@ -153,15 +171,25 @@ class Summary:
         return [e for e, t in self.known.items() if t.counts[PASS] and not t.counts[KNOWN]]
 
     @property
+    def need(self) -> Need | None:
+        """What would make the run ok, if all that it lacks is a declaration."""
+        return self.causes.need if self.grounds.covers_enough else None
+
+    @property
     def verdict(self) -> str:
-        """The last line of a report."""
+        if self.grounds.failed and not self.causes.need:
+            return WRONG
+        return IMPRECISE if self.need else RIGHT if self.grounds.ok else UNJUDGED
+
+    @property
+    def last_line(self) -> str:
         grounds = self.grounds
         if not grounds.is_complete and not grounds.failed:
             return f"INCOMPLETE: {self.total.counts.total()} of {self._due} cases ({self.total})"
         if not grounds.is_complete:
             return f"INCOMPLETE and FAILED: {self.total}, of {self._due} cases"
         if grounds.failed:
-            return f"FAILED: {self.total}"
+            return f"FAILED{f', but only {IMPRECISE}' if self.need else ''}: {self.total}"
         if gaps := grounds.gaps:
             return f"NOT OK: {gaps[0].what} ({self.total})"
         return f"ok: {self.total} in this shard" if self._is_shard else f"ok: {self.total}"

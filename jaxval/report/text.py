@@ -148,6 +148,14 @@ def notes(summary: Summary) -> Iterator[str]:
         yield f"note: no case of this run matches the known failure {', '.join(unused[:3])}{rest}"
 
 
+def verdict(summary: Summary) -> str:
+    """With what an imprecise kernel needs, or how sharply a right one was judged."""
+    if summary.need:
+        return f"verdict: {summary.verdict}. {summary.need}"
+    sharpness = summary.resolution.lines() if summary.grounds.ok else []
+    return "\n".join([f"verdict: {summary.verdict}", *sharpness])
+
+
 def omissions(summary: Summary) -> Iterator[str]:
     """What a verdict does not cover."""
     yield from summary.left_out[:GROUPS_SHOWN]

@@ -84,7 +84,9 @@ def _outcome_of(text: str, saved: SavedCase) -> _Outcome:
                 if main():
                     return _Outcome.PASSES
             is_alike = result.status != ERROR
-            if result.mismatch:  # as many elements must be wrong as were before
+            if (
+                result.mismatch and not result.is_statistical
+            ):  # as many elements must be wrong as were before
                 count = f"\n{result.mismatch.wrong} of {result.mismatch.size} "
                 is_alike = count in f"\n{printed.getvalue()}"
         except SystemExit:  # a check other than that of the values

@@ -133,11 +133,16 @@ def address(x: Any) -> int:
 
 
 def is_right(
-    got: np.ndarray, dtypes: list[type], expected: np.ndarray, allowed: Any, zero_sign: Any = 0
+    got: np.ndarray,
+    dtypes: list[type],
+    expected: np.ndarray,
+    allowed: Any,
+    zero_sign: Any = 0,
+    stands_out: Any = None,
 ) -> bool:
     """`allowed` lists (low, high) ranges, one of which must hold each element. NaN allows NaN.
 
-    Where `zero_sign` is 1 or -1, a zero must have that sign.
+    Where `zero_sign` is 1 or -1, a zero must have that sign. `stands_out` is the second judge.
     """
     if got.shape != expected.shape or got.dtype not in dtypes:
         print(f"got {got.dtype} {got.shape}, expected {np.dtype(dtypes[0])} {expected.shape}")
@@ -147,6 +152,9 @@ def is_right(
     for low, high in ranges:
         right |= ((low <= got) & (got <= high)) | (np.isnan(low) & np.isnan(got))
     right &= (got != 0) | (np.copysign(1, got) != -zero_sign)
+    if stands_out and right.all():
+        with np.errstate(all="ignore"):
+            right = ~stands_out(got)
     print(f"{np.sum(~right)} of {right.size} elements are wrong")
     for index in np.argwhere(~right)[:20].tolist():
         at = tuple(index)

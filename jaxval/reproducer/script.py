@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds import rotation
+from jaxval.bounds.enclosure import DRAWS, Enclosure
 from jaxval.bounds.grid import grid_of
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog import Operator
@@ -29,6 +30,7 @@ from jaxval.targets import configuration
 from jaxval.targets.device import Device, describe_environment
 from jaxval.verdict.comparison import enclosures
 from jaxval.verdict.elements import allowed_ranges, compare_elements
+from jaxval.verdict.second import false_alarm_share
 
 _MOST_ELEMENTS = 2**21
 _MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"
@@ -52,7 +54,8 @@ _DOUBTFUL_ENDING = """if __name__ == "__main__":
 
 def fits(operator: Operator, saved: SavedCase) -> bool:
     outputs = sum(math.prod(spec.shape) for spec in operator.output_specs(saved.call))
-    return saved.call.elements + outputs <= _MOST_ELEMENTS
+    copies = 1 + DRAWS // 2 if saved.result.is_statistical else 1
+    return saved.call.elements + copies * outputs <= _MOST_ELEMENTS
 
 
 def recorded_script(operator: Operator, saved: SavedCase) -> str:
@@ -72,7 +75,7 @@ def script_text(
     specs, inputs = operator.output_specs(saved.call), _lines(map(value_source, source.inputs))
     with np.errstate(all="ignore"):
         pairs = zip(enclosures(operator, saved.call, specs, saved.model), specs)
-        outputs = _lines(_allowed(*pair, saved) for pair in pairs)
+        outputs = _lines(_allowed(*pair, saved, len(specs)) for pair in pairs)
     before, after = _switches(saved, source.library)
     rest = [
         *source.statements,
@@ -125,8 +128,8 @@ def _switches(saved: SavedCase, library: str) -> tuple[str, str]:
     return "\n".join(configuration.statements(saved.configuration, library)), "\n".join(others)
 
 
-def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
-    """The arguments of `runtime.is_right` for one output."""
+def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: int) -> str:
+    """The arguments of `runtime.is_right` for one of so many outputs."""
     storage = spec.storage if is_float(spec.storage) else np.dtype(np.float64)
 
     def source(values: ArrayLike, dtype: DTypeLike = storage) -> str:
@@ -146,6 +149,10 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> str:
     fields = [f"dtypes=[{dtypes}]", f"expected={expected}", f"allowed=[{listed}]"]
     if np.any(signs := _zero_signs(enclosure, spec, saved)):
         fields.append(f"zero_sign={source(signs, np.int8)}")
+    if saved.result.is_statistical and enclosure.drawn and (drawn := enclosure.drawn()):
+        chance = false_alarm_share(outputs, spec, math.prod(spec.shape))
+        errors = f"y - {source(drawn.value, np.float64)}, {array_source(drawn.errors)}"
+        fields.append(f"stands_out=lambda y: unexplained({errors}, {chance})")
     return f"dict({_lines(fields)})"
 
 
@@ -215,8 +222,9 @@ def _contract(
 
 
 def _runtime_used_by(text: str) -> list[str]:
-    """The definitions in `runtime` whose names occur in `text`, and those that they use."""
-    source, words = inspect.getsource(runtime), set(re.findall(r"\w+", text))
+    """The definitions in `runtime` and `rotation` that `text` names, and those that they use."""
+    source = inspect.getsource(runtime) + inspect.getsource(rotation)
+    words = set(re.findall(r"\w+", text))
     definitions: dict[str, str] = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign):

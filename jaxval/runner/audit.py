@@ -141,7 +141,9 @@ class AuditRun:
         with np.errstate(all="ignore"):
             bounds = enclosures(target.operator, saved.call, specs, self._model)
         convention = Convention.of(call.inputs, lambda leaf: True, False)
-        return replace(saved, attachment=attachment(convention, specs, bounds, ()))
+        return replace(
+            saved, attachment=attachment(convention, specs, bounds, (), failure.is_statistical)
+        )
 
     def _judged_turn(
         self, kernel: _StepKernel, operands: Sequence[jax.Array], outputs: Sequence[jax.Array]

@@ -80,7 +80,8 @@ def minimized(
         saved = replace(saved, result=result, call=call, outputs=_copied(output))
         return True
 
-    if fails_alike(saved.call):
+    # The second judge needs its inputs as they were drawn.
+    if fails_alike(saved.call) and not failure.is_statistical:
         _shrink(first.operator, saved.call, fails_alike, fixed, may_reshape)
     return saved
 
@@ -99,7 +100,7 @@ def _generated(settings: Settings, failure: Result, environment: JsonObject) -> 
         failure,
         call,
         (),
-        settings.model,
+        settings.model_for(failure.op, failure.dtype),
         None if kernel is None else kernel_name(kernel),
         environment["arrays"],
         address=kernel if isinstance(kernel, str) else settings.address,
@@ -116,7 +117,7 @@ def _described(saved: SavedCase, operator: Operator) -> SavedCase:
             words.append(f"{name}={compact(value)}")
     return replace(
         saved,
-        attachment=operator.attachment(call, saved.model),
+        attachment=operator.attachment(call, saved.model, saved.result.is_statistical),
         input_names=tuple(map(operator.input_name, range(len(call.inputs)))),
         description=", ".join(words),
     )

@@ -86,7 +86,8 @@ class Session:
         is_users = not (target.interface.own or settings.target)
         is_unasked = is_users and not settings.dtypes and element_type(program.dtype).is_quantized
         caller = Caller(target, program, self.health)
-        return Trial(caller, settings.model, leads, matcher, has_unasked_codes=is_unasked)
+        model = settings.model_for(program.op, program.dtype)
+        return Trial(caller, model, leads, matcher, has_unasked_codes=is_unasked)
 
     def results(self, batches: Iterable[Batch], threads: int = 1) -> Iterator[Result]:
         """Judges each batch while `threads` compile the packs that follow it."""

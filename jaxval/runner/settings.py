@@ -6,6 +6,7 @@ from operator import index as as_integer
 from typing import Any, SupportsIndex
 
 from jaxval import catalog
+from jaxval.bounds.model import OPTIONS as _MODEL_OPTIONS
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.attributes import AttrValue
@@ -23,7 +24,6 @@ from jaxval.targets.naming import Kernel, kernel_address, kernel_name
 from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 
 DEFAULT_TIMEOUT = 60.0
-_MODEL_OPTIONS = ("subnormals", "operands", "algorithm")
 _PLAIN_OPTIONS = ("target", "suite", "arrays", "device", "cache", "pack", "timeout", "workers")
 OPTIONS = (*_MODEL_OPTIONS, *_PLAIN_OPTIONS, "dtypes", "seed", "opt_in", "known")
 """The keywords of `jaxval.check` that go into its settings."""
@@ -104,6 +104,9 @@ class Settings:
 
     def operators(self) -> dict[str, Operator]:
         return {operator.name: operator for operator in map(catalog.lookup, self.ops)}
+
+    def model_for(self, op: str, dtype: str) -> Model:
+        return self.model.for_dtype(dtype, self.dtypes or self.operators()[op].dtypes)
 
     def kernel_for(self, op: str) -> Kernel | str | None:
         return runtime_kernel_name(self.target, op) if self.target else self.kernel
@@ -194,7 +197,7 @@ def settings_from_arguments(
         kernel=kernel,
         dtypes=() if dtypes is None else listed(dtypes),
         seed=as_integer(seed) if isinstance(seed, SupportsIndex) else seed,
-        model=Model(**{name: arguments[name] for name in _MODEL_OPTIONS if name in arguments}),
+        model=Model.of(arguments),
         opt_in=listed(arguments.get("opt_in", ())),
         known=load_known(arguments.get("known")),
         **{name: arguments[name] for name in _PLAIN_OPTIONS if name in arguments},

@@ -82,6 +82,7 @@ class Trial:
     """The program has several cases, and so has the run."""
     has_unasked_codes: bool = False
     """A user's kernel gets codes here only because no dtypes were named."""
+    is_as_generated: bool = True
 
     def __post_init__(self) -> None:
         self.operator = self.caller.target.operator
@@ -115,7 +116,8 @@ class Trial:
 
     def judge(self, blank: Result, call: Call, output: object, diagnose: bool = True) -> Result:
         diagnoser = self._diagnoser if diagnose else None
-        return judge(blank, self.operator, call, output, self.model, self.matcher, diagnoser)
+        helpers = self.matcher, diagnoser
+        return judge(blank, self.operator, call, output, self.model, *helpers, self.is_as_generated)
 
     def _from_exception(self, blank: Result, call: Call, error: BaseException) -> Result:
         if isinstance(error, NotImplementedError):
@@ -138,7 +140,8 @@ def retried(new_trial: TrialMaker, old: Result, call: Call) -> tuple[Result, obj
     """Runs `call` in place of the inputs of `old`, and looks for a cause only if that had one."""
     blank = Result(old.id, old.op, old.dtype, ERROR, ordinary=True, layout=old.layout)
     blank = replace(blank, case=old.case, source=old.source)
-    return new_trial(Leads({old.cause})).run(blank, call, diagnose=bool(old.cause))
+    trial = replace(new_trial(Leads.of(old)), is_as_generated=old.is_statistical)
+    return trial.run(blank, call, diagnose=bool(old.cause))
 
 
 def _takes_other_values(

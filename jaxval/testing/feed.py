@@ -57,10 +57,13 @@ class Feed:
         self._has_cleanup = False
 
     @property
-    def omissions(self) -> list[str]:
-        """What the tests that have run in this process leave out."""
-        lines = text.omissions(self._summary) if self.supply.heading else ()
-        return [f"{self._name} left out: {line}" for line in lines]
+    def closing_lines(self) -> list[str]:
+        """The verdict on the tests that have run in this process, and what they leave out."""
+        if not self.supply.heading:
+            return []
+        lines = [f"left out: {line}" for line in text.omissions(self._summary)]
+        lines += text.verdict(self._summary).split("\n") if self._tested else []
+        return [f"{self._name} {line}" for line in lines]
 
     def run(self, test: ProgramTest, add_cleanup: AddCleanup) -> None:
         """The body of a test. `add_cleanup` stops the workers even if the tests stop early."""
@@ -73,7 +76,9 @@ class Feed:
         try:
             if summary.grounds.failed:
                 messages = map(self._describe, summary.groups)
-                raise AssertionError("\n\n".join([summary.verdict, *messages]))
+                raise AssertionError(
+                    "\n\n".join([summary.last_line, *messages, text.verdict(summary)])
+                )
             self._require_grounds(test)
         finally:
             if not self.supply.selected:

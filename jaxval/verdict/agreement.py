@@ -4,11 +4,13 @@ A trait of the kernel shows in most of its wrong outputs, and a coincidence in f
 """
 
 import math
-from collections import Counter
-from dataclasses import replace
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 
 from jaxval.catalog import Operator
 from jaxval.core.result import Mismatch, Result
+from jaxval.core.trades import Cover, Need, Way, as_cause
 
 AS_ZEROS, WITH_WRONG_SIGN = "as zeros", "with the wrong sign"
 _AT_SPECIAL_VALUES = "at NaN, infinity or the sign of zero"
@@ -23,22 +25,73 @@ def reconciled(results: list[Result], operator: Operator) -> list[Result]:
     return [replace(r, inputs=_inputs_in_words(r, operator)) if r.failed else r for r in agreed]
 
 
-class CauseCount:
-    """How many wrong outputs each cause explains in a whole run, by operator and dtype."""
+@dataclass
+class _Cell:
+    """The failures of one operator in one dtype."""
+
+    wrong: int = 0
+    explained: Counter[str] = field(default_factory=Counter)
+    """By cause, other than a trade."""
+    traded: int = 0
+    cover: Cover = field(default_factory=Cover)
+
+    def is_rare(self, count: int) -> bool:
+        return 0 < count < _LEAST_SHARE_EXPLAINED * self.wrong
+
+    @property
+    def trades(self) -> Way:
+        """Those that account for the failures that any does, unless a fault explains many."""
+        has_fault = not all(map(self.is_rare, self.explained.values()))
+        return () if has_fault or self.is_rare(self.traded) else self.cover.least
+
+
+class Causes:
+    """What explains the failures of a whole run."""
 
     def __init__(self) -> None:
-        self._explained: Counter[tuple[str, str, str]] = Counter()
-        self._wrong: Counter[tuple[str, str]] = Counter()
+        self._cells: dict[tuple[str, str], _Cell] = defaultdict(_Cell)
+        self._cover, self._are_all_traded = Cover(), True
+        self._allowed: set[str] = set()
+        self._excesses: dict[bool, Counter[float]] = defaultdict(Counter)
+        """By whether the inputs were ordinary."""
 
     def add(self, failure: Result) -> None:
-        self._explained[failure.op, failure.dtype, failure.cause] += 1
-        self._wrong[failure.op, failure.dtype] += failure.mismatch is not None
+        cell = self._cells[failure.op, failure.dtype]
+        if failure.cause and not failure.needs:
+            cell.explained[failure.cause] += 1
+        cell.wrong += failure.mismatch is not None
+        if not (imprecision := failure.imprecision):
+            self._are_all_traded = False
+            return
+        cell.traded += 1
+        cell.cover.add(imprecision)
+        self._cover.add(imprecision)
+        self._allowed.update(imprecision.allowed)
+        if imprecision.excess:
+            self._excesses[failure.ordinary][imprecision.excess] += 1
 
     def vetted(self, result: Result) -> Result:
-        """`result` without its cause, if that explains so few outputs as to be chance."""
-        count = self._explained[result.op, result.dtype, result.cause]
-        is_rare = 0 < count < _LEAST_SHARE_EXPLAINED * self._wrong[result.op, result.dtype]
-        return replace(result, cause="") if result.cause and is_rare else result
+        """With the trade that its like share, or with no cause if its own is too rare to count."""
+        if not (result.failed and (cell := self._cells.get((result.op, result.dtype)))):
+            return result
+        if found := result.imprecision:
+            if way := next((way for way in found.ways if {*way} <= {*cell.trades}), ()):
+                return replace(
+                    result, cause=as_cause(way), imprecision=found._replace(proven=(way,))
+                )
+            if found.proven:
+                return replace(result, cause="", imprecision=found._replace(proven=()))
+        is_chance = result.cause and cell.is_rare(cell.explained[result.cause])
+        return replace(result, cause="") if is_chance else result
+
+    @property
+    def need(self) -> Need | None:
+        """What accounts for every failure, if rounding does. Its excess is the median one."""
+        if not (self._are_all_traded and all(cell.trades for cell in self._cells.values())):
+            return None
+        excesses = self._excesses[True] or self._excesses[False]
+        median = statistics.median_high(excesses.elements()) if excesses else 0.0
+        return Need(self._cover.least, tuple(self._allowed), median) if self._cells else None
 
 
 def _without_rare_causes(results: list[Result]) -> list[Result]:

@@ -1,5 +1,6 @@
 """Compares whole outputs with the reference and its bound, a block at a time."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from jaxval.bounds.model import Model
 from jaxval.bounds.sharpness import Sample, sampled
 from jaxval.catalog import Operator
 from jaxval.catalog.blocks import BLOCK_ELEMENTS
+from jaxval.catalog.record.computation import enclosed
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.errors import UsageError
 from jaxval.core.quantized import values_of
@@ -44,6 +46,13 @@ class Comparison:
     samples: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     """By output, a few elements of each block, by which its bound is graded."""
     branches: tuple[Grade, ...] = ()
+    can_draw: bool = False
+    is_deep: bool = False
+
+    @functools.cached_property
+    def joined_samples(self) -> list[Sample]:
+        """One for each output."""
+        return list(map(Sample.joined, self.samples.values()))
 
     def add(self, block: BlockComparison, output: int, shape: Shape, at: Positions | None) -> None:
         if not block.zero_passes:
@@ -71,35 +80,57 @@ def compare_outputs(
 ) -> Comparison:
     """`outputs` have the right shapes and dtypes. `rounding` stands in for rounding to nearest."""
     specs, found = operator.output_specs(call), Comparison()
-    # An algorithm's bound is on the norm of the whole image, so it cannot be cut.
-    is_whole = model.algorithm or len({output.shape for output in outputs}) > 1
-    blocks = [(call, None)] if is_whole else output_blocks(operator, call, outputs[0].shape, None)
-    for block, at in blocks:
-        for i, enclosure in enumerate(enclosures(operator, block, specs, model)):
-            spec, output = specs[i], outputs[i][block_index(at)]
-            enclosure = rounding(enclosure, spec) if rounding else enclosure
-            found.add(compare_elements(output, enclosure, spec, model), i, spec.shape, at)
-            if sample and found.wrong is None:
-                found.samples[i].append(sampled(enclosure, output.shape, spec))
-                found.branches += enclosure.branches
+    for i, at, enclosure in block_enclosures(operator, call, outputs, model):
+        spec, output = specs[i], outputs[i][block_index(at)]
+        enclosure = rounding(enclosure, spec) if rounding else enclosure
+        found.add(compare_elements(output, enclosure, spec, model), i, spec.shape, at)
+        if sample and found.wrong is None:
+            found.samples[i].append(sampled(enclosure, output.shape, spec))
+            found.branches += enclosure.branches
+            found.can_draw, found.is_deep = bool(enclosure.drawn), enclosure.is_deep
     return found
 
 
+def block_enclosures(
+    operator: Operator, call: Call, outputs: Arrays, model: Model
+) -> Iterator[tuple[int, Positions | None, Enclosure]]:
+    """Each with the number of its output, and the part of that which it is for."""
+    specs = operator.output_specs(call)
+    # An algorithm's bound is on the norm of the whole image, so it cannot be cut.
+    is_whole = model.algorithm or len({output.shape for output in outputs}) > 1
+    blocks = [(call, None)] if is_whole else output_blocks(operator, call, outputs[0].shape, None)
+    is_finite = bool(model.steps) and all(np.isfinite(output).all() for output in outputs)
+    for block, at in blocks:
+        for i, enclosure in enumerate(enclosures(operator, block, specs, model, is_finite)):
+            yield i, at, enclosure
+
+
 def enclosures(
-    operator: Operator, call: Call, specs: tuple[OutputSpec, ...], model: Model
+    operator: Operator,
+    call: Call,
+    specs: tuple[OutputSpec, ...],
+    model: Model,
+    for_finite_outputs: bool = False,
 ) -> list[Enclosure]:
     """What each output may hold before its last rounding, in units of codes if it has any."""
     if call.attrs.get("arithmetic"):
         codes = as_tuple(operator.reference(*call.inputs, **call.attrs))
         return [exactly(values_of(each)) for each in codes]
-    reals = as_tuple(operator.bound(call, model))
+    reals = enclosed(operator.bound, call, specs, model, for_finite_outputs)
     return [in_codes(real, spec.affine) if spec.qinfo else real for real, spec in zip(reals, specs)]
+
+
+@np.errstate(all="ignore")
+def exact_output(operator: Operator, call: Call, model: Model, output: int = 0) -> np.ndarray:
+    specs = operator.output_specs(call)
+    value = enclosures(operator, call, specs, model, for_finite_outputs=True)[output].value
+    return np.broadcast_to(value, specs[output].shape)
 
 
 @np.errstate(all="ignore")
 def relative_error(operator: Operator, call: Call, output: np.ndarray, model: Model) -> float:
     """The norm of the first output's error, over the norm of its exact value."""
-    exact = enclosures(operator, call, operator.output_specs(call), model)[0].value
+    exact = exact_output(operator, call, model)
     return float(np.linalg.norm(output.astype(np.float64) - exact) / np.linalg.norm(exact))
 
 

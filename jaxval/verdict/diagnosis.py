@@ -1,14 +1,14 @@
 """Finds the likely cause of each wrong output, at a cost that stays small if every case fails."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
-from jaxval.bounds.model import Model
-from jaxval.catalog import Operator
-from jaxval.core.call import Call
 from jaxval.core.result import Result
-from jaxval.verdict.contract import Arrays
-from jaxval.verdict.suspects import Evidence, Probes
+from jaxval.core.trades import as_cause
+from jaxval.verdict.assessment import Attempt, Rerun
+from jaxval.verdict.comparison import Comparison
+from jaxval.verdict.suspects import Evidence
+from jaxval.verdict.trading import Trader, Trading
 
 # A search tries every suspect. These of a program's failures get one: the first, and a later one
 # in case the first was a special fill.
@@ -22,10 +22,17 @@ _LARGEST_HANDED_IN = 2**22
 
 @dataclass
 class Leads:
-    """What the programs of a batch share: the causes found so far, which are tried first."""
+    """What the programs of a batch share: the causes and trades found so far, which come first."""
 
     causes: set[str] = field(default_factory=set)
     wasted_searches: int = 0
+    trading: dict[str, Trading] = field(default_factory=lambda: defaultdict(Trading))
+    """By dtype."""
+
+    @classmethod
+    def of(cls, failure: Result) -> "Leads":
+        """For telling whether another output has the same cause."""
+        return cls({failure.cause}, trading=defaultdict(lambda: Trading.only(failure.imprecision)))
 
 
 class Diagnoser:
@@ -37,35 +44,41 @@ class Diagnoser:
     """
 
     def __init__(
-        self,
-        leads: Leads | None = None,
-        rerun: Callable[[Call], object] | None = None,
-        is_one_of_many: bool = False,
+        self, leads: Leads | None = None, rerun: Rerun | None = None, is_one_of_many: bool = False
     ) -> None:
-        self._leads = leads or Leads()
-        self._probes = Probes(rerun, self._leads.causes, is_one_of_many)
-        self._failures = 0
+        self._leads, self._rerun, self._is_one_of_many = leads or Leads(), rerun, is_one_of_many
+        self._trader, self._failures = Trader(rerun), 0
 
-    def cause(
-        self, failure: Result, operator: Operator, call: Call, outputs: Arrays, model: Model
-    ) -> str:
-        """The cause of the wrong values in `outputs`, or nothing."""
-        assert failure.mismatch
-        if self._probes.rerun:
+    def diagnosed(self, result: Result, attempt: Attempt, found: Comparison) -> Result:
+        """The `result` of `attempt`. If its values are wrong, with their cause and imprecision."""
+        if not result.mismatch:
+            self._trader.remember(attempt)
+            return result
+        if self._rerun:
             # A kernel may hand back the same buffer on every call.
-            outputs = tuple(array.copy() for array in outputs)
-        elif call.elements > _LARGEST_HANDED_IN:
-            return ""
-        wrong, share = failure.mismatch.wrong, failure.share
-        evidence = Evidence(operator, call, outputs, model, wrong, share, self._probes)
-        leads = self._leads
+            attempt = replace(attempt, outputs=tuple(array.copy() for array in attempt.outputs))
+        elif attempt.call.elements > _LARGEST_HANDED_IN:
+            return result
+        imprecision = self._trader.imprecision(attempt, found, self._leads.trading[result.dtype])
+        # A suspect is held against the sound bound, which has passed a statistical failure.
+        cause = "" if result.is_statistical else self._cause(result, attempt)
+        if imprecision and cause:  # it explains the output exactly, and a trade only loosely
+            imprecision = imprecision._replace(proven=())
+        elif imprecision and imprecision.proven:
+            cause = as_cause(imprecision.proven[0])
+        return replace(result, imprecision=imprecision, cause=cause)
+
+    def _cause(self, failure: Result, attempt: Attempt) -> str:
+        assert failure.mismatch
+        wrong, leads = failure.mismatch.wrong, self._leads
+        evidence = Evidence(attempt, wrong, failure.share, self._rerun, self._is_one_of_many)
         self._failures += 1
         cause = evidence.cause(among=leads.causes) if leads.causes else ""
         may_search = leads.wasted_searches < _MOST_WASTED_SEARCHES
         if not cause and may_search and self._failures in _SEARCHED_FAILURES:
             cause = evidence.cause()
             if not cause:
-                leads.wasted_searches += 1 + call.elements // _ELEMENTS_PER_SEARCH
+                leads.wasted_searches += 1 + attempt.call.elements // _ELEMENTS_PER_SEARCH
         if cause:
             leads.causes.add(cause)
         return cause

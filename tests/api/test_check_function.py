@@ -85,17 +85,6 @@ class CorpusTest(parameterized.TestCase):
         (entry,) = (e for e in ENTRIES if e.name == "activation/truncating/bfloat16/upcast")
         self.assertIn("truncation", entry.check().groups[0].leader.cause)
 
-    def test_a_deep_model_is_inconclusive(self):
-        weights = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 6
-
-        def model(x):
-            return jax.lax.fori_loop(0, 16, lambda _, x: jax.nn.relu(x @ weights), x)
-
-        report = jaxval.check_function(jax.jit(model), model, floats(4, 64))
-        self.assertFalse(report.ok)
-        self.assertEmpty(report.failures)
-        self.assertEqual({r.status for r in report.results if r.ordinary}, {"inconclusive"})
-
     def test_a_useless_bound_on_one_output_is_not_ok(self):
         def spec(x):
             return x * 2, (x + 1e6) * 1.1 - 1.1e6 - x * 1.1 + 1e-3

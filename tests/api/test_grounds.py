@@ -30,6 +30,11 @@ def net(x, layers=6):
     return x
 
 
+def chaos(x):
+    """Rounding moves its last steps so far that the second judge has nothing to say either."""
+    return jnp.sin(2.0**24 * net(x))
+
+
 def wide(x):
     return x.astype(jnp.float32)
 
@@ -59,38 +64,45 @@ def quantized_abs(x, *, out_qinfo):
     return reference.abs(x, out_qinfo=out_qinfo)
 
 
+NONSENSE = {
+    "constant": (lambda x: jnp.full(x.shape, 1 / 128), lambda x, y: jax.nn.softmax(wide(y))),
+    "offset": (lambda x: jnp.full(x.shape, 0.5), lambda x, y: jax.nn.sigmoid(wide(y) / 50)),
+    "branch": (lambda x: x, lambda x, y: x + y),
+    "small_branch": (wide, lambda x, y: wide(x) + wide(y) / 50),
+    "gate": (wide, lambda x, y: wide(x) * (1 + wide(y) / 50)),
+    "loss": (lambda x: jnp.float32(100), lambda x, y: 100 + wide(y).mean()),
+    "scattered": (wide, lambda x, y: wide(x).at[jnp.arange(4)].add(wide(y) / 5000)),
+    "one_row": (
+        lambda x: jnp.tile(x, (20, 1)).at[0].set(0),
+        lambda x, y: jnp.tile(x, (20, 1)).at[0].set(y[0]),
+    ),
+    "one_of_two": (lambda x: (x * 0, x.max()), lambda x, y: (y, x.max())),
+}
+"""A kernel that ignores a deep part, and a spec given that part's result."""
+
+
 class WideBoundTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        ("constant", lambda x: jnp.full(x.shape, 1 / 128), lambda x: jax.nn.softmax(wide(net(x)))),
-        ("offset", lambda x: jnp.full(x.shape, 0.5), lambda x: jax.nn.sigmoid(wide(net(x)) / 50)),
-        ("branch", lambda x: x, lambda x: x + net(x)),
-        ("small_branch", wide, lambda x: wide(x) + wide(net(x)) / 50),
-        ("gate", wide, lambda x: wide(x) * (1 + wide(net(x)) / 50)),
-        ("loss", lambda x: jnp.float32(100), lambda x: 100 + wide(net(x)).mean()),
-        ("scattered", wide, lambda x: wide(x).at[jnp.arange(4)].add(wide(net(x)) / 5000)),
-        (
-            "one_row",
-            lambda x: jnp.tile(x, (20, 1)).at[0].set(0),
-            lambda x: jnp.tile(x, (20, 1)).at[0].set(net(x)[0]),
-        ),
-        ("one_of_two", lambda x: (x * 0, x.max()), lambda x: (net(x), x.max())),
-    )
-    def test_nonsense_that_lies_within_the_bound_is_not_ok(self, kernel, spec):
-        report = jaxval.check_function(jax.jit(kernel), spec, ROWS)
-        self.assertEqual((report.ok, report.failures), (False, []))
+    @parameterized.named_parameters((name, *pair) for name, pair in NONSENSE.items())
+    def test_nonsense_that_neither_judge_sees_is_not_ok(self, kernel, spec):
+        report = jaxval.check_function(jax.jit(kernel), lambda x: spec(x, chaos(x)), ROWS)
+        self.assertEqual((report.verdict, report.failures), ("unjudged", []))
         self.assertIn("the bound is too wide to judge", repr(report))
 
+    @parameterized.named_parameters((name, *pair) for name, pair in NONSENSE.items())
+    def test_nonsense_that_lies_within_the_bound_is_wrong(self, kernel, spec):
+        report = jaxval.check_function(jax.jit(kernel), lambda x: spec(x, net(x)), ROWS)
+        self.assertEqual(report.verdict, "wrong")
+        self.assertTrue(all(failure.is_statistical for failure in report.failures))
+
     def test_a_huge_output_excuses_no_other(self):
-        x = np.random.default_rng(0).standard_normal((8, 200_000), np.float32)
+        def spec(x, other=chaos):
+            return jnp.where(jnp.arange(4) < 2, x[:, 0], -1e30), other(x)
 
-        def spec(x, mean=jnp.mean):
-            return jnp.where(jnp.arange(8) < 4, x[:, 0], -1e30), mean(x, 1)
-
-        report = jaxval.check_function(lambda x: spec(x, lambda x, _: 0 * x[:, 0]), spec, x)
+        report = jaxval.check_function(lambda x: spec(x, jnp.zeros_like), spec, ROWS)
         self.assertIn("NOT OK: the bound is too wide to judge output 1", repr(report))
 
     def test_the_kernel_has_no_say(self):
-        right, zero = (jaxval.check_function(k, net, ROWS) for k in (jax.jit(net), jnp.zeros_like))
+        right, zero = (jaxval.check_function(k, chaos, ROWS) for k in (chaos, jnp.zeros_like))
         self.assertEqual(*([(r.status, r.grades) for r in each.results] for each in (right, zero)))
 
     def test_each_gradient_must_be_judged(self):
@@ -98,7 +110,9 @@ class WideBoundTest(parameterized.TestCase):
         def spec(x):
             return 2 * x
 
-        spec.defjvp(lambda primals, tangents: (2 * primals[0], jax.jvp(net, primals, tangents)[1]))
+        spec.defjvp(
+            lambda primals, tangents: (2 * primals[0], jax.jvp(chaos, primals, tangents)[1])
+        )
         kernel = jax.jit(lambda x: jax.lax.stop_gradient(2 * x))
         jaxval.check_function(kernel, spec, ROWS).assert_ok()
         report = jaxval.check_function(kernel, spec, ROWS, gradients=True)
@@ -120,8 +134,10 @@ class WideBoundTest(parameterized.TestCase):
         jaxval.check_function(jax.jit(spec), spec, *inputs, gradients=gradients).assert_ok()
 
     def test_compare(self):
-        x = np.random.default_rng(0).standard_normal((5, 10**6), np.float32)
-        loose, sharp = (jaxval.compare("reduce_sum", y.sum(1), y, axes=[1]) for y in (x, x[:, :99]))
+        x = np.random.default_rng(0).standard_normal((5, 10**5)).astype(jnp.bfloat16)
+        total = x.astype(np.float32).sum(1).astype(x.dtype)
+        loose = jaxval.compare("reduce_sum", total, x, axes=[1], mixed_precision=False)
+        sharp = jaxval.compare("reduce_sum", x[:, 0], x[:, :1], axes=[1])
         self.assertEqual((loose.status, loose.ok, bool(loose)), ("inconclusive", False, False))
         self.assertTrue(sharp)
         sharp.assert_ok()
@@ -362,7 +378,7 @@ class TestsTest(support.TestCase):
         self.assertEqual((outcome.wasSuccessful(), len(outcome.skipped)), (True, 1))
 
     def test_a_wide_bound_fails_a_test(self):
-        operator = jaxval.define(lambda x: net(x, 8), (4, 128), name="deep", dtypes="float32")
+        operator = jaxval.define(chaos, (4, 128), name="deep", dtypes="bfloat16")
         ((_, message),) = outcome_of(operator, jnp.zeros_like).failures
         self.assertIn("the bound is too wide", message)
 

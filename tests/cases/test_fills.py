@@ -10,7 +10,7 @@ import jaxval
 from jaxval import catalog
 from jaxval.cases import registry
 from jaxval.cases.draw import Draw
-from jaxval.cases.generate import GIVEN, ORDINARY_FILLS, tensor
+from jaxval.cases.generate import BALANCED, GIVEN, ORDINARY_FILLS, tensor
 from jaxval.cases.registry import FILLS, FillRule, find, meaning
 from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS
 from jaxval.core.case import Case, Fill
@@ -23,7 +23,7 @@ from tests import support
 
 PAGE = support.ROOT / "docs" / "fills.md"
 KINDS = {"floats": "float32", "codes": "qasymm8", "integers": "int32"}
-OF_SPECS = (*SPEC_FILLS, *(name for names in OPTIONAL_FILLS.values() for name in names))
+OF_SPECS = (BALANCED, *SPEC_FILLS, *(name for names in OPTIONAL_FILLS.values() for name in names))
 OPERATORS = [op for op in catalog.operators().values() if catalog.is_builtin(op)]
 OPERATORS += catalog.chains().values()
 

@@ -260,8 +260,8 @@ class SavedCaseTest(FolderTest):
         self.assertEqual(SavedCase.load(self.path).result, self.saved.result)
         self.path.write_bytes(self.path.read_bytes()[:-30])
         self.assert_refused("truncated")
-        self.rewrite(self.header | {"format": 3})
-        self.assert_refused("format version 3")
+        self.rewrite(self.header | {"format": 4})
+        self.assert_refused("format version 4")
         self.rewrite(compression=zipfile.ZIP_DEFLATED, input0=bytes(2**26 + 2**20))
         self.assert_refused("would unpack to")
         self.rewrite(

@@ -120,14 +120,14 @@ class SavedRunTest(support.TestCase):
         for end in range(0, len(self.lines) - 1, 7):
             report = self.load(json.dumps(self.header), self.lines[:end])
             self.assertEqual(report.results, self.results[: self.lines[: end + 1].count("\n")])
-            self.assertStartsWith(report.summary.verdict, "INCOMPLETE")
+            self.assertStartsWith(report.summary.last_line, "INCOMPLETE")
 
     def test_damage_is_refused_with_its_cause(self):
         header = json.dumps(self.header)
         odd = json.dumps(replace(self.results[0], status="passed").to_json())
         for stored, words in (
             ((header[:50], self.lines), "run.json is damaged"),
-            ((json.dumps(self.header | {"format": 3}), self.lines), "format version 3"),
+            ((json.dumps(self.header | {"format": 4}), self.lines), "format version 4"),
             ((header, self.lines[:40] + "\n" + self.lines), "line 1 is damaged"),
             ((header, self.lines.replace("\n", "\r")), "line 1 is damaged"),
             ((header, odd + "\n"), "line 1 is damaged: unknown status"),
@@ -148,7 +148,7 @@ class SavedRunTest(support.TestCase):
             del container[key]
         with contextlib.suppress(jaxval.UsageError):
             report = self.load(json.dumps(header), "".join(json.dumps(r) + "\n" for r in records))
-            self.assertIn(report.summary.verdict, str(report))
+            self.assertIn(report.summary.last_line, str(report))
             report.save(self.folder())
             stored = StoredRun(self.root)
             self.assertEqual(Diff(stored, stored).exit_status, 0)

@@ -51,7 +51,7 @@ class ResumeTest(support.TestCase):
         status, output = runs.in_process(*RUN, "--out", out, "--resume")
         self.assertEqual(status, 1)
         self.assertEqual(runs.journal(out), runs.by_id(runs.untroubled().results))
-        self.assertIn(runs.untroubled().summary.verdict, output)
+        self.assertIn(runs.untroubled().summary.last_line, output)
 
     def test_another_run_is_refused_and_changes_nothing(self):
         folder = self.folder()

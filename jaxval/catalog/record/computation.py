@@ -1,23 +1,53 @@
 """The values that an operator may return: its exact result, and the bound around that."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.model import Model
+from jaxval.bounds.model import STEP_FORMATS, Model
 from jaxval.catalog.blocks import Block
 from jaxval.catalog.record.contract import QUANTIZATION, Contract
-from jaxval.core.call import Attachment, Call
+from jaxval.core.call import Attachment, Call, OutputSpec
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray
 from jaxval.reference.quantization import real_values
+
+Bound = Callable[[Call, Model], Enclosure | tuple[Enclosure, ...]]
+
+
+def enclosed(
+    bound: Bound,
+    call: Call,
+    specs: Sequence[OutputSpec],
+    model: Model,
+    for_finite_outputs: bool = False,
+) -> tuple[Enclosure, ...]:
+    """The enclosure of each output.
+
+    A `-steps` trade may widen a bound until nothing is known, but it excuses no NaN or infinity.
+    That takes a second evaluation, which outputs that are known to be finite can do without.
+    """
+
+    def each(model: Model) -> tuple[Enclosure, ...]:
+        found = bound(call, model)
+        return found if isinstance(found, tuple) else (found,)
+
+    if not model.steps or for_finite_outputs:
+        return each(model)
+    untraded = each(model.without(STEP_FORMATS))
+    formats = (element_type(spec.dtype).format for spec in specs)
+    return tuple(
+        wide.as_finite_as(narrow, format.max) if format else wide
+        for wide, narrow, format in zip(each(model), untraded, formats)
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Computation(Contract):
-    bound: Callable[[Call, Model], Enclosure | tuple[Enclosure, ...]]
+    bound: Bound
     """What a right kernel may hold before its last rounding: real values, even for codes."""
     real_reference: Callable[..., np.ndarray] | None = None
     """The operator from real values to real values, if `reference` is not that."""
@@ -27,8 +57,13 @@ class Computation(Contract):
     """Those of its arithmetics that give the same codes, so that one is computed for all."""
     split: Callable[[Call, int], Iterable[Block]] = lambda call, pieces: ()
     """Cuts a call into at most the given number of calls, each for a part of the output."""
-    attachment: Callable[[Call, Model], Attachment | None] = lambda call, model: None
-    """What a saved case must hold to be judged without this record."""
+    attachment: Callable[[Call, Model, bool], Attachment | None] = lambda *arguments: None
+    """What a saved case must hold to be judged without this record, with draws or without."""
+
+    has_convolution: Callable[[Call], bool] = lambda call: (
+        "dilation" in call.attrs and len(call.inputs) > 1
+    )
+    """Whether `algorithm` means anything for a call."""
 
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""

@@ -37,12 +37,18 @@ def _rearranged(step: Step, context: Context, a: Value, b: Value) -> Array:
     """What it may cost to scale the operands first, or to group them with other terms."""
     leeway, format = context.leeway(step), at_least_float32(step.format)
     terms = leeway.terms if step.name == "add" else (1, 1)
-    if a.is_exact and b.is_exact and not (leeway.scaling or leeway.regrouped or max(terms) > 1):
+    is_alone = a.is_exact and b.is_exact and not (leeway.regrouped or max(terms) > 1)
+    # Zeros and ones are scaled exactly, as in the mask `(1 - keep) * lowest`.
+    if is_alone and (not leeway.scaling or (_is_binary(a.value) and _is_binary(b.value))):
         return 0.0
     share = max(leeway.regrouped, roundings("folding", format))
     # An accumulator may start from one operand, and then take in the other's terms one by one.
     of_b, of_a = (share + roundings("addition", format) * (count - 1) for count in terms)
     return of_a * np.abs(a.value) + of_b * np.abs(b.value)
+
+
+def _is_binary(x: Array) -> bool:
+    return all(np.all((part == 0) | (np.abs(part) == 1)) for part in (np.ravel(x)[:1], x))
 
 
 def negated(x: Value) -> Value:

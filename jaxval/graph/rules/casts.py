@@ -30,6 +30,8 @@ def _is_short(number: float, format: FloatFormat) -> bool:
 
 
 def _convert(step: Step, context: Context, x: Value) -> Value:
+    if step.rounding:
+        return settled_whole(x, context)._replace(pending=step.rounding)
     result = converted(x, step.inputs[0].dtype, step.dtype, context)
     is_held = context.leeway(step).is_stored and not context.model.skips_stored_casts
     return as_stored(result, context) if is_held else result

@@ -7,12 +7,14 @@ import numpy as np
 
 from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.operands import radius_of
+from jaxval.bounds.sums import FLOAT8_ACCUMULATOR
 from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.graph.blocks import blockwise
 from jaxval.graph.context import Context
-from jaxval.graph.program import Step
+from jaxval.graph.program import Step, format_of
 from jaxval.graph.rounding import settled
 from jaxval.graph.values import Value, between, corners, unknown
+from jaxval.graph.vocabulary import PRODUCTS, Precision
 
 Rule = Callable[..., Value | list[Value]]
 """Takes the step, the context and the operands, and gives the result or a list of them."""
@@ -69,5 +71,14 @@ def at_least_float32(format: FloatFormat) -> FloatFormat:
     return format if format.precision > FLOAT32.precision else FLOAT32
 
 
-def reduction_accumulator(step: Step, context: Context) -> FloatFormat:
-    return step.format if context.half_sums else at_least_float32(step.format)
+def sum_accumulator(step: Step, context: Context) -> FloatFormat:
+    """The narrowest format in which a kernel may add up the terms of `step` one by one."""
+    own = format_of(step.dtype)
+    if step.name in PRODUCTS:
+        if context.leeway(step).is_on_float8 and "float8-sums" in context.model.allow:
+            return FLOAT8_ACCUMULATOR
+        named = step.params.get("precision", Precision()).accumulator
+        return at_least_float32(own) if named is None else format_of(named)
+    own = own if context.half_sums else at_least_float32(own)
+    # Under a trade, a whole sum is rounded only in parts. The others store each partial result.
+    return own if step.name == "reduce_sum" else context.model.coarsened(own)

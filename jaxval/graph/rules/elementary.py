@@ -8,7 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxval.bounds import balls
-from jaxval.bounds.budgets import EXPANSIONS, evaluation_error, inner_share, roundings
+from jaxval.bounds.budgets import (
+    evaluation_error,
+    expansion_error,
+    fast_math_error,
+    inner_share,
+    roundings,
+)
 from jaxval.bounds.enclosure import finite_only
 from jaxval.bounds.grid import Array, is_finite_everywhere
 from jaxval.bounds.operands import radius_of
@@ -21,7 +27,7 @@ from jaxval.graph.values import Ends, Value, between, corners, ends, is_wide, un
 from jaxval.reference.error_function import erf, erfc
 
 _LN2 = math.log(2)
-# Over a radius of 2^-6, no slope in `_FUNCTIONS` grows by more than 4%.
+# Over a radius of 2^-6, no slope in `UNARY` grows by more than 4%.
 _NARROW, _MARGIN = 2.0**-6, 1.04
 # Past every format's range, yet finite: float64's own overflow says nothing about a kernel.
 _HUGE = 1e300
@@ -52,7 +58,7 @@ class Elementary:
 
     def __call__(self, step: Step, context: Context, x: Value) -> Value:
         x = magnitude(x) if self.even else x
-        error = functools.partial(self._error, step, context.leeway(step))
+        error = functools.partial(self._error, step, context)
         value = self.evaluate(x.value)
         if x.is_exact and not self.exponent:
             return Value(value, error(x.value, value))
@@ -67,17 +73,18 @@ class Elementary:
         doubt = unknown(0.0, (low <= self.domain[1]) & (high >= self.domain[0]))
         return between(value, lowest, highest, x, doubt)
 
-    def _error(self, step: Step, leeway: Leeway, x: Array, y: Array) -> Array:
-        size = np.abs(y)
+    def _error(self, step: Step, context: Context, x: Array, y: Array) -> Array:
+        size, leeway = np.abs(y), context.leeway(step)
         error = _budget(step, leeway, y)
         if self.is_gate and not leeway.is_last:
             is_shut = (np.abs(x) > _GATE_REACH) & (size < 1 / 2)
             error = np.where(is_shut, size, np.maximum(error, inner_share(step.name)))
         elif self.is_gate and self.slope and not _is_only_step(step, leeway):
             error = error + np.nan_to_num(roundings("argument") * np.abs(x) * self.slope(x, y))
-        if step.name in EXPANSIONS and step.format.unit > FLOAT32.unit:
-            steps = EXPANSIONS[step.name].amount
-            error = error + steps * (step.format.unit * size + step.format.smallest)
+        if step.format.unit > FLOAT32.unit:
+            error = error + expansion_error(step.name, y, step.format)
+        if context.is_fast_math:
+            error = error + fast_math_error(step.name, y)
         if step.name == "logistic":
             # exp(-x) may overflow this step's own format, which gives zero.
             error = np.where(y * step.format.max < 2, np.maximum(error, y), error)
@@ -142,6 +149,8 @@ def _pow(step: Step, context: Context, x: Value, y: Value) -> Value:
         # As exp(y * log(x)), which magnifies the error of the logarithm and of the product.
         magnified = inner_share("log") + FLOAT32.unit + roundings("argument")
         share, error = inner_share("pow") + exponent * magnified, 0.0
+    if context.is_fast_math:
+        error = error + finite_only(fast_math_error("pow", value, y.value), value * y.value)
     if not step.inputs[1].shape and y.value == 3:
         # XLA makes x * x * x of a cube, and rounds the square.
         share, error = share + step.format.unit, error + step.format.smallest * np.abs(x.value)
@@ -201,7 +210,7 @@ def _erf_slope(x: Array, y: Array) -> Array:
 
 
 _POSITIVE, _UNIT = (0.0, np.inf), (-1.0, 1.0)
-_FUNCTIONS = {
+UNARY = {
     "log": Elementary(np.log, domain=_POSITIVE),
     "log2": Elementary(np.log2, domain=_POSITIVE),
     "log1p": Elementary(np.log1p, domain=(-1.0, np.inf)),
@@ -228,7 +237,7 @@ _FUNCTIONS = {
     "atanh": Elementary(np.arctanh, domain=_UNIT),
 }
 FUNCTIONS: dict[str, Rule] = {
-    **{name: elementwise(function) for name, function in _FUNCTIONS.items()},
+    **{name: elementwise(function) for name, function in UNARY.items()},
     "exp": elementwise(exp),
     "exp2": elementwise(exp),
     "tan": elementwise(_tan),

@@ -14,7 +14,7 @@ from jaxval.core.call import Shape
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rounding import settled_whole
-from jaxval.graph.rules.common import Rule, reduction_accumulator
+from jaxval.graph.rules.common import Rule, sum_accumulator
 from jaxval.graph.rules.reductions import multiplied
 from jaxval.graph.values import Value, between, combined, ends, hull, unknown
 from jaxval.graph.vocabulary import Indexing
@@ -132,7 +132,7 @@ def scatter_add(step: Step, context: Context, x: Value, targets: Array, updates:
         radii = [np.broadcast_to(radius_of(each.ball), each.value.shape) for each in (x, updates)]
         return Value(value, _applied(np.add, radii[0], targets, radii[1]))
     terms, add_up = _with_updates(x, targets, updates)
-    most, format = add_up(np.ones(terms.value.size)), reduction_accumulator(step, context)
+    most, format = add_up(np.ones(terms.value.size)), sum_accumulator(step, context)
     scaling = context.leeway(step).scaling
     ball = balls.contraction(add_up, [terms.ball], most, format, context.model, scaling)
     return Value(*ball, step.format)

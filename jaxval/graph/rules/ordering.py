@@ -32,12 +32,14 @@ def _arg(sign: int) -> Rule:
     def rule(step: Step, context: Context, x: Value) -> Value:
         (axis,), x = step.params["axes"], settled_whole(x, context)
         value = as_array((np.argmax if sign > 0 else np.argmin)(x.value, axis), step.dtype)
-        if x.is_exact:
+        if x.is_exact and not context.allows_any_ties:
             return Value(value)
         possible = contenders(x, axis, sign)
         first = np.argmax(possible, axis)
         last = possible.shape[axis] - 1 - np.argmax(np.flip(possible, axis), axis)
-        doubtful = np.any(possible & (x.radius > 0), axis)
+        doubtful = np.any(possible & (radius_of(x.ball) > 0), axis)
+        if context.allows_any_ties:
+            doubtful = doubtful | ~np.isnan(x.value + 0.0).any(axis)
         low, high = (np.where(doubtful, end + 0.0, value) for end in (first, last))
         return between(value, low, high)
 
@@ -120,6 +122,7 @@ def _sort(step: Step, context: Context, *operands: Value) -> list[Value]:
     keys = [settled_whole(x, context) for x in moved[: step.params["keys"]]]
     order = np.lexsort(tuple(key.value for key in reversed(keys)), axis=-1)
     is_stable = step.params["is_stable"] and all(key.is_exact for key in keys)
+    is_stable &= not context.allows_any_ties
     results = [_sorted_values(moved[0]), *_reordered(keys[0], order, moved[1:], is_stable)]
     return [_from_last(x, axis) for x in results]
 
@@ -133,7 +136,7 @@ def _top_k(step: Step, context: Context, x: Value) -> list[Value]:
     order = np.argsort(x.value, -1, stable=True)
     # XLA ranks -0 below 0, where others call that a tie.
     has_negative_zero = np.any((x.value == 0) & np.signbit(x.value))
-    is_stable = step.params["is_stable"] and not has_negative_zero
+    is_stable = step.params["is_stable"] and not (has_negative_zero or context.allows_any_ties)
     indices = _reordered(key, order, [Value(positions).spread(order.shape)], is_stable)
     results = [_sorted_values(x), *indices]
     # XLA ranks -NaN lowest, and the sign of a NaN that was computed is open.

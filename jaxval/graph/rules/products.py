@@ -13,13 +13,12 @@ from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.operands import Ball, narrowed, radius_of
 from jaxval.bounds.sums import Combine, Scaling
 from jaxval.bounds.transforms import transform_error
-from jaxval.core.call import Shape
 from jaxval.core.dtypes import element_type
 from jaxval.graph.blocks import BLOCK, Assembly, Index, are_on_host
 from jaxval.graph.context import Context
-from jaxval.graph.program import Step, format_of
+from jaxval.graph.program import Step
 from jaxval.graph.rounding import settled_whole
-from jaxval.graph.rules.common import Rule, at_least_float32
+from jaxval.graph.rules.common import Rule, at_least_float32, sum_accumulator
 from jaxval.graph.rules.windows import window_view
 from jaxval.graph.values import Value, between, ends, unknown
 from jaxval.graph.vocabulary import Precision, Window, summed_terms
@@ -30,10 +29,8 @@ def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value
         value = _integer_products(combine, a.value, b.value).astype(step.dtype)
         return Value(value) if a.is_exact and b.is_exact else unknown(value)
     a, b = settled_whole(a, context), settled_whole(b, context)
-    format, most = at_least_float32(step.format), summed_terms(step)
+    format, most = sum_accumulator(step, context), summed_terms(step)
     precision, leeway = step.params.get("precision", Precision()), context.leeway(step)
-    if precision.accumulator is not None:
-        format = format_of(precision.accumulator)
     if precision.is_tf32 and not context.model.operands:
         context = replace(context, model=replace(context.model, operands="tf32"))
     scaling = leeway.scaling
@@ -69,10 +66,8 @@ def _operand(step: Step, context: Context, x: Value) -> Ball:
 
 
 def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
-    contracted, batched = step.params["contracted"], step.params["batched"]
-    left = _matrices(a, batched[0], contracted[0])
-    right = _matrices(settled_whole(b, context), batched[1], contracted[1])
-    right = right.map(lambda array: array.swapaxes(1, 2))
+    left = a.map(functools.partial(_matrices, step, 0))
+    right = settled_whole(b, context).map(functools.partial(_matrices, step, 1))
     (batch, rows, depth), columns = left.value.shape, right.value.shape[2]
 
     if not are_on_host([left, right]):
@@ -85,12 +80,18 @@ def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
     return result.whole().map(lambda array: array.reshape(step.shape))
 
 
-def _matrices(x: Value, batched: Shape, contracted: Shape) -> Value:
-    """With the axes (batch, free, contracted)."""
-    shape = x.value.shape
-    free = [axis for axis in range(len(shape)) if axis not in (*batched, *contracted)]
-    sizes = [math.prod(shape[axis] for axis in axes) for axes in (batched, free, contracted)]
-    return x.map(lambda array: array.transpose(*batched, *free, *contracted).reshape(sizes))
+def contracted(step: Step, a: Array, b: Array) -> Array:
+    """The value of a `dot`."""
+    return (_matrices(step, 0, a) @ _matrices(step, 1, b)).reshape(step.shape)
+
+
+def _matrices(step: Step, position: int, x: Array) -> Array:
+    """With the axes (batch, free, summed) for the first operand, and the last two swapped after."""
+    batched, summed = step.params["batched"][position], step.params["contracted"][position]
+    free = [axis for axis in range(x.ndim) if axis not in (*batched, *summed)]
+    sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batched, free, summed)]
+    matrices = x.transpose(*batched, *free, *summed).reshape(sizes)
+    return matrices.swapaxes(1, 2) if position else matrices
 
 
 def _blocks(batch: int, rows: int, depth: int, columns: int) -> Iterator[Index]:
@@ -111,6 +112,13 @@ def _convolution(step: Step, context: Context, x: Value, w: Value) -> Value:
         result = _transformed(step, context, result, x.value, w.value)
     result = _open_over_padding(step, result, x, w).spread(result.value.shape)
     return result.map(lambda array: array.transpose(np.argsort(of_result)))
+
+
+def convolved(step: Step, x: Array, w: Array) -> Array:
+    """The value of a `conv`."""
+    of_input, of_weights, of_result = step.params["orders"]
+    result = _correlate(step, x.transpose(of_input), w.transpose(of_weights))
+    return result.transpose(np.argsort(of_result))
 
 
 def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:

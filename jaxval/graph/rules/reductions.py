@@ -17,7 +17,7 @@ from jaxval.graph.blocks import blockwise
 from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.rounding import settled, settled_whole
-from jaxval.graph.rules.common import Rule, reduction_accumulator
+from jaxval.graph.rules.common import Rule, sum_accumulator
 from jaxval.graph.values import Value, between, ends, is_unknown, unknown, widened
 
 Reduce = Callable[[Array], Array]
@@ -38,7 +38,7 @@ def summed(step: Step, context: Context, add_up: Reduce, x: Value, most: Array) 
     if not step.is_float:
         value = add_up(x.value).astype(step.dtype)
         return Value(value, None if x.is_exact else add_up(x.radius))
-    x, format = settled_whole(x, context), reduction_accumulator(step, context)
+    x, format = settled_whole(x, context), sum_accumulator(step, context)
     ball = balls.contraction(
         add_up, [x.ball], most, format, context.model, context.leeway(step).scaling
     )
@@ -65,7 +65,7 @@ def _by_rows(step: Step, x: Value, rule: Callable[[Value, tuple[int, ...]], Valu
 def _sum(step: Step, context: Context, x: Value) -> Value:
     if not step.is_float:
         return summed(step, context, lambda array: array.sum(step.params["axes"]), x, 0)
-    format = reduction_accumulator(step, context)
+    format = sum_accumulator(step, context)
 
     def rule(part: Value, axes: tuple[int, ...]) -> Value:
         part = settled(part, context)
@@ -132,7 +132,7 @@ def _reduce_prod(step: Step, context: Context, x: Value) -> Value:
     return multiplied(step, context, multiply, add_up, x)
 
 
-def _running(step: Step, ufunc: np.ufunc) -> Reduce:
+def running(step: Step, ufunc: np.ufunc) -> Reduce:
     axis = step.params["axis"]
     if not step.params["reverse"]:
         return lambda array: ufunc.accumulate(array, axis)
@@ -140,19 +140,19 @@ def _running(step: Step, ufunc: np.ufunc) -> Reduce:
 
 
 def _cumsum(step: Step, context: Context, x: Value) -> Value:
-    add_up = _running(step, np.add)
+    add_up = running(step, np.add)
     return summed(step, context, add_up, x, add_up(np.ones(step.shape)))
 
 
 def _cumprod(step: Step, context: Context, x: Value) -> Value:
-    return multiplied(step, context, _running(step, np.multiply), _running(step, np.add), x)
+    return multiplied(step, context, running(step, np.multiply), running(step, np.add), x)
 
 
 def _cumlogsumexp(step: Step, context: Context, x: Value) -> Value:
     """Each `logaddexp` rounds its result and its correction, and magnifies no earlier error."""
-    result = monotonic(_running(step, np.logaddexp), settled_whole(x, context))
-    sizes = _running(step, np.maximum)(finite_only(np.abs(x.value), x.value))
-    counts = _running(step, np.add)(np.ones(step.shape))
+    result = monotonic(running(step, np.logaddexp), settled_whole(x, context))
+    sizes = running(step, np.maximum)(finite_only(np.abs(x.value), x.value))
+    counts = running(step, np.add)(np.ones(step.shape))
     functions = inner_share("exp") + inner_share("log1p")
     # A result is at most size + log(count). Its difference, exp and log1p round values below 1.
     error = counts * (step.format.unit * (sizes + np.log(counts) + 3) + functions)
@@ -169,7 +169,7 @@ RULES: dict[str, Rule] = {
     "reduce_xor": _bitwise(np.bitwise_xor),
     "cumsum": _cumsum,
     "cumprod": _cumprod,
-    "cummax": lambda step, context, x: monotonic(_running(step, np.maximum), x),
-    "cummin": lambda step, context, x: monotonic(_running(step, np.minimum), x),
+    "cummax": lambda step, context, x: monotonic(running(step, np.maximum), x),
+    "cummin": lambda step, context, x: monotonic(running(step, np.minimum), x),
     "cumlogsumexp": _cumlogsumexp,
 }

@@ -32,7 +32,7 @@ def window_view(x: Array, window: Window, fill: Array) -> Array:
     return sliding_window_view(x, extents)[steps]
 
 
-def _over_windows(ufunc: np.ufunc, x: Array, step: Step, start: Array) -> Array:
+def over_windows(ufunc: np.ufunc, x: Array, step: Step, start: Array) -> Array:
     view, window = window_view(x, step.params["window"], start), step.params["window"].sizes
     if math.prod(window) > math.prod(view.shape[: x.ndim]):
         return ufunc.reduce(view, tuple(range(x.ndim, view.ndim)))
@@ -41,13 +41,13 @@ def _over_windows(ufunc: np.ufunc, x: Array, step: Step, start: Array) -> Array:
 
 def _sum(step: Step, context: Context, x: Value) -> Value:
     most = math.prod(step.params["window"].sizes)
-    return summed(step, context, lambda a: _over_windows(np.add, a, step, 0), x, most)
+    return summed(step, context, lambda a: over_windows(np.add, a, step, 0), x, most)
 
 
 def _extreme(ufunc: np.ufunc) -> Rule:
     def rule(step: Step, context: Context, x: Value) -> Value:
         def reduce(array: Array) -> Array:
-            return _over_windows(ufunc, array, step, extreme_start(array.dtype, ufunc))
+            return over_windows(ufunc, array, step, extreme_start(array.dtype, ufunc))
 
         return monotonic(reduce, x)
 

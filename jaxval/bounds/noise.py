@@ -1,0 +1,157 @@
+"""Monte Carlo arithmetic: copies of a tensor, each moved as one right kernel's rounding might.
+
+docs/second-judge.md has the reasons for these sizes.
+"""
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from random import Random
+
+import numpy as np
+
+from jaxval.bounds.enclosure import DRAWS, Drawn
+from jaxval.bounds.grid import Array, is_finite_everywhere
+from jaxval.bounds.model import STEPS, Model
+from jaxval.bounds.sums import FLOAT8_ACCUMULATOR, Combine, running_roundings
+from jaxval.bounds.transforms import WINOGRAD_GROWTH
+from jaxval.core.dtypes import FloatFormat
+
+_TABLE_BITS = 13
+_LONG_RUN = 16
+# Hopper aligns a block of so many float8 products to 13 fraction bits, and truncates.
+_FLOAT8_BLOCK, _FLOAT8_STEP = 32, 2.0**-13
+
+
+@functools.cache
+def _table() -> np.ndarray:
+    """Normal values, a row for each draw. Each comes with its negative, so no row has a mean."""
+    half = np.random.default_rng(0).standard_normal((DRAWS, 2 ** (_TABLE_BITS - 1)))
+    return np.concatenate([half, -half], 1)
+
+
+@functools.cache
+def leaning(kind: str) -> np.ndarray:
+    """For each draw, how far all errors of one `kind` lean the same way."""
+    amounts = np.random.default_rng(zlib.crc32(kind.encode())).standard_normal(DRAWS)
+    return amounts / np.sqrt(np.mean(amounts**2))
+
+
+def rounding_spread(x: Array, format: FloatFormat, model: Model) -> Array:
+    """That of an error which is uniform within ±u|x|, or that takes away what underflows."""
+    size = np.abs(x)
+    return size * (format.unit / math.sqrt(3)) + np.minimum(2 * size, model.underflow(format))
+
+
+class Noise:
+    """The random errors of one evaluation. As in rounding, a step's equal values err alike."""
+
+    def __init__(self) -> None:
+        self._random = Random(0)
+
+    def moved(self, x: Drawn, spread: Array, bias: Array = None, kind: str = "") -> Drawn:
+        """`x` with its draws moved by normal errors of that `spread`.
+
+        Each also gets a multiple of `bias`, which is the same in every step of this `kind`.
+        """
+        spread, bias = _finite(spread), None if bias is None else _finite(bias)
+        bits = np.asarray(x.value + spread, np.float32).view(np.uint32)
+        # Multiply-shift hashing, with another odd factor at each step.
+        hashed = np.multiply(bits, np.uint32(self._random.getrandbits(32) | 1))
+        places, results = (hashed >> (32 - _TABLE_BITS)).astype(np.intp), []
+        for draw, row, lean in zip(x.each, _table(), leaning(kind)):
+            result = row.take(places, mode="clip")
+            result *= spread
+            result += draw if bias is None else draw + lean * bias
+            results.append(result)
+        return Drawn(x.value, results)
+
+    def rounded(self, x: Drawn, format: FloatFormat, model: Model) -> Drawn:
+        return self.moved(x, rounding_spread(x.value, format, model))
+
+    def narrowed(self, x: Drawn, format: FloatFormat) -> Drawn:
+        """`x` as an operand of a tensor core, which may be truncated to `format`."""
+        spread = rounding_spread(x.value, format, Model())
+        return self.moved(x, spread, format.unit / 2 * x.value, "operands")
+
+    def operand(self, value: Array, model: Model) -> Drawn:
+        """An input of an operator."""
+        x = Drawn(np.asarray(value, np.float64))
+        return self.narrowed(x, model.operand_format) if model.operand_format else x
+
+    def summed(
+        self,
+        combine: Combine,
+        operands: Sequence[Drawn],
+        count: Array,
+        accumulator: FloatFormat,
+        stored: FloatFormat,
+        model: Model,
+        is_transform: bool = False,
+        may_truncate: bool = True,
+    ) -> Drawn:
+        """`combine` of the operands: sums of `count` terms or products, rounded to `stored`."""
+        sums = Drawn.combined(combine, operands)
+        total = sums.value
+        squares = combine(*(np.square(x.value) for x in operands))
+        signed = [x.value for x in operands if np.any(x.value < 0)]
+        in_runs = bool(signed) and all(map(_has_runs, signed))
+        partial = total**2 / 3 + squares * (1 / 6 + in_runs * count / 12)
+        may_truncate &= accumulator.name != STEPS
+        spread, bias = _accumulation(total, squares, partial, count, accumulator, may_truncate)
+        variance = spread**2 + rounding_spread(total, stored, model) ** 2
+        if (steps := model.steps) and accumulator.unit < steps.unit:
+            parts = running_roundings(count, total.size, len(operands) > 1)
+            variance += steps.unit**2 / 3 * (np.maximum(squares, total**2 / 2) + parts * partial)
+            # Nearly equal parts are rounded alike.
+            variance += _finite(parts * steps.unit * total**3 / (8 * squares * count)) ** 2
+            variance += np.minimum(squares, count * model.underflow(steps) ** 2)
+        if is_transform:
+            unit = model.operand_format.unit if model.operand_format else 0.0
+            share = WINOGRAD_GROWTH * (math.sqrt(count) * accumulator.unit + unit)
+            variance += share**2 * np.maximum(squares, squares.mean())
+        variance += np.minimum(squares, count * model.underflow(accumulator) ** 2)
+        # Nothing is known of a sum that may overflow in some order.
+        may_overflow = squares * count > accumulator.max**2
+        if np.any(may_overflow):
+            sums = Drawn(total, [np.where(may_overflow, np.nan, draw) for draw in sums.each])
+        return self.moved(sums, np.sqrt(variance), bias, "sums")
+
+
+def _has_runs(x: Array) -> bool:
+    """Whether signs seldom change along some axis, so that a partial sum may dwarf the total."""
+    signs = np.signbit(x)
+    long_axes = (axis for axis, size in enumerate(np.shape(x)) if size >= _LONG_RUN)
+    return any(np.diff(signs, axis=axis).mean() < 1 / _LONG_RUN for axis in long_axes)
+
+
+def _accumulation(
+    total: Array,
+    squares: Array,
+    partial: Array,
+    count: Array,
+    accumulator: FloatFormat,
+    may_truncate: bool,
+) -> tuple[Array, Array]:
+    """The spread and the bias of a sequential sum.
+
+    `squares` is the sum of its squared terms, and `partial` the mean square of its partial sums.
+    """
+    # This is 1 for equal terms, and about 1 / sqrt(count) for terms of random sign.
+    alignment = _finite(np.abs(total) / np.sqrt(squares * count))
+    is_float8 = accumulator == FLOAT8_ACCUMULATOR
+    unit = _FLOAT8_STEP if is_float8 else accumulator.unit
+    drift = count * unit * total * alignment / 4
+    if may_truncate and not is_float8:
+        # There is room for an adder that truncates at each term.
+        detour = np.sqrt(np.maximum(partial - total**2 / 3, squares / 4))
+        return count * unit * detour + np.abs(drift), drift + count * unit * total / 32
+    walk = unit * np.sqrt(count / 3 * partial)
+    if is_float8:
+        return 3 * walk, drift + count / _FLOAT8_BLOCK * unit * total / 2
+    return walk + np.abs(drift) / 4, drift / 2
+
+
+def _finite(x: Array) -> Array:
+    return x if is_finite_everywhere(np.abs(x)) else np.where(np.isfinite(x), x, 0.0)

@@ -1,0 +1,51 @@
+"""Tests whether an error is larger than a few draws of rounding noise. See docs/second-judge.md.
+
+Reproducers hold a copy of these functions, so they use nothing but NumPy and each other.
+"""
+
+import numpy as np
+
+
+def chance_of(errors: np.ndarray) -> float:
+    """At most how likely it is for `errors[0]` to stand out so far, if it is a draw like the rest.
+
+    Normal draws are as likely after any rotation that mixes them, whatever their covariance. So
+    given the eigenvalues of their Gram matrix, the first is a random direction in its eigenspace.
+    """
+    rows = errors.reshape(len(errors), -1)
+    energy = np.sum(rows * rows, 0)
+    # All elements weigh alike, but for those whose errors are negligible beside the others'.
+    rows = rows / np.sqrt(energy + energy.mean() / 4096 + np.finfo(float).tiny)
+    gram = rows @ rows.T
+    excess = np.linalg.eigvalsh(gram) - gram[0, 0]
+    # Roundings that are all at their worst have three times the energy, or this much once weighed.
+    if gram[0, 0] <= 2.5 * np.diag(gram)[1:].mean():
+        return 1.0
+    # Chernoff's bound on the chance that a sum of excess times squared normals is positive.
+    slopes = (1 - np.geomspace(0.02, 0.98, 16)) / max(excess.max(), 1e-12 * gram[0, 0])
+    return float(np.exp(-np.log1p(-np.outer(slopes, excess)).sum(1).max() / 2))
+
+
+def unexplained(error: np.ndarray, draws: np.ndarray, chance: float) -> np.ndarray:
+    """A mask of the elements that stand out, if `error` is beyond that `chance`, or else of none.
+
+    The output is tested whole, by element, by row, and by position along each axis. An element at
+    which a draw is not finite is left out.
+    """
+    is_known = np.isfinite(draws).all(0)
+    if (is_lost := is_known & ~np.isfinite(error)).any() or not error.size:
+        return np.asarray(is_lost)
+    errors = np.where(is_known, np.concatenate([error[None], draws]), 0.0)
+    squares, axes = errors * errors, tuple(range(1, errors.ndim))
+    poolings = dict.fromkeys([axes, (), axes[-1:], *(axes[: i - 1] + axes[i:] for i in axes)])
+    for pooled in poolings:
+        energy = squares.sum(pooled, keepdims=True)
+        # A flip is rare and large, so a part must also be far above that of any draw anywhere.
+        if energy[0].size > 1 and energy[0].max() <= 16 * energy[1:].max():
+            continue
+        worst = np.arange(energy[0].size).reshape(energy[0].shape) == energy[0].argmax()
+        part = np.broadcast_to(worst, error.shape)
+        if chance_of(errors[:, part]) < chance / len(poolings) / worst.size:
+            is_worst = squares[0] == squares[0][part].max()
+            return np.asarray(part & (is_worst | (squares[0] > 4 * squares[1:].mean(0))))
+    return np.zeros(error.shape, bool)

@@ -1,0 +1,216 @@
+"""Runs a graph many times over, with each step moved at random by the size of its own rounding.
+
+The draws advance together, so each step can see how far its operands have spread.
+docs/second-judge.md has the reasons.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure
+from jaxval.bounds.grid import Array
+from jaxval.bounds.noise import Noise, rounding_spread
+from jaxval.core.dtypes import FLOAT32, TF32, is_float
+from jaxval.core.memory import fits_in_memory
+from jaxval.graph import jumps
+from jaxval.graph.analysis import Prepared
+from jaxval.graph.context import Context
+from jaxval.graph.control import scan_turns
+from jaxval.graph.plain import SUMS, Plain, plain, ruled
+from jaxval.graph.program import Graph, Step, format_of
+from jaxval.graph.rounding import safe_ceiling, settled
+from jaxval.graph.rules.casts import literal
+from jaxval.graph.rules.common import sum_accumulator
+from jaxval.graph.rules.elementary import FUNCTIONS
+from jaxval.graph.values import Value, ends
+from jaxval.graph.vocabulary import MOVES, PRODUCTS, Precision, longest_sum, loop_parts
+
+# A function is probed so many spreads to either side. Its curvature there may be this share of
+# its slope, which for exp means a spread of about a half.
+_PROBE, _MOST_BEND = 4, 3 / 4
+_CURVED = {**dict.fromkeys((*FUNCTIONS, "online_exp"), 0), "div": 1}
+"""With the operand in which each is not linear."""
+# A rule's radius for a half type adds up several roundings, each at its worst.
+_HALF_SPREAD = 1 / 3
+
+
+class UnsteadyError(Exception):
+    """Rounding does more to this evaluation than to move it a little."""
+
+
+def with_draws(
+    enclosures: Sequence[Enclosure], prepared: Prepared, inputs: Sequence[Array], context: Context
+) -> tuple[Enclosure, ...]:
+    """`enclosures`, each of which can also draw its output. One evaluation serves them all."""
+    outputs = functools.cache(lambda: drawn(prepared, inputs, context))
+
+    def output(i: int) -> Drawn | None:
+        found = outputs()
+        return found[i] if found else None
+
+    return tuple(
+        replace(each, drawn=functools.partial(output, i), is_deep=prepared.is_deep)
+        for i, each in enumerate(enclosures)
+    )
+
+
+@np.errstate(all="ignore")
+def drawn(prepared: Prepared, inputs: Sequence[Array], context: Context) -> list[Drawn] | None:
+    """The outputs, as they are stored. None if no spread describes them, or memory is short."""
+    if not fits_in_memory(8 * (DRAWS + 1) * prepared.graph.most_elements_held):
+        return None
+    evaluation = _Evaluation(replace(context, leeways=prepared.leeways))
+    try:
+        return evaluation.run(prepared.graph, [Drawn(_widened(x)) for x in inputs])
+    except UnsteadyError:
+        return None
+
+
+class _Evaluation:
+    def __init__(self, context: Context) -> None:
+        self._context, self._model, self._noise = context, context.model, Noise()
+
+    def run(self, graph: Graph, inputs: Sequence[Drawn]) -> list[Drawn]:
+        return graph.run(inputs, self._constant, self._apply)
+
+    def _constant(self, array: np.ndarray) -> Drawn:
+        x = Value(_widened(array)) if array.shape else literal(array)
+        if x.is_exact:
+            return Drawn(x.value)
+        return self._noise.moved(Drawn(x.value), x.radius * _HALF_SPREAD)
+
+    def _apply(self, step: Step, operands: list[Drawn]) -> list[Drawn]:
+        if step.bodies:
+            return self._followed(step, operands)
+        function = plain(step, self._context)
+        if step.is_float and step.name in SUMS:
+            results = [self._summed(step, function, operands)]
+        else:
+            results = self._moved(step, function, operands)
+        if step.is_float and step.name not in (*MOVES, "select") and not step.format.may_saturate:
+            results[0] = _within(results[0], safe_ceiling(step.format, self._context))
+        return results
+
+    def _moved(self, step: Step, function: Plain, operands: list[Drawn]) -> list[Drawn]:
+        exact = [x.value for x in operands]
+        own = ruled(step, self._context, *exact)
+        values = function(*exact)
+        if step.is_float and step.name not in (*MOVES, "select"):
+            _require_defined(settled(own[0], self._context) if step.format.may_saturate else own[0])
+        if jumps.is_jump(step, self._context):
+            has_open_ties = any(not x.is_exact for x in own)
+            return jumps.drawn(step, function, operands, values, has_open_ties)
+        results = [Drawn(value) for value in values]
+        if any(x.draws is not None for x in operands):
+            if step.name in _CURVED and step.is_float:
+                _require_gentle(step, function, operands, _CURVED[step.name])
+            each = zip(*map(function, *(x.each for x in operands)))
+            results = list(map(Drawn, values, each))
+        return [self._rounded(step, x, known) for x, known in zip(results, own)]
+
+    def _rounded(self, step: Step, x: Drawn, own: Value) -> Drawn:
+        """`x` moved by the step's `own` error, and by the rounding of its result."""
+        if x.value.dtype != np.float64 or (own.is_exact and not own.pending):
+            return x
+        spread = rounding_spread(x.value, own.pending, self._model) if own.pending else 0.0
+        if own.is_exact:
+            return self._noise.moved(x, spread)
+        if step.format.unit > FLOAT32.unit:
+            spread = np.sqrt(spread**2 + (_HALF_SPREAD * own.radius) ** 2)
+            return self._noise.moved(x, spread)
+        # The error of an approximation may be the same for all elements.
+        bias = np.copysign(own.radius / 2, x.value) if step.name in _CURVED else None
+        return self._noise.moved(x, spread + own.radius, bias, step.name)
+
+    def _summed(self, step: Step, function: Plain, operands: list[Drawn]) -> Drawn:
+        precision, noise, model = (
+            step.params.get("precision", Precision()),
+            self._noise,
+            self._model,
+        )
+        if precision.operands:
+            pairs = zip(operands, map(format_of, precision.operands))
+            operands = [noise.rounded(x, format, model) for x, format in pairs]
+        if step.name in PRODUCTS and (
+            format := model.operand_format or (precision.is_tf32 and TF32)
+        ):
+            is_wider = (format_of(slot.dtype).unit < format.unit for slot in step.inputs)
+            operands = [noise.narrowed(x, format) if w else x for x, w in zip(operands, is_wider)]
+        accumulator = sum_accumulator(step, self._context)
+        return noise.summed(
+            lambda *arrays: function(*arrays)[0],
+            operands,
+            max(longest_sum(step), 1),
+            accumulator,
+            step.format,
+            model,
+            is_transform=step.name == "conv" and bool(model.algorithm),
+            # Hardware truncates float32 sums, but rounds those of half types to nearest.
+            may_truncate=accumulator.unit <= FLOAT32.unit,
+        )
+
+    def _followed(self, step: Step, operands: list[Drawn]) -> list[Drawn]:
+        if step.name == "stream":
+            return self.run(step.bodies[0], operands)
+        if step.name == "cond":
+            index = np.clip(_agreed(operands[0]), 0, len(step.bodies) - 1)
+            return self.run(step.bodies[index], operands[1:])
+        if step.name == "scan" and step.params["length"]:
+            carry, rows = scan_turns(step, self.run, operands, lambda x, i: x.map(lambda a: a[i]))
+            return [*carry, *(Drawn.combined(lambda *xs: np.stack(xs), ys) for ys in zip(*rows))]
+        if step.name == "while" and not step.bodies[0].outputs[0].shape:
+            test_constants, constants, carry = loop_parts(step, operands)
+            while _agreed(self.run(step.bodies[0], [*test_constants, *carry])[0]):
+                carry = self.run(step.bodies[1], [*constants, *carry])
+            return carry
+        raise UnsteadyError
+
+
+def _within(x: Drawn, limit: float) -> Drawn:
+    """Nothing may overflow, but for a mask, which one draw takes for -inf as a kernel might."""
+    if np.max(x.value, where=x.value < np.inf, initial=0) > limit:
+        raise UnsteadyError
+    if not np.any(is_mask := x.value < -limit):
+        return x
+    return Drawn(x.value, [np.where(is_mask, -np.inf, x.each[0]), *x.each[1:]])
+
+
+def _require_defined(own: Value) -> None:
+    """Even on exact operands, a kernel might give NaN or infinity where the spec does not."""
+    if not own.is_exact:
+        low, high = ends(own)
+        if np.any(np.isfinite(own.value) & (np.isnan(low) | ~(high < np.inf))):
+            raise UnsteadyError
+
+
+def _require_gentle(step: Step, function: Plain, operands: list[Drawn], position: int) -> None:
+    """Where a function bends within the spread of its operand, large errors are rare but real."""
+    x = operands[position]
+    if x.draws is None:
+        return
+    middle = sum(x.draws) / DRAWS
+    reach = _PROBE * np.sqrt(sum(np.square(draw - middle) for draw in x.draws) / DRAWS)
+    reach, arrays = np.where(np.isfinite(reach), reach, 0.0), [each.value for each in operands]
+    below, at, above = (
+        function(*arrays[:position], middle + side * reach, *arrays[position + 1 :])[0]
+        for side in (-1, 0, 1)
+    )
+    bend, slope, size = (
+        np.sqrt(np.sum(np.square(each), where=np.isfinite(at)))
+        for each in (above + below - 2 * at, above - below, at)
+    )
+    if not bend <= _MOST_BEND * slope + step.format.unit * size < np.inf:
+        raise UnsteadyError
+
+
+def _agreed(choice: Drawn) -> int:
+    if any(draw != choice.value for draw in choice.each):
+        raise UnsteadyError
+    return int(choice.value)
+
+
+def _widened(x: Array) -> np.ndarray:
+    return np.asarray(x, np.float64 if is_float(x.dtype) else None)

@@ -1,0 +1,102 @@
+"""Looks at the errors of a wrong output: whether they scatter as rounding does, and how far."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from jaxval.bounds.grid import grid_of, nearest_above
+from jaxval.core.dtypes import element_type
+from jaxval.core.quantized import HostTensor, QArray, dtype_of
+from jaxval.verdict.assessment import Attempt, Rerun
+from jaxval.verdict.comparison import Comparison, compare_outputs, exact_output, is_valid
+
+# Enough to change how a value rounds to bfloat16, and too little to change what a formula does.
+_NUDGE = 2.0**-7
+_PAIRS_WANTED, _FEWEST_PAIRS, _MOST_NUDGES = 64, 6, 48
+# Inputs are near if the outputs differ by this share at most.
+_NEAR = 1 / 8
+# Of an error's energy, a nudge changes about 2 for rounding to nearest and 0.3 for truncation.
+_LEAST_CHANGE = 1 / 10
+
+
+@np.errstate(all="ignore")
+def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool:
+    """A slightly wrong formula errs alike on nearby inputs. Rounding errs afresh."""
+    assert found.wrong is not None
+    error, exact = _errors(attempt, found.output)
+    if rerun is None:
+        return _go_both_ways((error * exact)[found.wrong])
+    first, pairs = np.where(found.wrong, error, np.nan), list[np.ndarray]()
+    spacing = grid_of(attempt.outputs[found.output].dtype).spacing(exact)
+    for nearby in itertools.islice(_nearby(attempt, rerun), _MOST_NUDGES):
+        later, moved = _errors(nearby, found.output)
+        if not _norm(moved - exact) <= _NEAR * _norm(exact):
+            return False
+        # A fault that needs a special value is gone, and the last rounding explains one step.
+        counts = np.isfinite(later) & (np.abs(later) >= _NEAR * np.abs(first))
+        change = np.maximum(np.abs(later - first) - spacing, 0.0)
+        pairs.append(np.stack([change[counts], np.maximum(np.abs(later), np.abs(first))[counts]]))
+        if sum(each.shape[1] for each in pairs) >= _PAIRS_WANTED:
+            break
+        wrong = compare_outputs(nearby.operator, nearby.call, nearby.outputs, nearby.model)
+        if wrong.wrong is not None and wrong.output == found.output:
+            first = np.where(wrong.wrong & np.isnan(first), later, first)
+    changes, sizes = np.hstack([np.empty((2, 0)), *pairs])
+    return sizes.size >= _FEWEST_PAIRS and _norm(changes) ** 2 >= _LEAST_CHANGE * _norm(sizes) ** 2
+
+
+def _go_both_ways(growths: np.ndarray) -> bool:
+    """For a kernel that is out of reach: whether some outputs are too large, and some too small."""
+    return bool(min(np.sum(growths > 0), np.sum(growths < 0)) >= max(4, growths.size / 16))
+
+
+def _nearby(attempt: Attempt, rerun: Rerun) -> Iterator[Attempt]:
+    """Without end, unless the kernel or the operator refuses."""
+    rng, call = np.random.default_rng(0), attempt.call
+    while True:
+        nudged = call.with_inputs(*(_nudged(x, rng) for x in call.inputs))
+        if not is_valid(attempt.operator, nudged):
+            nudged = call.with_inputs(*map(_within, nudged.inputs, call.inputs))
+        if not (again := replace(attempt, call=nudged).again(rerun)):
+            return
+        yield again
+
+
+def _norm(x: np.ndarray) -> float:
+    return float(np.sqrt(np.sum(x * x, where=np.isfinite(x))))
+
+
+@np.errstate(all="ignore")
+def excess(attempt: Attempt, output: int) -> float:
+    """The norm of an output's error, over that of the exact value rounded once. Zero for none."""
+    error, exact = _errors(attempt, output)
+    ideal = attempt.outputs[output].astype(np.float64) - error - exact
+    return float(f"{_norm(error + ideal) / _norm(ideal):.2g}") if 0 < _norm(ideal) < np.inf else 0.0
+
+
+def _errors(attempt: Attempt, output: int) -> tuple[np.ndarray, np.ndarray]:
+    """How far an output is from the exact value rounded once, and that exact value."""
+    exact, got = (
+        exact_output(attempt.operator, attempt.call, attempt.model, output),
+        attempt.outputs[output],
+    )
+    return np.asarray(got.astype(np.float64) - nearest_above(exact, grid_of(got.dtype))), exact
+
+
+def _nudged(x: HostTensor, rng: np.random.Generator) -> HostTensor:
+    format = element_type(dtype_of(x)).format
+    if format is None:
+        return x
+    reach = max(_NUDGE, 4 * format.unit)
+    x = np.asarray(x)
+    values = x.astype(np.float64) * (1 + rng.uniform(-reach, reach, x.shape))
+    return np.where(np.abs(values) <= format.max, values.astype(x.dtype), x)
+
+
+def _within(nudged: HostTensor, original: HostTensor) -> HostTensor:
+    """For an input that has limits. Its own extremes are within them."""
+    if isinstance(original, QArray) or not original.size:
+        return original
+    return np.clip(nudged, np.min(original), np.max(original)).astype(original.dtype)

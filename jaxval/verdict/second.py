@@ -1,0 +1,125 @@
+"""The second judge: holds an output against random draws of what rounding does to it.
+
+docs/second-judge.md has the method and its assumptions.
+"""
+
+import bisect
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxval.bounds.enclosure import Drawn
+from jaxval.bounds.grid import Array, FloatGrid, grid_of
+from jaxval.bounds.model import Model
+from jaxval.bounds.rotation import chance_of, unexplained
+from jaxval.bounds.sharpness import Sample, picked, resolution, sample_positions
+from jaxval.catalog import Operator
+from jaxval.core.call import Call, OutputSpec
+from jaxval.core.result import SHARP, TIGHT, WIDE, Grade
+from jaxval.verdict.comparison import Comparison, block_enclosures, block_index
+from jaxval.verdict.contract import Arrays
+from jaxval.verdict.elements import BlockComparison, Element
+
+FALSE_ALARM_RATE = 1e-9
+"""For each case."""
+RESTS_ON_IT = (
+    "this rests on the second judge, which is statistical: "
+    f"it fails a right kernel in at most 1 of {1 / FALSE_ALARM_RATE:,.0f} cases"
+)
+# A deep or traded bound is left to itself if it resolves this share, or so many roundings.
+_FINE_SHARE, _FINE_ROUNDINGS = 2.0**-12, 3
+# The multiples of its spread by which an output is moved, to find the least that would fail.
+_MULTIPLES = (1.25 ** np.arange(1, 20)).tolist()
+
+
+class Opinion(NamedTuple):
+    found: Comparison
+    """Its samples reach as far as an output could be moved and still pass."""
+    ratio: float = 0.0
+    """The norm of the error over that of a draw's, in the wrong block or else in the worst."""
+
+
+def is_needed(
+    found: Comparison, grades: list[Grade], specs: tuple[OutputSpec, ...], model: Model
+) -> bool:
+    """Whether the sound bound of a case that it has passed is too wide to have the last word."""
+    if not found.can_draw:
+        return False
+    if any(grade.mark not in (SHARP, TIGHT) for grade in grades):
+        return True
+    if any(branch.mark == WIDE for branch in found.branches):
+        return True
+    # A shallow function has other fills to supply the sharpness, unless a trade has blunted them.
+    pairs = zip(found.joined_samples, specs)
+    return (found.is_deep or model.trades_precision) and any(_is_blunt(*pair) for pair in pairs)
+
+
+def _is_blunt(sample: Sample, spec: OutputSpec) -> bool:
+    grid = grid_of(spec.storage)
+    unit = grid.format.unit if isinstance(grid, FloatGrid) else 0.0
+    return resolution(sample, spec) > max(_FINE_SHARE, _FINE_ROUNDINGS * unit)
+
+
+def false_alarm_share(outputs: int, spec: OutputSpec, size: int) -> float:
+    """The part of the case's rate that goes to `size` elements of one of its `outputs`."""
+    return FALSE_ALARM_RATE / outputs * size / max(math.prod(spec.shape), 1)
+
+
+@np.errstate(all="ignore")
+def second_opinion(
+    operator: Operator, call: Call, outputs: Arrays, specs: tuple[OutputSpec, ...], model: Model
+) -> Opinion | None:
+    """None if no spread describes what rounding does to this call."""
+    found, most = Comparison(), 0.0
+    for i, at, enclosure in block_enclosures(operator, call, outputs, model):
+        drawn = enclosure.drawn() if enclosure.drawn else None
+        if drawn is None:
+            return None
+        output, errors = outputs[i][block_index(at)].astype(np.float64), drawn.errors
+        chance = false_alarm_share(len(specs), specs[i], output.size)
+        wrong = unexplained(output - drawn.value, errors, chance)
+        ratio = float(_norm(output - drawn.value, errors) / _norm(errors, errors))
+        if wrong.any():
+            worst = _worst(output, drawn.value, _spread(errors), wrong)
+            found.add(BlockComparison(wrong, worst, False, False), i, specs[i].shape, at)
+            return Opinion(found, ratio)
+        found.samples[i].append(_sampled(drawn, errors, specs[i], chance))
+        most = max(most, ratio)
+    return Opinion(found, most)
+
+
+def _spread(errors: np.ndarray) -> Array:
+    return np.sqrt(np.mean(errors * errors, 0))
+
+
+def _norm(x: np.ndarray, errors: np.ndarray) -> np.floating:
+    return np.sqrt(np.sum(x * x, where=np.isfinite(errors).all(0)) / x.size)
+
+
+def _worst(output: np.ndarray, value: Array, spread: Array, wrong: np.ndarray) -> Element:
+    """Its bound is two spreads, past which an element counts as standing out."""
+    error = np.abs(output - value)
+    at = np.unravel_index(np.argmax(np.where(wrong, error, -1.0)), wrong.shape)
+    bound = 2 * spread[at]
+    share = np.nan_to_num(error[at] / bound, nan=np.inf, posinf=np.inf)
+    return Element(float(share), tuple(map(int, at)), *map(float, (output[at], value[at], bound)))
+
+
+def _sampled(drawn: Drawn, errors: np.ndarray, spec: OutputSpec, chance: float) -> Sample:
+    """The reach is the least multiple of the spread at which an error of scale would fail."""
+    shape = errors.shape[1:]
+    at = sample_positions(drawn.value, shape, spec)
+    value = picked(drawn.value, shape, at).astype(np.float64)
+    draws = np.stack([picked(each, shape, at) for each in errors])
+    spread = _spread(draws)
+    is_known = np.isfinite(spread)
+    if not spread[is_known].any():
+        return Sample(value, np.where(is_known, 0.0, np.inf))
+    moves = np.copysign(spread, value - np.median(value[is_known]))[is_known]
+
+    def fails(multiple: float) -> bool:
+        return chance_of(np.vstack([multiple * moves, draws[:, is_known]])) < chance / 8
+
+    least = [*_MULTIPLES, np.inf][bisect.bisect(_MULTIPLES, False, key=fails)]
+    return Sample(value, np.where(is_known, least * spread, np.inf), is_pooled=True)

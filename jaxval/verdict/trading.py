@@ -1,0 +1,143 @@
+"""Finds the trades of precision under which a wrong output would be right.
+
+It runs on every failure of an imprecise kernel, so it remembers which trades have fitted so far.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from jaxval import catalog
+from jaxval.bounds.model import STEP_FORMATS
+from jaxval.core.dtypes import element_type
+from jaxval.core.grounds import Grounds
+from jaxval.core.quantized import dtype_of
+from jaxval.core.result import Result
+from jaxval.core.trades import TRADES, Imprecision, Way, keywords
+from jaxval.verdict import scatter
+from jaxval.verdict.assessment import Attempt, Rerun
+from jaxval.verdict.comparison import Comparison
+
+# A batch stops searching after so many searches have found nothing, and probing after so many.
+_MOST_WASTED_SEARCHES, _MOST_PROBES = 3, 8
+
+
+@dataclass
+class Trading:
+    """What the failures of one dtype in a batch have shown."""
+
+    ways: tuple[Way, ...] = ()
+    """Those that have fitted every failure since the last search."""
+    proven: set[Way] = field(default_factory=set)
+    """Those under which an ordinary case has passed."""
+    is_noisy: bool = False
+    probes: int = 0
+    wasted_searches: int = 0
+
+    @classmethod
+    def only(cls, imprecision: Imprecision | None) -> "Trading":
+        """Tries the first way of an earlier failure, and no other."""
+        ways = imprecision.ways[:1] if imprecision else ()
+        proven = {*ways} & {*imprecision.proven} if imprecision else set()
+        return cls(ways, proven, True, wasted_searches=_MOST_WASTED_SEARCHES)
+
+
+class Trader:
+    """Serves one program."""
+
+    def __init__(self, rerun: Rerun | None) -> None:
+        self._rerun = rerun
+        self._passed: list[Attempt] = []
+        """Its dense cases that did not fail. The outputs are made again when they are needed."""
+        self._fits_those: dict[Way, bool] = {}
+
+    def remember(self, attempt: Attempt) -> None:
+        if attempt.is_dense and self._rerun:
+            self._passed.append(replace(attempt, outputs=()))
+
+    def imprecision(
+        self, attempt: Attempt, found: Comparison, state: Trading
+    ) -> Imprecision | None:
+        """For an `attempt` that has failed. None if rounding does not account for it."""
+
+        def fits(way: Way) -> bool:
+            return self._fits(attempt, way, state) and self._fits_the_passes(way, state)
+
+        ways = tuple(filter(fits, state.ways))
+        if not ways and state.wasted_searches < _MOST_WASTED_SEARCHES:
+            ways = _searched(_applicable(attempt), fits)
+            state.wasted_searches += not ways
+        if not ways:
+            return None
+        state.ways = ways
+        needs_noise = [way for way in ways if any(TRADES[name].is_noise for name in way)]
+        if ways[0] in needs_noise and not state.is_noisy and state.probes < _MOST_PROBES:
+            state.probes += 1
+            state.is_noisy = scatter.is_noise(attempt, found, self._rerun)
+        suited = (way for way in ways if state.is_noisy or way not in needs_noise)
+        proven = tuple(way for way in suited if way in state.proven)
+        excess = scatter.excess(attempt, found.output)
+        return Imprecision(ways, proven, excess, tuple(attempt.model.allow))
+
+    def _fits(self, attempt: Attempt, way: Way, state: Trading) -> bool:
+        result = _under(attempt, way)
+        # A narrow bound needs no ordinary case to show that it is still worth something.
+        if _is_conclusive(result) or not any(TRADES[name].is_noise for name in way):
+            state.proven.add(way)
+        return not result.failed
+
+    def _fits_the_passes(self, way: Way, state: Trading) -> bool:
+        """A trade brings in the second judge, who may see a fault that the bound let pass."""
+        if way not in self._fits_those:
+            self._passed = [x if x.outputs else x.again(self._rerun) or x for x in self._passed]
+            remade = (each for each in self._passed if each.outputs)
+            self._fits_those[way] = all(self._fits(each, way, state) for each in remade)
+        return self._fits_those[way]
+
+
+def _under(attempt: Attempt, way: Way) -> Result:
+    options, call = keywords(way, attempt.model.allow), attempt.call
+    if "mixed_precision" in options:
+        call = call.with_attrs(mixed_precision=options.pop("mixed_precision"))
+    return replace(attempt, call=call, model=replace(attempt.model, **options)).assessed()[0]
+
+
+def _is_conclusive(result: Result) -> bool:
+    return result.ok and result.ordinary and Grounds().add(result).ok
+
+
+def _searched(names: Way, fits: Callable[[Way], bool]) -> tuple[Way, ...]:
+    """Each single trade that fits, or else one set of several from which none can be left out."""
+    if not (names and fits(names)):
+        return ()
+    if singles := tuple(filter(fits, ((name,) for name in names))):
+        return singles
+    for name in reversed(names):
+        fewer = tuple(other for other in names if other != name)
+        names = fewer if len(fewer) > 1 and fits(fewer) else names
+    return (names,)
+
+
+def _applicable(attempt: Attempt) -> Way:
+    """The trades that may be proposed for a call, and that would change anything."""
+    operator, call, model = attempt.operator, attempt.call, attempt.model
+    types = [element_type(dtype_of(x)) for x in (*call.inputs, *attempt.outputs)]
+    formats = [each.format for each in types if each.format]
+    is_spec, own = not catalog.is_builtin(operator), element_type(call.dtype)
+    if own.is_quantized or not (formats or is_spec):
+        return ("any-ties",) if operator.gives_indices and "any-ties" not in model.allow else ()
+    finest = 24 if is_spec else max(format.precision for format in formats)
+    finest = min(finest, model.operand_format.precision if model.operand_format else finest)
+    may_transform = not model.algorithm and operator.has_convolution(call)
+    applies = {
+        "subnormals=any": model.subnormals == "keep",
+        "any-ties": is_spec or operator.gives_indices,
+        "fast-math": True,
+        "float8-sums": is_spec or own.bits <= 8,
+        **{name: format in formats for name, format in STEP_FORMATS.items()},
+        "operands=tf32": finest > 11,
+        "operands=bfloat16": finest > 8,
+        "mixed_precision=False": own.bits < 32 and call.attrs.get("mixed_precision"),
+        "algorithm=fft": may_transform,
+        "algorithm=winograd": may_transform,
+    }
+    return tuple(name for name in TRADES if applies[name] and name not in model.allow)
