@@ -79,7 +79,7 @@ FAST_MATH = {
     "log2": Budget(2.0**-22, "source", "absolute, as for CUDA's `__log2f`"),
     "tanh": Budget(2.0**-10.987, "source", "of the result, as for PTX's `tanh.approx`"),
 }
-"""What `allow="fast-math"` adds. logistic may go through tanh, and pow through log and exp."""
+"""What `allow="fast-math"` adds. logistic goes through exp, and pow through log and exp."""
 
 
 def fast_math_error(function: str, y: Array, exponent: Array = 0.0) -> Array:
@@ -87,11 +87,12 @@ def fast_math_error(function: str, y: Array, exponent: Array = 0.0) -> Array:
     size = np.abs(y)
     if function in ("log", "log2"):
         return FAST_MATH[function].amount
-    if function in ("tanh", "logistic"):
-        return FAST_MATH["tanh"].amount * (size if function == "tanh" else np.abs(y - 1 / 2))
-    if function not in ("exp", "pow"):
+    if function == "tanh":
+        return FAST_MATH["tanh"].amount * size
+    if function not in ("exp", "logistic", "pow"):
         return 0.0
-    argument = np.abs(np.log(np.where(size > 0, size, 1.0)))
+    # For logistic, 1 - y of exp's error comes through, and that times |x| is below |log y| + 1.
+    argument = np.abs(np.log(np.where(size > 0, size, 1.0))) + (function == "logistic")
     share = FAST_MATH["exp"].amount + (inner_share("log") if function == "pow" else 0.0)
     return size * (share * argument + FAST_MATH["log"].amount * np.abs(exponent))
 

@@ -81,11 +81,11 @@ def filled_over(span: tuple[float, float]) -> Callable[[Request], tuple[HostTens
 
 
 def is_ordinary(case: Case) -> bool:
-    return bool(case.fill.recipe) or case.fill.name in ORDINARY_FILLS
+    return bool(case.fill.recipe) or case.fill.name in ORDINARY_FILLS or is_dense(case)
 
 
 def is_dense(case: Case) -> bool:
-    return case.fill.name in DENSE_FILLS
+    return case.fill.name.partition(".")[0] in DENSE_FILLS
 
 
 def make_call(operator: Fillable, case: Case) -> Call:

@@ -27,9 +27,9 @@ _NARROW = (
     "take out of its signature those that it declines, or give check_function sizes, not names."
 )
 _SHORTEN = (
-    "A worst-case bound grows with each layer, long sum and half-precision step. Check a smaller "
-    "part or smaller sizes, give jaxval.Input in place of arrays, keep the spec's steps in "
-    "float32, or go a step at a time with jaxval.audit."
+    "Rounding alone may change this result too much, or a step may overflow. Check a smaller part "
+    "or smaller sizes, give inputs like the real ones, keep the spec's steps in float32, or go a "
+    "step at a time with jaxval.audit."
 )
 _TRIVIAL = "An output of nothing but zeros, NaN or saturated values says too little."
 

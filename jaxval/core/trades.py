@@ -35,7 +35,7 @@ TRADES = dict(
     [
         _option("subnormals", "any", "subnormals are flushed to zero", is_noise=False),
         _allow("any-ties", "exact ties come in another order", is_noise=False),
-        _allow("fast-math", "exp2, log2 or tanh is the GPU's approximate one", is_noise=False),
+        _allow("fast-math", "exp2, log2 or tanh is the GPU's approximate one"),
         _allow(
             "float8-sums",
             "float8 products are summed in 14 bits, as Hopper sums them",

@@ -43,6 +43,8 @@ HEADROOM = 2.0**20
 # In elements computed: what all of a program's fills may cost, and the later phases of its combs.
 _WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
 _FEWEST_FILLS, _MOST_PHASES = 12, 64
+# It takes several dense cases to tell a deep function's loss from a constant.
+_FEW_ELEMENTS, _CASES_FOR_FEW_ELEMENTS = 8, 6
 # Matrix products run so much faster than the other steps.
 _PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
@@ -188,11 +190,12 @@ class Spec:
         shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
         sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
         slots, tensors = self.program(shapes).inputs, dict(self.given)
-        parameters = self._parameters(shapes) if name == BALANCED else {}
+        is_balanced = name.partition(".")[0] == BALANCED
+        parameters = self._parameters(shapes) if is_balanced else {}
         for i, fill in self._roles(shapes).assigned(name).items():
             described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
             draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
-            if name == BALANCED:
+            if is_balanced:
                 # A variance is added to epsilon as a bias would be, but it is near 1.
                 is_variance = i in parameters and described.positive
                 mean, deviation = GAIN if is_variance else parameters.get(i, USUAL)
@@ -288,6 +291,9 @@ class Spec:
         program = self.program(shapes)
         if (is_deep(program) or may_saturate(program)) and self._parameters(shapes):
             chosen.insert(1, BALANCED)
+        if is_deep(program) and min(math.prod(y.shape) for y in program.outputs) < _FEW_ELEMENTS:
+            dense = BALANCED if BALANCED in chosen else "normal"
+            chosen += (f"{dense}.{i}" for i in range(1, _CASES_FOR_FEW_ELEMENTS))
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
         return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 

@@ -18,7 +18,7 @@ class Size(NamedTuple):
     deviation: float
 
 
-USUAL, GAIN, _BIAS = Size(0.0, 1.0), Size(1.0, 1 / 8), Size(0.0, 1 / 4)
+USUAL, GAIN, _BIAS = Size(0.0, 1.0), Size(1.0, 1 / 8), Size(0.0, 1 / 16)
 
 
 class _Origin(NamedTuple):

@@ -18,33 +18,40 @@ _PAIRS_WANTED, _FEWEST_PAIRS, _MOST_NUDGES = 64, 6, 48
 # Inputs are near if the outputs differ by this share at most.
 _NEAR = 1 / 8
 # Of an error's energy, a nudge changes about 2 for rounding to nearest and 0.3 for truncation.
-_LEAST_CHANGE = 1 / 10
+_LEAST_FOR_NOISE, _MOST_FOR_A_FORMULA = 1 / 10, 1 / 40
 
 
 @np.errstate(all="ignore")
-def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool:
-    """A slightly wrong formula errs alike on nearby inputs. Rounding errs afresh."""
+def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool | None:
+    """Rounding errs afresh on nearby inputs, and a wrong formula alike. None if neither shows."""
     assert found.wrong is not None
     error, exact = _errors(attempt, found.output)
     if rerun is None:
-        return _go_both_ways((error * exact)[found.wrong])
+        return _go_both_ways((error * exact)[found.wrong]) or None
     first, pairs = np.where(found.wrong, error, np.nan), list[np.ndarray]()
     spacing = grid_of(attempt.outputs[found.output].dtype).spacing(exact)
     for nearby in itertools.islice(_nearby(attempt, rerun), _MOST_NUDGES):
         later, moved = _errors(nearby, found.output)
         if not _norm(moved - exact) <= _NEAR * _norm(exact):
-            return False
+            return None
         # A fault that needs a special value is gone, and the last rounding explains one step.
         counts = np.isfinite(later) & (np.abs(later) >= _NEAR * np.abs(first))
         change = np.maximum(np.abs(later - first) - spacing, 0.0)
-        pairs.append(np.stack([change[counts], np.maximum(np.abs(later), np.abs(first))[counts]]))
+        size = np.maximum(np.abs(later), np.abs(first))
+        pairs.append(np.stack(np.broadcast_arrays(change, spacing, size))[:, counts])
         if sum(each.shape[1] for each in pairs) >= _PAIRS_WANTED:
             break
         wrong = compare_outputs(nearby.operator, nearby.call, nearby.outputs, nearby.model)
         if wrong.wrong is not None and wrong.output == found.output:
             first = np.where(wrong.wrong & np.isnan(first), later, first)
-    changes, sizes = np.hstack([np.empty((2, 0)), *pairs])
-    return sizes.size >= _FEWEST_PAIRS and _norm(changes) ** 2 >= _LEAST_CHANGE * _norm(sizes) ** 2
+    changes, steps, sizes = np.hstack([np.empty((3, 0)), *pairs])
+    if sizes.size < _FEWEST_PAIRS:
+        return None
+    if _norm(changes) ** 2 >= _LEAST_FOR_NOISE * _norm(sizes) ** 2:
+        return True
+    # An error of a step or two has no room to change.
+    is_steady = _norm(changes + steps) ** 2 <= _MOST_FOR_A_FORMULA * _norm(sizes) ** 2
+    return False if is_steady else None
 
 
 def _go_both_ways(growths: np.ndarray) -> bool:

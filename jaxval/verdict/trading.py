@@ -3,6 +3,7 @@
 It runs on every failure of an imprecise kernel, so it remembers which trades have fitted so far.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +19,7 @@ from jaxval.verdict.assessment import Attempt, Rerun
 from jaxval.verdict.comparison import Comparison
 
 # A batch stops searching after so many searches have found nothing, and probing after so many.
-_MOST_WASTED_SEARCHES, _MOST_PROBES = 3, 8
+_MOST_WASTED_SEARCHES, _MOST_PROBES = 3, 6
 
 
 @dataclass
@@ -30,7 +31,8 @@ class Trading:
     proven: set[Way] = field(default_factory=set)
     """Those under which an ordinary case has passed."""
     is_noisy: bool = False
-    probes: int = 0
+    probes: Counter[bool] = field(default_factory=Counter)
+    """By whether the inputs were dense."""
     wasted_searches: int = 0
 
     @classmethod
@@ -38,7 +40,8 @@ class Trading:
         """Tries the first way of an earlier failure, and no other."""
         ways = imprecision.ways[:1] if imprecision else ()
         proven = {*ways} & {*imprecision.proven} if imprecision else set()
-        return cls(ways, proven, True, wasted_searches=_MOST_WASTED_SEARCHES)
+        probes = Counter(dict.fromkeys((False, True), _MOST_PROBES))
+        return cls(ways, proven, True, probes, _MOST_WASTED_SEARCHES)
 
 
 class Trader:
@@ -70,13 +73,22 @@ class Trader:
             return None
         state.ways = ways
         needs_noise = [way for way in ways if any(TRADES[name].is_noise for name in way)]
-        if ways[0] in needs_noise and not state.is_noisy and state.probes < _MOST_PROBES:
-            state.probes += 1
-            state.is_noisy = scatter.is_noise(attempt, found, self._rerun)
+        if ways[0] in needs_noise and self._is_a_formula(attempt, found, state):
+            return None
         suited = (way for way in ways if state.is_noisy or way not in needs_noise)
         proven = tuple(way for way in suited if way in state.proven)
         excess = scatter.excess(attempt, found.output)
         return Imprecision(ways, proven, excess, tuple(attempt.model.allow))
+
+    def _is_a_formula(self, attempt: Attempt, found: Comparison, state: Trading) -> bool:
+        """Any case may show that the errors are noise, but only a dense one that they are not."""
+        is_dense = attempt.is_dense
+        if state.probes[is_dense] >= _MOST_PROBES or (state.is_noisy and not is_dense):
+            return False
+        state.probes[is_dense] += 1
+        is_noise = scatter.is_noise(attempt, found, self._rerun)
+        state.is_noisy |= bool(is_noise)
+        return is_dense and is_noise is False
 
     def _fits(self, attempt: Attempt, way: Way, state: Trading) -> bool:
         result = _under(attempt, way)

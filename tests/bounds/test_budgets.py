@@ -34,14 +34,25 @@ A spec that has one of these functions in a half type gets so many more rounding
 These are in units u of the format that the step works in. One rounding to nearest costs 1.
 
 {}
+
+## Fast math
+
+`allow="fast-math"` adds these, from the table of intrinsic functions in the CUDA programming
+guide and from the PTX manual. logistic goes through exp, and pow through log and exp.
+The approximate reciprocal is within its usual budget.
+
+{}
 """
 
 
 def table(heading, entries):
     rows = [f"| {heading} | Budget | Basis | Why |", "|---|--:|---|---|"]
     for budget, group in itertools.groupby(entries.items(), key=lambda entry: entry[1]):
-        names, reason = ", ".join(name for name, _ in group), budget.reason.replace("*", "·")
-        rows.append(f"| {names} | {budget.amount} | {budget.basis} | {reason} |")
+        names, reason = (
+            ", ".join(name for name, _ in group),
+            budget.reason.replace("*", "·").replace("|", "\\|"),
+        )
+        rows.append(f"| {names} | {budget.amount:.3g} | {budget.basis} | {reason} |")
     return "\n".join(rows)
 
 
@@ -50,6 +61,7 @@ def page():
         table("Function", budgets.FUNCTIONS),
         table("Function", budgets.EXPANSIONS),
         table("Step", budgets.STEPS),
+        table("Function", budgets.FAST_MATH),
     )
 
 
