@@ -31,9 +31,12 @@ def function_error(name: str, model: Model, y: Array, exponent: Array = 0.0) -> 
     if model.steps and name == "exp":
         argument = np.abs(np.log(np.where(y > 0, y, 1.0)))
         return error + y * np.expm1(roundings("argument", model.steps) * argument)
-    if model.steps and name == "div":
-        return error + model.steps.unit * np.abs(y)  # a rounded reciprocal
-    return error + expansion_error(name, y, model.steps) if model.steps else error
+    if not model.steps:
+        return error
+    # Any function may be a product or a quotient of two rounded factors, as log2(x) ln(2) is.
+    return error + np.maximum(
+        expansion_error(name, y, model.steps), 2 * model.steps.unit * np.abs(y)
+    )
 
 
 def enclose_function(

@@ -12,6 +12,7 @@ from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import KERNEL_ERRORS
+from jaxval.core.quantized import dtype_of
 from jaxval.core.result import (
     CLOSE,
     FAIL,
@@ -26,7 +27,7 @@ from jaxval.core.result import (
     Result,
 )
 from jaxval.verdict import second
-from jaxval.verdict.comparison import Comparison, compare_outputs
+from jaxval.verdict.comparison import Comparison, Rounding, compare_outputs, is_valid
 from jaxval.verdict.contract import Arrays, checked_arrays
 from jaxval.verdict.location import describe_location, picture_of
 
@@ -63,6 +64,28 @@ class Attempt:
         except KERNEL_ERRORS:
             return None
         return replace(self, outputs=tuple(array.copy() for array in outputs))
+
+    def fits(
+        self, call: Call | None = None, model: Model | None = None, rounding: Rounding | None = None
+    ) -> bool:
+        """Whether the outputs are within the bound of another call, model or way of rounding."""
+        operator, outputs, call = self.operator, self.outputs, call or self.call
+        if not is_valid(operator, call):
+            return False
+        specs = operator.output_specs(call)
+        if [(s.shape, s.storage) for s in specs] != [(y.shape, y.dtype) for y in outputs]:
+            return False
+        return compare_outputs(operator, call, outputs, model or self.model, rounding).wrong is None
+
+    def with_floats(
+        self, change: Callable[[np.ndarray], np.ndarray], first: int | None = None
+    ) -> Call:
+        """The call with `change` made to the floats among its inputs, or among the `first` few."""
+        inputs = list(self.call.inputs)
+        for i, x in enumerate(inputs[:first]):
+            if element_type(dtype_of(x)).is_float:
+                inputs[i] = change(x.astype(np.float64)).astype(x.dtype)
+        return self.call.with_inputs(*inputs)
 
     @np.errstate(all="ignore")
     def assessed(self) -> tuple[Result, Comparison]:

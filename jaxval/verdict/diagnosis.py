@@ -7,7 +7,7 @@ from jaxval.core.result import Result
 from jaxval.core.trades import as_cause
 from jaxval.verdict.assessment import Attempt, Rerun
 from jaxval.verdict.comparison import Comparison
-from jaxval.verdict.suspects import Evidence
+from jaxval.verdict.suspects import FEWEST_TELLING, Evidence
 from jaxval.verdict.trading import Trader, Trading
 
 # A search tries every suspect. These of a program's failures get one: the first, and a later one
@@ -62,7 +62,9 @@ class Diagnoser:
         imprecision = self._trader.imprecision(attempt, found, self._leads.trading[result.dtype])
         # A suspect is held against the sound bound, which has passed a statistical failure.
         cause = "" if result.is_statistical else self._cause(result, attempt)
-        if imprecision and cause:  # it explains the output exactly, and a trade only loosely
+        # It explains the output exactly, and a trade only loosely. But a few elements fit anything.
+        is_telling = result.mismatch.wrong >= FEWEST_TELLING
+        if imprecision and cause and (is_telling or not imprecision.proven):
             imprecision = imprecision._replace(proven=())
         elif imprecision and imprecision.proven:
             cause = as_cause(imprecision.proven[0])

@@ -98,7 +98,8 @@ def _nudged(x: HostTensor, rng: np.random.Generator) -> HostTensor:
         return x
     reach = max(_NUDGE, 4 * format.unit)
     x = np.asarray(x)
-    values = x.astype(np.float64) * (1 + rng.uniform(-reach, reach, x.shape))
+    # Each element moves, and so do all together, or a long sum would stay where it is.
+    values = x.astype(np.float64) * (1 + reach * (rng.uniform(-1, 1, x.shape) + rng.uniform(-1, 1)))
     return np.where(np.abs(values) <= format.max, values.astype(x.dtype), x)
 
 

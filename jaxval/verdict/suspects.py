@@ -8,13 +8,9 @@ from functools import partial
 import numpy as np
 
 from jaxval import catalog
-from jaxval.bounds.model import Model
-from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOAT16, FLOAT32, element_type
-from jaxval.core.quantized import dtype_of
-from jaxval.verdict import comparison, misrounding
+from jaxval.verdict import misrounding
 from jaxval.verdict.assessment import Attempt, Rerun
-from jaxval.verdict.comparison import Rounding
 
 Suspect = tuple[str, Callable[[], bool]]
 """A cause in words, and the test of whether it explains the outputs."""
@@ -34,7 +30,7 @@ _LEAST_SHARE_OF_AN_ATTRIBUTE = 2**10
 # Truncation errs by one step, or two bounds. This leaves as much again for the kernel's own error.
 _MOST_SHARE_OF_TRUNCATION = 4
 # Fewer elements that are off by one step may all look truncated by chance.
-_FEWEST_TRUNCATED = 16
+FEWEST_TELLING = 16
 
 
 @dataclass(frozen=True)
@@ -61,18 +57,21 @@ class Evidence:
         operator, call, model = self.attempt.operator, self.attempt.call, self.attempt.model
         element = element_type(operator.output_dtype(call.dtype, call.attrs))
         if not catalog.is_builtin(operator):  # only a spec has casts of its own
-            yield _SKIPPED_CAST, partial(self._fits, model=replace(model, skips_stored_casts=True))
+            yield (
+                _SKIPPED_CAST,
+                partial(self.attempt.fits, model=replace(model, skips_stored_casts=True)),
+            )
         if element.format == FLOAT16 and self.wrong > 1:  # one zero may have any cause
             yield "float16 subnormals are flushed to zero", self._flushes_float16
         if element.format and (np.abs(self.attempt.outputs[0]) == element.format.max).any():
-            yield _CLAMPED, partial(self._fits, rounding=misrounding.clamped)
+            yield _CLAMPED, partial(self.attempt.fits, rounding=misrounding.clamped)
         if element.is_quantized:
-            yield _WRAPPED, partial(self._fits, rounding=misrounding.wrapped)
+            yield _WRAPPED, partial(self.attempt.fits, rounding=misrounding.wrapped)
         is_rounded = element.format != FLOAT32 and not call.attrs.get("arithmetic")
-        is_telling = self.is_one_of_many or self.wrong >= _FEWEST_TRUNCATED
+        is_telling = self.is_one_of_many or self.wrong >= FEWEST_TELLING
         if is_rounded and is_telling and not _MOST_SHARE_OF_TRUNCATION < self.share < math.inf:
             ways = misrounding.CODE_TRUNCATIONS if element.is_quantized else [misrounding.truncated]
-            yield _TRUNCATED, lambda: any(self._fits(rounding=way) for way in ways)
+            yield _TRUNCATED, lambda: any(self.attempt.fits(rounding=way) for way in ways)
         if "epsilon" in call.attrs and element.is_float:
             yield _CANCELLATION, self._is_right_without_a_mean
 
@@ -84,7 +83,7 @@ class Evidence:
             return
 
         def as_if(**changes: object) -> Callable[[], bool]:
-            return lambda: self._fits(call.with_attrs(**changes))
+            return lambda: self.attempt.fits(call.with_attrs(**changes))
 
         padding = call.attrs.get("padding", ())
         if "exclude_padding" in call.attrs and any(map(any, padding)):
@@ -103,41 +102,20 @@ class Evidence:
         last = len(call.inputs) - 1
         if operator.is_optional(last):
             fewer = call.with_inputs(*call.inputs[:last])
-            yield f"{operator.input_name(last)} is ignored", partial(self._fits, fewer)
+            yield f"{operator.input_name(last)} is ignored", partial(self.attempt.fits, fewer)
 
     def _flushes_float16(self) -> bool:
         tiny, or_zero = FLOAT16.tiny, misrounding.flushed_float16
-        flushed = self._with_floats(lambda x: np.where(np.abs(x) < tiny, 0 * x, x))
+        flushed = self.attempt.with_floats(lambda x: np.where(np.abs(x) < tiny, 0 * x, x))
         if any(((y != 0) & (np.abs(y) < tiny)).any() for y in self.attempt.outputs):
-            return self._fits(flushed)  # it writes subnormals, so it can only have read zeros
-        return self._fits(rounding=or_zero) or self._fits(flushed, rounding=or_zero)
+            return self.attempt.fits(
+                flushed
+            )  # it writes subnormals, so it can only have read zeros
+        return self.attempt.fits(rounding=or_zero) or self.attempt.fits(flushed, rounding=or_zero)
 
     def _is_right_without_a_mean(self) -> bool:
         """Whether the errors go once the signs of the first input alternate along every axis."""
         signs = (-1.0) ** sum(np.indices(self.attempt.call.shapes[0], sparse=True))
-        call = self._with_floats(lambda x: np.abs(x) * signs, first=1)
+        call = self.attempt.with_floats(lambda x: np.abs(x) * signs, first=1)
         alternating = replace(self.attempt, call=call).again(self.rerun)
-        return bool(alternating and replace(self, attempt=alternating)._fits())
-
-    def _fits(
-        self, call: Call | None = None, model: Model | None = None, rounding: Rounding | None = None
-    ) -> bool:
-        """Whether the outputs are right for another call, model or way of rounding."""
-        operator, outputs = self.attempt.operator, self.attempt.outputs
-        call, model = call or self.attempt.call, model or self.attempt.model
-        if not comparison.is_valid(operator, call):
-            return False
-        specs = operator.output_specs(call)
-        if [(s.shape, s.storage) for s in specs] != [(y.shape, y.dtype) for y in outputs]:
-            return False
-        return comparison.compare_outputs(operator, call, outputs, model, rounding).wrong is None
-
-    def _with_floats(
-        self, change: Callable[[np.ndarray], np.ndarray], first: int | None = None
-    ) -> Call:
-        """The call with `change` made to the floats among its inputs, or among the `first` few."""
-        inputs = list(self.attempt.call.inputs)
-        for i, x in enumerate(inputs[:first]):
-            if element_type(dtype_of(x)).is_float:
-                inputs[i] = change(x.astype(np.float64)).astype(x.dtype)
-        return self.attempt.call.with_inputs(*inputs)
+        return bool(alternating and alternating.fits())

@@ -7,9 +7,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from jaxval import catalog
-from jaxval.bounds.model import STEP_FORMATS
-from jaxval.core.dtypes import element_type
+from jaxval.bounds.grid import ulp
+from jaxval.bounds.model import OPERAND_FORMATS, STEP_FORMATS
+from jaxval.core.call import Call
+from jaxval.core.dtypes import FloatFormat, element_type
 from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import dtype_of
 from jaxval.core.result import Result
@@ -139,6 +143,7 @@ def _applicable(attempt: Attempt) -> Way:
         return ("any-ties",) if operator.gives_indices and "any-ties" not in model.allow else ()
     finest = 24 if is_spec else max(format.precision for format in formats)
     finest = min(finest, model.operand_format.precision if model.operand_format else finest)
+    has_products = is_spec or (len(call.inputs) > 1 and operator.terms(call.shapes, call.attrs) > 1)
     may_transform = not model.algorithm and operator.has_convolution(call)
     applies = {
         "subnormals=any": model.subnormals == "keep",
@@ -146,10 +151,24 @@ def _applicable(attempt: Attempt) -> Way:
         "fast-math": True,
         "float8-sums": is_spec or own.bits <= 8,
         **{name: format in formats for name, format in STEP_FORMATS.items()},
-        "operands=tf32": finest > 11,
-        "operands=bfloat16": finest > 8,
+        **{
+            f"operands={name}": finest > format.precision
+            and (has_products or _rounds_inputs(attempt, format))
+            for name, format in OPERAND_FORMATS.items()
+        },
         "mixed_precision=False": own.bits < 32 and call.attrs.get("mixed_precision"),
         "algorithm=fft": may_transform,
         "algorithm=winograd": may_transform,
     }
     return tuple(name for name in TRADES if applies[name] and name not in model.allow)
+
+
+@np.errstate(all="ignore")
+def _rounds_inputs(attempt: Attempt, format: FloatFormat) -> bool:
+    """Whether the outputs are those of inputs rounded to even, toward zero, or with ties away."""
+
+    def rounded(whole: Callable[[np.ndarray], np.ndarray]) -> Call:
+        return attempt.with_floats(lambda x: whole(x / ulp(x, format)) * ulp(x, format))
+
+    ways = (np.rint, np.trunc, lambda x: np.trunc(x + np.copysign(0.5, x)))
+    return any(attempt.fits(rounded(way)) for way in ways)
