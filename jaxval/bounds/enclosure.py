@@ -1,5 +1,6 @@
 """Sets of values that a right kernel may hold for each element, before its last rounding."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ DRAWS = 16
 
 
 class Drawn(NamedTuple):
-    """An exact value, and `DRAWS` random examples of what rounding may make of it."""
+    """An exact value, and random examples of what rounding may make of it: usually `DRAWS`."""
 
     value: Array
     draws: Sequence[Array] | None = None
@@ -64,8 +65,8 @@ class Enclosure:
     """The exact values of a 64-bit integer output, which float64 cannot hold."""
     branches: tuple[Grade, ...] = ()
     """The terms of a spec's sums, each with whether a kernel that dropped it would show."""
-    drawn: Callable[[], Drawn | None] | None = None
-    """Makes draws of the stored output for the second judge, or gives None if it cannot."""
+    drawn: Callable[[int], Drawn | None] | None = None
+    """Makes draws of the stored output from a seed, or gives None if it cannot."""
     is_deep: bool = False
     """Whether so many products follow each other that no fill can make this bound narrow."""
 
@@ -85,6 +86,17 @@ class Enclosure:
 
     def also_nan(self, where: Array) -> "Enclosure":
         return self.also(np.nan, np.nan, where)
+
+    def draws(self, count: int) -> Drawn | None:
+        """At least so many, for the second judge. None if they cannot be made."""
+        each: list[Array] = []
+        for seed in itertools.count():
+            if not (self.drawn and (more := self.drawn(seed))):
+                break
+            each += more.each
+            if len(each) >= count:
+                return Drawn(more.value, each)
+        return None
 
     def as_finite_as(self, other: "Enclosure", largest: float) -> "Enclosure":
         """This, but within ±`largest` and without NaN wherever `other` is well within that."""

@@ -32,9 +32,8 @@ def _table() -> np.ndarray:
 
 
 @functools.cache
-def leaning(kind: str) -> np.ndarray:
-    """For each draw, how far all errors of one `kind` lean the same way."""
-    amounts = np.random.default_rng(zlib.crc32(kind.encode())).standard_normal(DRAWS)
+def _leaning(kind: str, seed: int) -> np.ndarray:
+    amounts = np.random.default_rng([zlib.crc32(kind.encode()), seed]).standard_normal(DRAWS)
     return amounts / np.sqrt(np.mean(amounts**2))
 
 
@@ -47,8 +46,12 @@ def rounding_spread(x: Array, format: FloatFormat, model: Model) -> Array:
 class Noise:
     """The random errors of one evaluation. As in rounding, a step's equal values err alike."""
 
-    def __init__(self) -> None:
-        self._random = Random(0)
+    def __init__(self, seed: int) -> None:
+        self.seed, self._random = seed, Random(seed)
+
+    def leaning(self, kind: str) -> np.ndarray:
+        """For each draw, how far all errors of one `kind` lean the same way."""
+        return _leaning(kind, self.seed)
 
     def moved(self, x: Drawn, spread: Array, bias: Array = None, kind: str = "") -> Drawn:
         """`x` with its draws moved by normal errors of that `spread`.
@@ -60,7 +63,7 @@ class Noise:
         # Multiply-shift hashing, with another odd factor at each step.
         hashed = np.multiply(bits, np.uint32(self._random.getrandbits(32) | 1))
         places, results = (hashed >> (32 - _TABLE_BITS)).astype(np.intp), []
-        for draw, row, lean in zip(x.each, _table(), leaning(kind)):
+        for draw, row, lean in zip(x.each, _table(), self.leaning(kind)):
             result = row.take(places, mode="clip")
             result *= spread
             result += draw if bias is None else draw + lean * bias
@@ -96,8 +99,9 @@ class Noise:
         total = sums.value
         squares = combine(*(np.square(x.value) for x in operands))
         signed = [x.value for x in operands if np.any(x.value < 0)]
-        in_runs = bool(signed) and all(map(_has_runs, signed))
-        partial = total**2 / 3 + squares * (1 / 6 + in_runs * count / 12)
+        partial = total**2 / 3 + squares / 6
+        if signed and all(map(_has_runs, signed)):
+            partial += (combine(*(np.abs(x.value) for x in operands)) ** 2 - total**2) / 12
         may_truncate &= accumulator.name != STEPS
         spread, bias = _accumulation(total, squares, partial, count, accumulator, may_truncate)
         variance = spread**2 + rounding_spread(total, stored, model) ** 2

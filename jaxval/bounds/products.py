@@ -42,10 +42,10 @@ def enclose_products(
         spread = partial(over_channels, total=total, channel_axis=channel_axis)
         total, terms = total + spread(vector.value), terms.merged(terms_of(spread, [vector], 1))
 
-    def drawn() -> Drawn | None:
+    def drawn(seed: int) -> Drawn | None:
         if not (np.isfinite(x.value).all() and np.isfinite(w.value).all()):
             return None
-        noise, stored = Noise(), FORMATS.get(dtype_of(inputs[0]), FLOAT32)
+        noise, stored = Noise(seed), FORMATS.get(dtype_of(inputs[0]), FLOAT32)
         operands = [noise.operand(each.value, model) for each in (x, w)]
         # Before a bias is added, the sums are held as intermediates.
         held = model.coarsened(format) if bias else stored

@@ -133,9 +133,11 @@ def attention_bound(call: Call, model: Model) -> Enclosure:
     def joined(*parts: np.ndarray) -> np.ndarray:
         return np.moveaxis(np.concatenate(parts, 2), 1, attrs["layout"].index("H"))
 
-    def draw() -> Drawn | None:
+    def draw(seed: int) -> Drawn | None:
         """A query that sees nothing has NaN here, so the second judge leaves it out."""
-        found = (drawn(each, [x.value for x in inputs], context) for each, inputs, _ in blocks())
+        found = (
+            drawn(each, [x.value for x in inputs], context, seed) for each, inputs, _ in blocks()
+        )
         parts = list(found)
         return Drawn.combined(joined, [x[0] for x in parts if x]) if all(parts) else None
 

@@ -44,7 +44,9 @@ def enclose_total(call: Call, model: Model, add_up: Combine, whole_axes: Shape =
     enclosure = sums.enclose_sum(np.asarray(total), terms, format, model)
     if isinstance(x, QArray):
         return averaged_codes(enclosure, x, 1, count)
-    return replace(enclosure, drawn=lambda: _drawn(call, model, add_up, count, format))
+    return replace(
+        enclosure, drawn=functools.partial(_drawn, call, model, add_up, count, format, 1)
+    )
 
 
 def enclose_average(
@@ -79,15 +81,23 @@ def enclose_average(
         return enclosure
     if isinstance(x, QArray):
         return averaged_codes(enclosure, x, divisor)
-    return replace(enclosure, drawn=lambda: _drawn(call, model, combine, divisor, format, divisor))
+    return replace(
+        enclosure, drawn=functools.partial(_drawn, call, model, combine, divisor, format, divisor)
+    )
 
 
 def _drawn(
-    call: Call, model: Model, add_up: Combine, count: Array, format: FloatFormat, divisor: Array = 1
+    call: Call,
+    model: Model,
+    add_up: Combine,
+    count: Array,
+    format: FloatFormat,
+    divisor: Array,
+    seed: int,
 ) -> Drawn | None:
     if not fits_in_memory(_BYTES_TO_DRAW * call.elements):
         return None
-    noise = Noise()
+    noise = Noise(seed)
     terms = noise.operand(call.inputs[0], model)
     sums = noise.summed(add_up, [terms], np.maximum(count, 1), format, format, model)
     return noise.rounded(sums.map(lambda each: each / divisor), FORMATS[call.dtype], model)

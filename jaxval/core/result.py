@@ -127,8 +127,8 @@ class Result(Judged):
     """For a failure, what the inputs were, in words."""
     source: str = ""
     """In an audit, where the step is in the model: its file, line and function."""
-    is_statistical: bool = False
-    """Whether the second judge spoke. If not, the status is proved."""
+    draws: int = field(default=0, repr=False)
+    """How many draws the second judge has held the output against."""
     resolution: float | None = field(default=None, repr=False)
     """For a pass on ordinary inputs, about the least relative error that would have failed."""
     imprecision: Imprecision | None = field(default=None, repr=False)
@@ -138,6 +138,11 @@ class Result(Judged):
     def ok(self) -> bool:
         """Whether the status is `pass`."""
         return self.status == PASS
+
+    @property
+    def is_statistical(self) -> bool:
+        """Whether the second judge has spoken. If not, the status rests on the bound alone."""
+        return bool(self.draws)
 
     @property
     def verdict(self) -> str:

@@ -297,10 +297,10 @@ class Spec:
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
         return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 
-    def _attachment(self, call: Call, model: Model, with_draws: bool) -> Attachment:
+    def _attachment(self, call: Call, model: Model, draws: int) -> Attachment:
         specs = self.outputs(call)
         enclosures = enclosed(self.bound, call, specs, model)
-        return attachment(self.kernel_convention, specs, enclosures, self.int64_inputs, with_draws)
+        return attachment(self.kernel_convention, specs, enclosures, self.int64_inputs, draws)
 
 
 def _work(program: Graph) -> float:

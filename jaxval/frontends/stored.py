@@ -55,14 +55,14 @@ def attachment(
     specs: Sequence[OutputSpec],
     enclosures: Sequence[Enclosure],
     int64_inputs: Collection[int],
-    with_draws: bool = False,
+    draws: int,
 ) -> Attachment:
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
         arrays[f"value{i}"] = np.asarray(enclosure.value)
         if enclosure.integers is not None:
             arrays[f"integers{i}"] = np.asarray(enclosure.integers)
-        if with_draws and enclosure.drawn and (drawn := enclosure.drawn()):
+        if draws and (drawn := enclosure.draws(draws)):
             arrays[f"exact{i}"], arrays[f"draws{i}"] = drawn.value, np.stack(drawn.each)
         for j, span in enumerate(enclosure.spans):
             arrays |= {f"{part}{i}_{j}": np.asarray(x) for part, x in span._asdict().items()}
@@ -85,7 +85,7 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         if f"draws{i}" not in arrays:
             return bound
         drawn = Drawn(arrays[f"exact{i}"], list(arrays[f"draws{i}"]))
-        return replace(bound, drawn=lambda: drawn, is_deep=True)
+        return replace(bound, drawn=lambda seed: None if seed else drawn, is_deep=True)
 
     def spec(about: JsonObject) -> OutputSpec:
         shape, dtype, name = tuple(about["shape"]), about["dtype"], str(about.get("name", ""))

@@ -45,10 +45,10 @@ def with_draws(
     enclosures: Sequence[Enclosure], prepared: Prepared, inputs: Sequence[Array], context: Context
 ) -> tuple[Enclosure, ...]:
     """`enclosures`, each of which can also draw its output. One evaluation serves them all."""
-    outputs = functools.cache(lambda: drawn(prepared, inputs, context))
+    outputs = functools.cache(functools.partial(drawn, prepared, inputs, context))
 
-    def output(i: int) -> Drawn | None:
-        found = outputs()
+    def output(i: int, seed: int) -> Drawn | None:
+        found = outputs(seed)
         return found[i] if found else None
 
     return tuple(
@@ -58,11 +58,13 @@ def with_draws(
 
 
 @np.errstate(all="ignore")
-def drawn(prepared: Prepared, inputs: Sequence[Array], context: Context) -> list[Drawn] | None:
+def drawn(
+    prepared: Prepared, inputs: Sequence[Array], context: Context, seed: int
+) -> list[Drawn] | None:
     """The outputs, as they are stored. None if no spread describes them, or memory is short."""
     if not fits_in_memory(8 * (DRAWS + 1) * prepared.graph.most_elements_held):
         return None
-    evaluation = _Evaluation(replace(context, leeways=prepared.leeways))
+    evaluation = _Evaluation(replace(context, leeways=prepared.leeways), Noise(seed))
     try:
         return evaluation.run(prepared.graph, [Drawn(_widened(x)) for x in inputs])
     except UnsteadyError:
@@ -70,8 +72,8 @@ def drawn(prepared: Prepared, inputs: Sequence[Array], context: Context) -> list
 
 
 class _Evaluation:
-    def __init__(self, context: Context) -> None:
-        self._context, self._model, self._noise = context, context.model, Noise()
+    def __init__(self, context: Context, noise: Noise) -> None:
+        self._context, self._model, self._noise = context, context.model, noise
 
     def run(self, graph: Graph, inputs: Sequence[Drawn]) -> list[Drawn]:
         return graph.run(inputs, self._constant, self._apply)
@@ -101,8 +103,9 @@ class _Evaluation:
         if step.is_float and step.name not in (*MOVES, "select"):
             _require_defined(settled(own[0], self._context) if step.format.may_saturate else own[0])
         if jumps.is_jump(step, self._context):
-            has_open_ties = any(not x.is_exact for x in own)
-            return jumps.drawn(step, function, operands, values, has_open_ties)
+            if any(not x.is_exact for x in own):
+                operands = jumps.without_ties(step, operands, self._noise)
+            return jumps.drawn(step, function, operands, values)
         results = [Drawn(value) for value in values]
         if any(x.draws is not None for x in operands):
             if step.name in _CURVED and step.is_float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxval.bounds.enclosure import DRAWS, Drawn
 from jaxval.bounds.grid import Array
-from jaxval.bounds.noise import leaning
+from jaxval.bounds.noise import Noise
 from jaxval.core.dtypes import is_float
 from jaxval.graph.context import Context
 from jaxval.graph.plain import Plain
@@ -34,19 +34,25 @@ def is_jump(step: Step, context: Context) -> bool:
     return step.name in _JUMPS
 
 
-def drawn(
-    step: Step, function: Plain, operands: list[Drawn], values: list[Array], has_open_ties: bool
-) -> list[Drawn]:
+def without_ties(step: Step, operands: list[Drawn], noise: Noise) -> list[Drawn]:
+    """A draw breaks all ties with a threshold one way, as a kernel does, and others at random."""
+    if not (deciding := _deciding(step, operands)):
+        return operands
+    position = max(deciding, key=lambda i: operands[i].value.size)
+    x, rng = operands[position], np.random.default_rng(noise.seed)
+    nudge = np.where(np.isfinite(x.value), _TIE_BREAK * np.abs(x.value), 0.0) + _TIE_BREAK_AT_ZERO
+    leans = np.sign(noise.leaning("ties"))
+    ways = (lean + rng.uniform(-1 / 2, 1 / 2, x.value.shape) for lean in leans)
+    broken = Drawn(x.value, [draw + way * nudge for draw, way in zip(x.each, ways)])
+    return [*operands[:position], broken, *operands[position + 1 :]]
+
+
+def drawn(step: Step, function: Plain, operands: list[Drawn], values: list[Array]) -> list[Drawn]:
     """`values` are the exact results."""
-    deciding = [i for i, x in enumerate(operands) if x.value.dtype == np.float64]
-    if step.name.startswith("select_and"):  # the first operand is only passed on
-        deciding = deciding[1:]
-    if has_open_ties and deciding:
-        first = max(deciding, key=lambda i: operands[i].value.size)
-        operands = [_without_ties(x) if i == first else x for i, x in enumerate(operands)]
     if all(x.draws is None for x in operands):
         return [Drawn(value) for value in values]
 
+    deciding = _deciding(step, operands)
     errors = {i: operands[i].errors for i in deciding if operands[i].draws is not None}
     pushes = {i: np.copysign(_spread(each), each) for i, each in errors.items()}
 
@@ -68,9 +74,7 @@ def _spread(errors: np.ndarray) -> Array:
     return np.where(np.isfinite(spread), spread, 0.0)
 
 
-def _without_ties(x: Drawn) -> Drawn:
-    """A draw breaks all ties with a threshold one way, as a kernel does, and others at random."""
-    rng = np.random.default_rng(0)
-    step = np.where(np.isfinite(x.value), _TIE_BREAK * np.abs(x.value), 0.0) + _TIE_BREAK_AT_ZERO
-    ways = (np.sign(lean) + rng.uniform(-1 / 2, 1 / 2, x.value.shape) for lean in leaning("ties"))
-    return Drawn(x.value, [draw + way * step for draw, way in zip(x.each, ways)])
+def _deciding(step: Step, operands: list[Drawn]) -> list[int]:
+    """The positions of the floats that the jump depends on."""
+    floats = [i for i, x in enumerate(operands) if x.value.dtype == np.float64]
+    return floats[1:] if step.name.startswith("select_and") else floats  # its first is passed on

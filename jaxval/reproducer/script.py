@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxval.bounds import rotation
-from jaxval.bounds.enclosure import DRAWS, Enclosure
+from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import grid_of
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog import Operator
@@ -54,7 +54,7 @@ _DOUBTFUL_ENDING = """if __name__ == "__main__":
 
 def fits(operator: Operator, saved: SavedCase) -> bool:
     outputs = sum(math.prod(spec.shape) for spec in operator.output_specs(saved.call))
-    copies = 1 + DRAWS // 2 if saved.result.is_statistical else 1
+    copies = 1 + saved.result.draws // 2
     return saved.call.elements + copies * outputs <= _MOST_ELEMENTS
 
 
@@ -149,7 +149,7 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: 
     fields = [f"dtypes=[{dtypes}]", f"expected={expected}", f"allowed=[{listed}]"]
     if np.any(signs := _zero_signs(enclosure, spec, saved)):
         fields.append(f"zero_sign={source(signs, np.int8)}")
-    if saved.result.is_statistical and enclosure.drawn and (drawn := enclosure.drawn()):
+    if saved.result.draws and (drawn := enclosure.draws(saved.result.draws)):
         chance = false_alarm_share(outputs, spec, math.prod(spec.shape))
         errors = f"y - {source(drawn.value, np.float64)}, {array_source(drawn.errors)}"
         fields.append(f"stands_out=lambda y: unexplained({errors}, {chance})")

@@ -142,7 +142,7 @@ class AuditRun:
             bounds = enclosures(target.operator, saved.call, specs, self._model)
         convention = Convention.of(call.inputs, lambda leaf: True, False)
         return replace(
-            saved, attachment=attachment(convention, specs, bounds, (), failure.is_statistical)
+            saved, attachment=attachment(convention, specs, bounds, (), saved.result.draws)
         )
 
     def _judged_turn(

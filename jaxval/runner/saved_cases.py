@@ -117,7 +117,7 @@ def _described(saved: SavedCase, operator: Operator) -> SavedCase:
             words.append(f"{name}={compact(value)}")
     return replace(
         saved,
-        attachment=operator.attachment(call, saved.model, saved.result.is_statistical),
+        attachment=operator.attachment(call, saved.model, saved.result.draws),
         input_names=tuple(map(operator.input_name, range(len(call.inputs)))),
         description=", ".join(words),
     )

@@ -40,8 +40,8 @@ class _Cell:
 
     @property
     def trades(self) -> Way:
-        """Those that account for the failures that any does, unless a fault explains many."""
-        has_fault = not all(map(self.is_rare, self.explained.values()))
+        """Those that account for the failures that any does, unless faults explain most."""
+        has_fault = self.explained.total() > self.traded / 2
         return () if has_fault or self.is_rare(self.traded) else self.cover.least
 
 

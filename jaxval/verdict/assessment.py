@@ -103,7 +103,7 @@ class Attempt:
             opinion = second.second_opinion(operator, call, self.outputs, specs, model)
         if opinion is None:
             return _graded_pass(result, found, grades, specs), found
-        result = replace(result, is_statistical=True)
+        result = replace(result, draws=opinion.draws)
         if opinion.found.wrong is not None:
             detail = f"the error is {opinion.ratio:.3g} times what rounding explains"
             detail = detail if np.isfinite(opinion.ratio) else "rounding explains no such error"

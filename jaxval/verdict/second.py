@@ -4,12 +4,13 @@ docs/second-judge.md has the method and its assumptions.
 """
 
 import bisect
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.bounds.enclosure import Drawn
+from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure
 from jaxval.bounds.grid import Array, FloatGrid, grid_of
 from jaxval.bounds.model import Model
 from jaxval.bounds.rotation import chance_of, unexplained
@@ -29,6 +30,7 @@ RESTS_ON_IT = (
 )
 # A deep or traded bound is left to itself if it resolves this share, or so many roundings.
 _FINE_SHARE, _FINE_ROUNDINGS = 2.0**-12, 3
+_SUSPICIOUS, _MORE_DRAWS = 1 / 20, 4 * DRAWS
 # The multiples of its spread by which an output is moved, to find the least that would fail.
 _MULTIPLES = (1.25 ** np.arange(1, 20)).tolist()
 
@@ -36,8 +38,9 @@ _MULTIPLES = (1.25 ** np.arange(1, 20)).tolist()
 class Opinion(NamedTuple):
     found: Comparison
     """Its samples reach as far as an output could be moved and still pass."""
-    ratio: float = 0.0
+    ratio: float
     """The norm of the error over that of a draw's, in the wrong block or else in the worst."""
+    draws: int
 
 
 def is_needed(
@@ -62,8 +65,8 @@ def _is_blunt(sample: Sample, spec: OutputSpec) -> bool:
 
 
 def false_alarm_share(outputs: int, spec: OutputSpec, size: int) -> float:
-    """The part of the case's rate that goes to `size` elements of one of its `outputs`."""
-    return FALSE_ALARM_RATE / outputs * size / max(math.prod(spec.shape), 1)
+    """The part of the case's rate for each of two looks at `size` elements of one output."""
+    return FALSE_ALARM_RATE / 2 / outputs * size / max(math.prod(spec.shape), 1)
 
 
 @np.errstate(all="ignore")
@@ -73,20 +76,28 @@ def second_opinion(
     """None if no spread describes what rounding does to this call."""
     found, most = Comparison(), 0.0
     for i, at, enclosure in block_enclosures(operator, call, outputs, model):
-        drawn = enclosure.drawn() if enclosure.drawn else None
-        if drawn is None:
-            return None
-        output, errors = outputs[i][block_index(at)].astype(np.float64), drawn.errors
+        output = outputs[i][block_index(at)].astype(np.float64)
         chance = false_alarm_share(len(specs), specs[i], output.size)
-        wrong = unexplained(output - drawn.value, errors, chance)
-        ratio = float(_norm(output - drawn.value, errors) / _norm(errors, errors))
-        if wrong.any():
+        if not (drawn := _enough_draws(enclosure, output, chance)):
+            return None
+        error, errors = output - drawn.value, drawn.errors
+        ratio = float(_norm(error, errors) / _norm(errors, errors))
+        if (wrong := unexplained(error, errors, chance)).any():
             worst = _worst(output, drawn.value, _spread(errors), wrong)
             found.add(BlockComparison(wrong, worst, False, False), i, specs[i].shape, at)
-            return Opinion(found, ratio)
-        found.samples[i].append(_sampled(drawn, errors, specs[i], chance))
+            return Opinion(found, ratio, len(errors))
+        found.samples[i].append(_sampled(drawn.value, errors[:DRAWS], specs[i], chance))
         most = max(most, ratio)
-    return Opinion(found, most)
+    return Opinion(found, most, DRAWS)
+
+
+def _enough_draws(enclosure: Enclosure, output: np.ndarray, chance: float) -> Drawn | None:
+    """A few draws settle most cases. More of them can tell a smaller error from bad luck."""
+    if not (few := enclosure.draws(DRAWS)):
+        return None
+    stands_out = functools.partial(unexplained, output - few.value, few.errors)
+    is_open = stands_out(_SUSPICIOUS).any() and not stands_out(chance).any()
+    return (is_open and enclosure.draws(_MORE_DRAWS)) or few
 
 
 def _spread(errors: np.ndarray) -> Array:
@@ -106,11 +117,11 @@ def _worst(output: np.ndarray, value: Array, spread: Array, wrong: np.ndarray) -
     return Element(float(share), tuple(map(int, at)), *map(float, (output[at], value[at], bound)))
 
 
-def _sampled(drawn: Drawn, errors: np.ndarray, spec: OutputSpec, chance: float) -> Sample:
+def _sampled(exact: Array, errors: np.ndarray, spec: OutputSpec, chance: float) -> Sample:
     """The reach is the least multiple of the spread at which an error of scale would fail."""
     shape = errors.shape[1:]
-    at = sample_positions(drawn.value, shape, spec)
-    value = picked(drawn.value, shape, at).astype(np.float64)
+    at = sample_positions(exact, shape, spec)
+    value = picked(exact, shape, at).astype(np.float64)
     draws = np.stack([picked(each, shape, at) for each in errors])
     spread = _spread(draws)
     is_known = np.isfinite(spread)

@@ -14,9 +14,8 @@ from jaxval.bounds.grid import ulp
 from jaxval.bounds.model import OPERAND_FORMATS, STEP_FORMATS
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FloatFormat, element_type
-from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import dtype_of
-from jaxval.core.result import Result
+from jaxval.core.result import WIDE, Result
 from jaxval.core.trades import TRADES, Imprecision, Way, keywords
 from jaxval.verdict import scatter
 from jaxval.verdict.assessment import Attempt, Rerun
@@ -118,7 +117,7 @@ def _under(attempt: Attempt, way: Way) -> Result:
 
 
 def _is_conclusive(result: Result) -> bool:
-    return result.ok and result.ordinary and Grounds().add(result).ok
+    return result.ok and result.ordinary and all(grade.mark != WIDE for grade in result.grades)
 
 
 def _searched(names: Way, fits: Callable[[Way], bool]) -> tuple[Way, ...]:

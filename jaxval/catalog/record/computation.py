@@ -57,8 +57,8 @@ class Computation(Contract):
     """Those of its arithmetics that give the same codes, so that one is computed for all."""
     split: Callable[[Call, int], Iterable[Block]] = lambda call, pieces: ()
     """Cuts a call into at most the given number of calls, each for a part of the output."""
-    attachment: Callable[[Call, Model, bool], Attachment | None] = lambda *arguments: None
-    """What a saved case must hold to be judged without this record, with draws or without."""
+    attachment: Callable[[Call, Model, int], Attachment | None] = lambda *arguments: None
+    """What a saved case must hold to be judged without this record, with so many draws."""
 
     has_convolution: Callable[[Call], bool] = lambda call: (
         "dilation" in call.attrs and len(call.inputs) > 1
