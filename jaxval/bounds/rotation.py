@@ -13,13 +13,17 @@ def chance_of(errors: np.ndarray) -> float:
     given the eigenvalues of their Gram matrix, the first is a random direction in its eigenspace.
     """
     rows = errors.reshape(len(errors), -1)
-    energy = np.sum(rows * rows, 0)
+    first, others, count = rows[0] ** 2, np.sum(rows[1:] ** 2, 0), len(rows) - 1
     # All elements weigh alike, but for those whose errors are negligible beside the others'.
+    floor = others.mean() / 4096 + np.finfo(float).tiny
+    # Roundings that are all at their worst have three times the usual energy.
+    if np.sum(first / (others + floor)) <= 3.1 / (count - 2) * np.sum(others / (others + floor)):
+        return 1.0
+    energy = first + others
     rows = rows / np.sqrt(energy + energy.mean() / 4096 + np.finfo(float).tiny)
     gram = rows @ rows.T
     excess = np.linalg.eigvalsh(gram) - gram[0, 0]
-    # Roundings that are all at their worst have three times the energy, or this much once weighed.
-    if gram[0, 0] <= 2.5 * np.diag(gram)[1:].mean():
+    if excess.sum() >= 0:
         return 1.0
     # Chernoff's bound on the chance that a sum of excess times squared normals is positive.
     slopes = (1 - np.geomspace(0.02, 0.98, 16)) / max(excess.max(), 1e-12 * gram[0, 0])

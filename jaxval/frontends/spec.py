@@ -43,8 +43,8 @@ HEADROOM = 2.0**20
 # In elements computed: what all of a program's fills may cost, and the later phases of its combs.
 _WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
 _FEWEST_FILLS, _MOST_PHASES = 12, 64
-# It takes several dense cases to tell a deep function's loss from a constant.
-_FEW_ELEMENTS, _CASES_FOR_FEW_ELEMENTS = 8, 6
+# A few elements say little, and it takes several dense cases to tell a loss from a constant.
+_FEW_ELEMENTS, _CASES_FOR_FEW_ELEMENTS = 32, 6
 # Matrix products run so much faster than the other steps.
 _PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
@@ -291,7 +291,7 @@ class Spec:
         program = self.program(shapes)
         if (is_deep(program) or may_saturate(program)) and self._parameters(shapes):
             chosen.insert(1, BALANCED)
-        if is_deep(program) and min(math.prod(y.shape) for y in program.outputs) < _FEW_ELEMENTS:
+        if is_deep(program) and math.prod(program.outputs[0].shape) < _FEW_ELEMENTS:
             dense = BALANCED if BALANCED in chosen else "normal"
             chosen += (f"{dense}.{i}" for i in range(1, _CASES_FOR_FEW_ELEMENTS))
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))

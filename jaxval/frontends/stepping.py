@@ -20,6 +20,7 @@ from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import prepare
 from jaxval.graph.context import Context
 from jaxval.graph.control import scan_turns
+from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose
 from jaxval.graph.program import Graph, Step
 from jaxval.graph.vocabulary import MOVES, PRODUCTS, longest_sum, loop_parts, summed_terms
@@ -82,7 +83,10 @@ class Primitive:
 
         def bound(call: Call, model: Model) -> tuple[Enclosure, ...]:
             context = Context(model, half_sums=False)
-            return enclose(prepared(model.allow), call.inputs[: len(inputs)], context)
+            evaluation = prepared(model.allow), call.inputs[: len(inputs)], context
+            bounds = enclose(*evaluation)
+            # Otherwise an audit thins a long sum, which leaves room for a transform's errors.
+            return with_draws(bounds, *evaluation) if model.steps else bounds
 
         dtypes = [slot.dtype for slot in inputs] or [step.dtype]
         record = flat_record(self.name, dtypes, lambda call: specs, bound)

@@ -121,7 +121,7 @@ class Summary:
         """Remarks on the results that did not fail."""
         self._groups: dict[tuple[Fault, str, str, object], Group] = {}
         """By dtype, symptom and trades too, until their causes have been vetted."""
-        self.causes = Causes()
+        self.causes = Causes(settings.get("model", {}).get("allow", ()))
         self.resolution = Resolution()
 
     @classmethod

@@ -38,6 +38,7 @@ _OPTIONAL_IN_HEADER = {
     "settings.dtypes": tuple[str, ...],
     "settings.layouts": tuple[str, ...],
     "settings.named_ops": tuple[str, ...],
+    "settings.model": dict,
     "left_out": tuple[str, ...],
     "gaps": tuple[tuple[str, str], ...],
     "judged": dict,

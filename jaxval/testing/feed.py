@@ -50,7 +50,9 @@ class Feed:
         self.tests = [ProgramTest(self, series) for group in plan.groups for series in group]
         self._name = kernel_name(settings.kernel or settings.target or "jaxval.ops")
         omitted = left_out(settings, plan.interfaces)
-        self._summary = Summary({"settings": {"known": settings.known}, "left_out": omitted})
+        self._declared = {"model": settings.model.declared()}
+        header = {"settings": {"known": settings.known, **self._declared}, "left_out": omitted}
+        self._summary = Summary(header)
         self._coverage = Coverage(settings, plan)
         self._claims: dict[str, str] = {}
         self._tested: set[str] = set()
@@ -72,7 +74,7 @@ class Feed:
             self._has_cleanup = True
             add_cleanup(self._clean_up)
         results = self._take(test)
-        summary = Summary.of(results)
+        summary = Summary.of(results, {"settings": self._declared})
         try:
             if summary.grounds.failed:
                 messages = map(self._describe, summary.groups)

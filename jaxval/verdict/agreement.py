@@ -6,6 +6,7 @@ A trait of the kernel shows in most of its wrong outputs, and a coincidence in f
 import math
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from jaxval.catalog import Operator
@@ -46,12 +47,12 @@ class _Cell:
 
 
 class Causes:
-    """What explains the failures of a whole run."""
+    """What explains the failures of a whole run, in which the trades `allowed` are declared."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowed: Iterable[str] = ()) -> None:
         self._cells: dict[tuple[str, str], _Cell] = defaultdict(_Cell)
         self._cover, self._are_all_traded = Cover(), True
-        self._allowed: set[str] = set()
+        self._allowed = set(allowed)
         self._excesses: dict[bool, Counter[float]] = defaultdict(Counter)
         """By whether the inputs were ordinary."""
 
