@@ -41,6 +41,13 @@ class Drawn(NamedTuple):
         return Drawn(value, list(map(function, *(x.each for x in operands))))
 
 
+class Picks(NamedTuple):
+    """An output holds distinct indices along `axis` of `keys`. Equal keys may trade places."""
+
+    keys: Array
+    axis: int
+
+
 class Span(NamedTuple):
     """The values from `low` to `high`, at the elements `where`. NaN ends stand for NaN."""
 
@@ -67,6 +74,7 @@ class Enclosure:
     """The terms of a spec's sums, each with whether a kernel that dropped it would show."""
     drawn: Callable[[int], Drawn | None] | None = None
     """Makes draws of the stored output from a seed, or gives None if it cannot."""
+    picks: Picks | None = None
     is_deep: bool = False
     """Whether so many products follow each other that no fill can make this bound narrow."""
 

@@ -99,16 +99,24 @@ class Noise:
         total = sums.value
         squares = combine(*(np.square(x.value) for x in operands))
         signed = [x.value for x in operands if np.any(x.value < 0)]
-        partial = total**2 / 3 + squares / 6
+        partial = total**2 / 3 + squares / 6  # the mean square of the partial sums
+        magnitude = combine(*(np.abs(x.value) for x in operands)) if signed else total
         if signed and all(map(_has_runs, signed)):
-            partial += (combine(*(np.abs(x.value) for x in operands)) ** 2 - total**2) / 12
-        may_truncate &= accumulator.name != STEPS
-        spread, bias = _accumulation(total, squares, partial, count, accumulator, may_truncate)
+            partial += (magnitude**2 - total**2) / 12  # a walk out to half of it, and back
+        # Terms of one sign err one way. Random signs leave about 1 / sqrt(count) of that.
+        drift = count * total * _finite(np.abs(total) / magnitude) / 4
+        if accumulator == FLOAT8_ACCUMULATOR:
+            spread, bias = _float8_accumulation(total, partial, drift, count)
+        elif may_truncate and accumulator.name != STEPS:
+            spread, bias = _truncating_accumulation(total, partial, drift, count, squares)
+        else:
+            spread, bias = np.sqrt(count / 3 * partial) + np.abs(drift) / 4, drift / 2
+        spread, bias = accumulator.unit * spread, accumulator.unit * bias
         variance = spread**2 + rounding_spread(total, stored, model) ** 2
         if (steps := model.steps) and accumulator.unit < steps.unit:
             parts = running_roundings(count, total.size, len(operands) > 1)
             variance += steps.unit**2 / 3 * (np.maximum(squares, total**2 / 2) + parts * partial)
-            # Nearly equal parts are rounded alike.
+            # Nearly equal parts are rounded alike, by up to a quarter of a unit of the total each.
             variance += _finite(parts * steps.unit * total**3 / (8 * squares * count)) ** 2
             variance += np.minimum(squares, count * model.underflow(steps) ** 2)
         if is_transform:
@@ -117,7 +125,7 @@ class Noise:
             variance += share**2 * np.maximum(squares, squares.mean())
         variance += np.minimum(squares, count * model.underflow(accumulator) ** 2)
         # Nothing is known of a sum that may overflow in some order.
-        may_overflow = squares * count > accumulator.max**2
+        may_overflow = magnitude > accumulator.max
         if np.any(may_overflow):
             sums = Drawn(total, [np.where(may_overflow, np.nan, draw) for draw in sums.each])
         return self.moved(sums, np.sqrt(variance), bias, "sums")
@@ -130,31 +138,22 @@ def _has_runs(x: Array) -> bool:
     return any(np.diff(signs, axis=axis).mean() < 1 / _LONG_RUN for axis in long_axes)
 
 
-def _accumulation(
-    total: Array,
-    squares: Array,
-    partial: Array,
-    count: Array,
-    accumulator: FloatFormat,
-    may_truncate: bool,
+def _truncating_accumulation(
+    total: Array, partial: Array, drift: Array, count: Array, squares: Array
 ) -> tuple[Array, Array]:
-    """The spread and the bias of a sequential sum.
+    """The spread and the bias, in units u, of an adder that truncates at each term."""
+    detour = np.sqrt(np.maximum(partial - total**2 / 3, squares / 4))
+    # A tensor core truncates once in 8 terms or more, which shrinks a sum of any signs.
+    return count * detour + np.abs(drift), drift + count * total / 32
 
-    `squares` is the sum of its squared terms, and `partial` the mean square of its partial sums.
-    """
-    # This is 1 for equal terms, and about 1 / sqrt(count) for terms of random sign.
-    alignment = _finite(np.abs(total) / np.sqrt(squares * count))
-    is_float8 = accumulator == FLOAT8_ACCUMULATOR
-    unit = _FLOAT8_STEP if is_float8 else accumulator.unit
-    drift = count * unit * total * alignment / 4
-    if may_truncate and not is_float8:
-        # There is room for an adder that truncates at each term.
-        detour = np.sqrt(np.maximum(partial - total**2 / 3, squares / 4))
-        return count * unit * detour + np.abs(drift), drift + count * unit * total / 32
-    walk = unit * np.sqrt(count / 3 * partial)
-    if is_float8:
-        return 3 * walk, drift + count / _FLOAT8_BLOCK * unit * total / 2
-    return walk + np.abs(drift) / 4, drift / 2
+
+def _float8_accumulation(
+    total: Array, partial: Array, drift: Array, count: Array
+) -> tuple[Array, Array]:
+    """The same for Hopper's float8 tensor cores, which truncate each product and each block."""
+    step = _FLOAT8_STEP / FLOAT8_ACCUMULATOR.unit
+    bias = drift + count / _FLOAT8_BLOCK * total / 2
+    return step * np.sqrt(3 * count * partial), step * bias
 
 
 def _finite(x: Array) -> Array:

@@ -14,13 +14,13 @@ def chance_of(errors: np.ndarray) -> float:
     """
     rows = errors.reshape(len(errors), -1)
     first, others, count = rows[0] ** 2, np.sum(rows[1:] ** 2, 0), len(rows) - 1
-    # All elements weigh alike, but for those whose errors are negligible beside the others'.
-    floor = others.mean() / 4096 + np.finfo(float).tiny
+    # All elements weigh alike, but for those whose errors are under a 64th of the usual.
+    floor = others.mean() / 64**2 + np.finfo(float).tiny
     # Roundings that are all at their worst have three times the usual energy.
     if np.sum(first / (others + floor)) <= 3.1 / (count - 2) * np.sum(others / (others + floor)):
         return 1.0
-    energy = first + others
-    rows = rows / np.sqrt(energy + energy.mean() / 4096 + np.finfo(float).tiny)
+    energy = first + others  # a weight must treat all rows alike
+    rows = rows / np.sqrt(energy + energy.mean() / 64**2 + np.finfo(float).tiny)
     gram = rows @ rows.T
     excess = np.linalg.eigvalsh(gram) - gram[0, 0]
     if excess.sum() >= 0:

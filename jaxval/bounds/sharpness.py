@@ -104,11 +104,12 @@ def graded(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[Grade
 
 
 def resolution(sample: Sample, spec: OutputSpec) -> float:
-    """The share of its value by which a typical element must be off to fail. Zero for integers."""
+    """The share of its value by which a typical element must be off to fail, or 0 for any."""
     value, grid = sample.value, grid_of(spec.storage)
     size = np.abs(value - np.mean(spec.qinfo.zero_point) if spec.qinfo else value)
     counts = np.isfinite(value) & (size > 0)
-    if not (counts.any() and (spec.qinfo or isinstance(grid, FloatGrid))):
+    is_whole = not (spec.qinfo or isinstance(grid, FloatGrid))
+    if not counts.any() or (is_whole and not sample.reach.any()):
         return 0.0
     return float(_middle(((sample.reach + grid.spacing(value) / 2) / size)[counts]))
 

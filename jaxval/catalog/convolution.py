@@ -242,6 +242,7 @@ def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) 
         arithmetics=arithmetics,
         check=_check,
         channel_axis=_filter_axis,
+        has_convolution=lambda call: True,
         invalid=tuple(_invalid(rank, transposed)),
         sketches=convolution_sketches.volumes if rank == 3 else planes,
         variations=lambda random: convolution_sketches.variations(random, rank, transposed),

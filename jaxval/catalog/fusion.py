@@ -178,6 +178,7 @@ class Chain:
             arrange=self.arrange,
             fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
             inputs=self.inputs,
+            has_convolution=self.head.has_convolution,
             terms=lambda shapes, attrs: self.head.terms(shapes[:2], self._head_attrs(attrs)),
         )
 

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
-from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.enclosure import Enclosure, Picks, exactly
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import flushable
 from jaxval.catalog import axes, common, summing
@@ -30,16 +31,16 @@ def _index_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
     (x,), is_float = call.inputs, element_type(call.dtype).is_float
     index = exactly(reference(x, **call.attrs))
     if "any-ties" in model.allow:
-        index = _with_ties(index, x, call.attrs["axis"])
+        index = _with_ties(index, x, call.attrs["axis"] % np.ndim(x))
     flushed = flushable(np.asarray(x, np.float64), model) if is_float else None
     if flushed is None:
         return index
     other = reference(np.where(flushed, np.zeros_like(x), x), **call.attrs)
-    return index.also(other, other, other != index.value)
+    return replace(index.also(other, other, other != index.value), picks=None)
 
 
 def _with_ties(index: Enclosure, x: np.ndarray, axis: int) -> Enclosure:
-    """`index`, and the others at which `x` is the same. Past the first few, all between too."""
+    """`index`, and the others at which `x` is the same. Past a few, only its picks tell."""
     rows = np.moveaxis(np.asarray(x, np.float64), axis, -1)
     chosen = np.take_along_axis(rows, index.value.astype(np.intp).reshape(*rows.shape[:-1], 1), -1)
     ties = (rows == chosen) | (np.isnan(rows) & np.isnan(chosen))
@@ -49,7 +50,7 @@ def _with_ties(index: Enclosure, x: np.ndarray, axis: int) -> Enclosure:
         low, where = (each.reshape(last.shape) for each in (first, ties.any(-1)))
         index = index.also(low, last if turn == _TIES_TOLD_APART else low, where)
         np.put_along_axis(ties, first, False, -1)
-    return index
+    return replace(index, picks=Picks(np.asarray(x, np.float64), axis))
 
 
 def _cumsum_bound(call: Call, model: Model) -> Enclosure:

@@ -6,8 +6,8 @@ from jaxval.core.errors import UsageError
 
 
 def fits_in_memory(estimate: int) -> bool:
-    """For work that can be left out. It gets half, so that the rest of a run can go on."""
-    return estimate <= psutil.virtual_memory().total / 2
+    """For work that can be left out. It gets half of what is free, as other workers need some."""
+    return estimate <= psutil.virtual_memory().available / 2
 
 
 def require_memory(what: str, estimate: int) -> None:

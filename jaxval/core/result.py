@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxval.core.case import Case
 from jaxval.core.encoding import JsonObject, attribute_from_json, to_json
-from jaxval.core.trades import Imprecision, Need
+from jaxval.core.trades import Imprecision, Need, as_arguments, keywords
 
 PASS, FAIL, ERROR = "pass", "fail", "error"
 UNSUPPORTED, INCONCLUSIVE, KNOWN = "unsupported", "inconclusive", "known"
@@ -24,6 +24,8 @@ RESOLUTION = "resolution, the least relative error that would have failed"
 def relative(error: float) -> str:
     if not error:
         return "any"
+    if error > 1:
+        return "over 100%"
     return f"{float(f'{100 * error:.2g}'):g}%" if error >= 1e-4 else f"{error:.2g}"
 
 
@@ -160,7 +162,7 @@ class Result(Judged):
     def _need(self) -> Need | None:
         found = self.imprecision if self.failed else None
         return (
-            Need(found.proven[0], found.allowed, found.excess) if found and found.proven else None
+            Need(found.upheld[0], found.allowed, found.excess) if found and found.upheld else None
         )
 
     @property
@@ -181,6 +183,9 @@ class Result(Judged):
             lines.append(str(self.mismatch))
         if self.cause:
             lines.append(f"likely cause: {self.cause}")
+        elif self.imprecision and self.failed:
+            trades = as_arguments(keywords(self.imprecision.ways[0], self.imprecision.allowed))
+            lines.append(f"{trades} has room for this error, but little shows that it is rounding")
         if self.arithmetics:
             lines.append(f"matches arithmetic {', '.join(self.arithmetics)} exactly")
         return "\n".join(filter(None, [*lines, *self.notes]))

@@ -1,7 +1,7 @@
 """The ways in which a kernel may round more than its spec, and the keywords that declare each."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxval.core.encoding import Json, attribute_from_json
@@ -16,11 +16,6 @@ class Trade(NamedTuple):
     """What such a kernel does."""
     is_noise: bool = True
     """Its bound has room for a slightly wrong formula too, so the errors must look like noise."""
-
-    @property
-    def cause(self) -> str:
-        value = [self.value] if self.option == "allow" else self.value
-        return f"{self.words}; {self.option}={value!r} declares that"
 
 
 def _allow(name: str, words: str, is_noise: bool = True) -> tuple[str, Trade]:
@@ -45,7 +40,7 @@ TRADES = dict(
         _option("operands", "tf32", "the operands are rounded to TF32"),
         _allow("bfloat16-steps", "intermediates or partial sums are rounded to bfloat16"),
         _option("operands", "bfloat16", "the operands are rounded to bfloat16"),
-        _option("mixed_precision", False, "a half accumulator keeps sums in the input's precision"),
+        _option("mixed_precision", False, "sums are kept in a half accumulator"),
         _option("algorithm", "fft", "errors are as small as those of a convolution by FFT"),
         _option("algorithm", "winograd", "errors are as small as those of Winograd's convolution"),
     ]
@@ -62,7 +57,7 @@ class Imprecision(NamedTuple):
 
     ways: tuple[Way, ...]
     """Under each of them the output would not fail."""
-    proven: tuple[Way, ...]
+    upheld: tuple[Way, ...]
     """Those under which an ordinary case passes, and that suit the nature of the errors."""
     excess: float
     """The error over that of an ideal kernel, which rounds once. Zero if that has no error."""
@@ -71,10 +66,10 @@ class Imprecision(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Json) -> "Imprecision":
-        ways, proven, excess, allowed = attribute_from_json(data)
-        for name in itertools.chain(*ways, *proven, allowed):
+        ways, upheld, excess, allowed = attribute_from_json(data)
+        for name in itertools.chain(*ways, *upheld, allowed):
             choose("trade", name, TRADES)
-        return cls(ways, proven, float(excess), allowed)
+        return cls(ways, upheld, float(excess), allowed)
 
 
 def keywords(way: Way, allowed: Iterable[str] = ()) -> dict[str, Any]:
@@ -99,13 +94,16 @@ class Need(NamedTuple):
     def __str__(self) -> str:
         ideal = "an ideal kernel, which rounds once"
         size = f"Its error is {self.excess:g} times that of {ideal}."
-        python = ", ".join(f"{name}={value!r}" for name, value in self.keywords.items())
         flags = " ".join(itertools.starmap(_flag, self.keywords.items()))
         return (
-            f"It is right, except that {', and '.join(TRADES[name].words for name in self.way)}.\n"
+            f"Rounding accounts for every failure: {_words(self.way)}.\n"
             f"{size if self.excess else f'It errs where {ideal}, is exact.'}\n"
-            f"To accept that, add {python} (on the command line, {flags})."
+            f"To accept that, add {as_arguments(self.keywords)} (on the command line, {flags})."
         )
+
+
+def as_arguments(options: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
 def _flag(option: str, value: list[str] | str | bool) -> str:
@@ -115,7 +113,11 @@ def _flag(option: str, value: list[str] | str | bool) -> str:
 
 
 def as_cause(way: Way) -> str:
-    return ". And ".join(TRADES[name].cause for name in way)
+    return f"{_words(way)}; {as_arguments(keywords(way))} declares that"
+
+
+def _words(way: Way) -> str:
+    return ", and ".join(TRADES[name].words for name in way)
 
 
 class Cover:
@@ -123,19 +125,19 @@ class Cover:
 
     def __init__(self) -> None:
         self._choices: set[tuple[Way, ...]] = set()
-        self._proven: set[str] = set()
+        self._upheld: set[str] = set()
         self._least: Way | None = None
 
     def add(self, imprecision: Imprecision) -> None:
         self._choices.add(imprecision.ways)
-        self._proven.update(*imprecision.proven)
+        self._upheld.update(*imprecision.upheld)
         self._least = None
 
     @property
     def least(self) -> Way:
-        """Empty if the proven trades do not suffice."""
+        """Empty if the upheld trades do not suffice."""
         if self._least is None:
-            names = [name for name in TRADES if name in self._proven]
+            names = [name for name in TRADES if name in self._upheld]
             sizes = range(1, len(names) + 1)
             ways = (way for size in sizes for way in itertools.combinations(names, size))
             self._least = next(filter(self._suffices, ways), ())

@@ -34,6 +34,7 @@ from jaxval.graph.context import Context
 from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose, require_supported
 from jaxval.graph.parameters import GAIN, USUAL, Size, may_saturate, parameter_sizes
+from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
 from jaxval.graph.vocabulary import summed_terms
 from jaxval.targets.naming import Kernel
@@ -165,7 +166,8 @@ class Spec:
                 self._prepared[key] = prepare(self.program(call.shapes), model.allow)
             self._last = None  # frees its memory first
             evaluation = self._prepared[key], call.inputs, context
-            self._last = call.inputs, model, with_draws(enclose(*evaluation), *evaluation)
+            bounds = with_picks(enclose(*evaluation), *evaluation)
+            self._last = call.inputs, model, with_draws(bounds, *evaluation)
         return self._last[2]
 
     def check(self, shapes: Shapes, attrs: Attrs) -> None:

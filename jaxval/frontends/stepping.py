@@ -22,6 +22,7 @@ from jaxval.graph.context import Context
 from jaxval.graph.control import scan_turns
 from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose
+from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph, Step
 from jaxval.graph.vocabulary import MOVES, PRODUCTS, longest_sum, loop_parts, summed_terms
 
@@ -84,8 +85,8 @@ class Primitive:
         def bound(call: Call, model: Model) -> tuple[Enclosure, ...]:
             context = Context(model, half_sums=False)
             evaluation = prepared(model.allow), call.inputs[: len(inputs)], context
-            bounds = enclose(*evaluation)
-            # Otherwise an audit thins a long sum, which leaves room for a transform's errors.
+            bounds = with_picks(enclose(*evaluation), *evaluation)
+            # The draws have no room for a float32 transform's errors, which an audit accepts.
             return with_draws(bounds, *evaluation) if model.steps else bounds
 
         dtypes = [slot.dtype for slot in inputs] or [step.dtype]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxval.bounds.enclosure import Drawn, Enclosure, Span
+from jaxval.bounds.enclosure import Drawn, Enclosure, Picks, Span
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
@@ -62,6 +62,8 @@ def attachment(
         arrays[f"value{i}"] = np.asarray(enclosure.value)
         if enclosure.integers is not None:
             arrays[f"integers{i}"] = np.asarray(enclosure.integers)
+        if enclosure.picks:
+            arrays[f"keys{i}"], arrays[f"axis{i}"] = map(np.asarray, enclosure.picks)
         if draws and (drawn := enclosure.draws(draws)):
             arrays[f"exact{i}"], arrays[f"draws{i}"] = drawn.value, np.stack(drawn.each)
         for j, span in enumerate(enclosure.spans):
@@ -82,6 +84,8 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         main, *others = (Span(*each) for each in parts)
         value, integers = arrays[f"value{i}"], arrays.get(f"integers{i}")
         bound = Enclosure(value, main.low, main.high, tuple(others), integers=integers)
+        if f"keys{i}" in arrays:
+            bound = replace(bound, picks=Picks(arrays[f"keys{i}"], int(arrays[f"axis{i}"])))
         if f"draws{i}" not in arrays:
             return bound
         drawn = Drawn(arrays[f"exact{i}"], list(arrays[f"draws{i}"]))

@@ -55,24 +55,13 @@ def may_saturate(graph: Graph) -> bool:
 
 
 def _uses(graph: Graph, given: Mapping[Slot, _Origin]) -> Iterator[tuple[_Origin, Size]]:
-    origins = {slot: _Origin(frozenset(), x.size) for slot, x in graph.constants.items()} | {
-        **given
-    }
+    origins = {slot: _Origin(frozenset(), x.size) for slot, x in graph.constants.items()}
+    origins.update(given)
     for step in graph.steps:
         known = [origins[slot] for slot in step.inputs if slot in origins]
         whole = max(math.prod(slot.shape) for slot in step.outputs)
         for body in step.bodies:
-            # The operands of a body are the last of its step's. A carry is computed, but at first.
-            pairs = zip(reversed(body.inputs), reversed(step.inputs))
-            inner = {
-                a: origins[b]._replace(elements=math.prod(a.shape))
-                for a, b in pairs
-                if b in origins
-            }
-            carry = body.inputs[step.params["counts"][0] :] if step.name == "scan" else ()
-            for slot in carry[: step.params.get("counts", (0, 0))[1]]:
-                inner.pop(slot, None)
-            yield from _uses(body, inner)
+            yield from _uses(body, _handed_to(body, step, origins))
         if step.name in PRODUCTS:
             yield from _weights(graph, step, [origins.get(slot) for slot in step.inputs])
         elif step.name in PASSING_ON and step.inputs and step.inputs[0] in origins:
@@ -85,6 +74,16 @@ def _uses(graph: Graph, given: Mapping[Slot, _Origin]) -> Iterator[tuple[_Origin
                     yield each, _BIAS if step.name in ADDITIONS else GAIN
                 elif step.name == "mul" and all(slot.shape for slot in step.inputs):
                     origins[step.outputs[0]] = each  # weights with a norm folded in
+
+
+def _handed_to(body: Graph, step: Step, origins: Mapping[Slot, _Origin]) -> dict[Slot, _Origin]:
+    """The inputs of a body are the last of its step's. A scan's carry counts as computed."""
+    constants, carried = step.params["counts"][:2] if step.name == "scan" else (0, 0)
+    return {
+        inner: origins[outer]._replace(elements=math.prod(inner.shape))
+        for inner, outer in zip(reversed(body.inputs), reversed(step.inputs))
+        if outer in origins and inner not in body.inputs[constants : constants + carried]
+    }
 
 
 def _weights(
@@ -100,10 +99,6 @@ def _weights(
 def _is_scaled(graph: Graph, product: Step) -> bool:
     """Whether the result is multiplied or divided by a number, as the scores of attention are."""
     readers = [step for step, _ in graph.readers(product.outputs[0], tuple(PASSING_ON))]
-    return (
-        any(
-            s and s.name in ("mul", "div") and not all(x.shape for x in s.inputs)
-            for s in readers[:1]
-        )
-        and len(readers) == 1
-    )
+    if len(readers) != 1 or not (reader := readers[0]):
+        return False
+    return reader.name in ("mul", "div") and not all(x.shape for x in reader.inputs)

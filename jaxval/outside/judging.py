@@ -26,7 +26,7 @@ from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
 from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception, pending
-from jaxval.verdict.trading import Trading
+from jaxval.verdict.trading import TradesSeen
 
 _MISSING = "missing output"
 
@@ -42,7 +42,7 @@ class Judging:
         """What is wrong with each output file so far that could not be judged."""
         self._matcher, self._causes = Matcher(), set[str]()
         self._dtypes = {entry.case.program.dtype for entry in self.manifest.entries.values()}
-        self._trading: dict[str, dict[str, Trading]] = {}
+        self._trading: dict[str, dict[str, TradesSeen]] = {}
         """By operator and dtype."""
 
     def results(self) -> Iterator[Result]:
@@ -64,7 +64,7 @@ class Judging:
 
     def _of_one_program(self, entries: list[Entry]) -> list[Result]:
         """The kernel cannot be asked again, so only its other answers can show why it declined."""
-        trading = self._trading.setdefault(entries[0].operator.name, defaultdict(Trading))
+        trading = self._trading.setdefault(entries[0].operator.name, defaultdict(TradesSeen))
         diagnoser = Diagnoser(Leads(self._causes, trading=trading), is_one_of_many=True)
         results = [self._result(entry, diagnoser) for entry in entries]
         kinds = [(entry.attrs, [x.get("qinfo") for x in entry.inputs]) for entry in entries]

@@ -151,7 +151,10 @@ def notes(summary: Summary) -> Iterator[str]:
 def verdict(summary: Summary) -> str:
     """With what an imprecise kernel needs, or how sharply a right one was judged."""
     if summary.need:
-        return f"verdict: {summary.verdict}. {summary.need}"
+        is_exported = summary.header.get("arrays") == "files"
+        is_pinned = is_exported and "mixed_precision" in summary.need.keywords
+        advice = " The pin goes to jaxval export." if is_pinned else ""
+        return f"verdict: {summary.verdict}. {summary.need}{advice}"
     sharpness = summary.resolution.lines() if summary.grounds.ok else []
     return "\n".join([f"verdict: {summary.verdict}", *sharpness])
 

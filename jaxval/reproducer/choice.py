@@ -84,9 +84,8 @@ def _outcome_of(text: str, saved: SavedCase) -> _Outcome:
                 if main():
                     return _Outcome.PASSES
             is_alike = result.status != ERROR
-            if (
-                result.mismatch and not result.is_statistical
-            ):  # as many elements must be wrong as were before
+            # As many elements must be wrong as before. The second judge's count depends on blocks.
+            if result.mismatch and not result.is_statistical:
                 count = f"\n{result.mismatch.wrong} of {result.mismatch.size} "
                 is_alike = count in f"\n{printed.getvalue()}"
         except SystemExit:  # a check other than that of the values

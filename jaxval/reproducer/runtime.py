@@ -142,7 +142,7 @@ def is_right(
 ) -> bool:
     """`allowed` lists (low, high) ranges, one of which must hold each element. NaN allows NaN.
 
-    Where `zero_sign` is 1 or -1, a zero must have that sign. `stands_out` is the second judge.
+    Where `zero_sign` is 1 or -1, a zero must have that sign. `stands_out` judges all together.
     """
     if got.shape != expected.shape or got.dtype not in dtypes:
         print(f"got {got.dtype} {got.shape}, expected {np.dtype(dtypes[0])} {expected.shape}")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxval.bounds import rotation
+from jaxval.bounds import picks, rotation
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import grid_of
 from jaxval.cases.saved import SavedCase
@@ -153,6 +153,11 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: 
         chance = false_alarm_share(outputs, spec, math.prod(spec.shape))
         errors = f"y - {source(drawn.value, np.float64)}, {array_source(drawn.errors)}"
         fields.append(f"stands_out=lambda y: unexplained({errors}, {chance})")
+    elif enclosure.picks:
+        keys, axis = enclosure.picks
+        fields.append(
+            f"stands_out=lambda y: mispicked(y, {expected}, {array_source(keys)}, {axis})"
+        )
     return f"dict({_lines(fields)})"
 
 
@@ -222,8 +227,8 @@ def _contract(
 
 
 def _runtime_used_by(text: str) -> list[str]:
-    """The definitions in `runtime` and `rotation` that `text` names, and those that they use."""
-    source = inspect.getsource(runtime) + inspect.getsource(rotation)
+    """The definitions for reproducers that `text` names, and those that they use."""
+    source = "".join(map(inspect.getsource, (runtime, rotation, picks)))
     words = set(re.findall(r"\w+", text))
     definitions: dict[str, str] = {}
     for node in ast.parse(source).body:

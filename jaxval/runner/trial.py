@@ -140,6 +140,7 @@ def retried(new_trial: TrialMaker, old: Result, call: Call) -> tuple[Result, obj
     """Runs `call` in place of the inputs of `old`, and looks for a cause only if that had one."""
     blank = Result(old.id, old.op, old.dtype, ERROR, ordinary=True, layout=old.layout)
     blank = replace(blank, case=old.case, source=old.source)
+    # Only a statistical failure keeps the inputs that it was drawn with. Any other gets shrunk.
     trial = replace(new_trial(Leads.of(old)), is_as_generated=old.is_statistical)
     return trial.run(blank, call, diagnose=bool(old.cause))
 

@@ -41,7 +41,7 @@ class _Cell:
 
     @property
     def trades(self) -> Way:
-        """Those that account for the failures that any does, unless faults explain most."""
+        """The least trades for the failures that a trade fits. Empty if faults explain most."""
         has_fault = self.explained.total() > self.traded / 2
         return () if has_fault or self.is_rare(self.traded) else self.cover.least
 
@@ -72,16 +72,16 @@ class Causes:
             self._excesses[failure.ordinary][imprecision.excess] += 1
 
     def vetted(self, result: Result) -> Result:
-        """With the trade that its like share, or with no cause if its own is too rare to count."""
+        """`result` with the trade of its operator and dtype as its cause, or less a rare cause."""
         if not (result.failed and (cell := self._cells.get((result.op, result.dtype)))):
             return result
         if found := result.imprecision:
             if way := next((way for way in found.ways if {*way} <= {*cell.trades}), ()):
                 return replace(
-                    result, cause=as_cause(way), imprecision=found._replace(proven=(way,))
+                    result, cause=as_cause(way), imprecision=found._replace(upheld=(way,))
                 )
-            if found.proven:
-                return replace(result, cause="", imprecision=found._replace(proven=()))
+            if found.upheld:
+                return replace(result, cause="", imprecision=found._replace(upheld=()))
         is_chance = result.cause and cell.is_rare(cell.explained[result.cause])
         return replace(result, cause="") if is_chance else result
 

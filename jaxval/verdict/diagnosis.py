@@ -8,7 +8,7 @@ from jaxval.core.trades import as_cause
 from jaxval.verdict.assessment import Attempt, Rerun
 from jaxval.verdict.comparison import Comparison
 from jaxval.verdict.suspects import FEWEST_TELLING, Evidence
-from jaxval.verdict.trading import Trader, Trading
+from jaxval.verdict.trading import Trader, TradesSeen
 
 # A search tries every suspect. These of a program's failures get one: the first, and a later one
 # in case the first was a special fill.
@@ -26,13 +26,15 @@ class Leads:
 
     causes: set[str] = field(default_factory=set)
     wasted_searches: int = 0
-    trading: dict[str, Trading] = field(default_factory=lambda: defaultdict(Trading))
+    trading: dict[str, TradesSeen] = field(default_factory=lambda: defaultdict(TradesSeen))
     """By dtype."""
 
     @classmethod
     def of(cls, failure: Result) -> "Leads":
         """For telling whether another output has the same cause."""
-        return cls({failure.cause}, trading=defaultdict(lambda: Trading.only(failure.imprecision)))
+        return cls(
+            {failure.cause}, trading=defaultdict(lambda: TradesSeen.only(failure.imprecision))
+        )
 
 
 class Diagnoser:
@@ -62,12 +64,12 @@ class Diagnoser:
         imprecision = self._trader.imprecision(attempt, found, self._leads.trading[result.dtype])
         # A suspect is held against the sound bound, which has passed a statistical failure.
         cause = "" if result.is_statistical else self._cause(result, attempt)
-        # It explains the output exactly, and a trade only loosely. But a few elements fit anything.
+        # A suspect fits exactly and a trade only loosely, but a few elements may fit by chance.
         is_telling = result.mismatch.wrong >= FEWEST_TELLING
-        if imprecision and cause and (is_telling or not imprecision.proven):
-            imprecision = imprecision._replace(proven=())
-        elif imprecision and imprecision.proven:
-            cause = as_cause(imprecision.proven[0])
+        if imprecision and cause and (is_telling or not imprecision.upheld):
+            imprecision = imprecision._replace(upheld=())
+        elif imprecision and imprecision.upheld:
+            cause = as_cause(imprecision.upheld[0])
         return replace(result, imprecision=imprecision, cause=cause)
 
     def _cause(self, failure: Result, attempt: Attempt) -> str:

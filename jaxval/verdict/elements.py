@@ -7,6 +7,7 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure, Span
 from jaxval.bounds.grid import Array, FloatGrid, Grid, grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
+from jaxval.bounds.picks import mispicked
 from jaxval.core.call import OutputSpec
 
 
@@ -45,6 +46,8 @@ def compare_elements(
         right = right & ~_wrong_zero(actual, enclosure)
     if enclosure.integers is not None:
         right = output == enclosure.integers
+    if enclosure.picks and enclosure.picks.keys.size:
+        right = right & ~mispicked(output, enclosure.value, *enclosure.picks)
     wrong = None if right.all() else ~right
     zero = grid.limit(np.float64(spec.affine.zero_point)) if spec.qinfo else 0.0
     return BlockComparison(

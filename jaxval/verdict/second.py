@@ -28,8 +28,8 @@ RESTS_ON_IT = (
     "this rests on the second judge, which is statistical: "
     f"it fails a right kernel in at most 1 of {1 / FALSE_ALARM_RATE:,.0f} cases"
 )
-# A deep or traded bound is left to itself if it resolves this share, or so many roundings.
-_FINE_SHARE, _FINE_ROUNDINGS = 2.0**-12, 3
+# A bound is left to itself if it resolves such a share of the values, or so many roundings.
+_FINE_SHARE, _COARSE_SHARE, _FINE_ROUNDINGS = 2.0**-12, 2.0**-4, 3
 _SUSPICIOUS, _MORE_DRAWS = 1 / 20, 4 * DRAWS
 # The multiples of its spread by which an output is moved, to find the least that would fail.
 _MULTIPLES = (1.25 ** np.arange(1, 20)).tolist()
@@ -53,15 +53,15 @@ def is_needed(
         return True
     if any(branch.mark == WIDE for branch in found.branches):
         return True
-    # A shallow function has other fills to supply the sharpness, unless a trade has blunted them.
-    pairs = zip(found.joined_samples, specs)
-    return (found.is_deep or model.trades_precision) and any(_is_blunt(*pair) for pair in pairs)
+    # A shallow function has exact fills to supply the sharpness, unless a trade has blunted them.
+    share = _FINE_SHARE if found.is_deep or model.trades_precision else _COARSE_SHARE
+    return any(_is_blunt(*pair, share) for pair in zip(found.joined_samples, specs))
 
 
-def _is_blunt(sample: Sample, spec: OutputSpec) -> bool:
+def _is_blunt(sample: Sample, spec: OutputSpec, share: float) -> bool:
     grid = grid_of(spec.storage)
     unit = grid.format.unit if isinstance(grid, FloatGrid) else 0.0
-    return resolution(sample, spec) > max(_FINE_SHARE, _FINE_ROUNDINGS * unit)
+    return resolution(sample, spec) > max(share, _FINE_ROUNDINGS * unit)
 
 
 def false_alarm_share(outputs: int, spec: OutputSpec, size: int) -> float:
@@ -130,6 +130,7 @@ def _sampled(exact: Array, errors: np.ndarray, spec: OutputSpec, chance: float) 
     moves = np.copysign(spread, value - np.median(value[is_known]))[is_known]
 
     def fails(multiple: float) -> bool:
+        # The chance is shared among up to 8 ways to pool the elements.
         return chance_of(np.vstack([multiple * moves, draws[:, is_known]])) < chance / 8
 
     least = [*_MULTIPLES, np.inf][bisect.bisect(_MULTIPLES, False, key=fails)]

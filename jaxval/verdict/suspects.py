@@ -107,10 +107,9 @@ class Evidence:
     def _flushes_float16(self) -> bool:
         tiny, or_zero = FLOAT16.tiny, misrounding.flushed_float16
         flushed = self.attempt.with_floats(lambda x: np.where(np.abs(x) < tiny, 0 * x, x))
+        # If it writes subnormals, it can only have read zeros.
         if any(((y != 0) & (np.abs(y) < tiny)).any() for y in self.attempt.outputs):
-            return self.attempt.fits(
-                flushed
-            )  # it writes subnormals, so it can only have read zeros
+            return self.attempt.fits(flushed)
         return self.attempt.fits(rounding=or_zero) or self.attempt.fits(flushed, rounding=or_zero)
 
     def _is_right_without_a_mean(self) -> bool:

@@ -26,12 +26,12 @@ _MOST_WASTED_SEARCHES, _MOST_PROBES = 3, 6
 
 
 @dataclass
-class Trading:
+class TradesSeen:
     """What the failures of one dtype in a batch have shown."""
 
     ways: tuple[Way, ...] = ()
     """Those that have fitted every failure since the last search."""
-    proven: set[Way] = field(default_factory=set)
+    conclusive: set[Way] = field(default_factory=set)
     """Those under which an ordinary case has passed."""
     is_noisy: bool = False
     probes: Counter[bool] = field(default_factory=Counter)
@@ -39,12 +39,12 @@ class Trading:
     wasted_searches: int = 0
 
     @classmethod
-    def only(cls, imprecision: Imprecision | None) -> "Trading":
+    def only(cls, imprecision: Imprecision | None) -> "TradesSeen":
         """Tries the first way of an earlier failure, and no other."""
         ways = imprecision.ways[:1] if imprecision else ()
-        proven = {*ways} & {*imprecision.proven} if imprecision else set()
+        upheld = {*ways} & {*imprecision.upheld} if imprecision else set()
         probes = Counter(dict.fromkeys((False, True), _MOST_PROBES))
-        return cls(ways, proven, True, probes, _MOST_WASTED_SEARCHES)
+        return cls(ways, upheld, True, probes, _MOST_WASTED_SEARCHES)
 
 
 class Trader:
@@ -61,7 +61,7 @@ class Trader:
             self._passed.append(replace(attempt, outputs=()))
 
     def imprecision(
-        self, attempt: Attempt, found: Comparison, state: Trading
+        self, attempt: Attempt, found: Comparison, state: TradesSeen
     ) -> Imprecision | None:
         """For an `attempt` that has failed. None if rounding does not account for it."""
 
@@ -79,11 +79,11 @@ class Trader:
         if ways[0] in needs_noise and self._is_a_formula(attempt, found, state):
             return None
         suited = (way for way in ways if state.is_noisy or way not in needs_noise)
-        proven = tuple(way for way in suited if way in state.proven)
+        upheld = tuple(way for way in suited if way in state.conclusive)
         excess = scatter.excess(attempt, found.output)
-        return Imprecision(ways, proven, excess, tuple(attempt.model.allow))
+        return Imprecision(ways, upheld, excess, tuple(attempt.model.allow))
 
-    def _is_a_formula(self, attempt: Attempt, found: Comparison, state: Trading) -> bool:
+    def _is_a_formula(self, attempt: Attempt, found: Comparison, state: TradesSeen) -> bool:
         """Any case may show that the errors are noise, but only a dense one that they are not."""
         is_dense = attempt.is_dense
         if state.probes[is_dense] >= _MOST_PROBES or (state.is_noisy and not is_dense):
@@ -93,14 +93,15 @@ class Trader:
         state.is_noisy |= bool(is_noise)
         return is_dense and is_noise is False
 
-    def _fits(self, attempt: Attempt, way: Way, state: Trading) -> bool:
+    def _fits(self, attempt: Attempt, way: Way, state: TradesSeen) -> bool:
         result = _under(attempt, way)
-        # A narrow bound needs no ordinary case to show that it is still worth something.
-        if _is_conclusive(result) or not any(TRADES[name].is_noise for name in way):
-            state.proven.add(way)
+        # A narrow trade may matter on special inputs only, which cannot be conclusive.
+        is_narrow = not any(TRADES[name].is_noise for name in way)
+        if _is_conclusive(result) or (is_narrow and not attempt.blank.ordinary):
+            state.conclusive.add(way)
         return not result.failed
 
-    def _fits_the_passes(self, way: Way, state: Trading) -> bool:
+    def _fits_the_passes(self, way: Way, state: TradesSeen) -> bool:
         """A trade brings in the second judge, who may see a fault that the bound let pass."""
         if way not in self._fits_those:
             self._passed = [x if x.outputs else x.again(self._rerun) or x for x in self._passed]

@@ -109,6 +109,12 @@ class DeepTest(support.TestCase):
         self.assertEqual((right.verdict, right.is_statistical), ("right", True))
         self.assertEqual((off.verdict, off.is_statistical), ("wrong", True))
 
+    def test_small_terms_may_be_lost_in_a_half_total(self):
+        x = np.random.default_rng(0).uniform(0, 0.9, (16, 2000)).astype(jnp.bfloat16)
+        x[:, 0] = 300
+        spec = partial(jax.lax.cumsum, axis=1)
+        self.assertEmpty(jaxval.check_function(lambda x: np.cumsum(x, 1), spec, x).failures)
+
     def test_a_sharp_bound_draws_nothing(self):
         with mock.patch.object(Noise, "__init__", side_effect=AssertionError):
             report = jaxval.check_function(jax.nn.softmax, jax.nn.softmax, Input((8, 100)))

@@ -161,7 +161,7 @@ class TradeTest(parameterized.TestCase):
         self.assertEqual((report.verdict, report.needs, report.ok), ("imprecise", needs, False))
         self.assertEqual({failure.status for failure in report.failures}, {"fail"})
         self.assertRegex(
-            str(report), "It is right, except that .*\n.*ideal kernel.*\nTo accept that"
+            str(report), "Rounding accounts for every failure: .*\n.*ideal kernel.*\nTo accept that"
         )
         declared = check(kernel, **needs)
         self.assertEqual((declared.verdict, declared.needs), ("right", {}))
@@ -203,6 +203,34 @@ class TradeTest(parameterized.TestCase):
 
         report = against(softmax, "bfloat16", (8, 200))(kernel, allow="bfloat16-steps")
         self.assertEqual(report.verdict, "wrong")
+
+    @parameterized.named_parameters(
+        ("top_k", lambda x: jax.lax.top_k(x, 3)[1]),
+        ("argsort", lambda x: jnp.argsort(x, descending=True)[:, :3]),
+    )
+    def test_ties_may_trade_places_but_not_repeat(self, spec):
+        def other_order(x):
+            return (7 - np.argsort(-wide(x)[:, ::-1], stable=True)[:, :3]).astype(np.int32)
+
+        def repeating(x):
+            top = np.take_along_axis(x, other_order(x), 1)
+            return np.argmax(x[:, None] == top[..., None], -1).astype(np.int32)
+
+        check = against(spec, "bfloat16", (64, 8))
+        self.assertEqual(check(other_order).needs, allow("any-ties"))
+        self.assertEqual(check(repeating).verdict, "wrong")
+        report = check(repeating, allow="any-ties")
+        self.assertIn("mispicked", report.shrunk(report.groups[0].leader).reproducer)
+
+    def test_an_index_between_two_ties_is_wrong(self):
+        x = np.float32([[0, 1] * 20] * 4)
+        for index, verdict in ((30, "wrong"), (31, "right")):
+            y = np.int32([1, 3, 5, index])
+            result = jaxval.compare("argmax", y, x, axis=1, allow="any-ties")
+            self.assertEqual(result.failed, verdict == "wrong")
+            spec = partial(jnp.argmax, axis=1)
+            report = jaxval.check_function(lambda x, y=y: y, spec, x, allow="any-ties")
+            self.assertEqual(bool(report.failures), verdict == "wrong")
 
     def test_compare(self):
         rng = np.random.default_rng(0)

@@ -60,9 +60,7 @@ class Computation(Contract):
     attachment: Callable[[Call, Model, int], Attachment | None] = lambda *arguments: None
     """What a saved case must hold to be judged without this record, with so many draws."""
 
-    has_convolution: Callable[[Call], bool] = lambda call: (
-        "dilation" in call.attrs and len(call.inputs) > 1
-    )
+    has_convolution: Callable[[Call], bool] = lambda call: False
     """Whether `algorithm` means anything for a call."""
 
     def real_result(self, call: Call) -> np.ndarray:
