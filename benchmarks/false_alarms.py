@@ -80,11 +80,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=400, help="for each kernel")
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="takes the kernels whose names hold this")
+    parser.add_argument("--only", nargs="*", default=[""], help="parts of the kernels' names")
     parser.add_argument("--device")
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
-    names = dict.fromkeys(pair.name for pair in PAIRS if options.only in pair.name)
+    names = dict.fromkeys(
+        pair.name for pair in PAIRS if any(part in pair.name for part in options.only)
+    )
     count = partial(of_pair, options.cases, options.first_seed, options.device)
     totals = Counter()
     for name, (results, alarms, ratio) in in_processes(count, names, options.processes):

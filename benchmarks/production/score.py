@@ -42,6 +42,7 @@ def main():
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
     names = [entry.name for entry in KERNELS if any(part in entry.name for part in options.only)]
+    names.reverse()  # the slowest come last in the list
     totals, score = Counter(), partial(scored, options.cases)
     for name, (counts, line, surprises) in in_processes(score, names, options.processes):
         totals.update(counts)

@@ -71,7 +71,12 @@ class Noise:
         return Drawn(x.value, results)
 
     def rounded(self, x: Drawn, format: FloatFormat, model: Model) -> Drawn:
-        return self.moved(x, rounding_spread(x.value, format, model))
+        return self.moved(self.flushed(x, format, model), rounding_spread(x.value, format, model))
+
+    def flushed(self, x: Drawn, format: FloatFormat, model: Model) -> Drawn:
+        """All values that underflow are lost together."""
+        is_lost = (np.abs(x.value) < model.underflow(format)) & (x.value != 0)
+        return self.moved(x, 0.0, is_lost * x.value, "underflow") if np.any(is_lost) else x
 
     def narrowed(self, x: Drawn, format: FloatFormat) -> Drawn:
         """`x` as an operand of a tensor core, which may be truncated to `format`."""
@@ -118,14 +123,14 @@ class Noise:
             variance += steps.unit**2 / 3 * (np.maximum(squares, total**2 / 2) + parts * partial)
             # Nearly equal parts are rounded alike, by up to a quarter of a unit of the total each.
             variance += _finite(parts * steps.unit * total**3 / (8 * squares * count)) ** 2
-            variance += np.minimum(squares, count * model.underflow(steps) ** 2)
+            variance += np.minimum(magnitude, count * model.underflow(steps)) ** 2
         if is_transform:
             unit = model.operand_format.unit if model.operand_format else 0.0
             share = WINOGRAD_GROWTH * (math.sqrt(count) * accumulator.unit + unit)
             variance += share**2 * np.maximum(squares, squares.mean())
-        variance += np.minimum(squares, count * model.underflow(accumulator) ** 2)
+        variance += np.minimum(magnitude, count * model.underflow(accumulator)) ** 2
         # Nothing is known of a sum that may overflow in some order.
-        may_overflow = magnitude > accumulator.max
+        may_overflow = magnitude > accumulator.max / 2
         if np.any(may_overflow):
             sums = Drawn(total, [np.where(may_overflow, np.nan, draw) for draw in sums.each])
         return self.moved(sums, np.sqrt(variance), bias, "sums")

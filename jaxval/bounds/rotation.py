@@ -14,13 +14,10 @@ def chance_of(errors: np.ndarray) -> float:
     """
     rows = errors.reshape(len(errors), -1)
     first, others, count = rows[0] ** 2, np.sum(rows[1:] ** 2, 0), len(rows) - 1
-    # All elements weigh alike, but for those whose errors are under a 64th of the usual.
-    floor = others.mean() / 64**2 + np.finfo(float).tiny
     # Roundings that are all at their worst have three times the usual energy.
-    if np.sum(first / (others + floor)) <= 3.1 / (count - 2) * np.sum(others / (others + floor)):
+    if np.sum((first - 3.1 / (count - 2) * others) / floored(others)) <= 0:
         return 1.0
-    energy = first + others  # a weight must treat all rows alike
-    rows = rows / np.sqrt(energy + energy.mean() / 64**2 + np.finfo(float).tiny)
+    rows = rows / np.sqrt(floored(first + others))  # a weight must treat all rows alike
     gram = rows @ rows.T
     excess = np.linalg.eigvalsh(gram) - gram[0, 0]
     if excess.sum() >= 0:
@@ -28,6 +25,11 @@ def chance_of(errors: np.ndarray) -> float:
     # Chernoff's bound on the chance that a sum of excess times squared normals is positive.
     slopes = (1 - np.geomspace(0.02, 0.98, 16)) / max(excess.max(), 1e-12 * gram[0, 0])
     return float(np.exp(-np.log1p(-np.outer(slopes, excess)).sum(1).max() / 2))
+
+
+def floored(energy: np.ndarray) -> np.ndarray:
+    """All elements weigh alike, but for the quiet ones: another algorithm may err more in those."""
+    return energy + max(energy.mean() / 16**2, np.median(energy) / 2**2, np.finfo(float).tiny)
 
 
 def unexplained(error: np.ndarray, draws: np.ndarray, chance: float) -> np.ndarray:

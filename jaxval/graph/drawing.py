@@ -93,7 +93,7 @@ class _Evaluation:
         else:
             results = self._moved(step, function, operands)
         if step.is_float and step.name not in (*MOVES, "select") and not step.format.may_saturate:
-            results[0] = _within(results[0], safe_ceiling(step.format, self._context))
+            results[0] = _within(results[0], safe_ceiling(step.format, self._context) / 2)
         return results
 
     def _moved(self, step: Step, function: Plain, operands: list[Drawn]) -> list[Drawn]:
@@ -118,7 +118,10 @@ class _Evaluation:
         """`x` moved by the step's `own` error, and by the rounding of its result."""
         if x.value.dtype != np.float64 or (own.is_exact and not own.pending):
             return x
-        spread = rounding_spread(x.value, own.pending, self._model) if own.pending else 0.0
+        spread: Array = 0.0
+        if own.pending:
+            x = self._noise.flushed(x, own.pending, self._model)
+            spread = rounding_spread(x.value, own.pending, self._model)
         if own.is_exact:
             return self._noise.moved(x, spread)
         if step.format.unit > FLOAT32.unit:
