@@ -90,7 +90,7 @@ def main():
     count = partial(of_pair, options.cases, options.first_seed, options.device)
     totals = Counter()
     for name, (results, alarms, ratio) in in_processes(count, names, options.processes):
-        totals.update(results=results, alarms=len(alarms), kernels=bool(results))
+        totals.update(results=results, alarms=len(alarms), kernels=int(results > 0))
         print(
             f"{name}: {results} results, {len(alarms)} alarms, ratio {ratio:.2f}",
             *alarms[:1],

@@ -75,6 +75,8 @@ class Enclosure:
     drawn: Callable[[int], Drawn | None] | None = None
     """Makes draws of the stored output from a seed, or gives None if it cannot."""
     picks: Picks | None = None
+    has_choices: bool = False
+    """Whether two elements may trade places in a kernel, and yet in none of a few draws."""
     is_deep: bool = False
     """Whether so many products follow each other that no fill can make this bound narrow."""
 

@@ -51,8 +51,9 @@ def with_draws(
         found = outputs(seed)
         return found[i] if found else None
 
+    is_deep, has_choices = prepared.is_deep, any(map(jumps.is_choice, prepared.graph.all_steps()))
     return tuple(
-        replace(each, drawn=functools.partial(output, i), is_deep=prepared.is_deep)
+        replace(each, drawn=functools.partial(output, i), is_deep=is_deep, has_choices=has_choices)
         for i, each in enumerate(enclosures)
     )
 
@@ -105,7 +106,7 @@ class _Evaluation:
         if jumps.is_jump(step, self._context):
             if any(not x.is_exact for x in own):
                 operands = jumps.without_ties(step, operands, self._noise)
-            return jumps.drawn(step, function, operands, values)
+            return jumps.drawn(step, function, operands, values, self._noise)
         results = [Drawn(value) for value in values]
         if any(x.draws is not None for x in operands):
             if step.name in _CURVED and step.is_float:
@@ -195,7 +196,8 @@ def _require_defined(own: Value) -> None:
 def _require_gentle(step: Step, function: Plain, operands: list[Drawn], position: int) -> None:
     """Where a function bends within the spread of its operand, large errors are rare but real."""
     x = operands[position]
-    if x.draws is None:
+    # A count, as of the ties in a maximum, only jumps from one whole number to another.
+    if x.draws is None or all(np.all((draw >= 1) & (draw == np.rint(draw))) for draw in x.draws):
         return
     middle = sum(x.draws) / DRAWS
     reach = _PROBE * np.sqrt(sum(np.square(draw - middle) for draw in x.draws) / DRAWS)

@@ -16,11 +16,12 @@ from jaxval.graph.context import Context
 from jaxval.graph.plain import Plain
 from jaxval.graph.program import Step
 
-_JUMPS = {
-    *("eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to", "eq_to"),
-    *("floor", "ceil", "round", "sign", "bitcast", "argmax", "argmin", "is_extreme"),
-    *("sort", "top_k", "select_and_scatter_add", "select_and_gather_add"),
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to", "eq_to"}
+_CHOICES = {
+    *("argmax", "argmin", "is_extreme", "sort", "top_k"),
+    *("select_and_scatter_add", "select_and_gather_add"),
 }
+_JUMPS = {*_COMPARISONS, *_CHOICES, "floor", "ceil", "round", "sign", "bitcast"}
 # No rounding moves an element by more than so many spreads.
 _REACH = 8
 # So many flips in each draw leave room for all that a kernel may have by chance.
@@ -32,6 +33,12 @@ def is_jump(step: Step, context: Context) -> bool:
     if step.name == "cast" and is_float(step.inputs[0].dtype):
         return not step.is_float or context.leeway(step).is_stored
     return step.name in _JUMPS
+
+
+def is_choice(step: Step) -> bool:
+    """Whether a flip takes two elements pushed opposite ways, which a few draws may lack."""
+    floats = [slot for slot in step.inputs if is_float(slot.dtype) and slot.shape]
+    return step.name in _CHOICES or (step.name in _COMPARISONS and len(floats) > 1)
 
 
 def without_ties(step: Step, operands: list[Drawn], noise: Noise) -> list[Drawn]:
@@ -47,14 +54,18 @@ def without_ties(step: Step, operands: list[Drawn], noise: Noise) -> list[Drawn]
     return [*operands[:position], broken, *operands[position + 1 :]]
 
 
-def drawn(step: Step, function: Plain, operands: list[Drawn], values: list[Array]) -> list[Drawn]:
+def drawn(
+    step: Step, function: Plain, operands: list[Drawn], values: list[Array], noise: Noise
+) -> list[Drawn]:
     """`values` are the exact results."""
     if all(x.draws is None for x in operands):
         return [Drawn(value) for value in values]
 
     deciding = _deciding(step, operands)
     errors = {i: operands[i].errors for i in deciding if operands[i].draws is not None}
-    pushes = {i: np.copysign(_spread(each), each) for i, each in errors.items()}
+    pushes = {
+        i: _pushes(each, noise if step.name in _CHOICES else None) for i, each in errors.items()
+    }
 
     def results(reach: float, count: int = DRAWS, is_pure: bool = False) -> list[Sequence[Array]]:
         each = [[x.value] * count if is_pure else x.each[:count] for x in operands]
@@ -69,9 +80,14 @@ def drawn(step: Step, function: Plain, operands: list[Drawn], values: list[Array
     return list(map(Drawn, values, found))
 
 
-def _spread(errors: np.ndarray) -> Array:
+def _pushes(errors: np.ndarray, noise: Noise | None) -> np.ndarray:
+    """One spread for each element: the way of its error or at random, and next the other way."""
     spread = np.sqrt(np.einsum("i...,i...->...", errors, errors) / DRAWS)
-    return np.where(np.isfinite(spread), spread, 0.0)
+    ways = errors[::2]
+    if noise:
+        ways = np.random.default_rng(noise.seed).uniform(-1, 1, ways.shape)
+    pushes = np.copysign(np.where(np.isfinite(spread), spread, 0.0), ways)
+    return np.stack([pushes, -pushes], 1).reshape(errors.shape)
 
 
 def _deciding(step: Step, operands: list[Drawn]) -> list[int]:

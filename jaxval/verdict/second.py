@@ -96,7 +96,9 @@ def _enough_draws(enclosure: Enclosure, output: np.ndarray, chance: float) -> Dr
     if not (few := enclosure.draws(DRAWS)):
         return None
     stands_out = functools.partial(unexplained, output - few.value, few.errors)
-    is_open = stands_out(_SUSPICIOUS).any() and not stands_out(chance).any()
+    is_open = stands_out(_SUSPICIOUS).any() and (
+        enclosure.has_choices or not stands_out(chance).any()
+    )
     return (is_open and enclosure.draws(_MORE_DRAWS)) or few
 
 

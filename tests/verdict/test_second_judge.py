@@ -83,6 +83,14 @@ class DeepTest(support.TestCase):
         deep.check(task(right, None)).assert_ok()
         self.assertEqual(deep.check(task(fault, 2)).verdict, "wrong")
 
+    @parameterized.product(
+        dtype=["float32", "bfloat16"],
+        activation=[partial(jnp.maximum, 0), jax.nn.relu, lambda x: x - x.max(-1, keepdims=True) / 4],
+    )
+    def test_slopes_that_flip(self, dtype, activation):
+        spec, rows = partial(net, activation=activation), Input((16, 64), dtype)
+        jaxval.check_function(jax.jit(spec), spec, rows, gradients=True).assert_ok()
+
     def test_a_loss_is_told_from_a_constant(self):
         def loss(x):
             return jnp.square(net(x)[:2].astype(jnp.float32)).mean()
