@@ -37,6 +37,12 @@ def _leaning(kind: str, seed: int) -> np.ndarray:
     return amounts / np.sqrt(np.mean(amounts**2))
 
 
+def hashed(x: Array, factor: int) -> np.ndarray:
+    """A place in the table for each value, by multiply-shift hashing of its float32 bits."""
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    return (np.multiply(bits, np.uint32(factor | 1)) >> (32 - _TABLE_BITS)).astype(np.intp)
+
+
 def rounding_spread(x: Array, format: FloatFormat, model: Model) -> Array:
     """That of an error which is uniform within ±u|x|, or that takes away what underflows."""
     size = np.abs(x)
@@ -59,10 +65,8 @@ class Noise:
         Each also gets a multiple of `bias`, which is the same in every step of this `kind`.
         """
         spread, bias = _finite(spread), None if bias is None else _finite(bias)
-        bits = np.asarray(x.value + spread, np.float32).view(np.uint32)
-        # Multiply-shift hashing, with another odd factor at each step.
-        hashed = np.multiply(bits, np.uint32(self._random.getrandbits(32) | 1))
-        places, results = (hashed >> (32 - _TABLE_BITS)).astype(np.intp), []
+        places = hashed(x.value + spread, self._random.getrandbits(32))
+        results = []
         for draw, row, lean in zip(x.each, _table(), self.leaning(kind)):
             result = row.take(places, mode="clip")
             result *= spread

@@ -111,7 +111,10 @@ def resolution(sample: Sample, spec: OutputSpec) -> float:
     is_whole = not (spec.qinfo or isinstance(grid, FloatGrid))
     if not counts.any() or (is_whole and not sample.reach.any()):
         return 0.0
-    return float(_middle(((sample.reach + grid.spacing(value) / 2) / size)[counts]))
+    reach = sample.reach + grid.spacing(value) / 2
+    if sample.is_pooled and np.isfinite(reach[counts]).all():
+        return float(np.linalg.norm(reach[counts]) / np.linalg.norm(size[counts]))
+    return float(_middle((reach / size)[counts]))
 
 
 def _is_void(sample: Sample, largest: float) -> bool:

@@ -1,7 +1,7 @@
 """Draws of the steps whose results jump: comparisons, roundings to integers and choices.
 
-A flip is no small error, and a kernel may have one that 16 draws lack. So where flips are few,
-the draws are pushed until every element that could flip does so in about half of them.
+A flip is no small error, and a kernel may have one that 16 draws would lack. So the draws are
+pushed until every element that could flip does so in one of them.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxval.bounds.enclosure import DRAWS, Drawn
 from jaxval.bounds.grid import Array
-from jaxval.bounds.noise import Noise
+from jaxval.bounds.noise import Noise, hashed
 from jaxval.core.dtypes import is_float
 from jaxval.graph.context import Context
 from jaxval.graph.plain import Plain
@@ -23,9 +23,7 @@ _CHOICES = {
 }
 _JUMPS = {*_COMPARISONS, *_CHOICES, "floor", "ceil", "round", "sign", "bitcast"}
 # No rounding moves an element by more than so many spreads.
-_REACH = 8
-# So many flips in each draw leave room for all that a kernel may have by chance.
-_MANY_FLIPS = 12
+_REACH = 6
 _TIE_BREAK, _TIE_BREAK_AT_ZERO = 2.0**-40, 2.0**-200
 
 
@@ -36,7 +34,7 @@ def is_jump(step: Step, context: Context) -> bool:
 
 
 def is_choice(step: Step) -> bool:
-    """Whether a flip takes two elements pushed opposite ways, which a few draws may lack."""
+    """Whether a flip is between two elements, which a few draws may happen to push alike."""
     floats = [slot for slot in step.inputs if is_float(slot.dtype) and slot.shape]
     return step.name in _CHOICES or (step.name in _COMPARISONS and len(floats) > 1)
 
@@ -61,33 +59,32 @@ def drawn(
     if all(x.draws is None for x in operands):
         return [Drawn(value) for value in values]
 
-    deciding = _deciding(step, operands)
-    errors = {i: operands[i].errors for i in deciding if operands[i].draws is not None}
-    pushes = {
-        i: _pushes(each, noise if step.name in _CHOICES else None) for i, each in errors.items()
-    }
-
-    def results(reach: float, count: int = DRAWS, is_pure: bool = False) -> list[Sequence[Array]]:
-        each = [[x.value] * count if is_pure else x.each[:count] for x in operands]
-        for i, push in pushes.items() if reach > 1 else ():
-            each[i] = operands[i].value + reach * push[:count]
-        return list(zip(*map(function, *each)))
-
-    flips = np.count_nonzero(np.not_equal(results(_REACH, 4, is_pure=True)[-1], values[-1])) / 4
-    found = results(_REACH * min(_MANY_FLIPS / max(flips, 1), 1))
+    pushed = list(operands)
+    for i in _deciding(step, operands):
+        pushed[i] = _pushed(operands[i], noise.seed, by_position=step.name in _CHOICES)
+    found: list[Sequence[Array]] = list(zip(*map(function, *(x.each for x in pushed))))
     if step.name in ("sort", "top_k"):  # the sorted values themselves do not jump
-        found[0] = results(1)[0]
+        found[0] = [results[0] for results in map(function, *(x.each for x in operands))]
     return list(map(Drawn, values, found))
 
 
-def _pushes(errors: np.ndarray, noise: Noise | None) -> np.ndarray:
-    """One spread for each element: the way of its error or at random, and next the other way."""
-    spread = np.sqrt(np.einsum("i...,i...->...", errors, errors) / DRAWS)
-    ways = errors[::2]
-    if noise:
-        ways = np.random.default_rng(noise.seed).uniform(-1, 1, ways.shape)
-    pushes = np.copysign(np.where(np.isfinite(spread), spread, 0.0), ways)
-    return np.stack([pushes, -pushes], 1).reshape(errors.shape)
+def _pushed(x: Drawn, seed: int, by_position: bool) -> Drawn:
+    """Each element goes as high as rounding could take it in one draw, and as low in another.
+
+    Equal values cross a threshold together, so a hash of the value picks those draws.
+    """
+    if x.draws is None:
+        return x
+    errors, rng = x.errors, np.random.default_rng(seed)
+    reach = _REACH * np.sqrt(np.einsum("i...,i...->...", errors, errors) / DRAWS)
+    keys = rng.random(x.value.shape) if by_position else x.value
+    places = hashed(keys, int(rng.integers(2**32)))
+    up, offset = places % DRAWS, 1 + places // DRAWS % (DRAWS - 1)
+    draws = np.array(x.draws)
+    for side, chosen in ((1, up), (-1, (up + offset) % DRAWS)):
+        far = x.value + side * np.where(np.isfinite(reach), reach, 0.0)
+        np.put_along_axis(draws, np.asarray(chosen)[None], np.asarray(far)[None], 0)
+    return Drawn(x.value, list(draws))
 
 
 def _deciding(step: Step, operands: list[Drawn]) -> list[int]:

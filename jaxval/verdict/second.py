@@ -31,6 +31,8 @@ RESTS_ON_IT = (
 # A bound is left to itself if it resolves such a share of the values, or so many roundings.
 _FINE_SHARE, _COARSE_SHARE, _FINE_ROUNDINGS = 2.0**-12, 2.0**-4, 3
 _SUSPICIOUS, _MORE_DRAWS = 1 / 20, 4 * DRAWS
+# At such a resolution, more draws may decide whether a pass counts.
+_MARGINAL = 1 / 2, 4
 # The multiples of its spread by which an output is moved, to find the least that would fail.
 _MULTIPLES = (1.25 ** np.arange(1, 20)).tolist()
 
@@ -86,7 +88,12 @@ def second_opinion(
             worst = _worst(output, drawn.value, _spread(errors), wrong)
             found.add(BlockComparison(wrong, worst, False, False), i, specs[i].shape, at)
             return Opinion(found, ratio, len(errors))
-        found.samples[i].append(_sampled(drawn.value, errors[:DRAWS], specs[i], chance))
+        sample = _sampled(drawn.value, errors[:DRAWS], specs[i], chance)
+        is_marginal = _MARGINAL[0] < resolution(sample, specs[i]) < _MARGINAL[1]
+        # An error of that size would have got the second look, so its draws give the resolution.
+        if is_marginal and (more := enclosure.draws(_MORE_DRAWS)):
+            sample = _sampled(more.value, more.errors, specs[i], chance)
+        found.samples[i].append(sample)
         most = max(most, ratio)
     return Opinion(found, most, DRAWS)
 

@@ -85,7 +85,11 @@ class DeepTest(support.TestCase):
 
     @parameterized.product(
         dtype=["float32", "bfloat16"],
-        activation=[partial(jnp.maximum, 0), jax.nn.relu, lambda x: x - x.max(-1, keepdims=True) / 4],
+        activation=[
+            partial(jnp.maximum, 0),
+            jax.nn.relu,
+            lambda x: x - x.max(-1, keepdims=True) / 4,
+        ],
     )
     def test_slopes_that_flip(self, dtype, activation):
         spec, rows = partial(net, activation=activation), Input((16, 64), dtype)
