@@ -201,6 +201,8 @@ class Spec:
                 # A variance is added to epsilon as a bias would be, but it is near 1.
                 is_variance = i in parameters and described.positive
                 mean, deviation = GAIN if is_variance else parameters.get(i, USUAL)
+                if phase % 2 and i in parameters and not mean:
+                    deviation /= 2  # or a stack with no norms outgrows its activations
                 draw = replace(draw, span=(mean - deviation, mean + deviation))
             tensors[i] = filled(fill, draw, described.limits(sizes))
         return tuple(tensors[i] for i in range(len(shapes)))
@@ -293,9 +295,11 @@ class Spec:
         program = self.program(shapes)
         if (is_deep(program) or may_saturate(program)) and self._parameters(shapes):
             chosen.insert(1, BALANCED)
-        if is_deep(program) and math.prod(program.outputs[0].shape) < _FEW_ELEMENTS:
-            dense = BALANCED if BALANCED in chosen else "normal"
-            chosen += (f"{dense}.{i}" for i in range(1, _CASES_FOR_FEW_ELEMENTS))
+        if is_deep(program):
+            is_small = math.prod(program.outputs[0].shape) < _FEW_ELEMENTS
+            dense, usual = (BALANCED, 2) if BALANCED in chosen else ("normal", 1)
+            cases = _CASES_FOR_FEW_ELEMENTS if is_small else usual
+            chosen += (f"{dense}.{i}" for i in range(1, cases))
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
         return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
 

@@ -1,4 +1,4 @@
-"""Attention kernels that only a GPU has. None of them may raise a false alarm."""
+"""Kernels that only a GPU has. None may raise a false alarm, or be called wrong for rounding."""
 
 import functools
 import importlib.util
@@ -38,6 +38,31 @@ class GpuTest(parameterized.TestCase):
         if jax.default_backend() != "gpu":
             self.skipTest("needs a GPU")
 
+    def torch_with_cuda(self):
+        if not importlib.util.find_spec("torch"):
+            self.skipTest("needs PyTorch")
+        import torch
+
+        if not torch.cuda.is_available():
+            self.skipTest("needs PyTorch with CUDA")
+        return torch
+
+    @parameterized.parameters(
+        "torch.matmul bfloat16",
+        "F.linear bfloat16, split K",
+        "torch.cumsum bfloat16",
+        "scaled_dot_product_attention bfloat16, causal",
+    )
+    def test_a_production_kernel_is_ok_under_its_needs_and_its_faults_are_not(self, name):
+        self.torch_with_cuda()
+        from benchmarks.production import KERNELS
+
+        entry = next(entry for entry in KERNELS if entry.name == name)
+        needs = entry.check(entry.kernel).needs
+        entry.check(entry.kernel, **needs).assert_ok()
+        for faulty in entry.faults.values():
+            self.assertEqual(entry.check(faulty, **needs).verdict, "wrong")
+
     @parameterized.parameters(("xla", "bfloat16"), ("cudnn", "bfloat16"), ("cudnn", "float16"))
     def test_jax_attention(self, implementation, dtype):
         check(by_jax(implementation), dtype).assert_ok()
@@ -49,12 +74,7 @@ class GpuTest(parameterized.TestCase):
 
     @parameterized.parameters("float32", "bfloat16")
     def test_torch_attention(self, dtype):
-        if not importlib.util.find_spec("torch"):
-            self.skipTest("needs PyTorch")
-        import torch
-
-        if not torch.cuda.is_available():
-            self.skipTest("needs PyTorch with CUDA")
+        torch = self.torch_with_cuda()
 
         def kernel(q, k, v):
             attend = torch.nn.functional.scaled_dot_product_attention
@@ -71,7 +91,7 @@ class GpuTest(parameterized.TestCase):
             self.skipTest("this GPU has no TF32")
         kernel = functools.partial(runpy.run_path(str(EXAMPLE))["flash_attention"], tf32=True)
         check(kernel, "float32", arrays="jax", operands="tf32").assert_ok()
-        self.assertEqual({f.reason for f in check(kernel, "float32").failures}, {"wrong values"})
+        self.assertEqual(check(kernel, "float32").needs, {"operands": "tf32"})
 
     def test_audit_is_clean_at_the_highest_precision(self):
         x = np.random.default_rng(0).standard_normal((256, 256), np.float32)
