@@ -141,10 +141,10 @@ class Noise:
 
 
 def _has_runs(x: Array) -> bool:
-    """Whether signs seldom change along some axis, so that a partial sum may dwarf the total."""
+    """Whether signs seldom change along some line, so that a partial sum may dwarf the total."""
     signs = np.signbit(x)
-    long_axes = (axis for axis, size in enumerate(np.shape(x)) if size >= _LONG_RUN)
-    return any(np.diff(signs, axis=axis).mean() < 1 / _LONG_RUN for axis in long_axes)
+    long_axes = (axis for axis, size in enumerate(np.shape(x)) if size >= 4 * _LONG_RUN)
+    return any(np.diff(signs, axis=axis).mean(axis).min() < 1 / _LONG_RUN for axis in long_axes)
 
 
 def _truncating_accumulation(

@@ -23,6 +23,8 @@ _SAMPLE = 1024
 _ROUNDINGS, _LEAST_FLOOR, _MOST_FLOOR = 8, 2.0**-16, 2.0**-5
 # Less than this share of a value is the reference's own rounding.
 _NOISE = 2.0**-40
+# A value past this stands for an infinity, and says nothing of the size of the others.
+_MASK = 2.0**64
 CANCELLED = 2.0**-16
 """A value below this share of its own bound is zero but for the reference's rounding."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -96,7 +98,8 @@ def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
 def graded(samples: Sequence[Sample], specs: Sequence[OutputSpec]) -> list[Grade]:
     """A grade for each output of one case, under the output's name."""
     finite = [each.where(np.isfinite(each.value)) for each in samples]
-    sizes = [np.abs(each.value).max(initial=0) for each in finite]
+    magnitudes = (np.abs(each.value) for each in finite)
+    sizes = [each.max(initial=0, where=each < _MASK) for each in magnitudes]
     return [
         Grade(spec.name, TIGHT) if _is_void(sample, max(sizes)) else _grade(sample, spec)
         for sample, spec in zip(finite, specs)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure
 from jaxval.bounds.grid import Array
 from jaxval.bounds.noise import Noise, rounding_spread
+from jaxval.bounds.operands import flushable
 from jaxval.core.dtypes import FLOAT32, TF32, is_float
 from jaxval.core.memory import fits_in_memory
 from jaxval.graph import jumps
@@ -67,7 +68,7 @@ def drawn(
         return None
     evaluation = _Evaluation(replace(context, leeways=prepared.leeways), Noise(seed))
     try:
-        return evaluation.run(prepared.graph, [Drawn(_widened(x)) for x in inputs])
+        return evaluation.run(prepared.graph, list(map(evaluation.given, inputs)))
     except UnsteadyError:
         return None
 
@@ -79,8 +80,16 @@ class _Evaluation:
     def run(self, graph: Graph, inputs: Sequence[Drawn]) -> list[Drawn]:
         return graph.run(inputs, self._constant, self._apply)
 
+    def given(self, array: Array) -> Drawn:
+        """An input. It is exact, unless it holds subnormals that a kernel may read as zero."""
+        x = Drawn(_widened(array))
+        flushed = flushable(x.value, self._model) if is_float(array.dtype) else None
+        return x if flushed is None else self._noise.moved(x, np.where(flushed, np.abs(x.value), 0))
+
     def _constant(self, array: np.ndarray) -> Drawn:
-        x = Value(_widened(array)) if array.shape else literal(array)
+        if array.shape:
+            return self.given(array)
+        x = literal(array)
         if x.is_exact:
             return Drawn(x.value)
         return self._noise.moved(Drawn(x.value), x.radius * _HALF_SPREAD)

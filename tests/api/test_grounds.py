@@ -99,8 +99,7 @@ class WideBoundTest(parameterized.TestCase):
             return jnp.where(jnp.arange(4) < 2, x[:, 0], -1e30), other(x)
 
         report = jaxval.check_function(lambda x: spec(x, jnp.zeros_like), spec, ROWS)
-        self.assertEqual(report.verdict, "unjudged")
-        self.assertIn(("output 1", "wide", None), report.results[0].grades)
+        self.assertIn("NOT OK: the bound is too wide to judge output 1", repr(report))
 
     def test_the_kernel_has_no_say(self):
         right, zero = (jaxval.check_function(k, chaos, ROWS) for k in (chaos, jnp.zeros_like))
