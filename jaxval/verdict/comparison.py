@@ -82,12 +82,12 @@ def compare_outputs(
     specs, found = operator.output_specs(call), Comparison()
     for i, at, enclosure in block_enclosures(operator, call, outputs, model):
         spec, output = specs[i], outputs[i][block_index(at)]
+        found.can_draw, found.is_deep = bool(enclosure.drawn), enclosure.is_deep
         enclosure = rounding(enclosure, spec) if rounding else enclosure
         found.add(compare_elements(output, enclosure, spec, model), i, spec.shape, at)
         if sample and found.wrong is None:
             found.samples[i].append(sampled(enclosure, output.shape, spec))
             found.branches += enclosure.branches
-            found.can_draw, found.is_deep = bool(enclosure.drawn), enclosure.is_deep
     return found
 
 

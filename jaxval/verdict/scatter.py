@@ -14,7 +14,7 @@ from jaxval.verdict.comparison import Comparison, compare_outputs, exact_output,
 
 # Enough to change how a value rounds to bfloat16, and too little to change what a formula does.
 _NUDGE = 2.0**-7
-_PAIRS_WANTED, _FEWEST_PAIRS, _MOST_NUDGES = 64, 6, 48
+_PAIRS_WANTED, _FEWEST_PAIRS, _MOST_NUDGES, _MOST_IF_DEEP = 64, 6, 48, 8
 # Inputs are near if the outputs differ by this share at most.
 _NEAR = 1 / 8
 # Of an error's energy, a nudge changes about 2 for rounding to nearest and 0.3 for truncation.
@@ -30,7 +30,9 @@ def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool |
         return _go_both_ways((error * exact)[found.wrong]) or None
     first, pairs = np.where(found.wrong, error, np.nan), list[np.ndarray]()
     spacing = grid_of(attempt.outputs[found.output].dtype).spacing(exact)
-    for nearby in itertools.islice(_nearby(attempt, rerun), _MOST_NUDGES):
+    for nearby in itertools.islice(
+        _nearby(attempt, rerun), _MOST_IF_DEEP if found.is_deep else _MOST_NUDGES
+    ):
         later, moved = _errors(nearby, found.output)
         if not _norm(moved - exact) <= _NEAR * _norm(exact):
             return None

@@ -78,6 +78,7 @@ def second_opinion(
     """None if no spread describes what rounding does to this call."""
     found, most = Comparison(), 0.0
     for i, at, enclosure in block_enclosures(operator, call, outputs, model):
+        found.is_deep = enclosure.is_deep
         output = outputs[i][block_index(at)].astype(np.float64)
         chance = false_alarm_share(len(specs), specs[i], output.size)
         if not (drawn := _enough_draws(enclosure, output, chance)):

@@ -46,6 +46,9 @@ class TradesSeen:
         probes = Counter(dict.fromkeys((False, True), _MOST_PROBES))
         return cls(ways, upheld, True, probes, _MOST_WASTED_SEARCHES)
 
+    def give_up(self) -> None:
+        self.ways, self.wasted_searches = (), _MOST_WASTED_SEARCHES
+
 
 class Trader:
     """Serves one program."""
@@ -73,10 +76,14 @@ class Trader:
             ways = _searched(_applicable(attempt), fits)
             state.wasted_searches += not ways
         if not ways:
+            # The kernel is wrong now. For a deep one, what else it rounds is not worth the time.
+            if found.is_deep:
+                state.give_up()
             return None
         state.ways = ways
         needs_noise = [way for way in ways if any(TRADES[name].is_noise for name in way)]
         if ways[0] in needs_noise and self._is_a_formula(attempt, found, state):
+            state.give_up()
             return None
         suited = (way for way in ways if state.is_noisy or way not in needs_noise)
         upheld = tuple(way for way in suited if way in state.conclusive)
