@@ -207,7 +207,8 @@ def _is_graded(parts: dict[str, _Part]) -> bool:
 
 
 def _judged(counts: Counter[str]) -> int:
-    extra = (_CASES_THAT_ONE_STANDS_FOR - 1) * counts[_STATISTICAL]
+    # They stand for inconclusive cases only, and never for those that the kernel declined.
+    extra = min((_CASES_THAT_ONE_STANDS_FOR - 1) * counts[_STATISTICAL], counts[INCONCLUSIVE])
     return sum(counts[status] for status in JUDGED) + extra
 
 

@@ -95,6 +95,17 @@ class DeepTest(support.TestCase):
         spec, rows = partial(net, activation=activation), Input((16, 64), dtype)
         jaxval.check_function(jax.jit(spec), spec, rows, gradients=True).assert_ok()
 
+    def test_its_passes_do_not_stand_for_declined_cases(self):
+        def one_size_only(x):
+            if len(x) != 5:
+                raise NotImplementedError
+            return net(x)
+
+        inputs = Input(("rows", 64), jnp.bfloat16)
+        report = jaxval.check_function(one_size_only, net, inputs, arrays="jax", suite="full")
+        self.assertTrue(any(result.ok and result.is_statistical for result in report.results))
+        self.assertIn("NOT OK: under a tenth", repr(report))
+
     def test_a_loss_is_told_from_a_constant(self):
         def loss(x):
             return jnp.square(net(x)[:2].astype(jnp.float32)).mean()
