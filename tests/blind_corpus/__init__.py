@@ -1,0 +1,1 @@
+"""Model-labelled sets of faulty kernels, each written without sight of the case generator."""
