@@ -128,8 +128,8 @@ def test(options: list[str]) -> int:
 def main() -> int:
     commands = {"run": run, "test": test}
     try:
-        if sys.version_info < (3, 11):  # noqa: UP036
-            raise CannotSetUp("jaxval needs Python 3.11 or newer")
+        if sys.version_info < (3, 12):  # noqa: UP036
+            raise CannotSetUp("jaxval needs Python 3.12 or newer")
         if len(sys.argv) < 2 or sys.argv[1] not in commands:
             raise CannotSetUp(__doc__)
         return commands[sys.argv[1]](sys.argv[2:])

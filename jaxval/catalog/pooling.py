@@ -21,7 +21,7 @@ from jaxval.core.attributes import Choice, optional, parse_flag, parse_ints, spa
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.case import FITTED
 from jaxval.core.errors import require
-from jaxval.core.quantized import HostTensor, QArray
+from jaxval.core.quantized import HostTensor, QArray, values_of
 from jaxval.reference import pooling
 from jaxval.reference.quantization import real_values
 
@@ -88,7 +88,7 @@ def _indexed_bound(call: Call, model: Model) -> tuple[Enclosure, Enclosure]:
     """The first maximum, but of NaNs the first or the last, as PyTorch has it."""
     (x,), attrs = call.inputs, call.attrs
     values = real_values(x) if isinstance(x, QArray) else x.astype(np.float64)
-    largest, first = pooling.max_pool_with_indices(values, **attrs)
+    largest, first = map(values_of, pooling.max_pool_with_indices(values, **attrs))
     index = exactly(first)
     if np.isnan(largest).any():
         nans = np.where(np.isnan(values), pooling.places(x.shape, attrs["layout"]), -1)

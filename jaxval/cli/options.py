@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from jaxval.core.quantized import QuantInfo
     from jaxval.runner.settings import Settings
 
-Command = TypeVar("Command", bound=Callable[..., None])
 Word = str | None
 Names = list[str] | None
 """The values of a repeatable option."""
@@ -85,7 +84,7 @@ def settings(given: Mapping[str, Any]) -> "Settings":
     )
 
 
-def takes(*shared: str) -> Callable[[Command], Command]:
+def takes[Command: Callable[..., None]](*shared: str) -> Callable[[Command], Command]:
     """Gives a command these `SHARED` options. It receives them as its `**shared`."""
 
     def add_options(command: Any) -> Any:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from typer import Exit
 
@@ -22,7 +22,6 @@ from jaxval.runner.settings import Settings
 from jaxval.runner.stored import HEADER, StoredRun
 
 _INTERRUPTED = 130  # as shells report Ctrl-C
-T = TypeVar("T")
 # Seconds between the lines of a log: the shorter pause holds once another tenth is done.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 30
 
@@ -155,7 +154,7 @@ def progress(verb: str, noun: str) -> Iterator[Callable[[int, int], None]]:
     yield log
 
 
-def with_progress(results: Iterable[T], total: int) -> Iterator[T]:
+def with_progress[T](results: Iterable[T], total: int) -> Iterator[T]:
     with progress("judged", "cases") as report:
         for done, result in enumerate(results, 1):
             report(done, total)

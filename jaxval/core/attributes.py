@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from jaxval.core.errors import UsageError, choose
 from jaxval.core.quantized import QuantInfo
 
-AttrValue: TypeAlias = Any
+type AttrValue = Any
 """The value of an attribute. Its type is known only to the operator that declares it."""
 Attrs = dict[str, AttrValue]
 Sizes = tuple[int, ...]

@@ -1,7 +1,7 @@
 """Plain values to and from strict JSON, and as short text."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from jaxval.core.attributes import Attrs, AttrValue
 from jaxval.core.errors import UsageError
 from jaxval.core.quantized import QuantInfo
 
-Json: TypeAlias = Any
+type Json = Any
 """Whatever `json.loads` may return. Only the reader of a file knows what to expect where."""
 JsonObject = dict[str, Json]
 

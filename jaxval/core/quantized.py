@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, Union, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,9 +29,6 @@ class Array(Protocol):
     def shape(self) -> tuple[int, ...]: ...
     @property
     def dtype(self) -> object: ...
-
-
-ArrayT = TypeVar("ArrayT", bound=Array)
 
 
 class Affine(NamedTuple):
@@ -88,7 +85,7 @@ class QuantInfo:
 
 
 @dataclass(frozen=True, eq=False)
-class QArray(Generic[ArrayT]):
+class QArray[ArrayT: Array]:
     """uint8 or int8 `values`, from any array library, with their `qinfo`."""
 
     values: ArrayT
@@ -122,12 +119,12 @@ HostTensor = np.ndarray | QArray[np.ndarray]
 DeviceTensor = Union["jax.Array", "QArray[jax.Array]"]
 
 
-def values_of(tensor: ArrayT | QArray[ArrayT]) -> ArrayT:
+def values_of[ArrayT: Array](tensor: ArrayT | QArray[ArrayT]) -> ArrayT:
     """The array itself, or the codes of a QArray."""
     return tensor.values if isinstance(tensor, QArray) else tensor
 
 
-def with_values(tensor: Tensor, values: ArrayT) -> ArrayT | QArray[ArrayT]:
+def with_values[ArrayT: Array](tensor: Tensor, values: ArrayT) -> ArrayT | QArray[ArrayT]:
     """`values`, under the quantization of `tensor` if it has any."""
     return QArray(values, tensor.qinfo) if isinstance(tensor, QArray) else values
 

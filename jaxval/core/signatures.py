@@ -6,21 +6,20 @@ They matter beyond `help`: the catalogue and `check` read an operator's attribut
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TypeVar
-
-F = TypeVar("F", bound=Callable[..., object])
 
 # Attributes that many operators share end a signature in this order, which case ids follow too.
 _LAST = ("mixed_precision", "layout", "out_qinfo", "arithmetic")
 
 
-def named(operator: F, name: str, doc: str) -> F:
+def named[F: Callable[..., object]](operator: F, name: str, doc: str) -> F:
     operator.__name__ = operator.__qualname__ = name
     operator.__doc__ = doc
     return operator
 
 
-def wrapping(function: Callable[..., object], wrapper: F, **added: object) -> F:
+def wrapping[F: Callable[..., object]](
+    function: Callable[..., object], wrapper: F, **added: object
+) -> F:
     """`wrapper`, made to look like `function` with more attributes: `added` has their defaults."""
     parameters = dict(inspect.signature(function).parameters)
     for name, default in added.items():

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from jaxval.core.privacy import public
 from jaxval.core.quantized import Array
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
-PyTree: TypeAlias = Any
+type PyTree = Any
 """A user's arguments or result: arrays and plain values, in any nest of containers."""
 
 

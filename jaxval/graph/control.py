@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxval.bounds.grid import Array
 from jaxval.core.dtypes import is_float
-from jaxval.graph.program import Graph, Slot, Step, T
+from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rules.windows import window_view
 from jaxval.graph.streaming import run_stream
 from jaxval.graph.values import Value, combined, ends, hull, unknown
@@ -18,7 +18,7 @@ Run = Callable[[Graph, Sequence[Value]], list[Value]]
 _MOST_DOUBTFUL_TURNS = 64
 
 
-def scan_turns(
+def scan_turns[T](
     step: Step,
     run: Callable[[Graph, Sequence[T]], list[T]],
     operands: Sequence[T],

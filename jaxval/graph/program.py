@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import FloatFormat, float_format, is_float
 
-T = TypeVar("T")
 Params = Mapping[str, Any]
 """Hashable values that need no library but NumPy. `vocabulary` lists them for each step."""
 
@@ -104,7 +103,7 @@ class Graph:
         )
         return replace(self, steps=tuple(steps))
 
-    def run(
+    def run[T](
         self,
         inputs: Sequence[T],
         constant: Callable[[np.ndarray], T],

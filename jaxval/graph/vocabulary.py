@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxval.core.call import Shape
 from jaxval.graph.program import Step
-
-T = TypeVar("T")
 
 
 class Window(NamedTuple):
@@ -131,7 +129,7 @@ def longest_sum(step: Step) -> int:
     return summed_terms(step)
 
 
-def loop_parts(step: Step, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+def loop_parts[T](step: Step, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """The operands of a `scan` or a `while`, in the groups that its `counts` mark off."""
     first, second = step.params["counts"]
     rest = list(operands[first:])

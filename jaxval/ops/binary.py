@@ -1,5 +1,7 @@
 """Elementwise operators on several tensors, which broadcast as in NumPy."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,7 +17,7 @@ from jaxval.quant.affine import real_values
 _OVERFLOWING_EXPONENT = 32
 
 
-def _operands(*tensors: DeviceTensor) -> list[jax.Array]:
+def _operands(*tensors: DeviceTensor) -> Sequence[jax.Array]:
     return jnp.broadcast_arrays(*(real_values(x) if isinstance(x, QArray) else x for x in tensors))
 
 

@@ -6,7 +6,6 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,6 @@ from jax.typing import DTypeLike
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
 from jaxval.core.quantized import QArray
 from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, full_precision, signed_codes
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -192,7 +189,7 @@ class Correlation:
     def _input_sums(self, x: jax.Array, w_shape: Sizes) -> jax.Array:
         """The sum of the input codes of its group under each position of the kernel."""
 
-        def per_axis(spatial: Sequence[T], other: T) -> list[T]:
+        def per_axis[T](spatial: Sequence[T], other: T) -> list[T]:
             values = dict(zip(spatial_axes(self.layout), spatial))
             return [values.get(axis, other) for axis in range(x.ndim)]
 
@@ -229,7 +226,7 @@ class Correlation:
         return sums
 
 
-def _with(items: Sequence[T], index: int, value: T) -> tuple[T, ...]:
+def _with[T](items: Sequence[T], index: int, value: T) -> tuple[T, ...]:
     return *items[:index], value, *items[index + 1 :]
 
 

@@ -11,7 +11,7 @@ import jax
 from jaxval import catalog
 from jaxval.core.attributes import AttrValue
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, require_8_bits
-from jaxval.core.signatures import F, named
+from jaxval.core.signatures import named
 from jaxval.quant.wide import with_64_bits
 
 PublicOperator = Callable[..., Any]
@@ -61,7 +61,7 @@ def jitted(function: Callable[..., object], name: str = "") -> PublicOperator:
     return exported(named(operator, record.name, doc))
 
 
-def exported(operator: F) -> F:
+def exported[F: Callable[..., object]](operator: F) -> F:
     """Lists `operator` in the `__all__` of its module, from which `jaxval.ops` takes it."""
     vars(sys.modules[operator.__module__]).setdefault("__all__", []).append(operator.__name__)
     return operator

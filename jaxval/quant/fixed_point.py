@@ -49,7 +49,7 @@ def requantize(
     accumulator = jnp.asarray(accumulator)
     require(accumulator.dtype == np.int32, f"accumulator must be int32, got {accumulator.dtype}")
     if not isinstance(multiplier, jax.core.Tracer):
-        is_valid = np.isfinite(multiplier) & (np.asarray(multiplier) > 0)
+        is_valid = np.isfinite(np.asarray(multiplier)) & (np.asarray(multiplier) > 0)
         require(is_valid.all(), f"multiplier must be positive and finite, got {multiplier!r}")
     storage = code_type(dtype).storage
     scheme = choose("arithmetic", arithmetic, _ARITHMETICS)

@@ -8,7 +8,6 @@ equals the IEEE float32 result, since 53 >= 2 * 24 + 2. A quotient of two float3
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def with_64_bits(function: Callable[P, R]) -> Callable[P, R]:
+def with_64_bits[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Lets `function` use 64-bit types, whatever the caller's JAX configuration."""
 
     @functools.wraps(function)

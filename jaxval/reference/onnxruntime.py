@@ -47,7 +47,7 @@ def _steps(code: np.ndarray | np.float32, out: QuantInfo) -> np.ndarray:
 
 def _fused(a: ArrayLike, b: ArrayLike, c: np.float32) -> np.float32:
     """a * b + c, with the product unrounded."""
-    return _single(np.multiply(a, b, dtype=np.float64) + c)
+    return _single(np.asarray(a, np.float64) * np.asarray(b, np.float64) + c)
 
 
 def _is_repeated_innermost(x: tuple[int, ...], y: tuple[int, ...]) -> bool:

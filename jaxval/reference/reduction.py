@@ -1,6 +1,7 @@
 """Reductions over whole axes."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -37,14 +38,14 @@ def reduce_mean(
     """The mean over `axes`. ACL's arithmetics round after each axis, in the order listed."""
     count = math.prod(x.shape[axis] for axis in axes)
     if not isinstance(x, QArray):
-        return np.asarray(widened(x).sum(axes, keepdims=keepdims) / count)
+        return np.asarray(_reduced(np.sum, widened(x), axes, keepdims) / count)
     out_qinfo = out_qinfo or x.qinfo
     if arithmetic in acl.ARITHMETICS:
         shape = output_shape(x.shape, axes=axes, keepdims=keepdims)
         for axis in axes:
             x = _acl_mean(x, axis, out_qinfo, arithmetic)
         return with_values(x, x.values.reshape(shape))
-    total = centered(x).sum(axes, keepdims=keepdims)
+    total = _reduced(np.sum, centered(x), axes, keepdims)
     if arithmetic is not None:
         mean = {"litert": litert.mean, "onnxruntime": onnxruntime.mean}[arithmetic]
         return from_steps(x, mean(total, count, x.qinfo.scale, out_qinfo.scale), out_qinfo)
@@ -54,14 +55,14 @@ def reduce_mean(
 @on_real_values(takes_mixed_precision=True)
 def reduce_sum(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The sum over `axes`. int32 wraps."""
-    return x.sum(axes, x.dtype, keepdims=keepdims)
+    return _reduced(np.sum, x, axes, keepdims, dtype=x.dtype)
 
 
 @on_real_values(takes_mixed_precision=True)
 def reduce_prod(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The product over `axes`. int32 wraps."""
     if x.dtype.kind == "i":
-        return x.prod(axes, x.dtype, keepdims=keepdims)
+        return _reduced(np.prod, x, axes, keepdims, dtype=x.dtype)
     shape = output_shape(x.shape, axes=axes, keepdims=keepdims)
     return _unbounded_product(rows(x, axes)).reshape(shape)
 
@@ -69,13 +70,20 @@ def reduce_prod(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.nda
 @on_real_values()
 def reduce_min(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The least element over `axes`, or the dtype's highest if there is none. NaN propagates."""
-    return x.min(axes, keepdims=keepdims, initial=element_type(x.dtype).extremes[1])
+    return _reduced(np.min, x, axes, keepdims, initial=element_type(x.dtype).extremes[1])
 
 
 @on_real_values()
 def reduce_max(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The greatest element over `axes`, or the dtype's lowest if there is none. NaN propagates."""
-    return x.max(axes, keepdims=keepdims, initial=element_type(x.dtype).extremes[0])
+    return _reduced(np.max, x, axes, keepdims, initial=element_type(x.dtype).extremes[0])
+
+
+def _reduced(
+    reduce: Callable[..., np.ndarray], x: np.ndarray, axes: Sizes, keepdims: bool, **options: object
+) -> np.ndarray:
+    """NumPy's type stubs take `keepdims` only as a literal."""
+    return reduce(x, axes, keepdims=keepdims, **options)
 
 
 def _unbounded_product(factors: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def cumsum(
     step = -1 if reverse else 1
     terms = np.moveaxis(x, axis, -1)[..., ::step]
     sums = np.zeros((*terms.shape[:-1], terms.shape[-1] + 1), terms.dtype)
-    np.add.accumulate(terms, -1, terms.dtype, sums[..., 1:])
+    np.cumsum(terms, -1, terms.dtype, out=sums[..., 1:])
     sums = sums[..., :-1] if exclusive else sums[..., 1:]
     return np.moveaxis(sums[..., ::step], -1, axis)
 
@@ -55,4 +55,5 @@ def _index_of(
     wins = (values == extreme(values, axis, keepdims=True)) | np.isnan(values)
     size = values.shape[axis]
     indices = np.where(wins, along(axis, np.arange(size), values.ndim), -1 if last else size)
-    return np.asarray((np.max if last else np.min)(indices, axis, keepdims=keepdims), np.int32)
+    index = indices.max(axis, keepdims=True) if last else indices.min(axis, keepdims=True)
+    return np.asarray(index if keepdims else index.squeeze(axis), np.int32)

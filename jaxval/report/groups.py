@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jaxval.cases.generate import ORDINARY_FILLS
 from jaxval.core.dtypes import FLOATS, QUANTIZED
@@ -14,7 +14,6 @@ from jaxval.verdict.agreement import AS_ZEROS, WITH_WRONG_SIGN
 _EXAMPLES = 10
 _DTYPES = (*FLOATS, *QUANTIZED, "int32")
 _FEWEST_FOR_A_PATTERN = 3
-Key = TypeVar("Key")
 
 
 def dtype_order(dtype: str) -> tuple[int, str]:
@@ -106,7 +105,7 @@ class Group:
         return "all with " + ", ".join(sorted(f"{name}={compact(v)}" for name, v in self.shared))
 
 
-def gather(groups: dict[Key, Group], key: Key, group: Group) -> None:
+def gather[Key](groups: dict[Key, Group], key: Key, group: Group) -> None:
     groups[key] = groups[key].merged(group) if key in groups else group
 
 

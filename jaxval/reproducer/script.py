@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from jaxval.bounds import picks, rotation
 from jaxval.bounds.enclosure import Enclosure
@@ -132,7 +132,7 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: 
     """The arguments of `runtime.is_right` for one of so many outputs."""
     storage = spec.storage if is_float(spec.storage) else np.dtype(np.float64)
 
-    def source(values: ArrayLike, dtype: DTypeLike = storage) -> str:
+    def source(values: np.ndarray | float, dtype: DTypeLike = storage) -> str:
         plain = np.where(np.isnan(values), np.nan, values)  # the one NaN that can be spelled
         return array_source(np.broadcast_to(plain, spec.shape).astype(dtype))
 

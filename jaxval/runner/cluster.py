@@ -15,7 +15,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jaxval.cases.saved import SavedCase
 from jaxval.core.errors import UsageError, require
@@ -33,7 +33,6 @@ try:
 except ImportError:
     raise UsageError("--cluster needs Dask: install jaxval with its `cluster` extra") from None
 
-T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 _PATIENCE_SECONDS = 60
@@ -88,11 +87,11 @@ class ClusterRun(Run):
             for delivery in deliveries:
                 yield from self._credited(worker, delivery.environment, delivery.results)
 
-    def _call(self, task: Callable[[Pool], T]) -> T:
+    def _call[T](self, task: Callable[[Pool], T]) -> T:
         ((_, value),) = self._map([task])
         return value
 
-    def _map(self, tasks: Iterable[Callable[[Pool], T]]) -> Iterator[tuple[str, T]]:
+    def _map[T](self, tasks: Iterable[Callable[[Pool], T]]) -> Iterator[tuple[str, T]]:
         """The worker and the value of each task, exactly once, whichever workers die meanwhile."""
         fresh = iter(tasks)
         running: dict[distributed.Future, tuple[Callable[[Pool], T], int]] = {}
@@ -159,7 +158,7 @@ _idle: dict[Pool, tuple[str, threading.Timer]] = {}
 _idle_lock = threading.Lock()
 
 
-def _serve(order: Order, task: Callable[[Pool], T]) -> tuple[str, T]:
+def _serve[T](order: Order, task: Callable[[Pool], T]) -> tuple[str, T]:
     address = distributed.get_worker().address
     refusal = f"worker {address} has jaxval {VERSION}, and this is {order.version}"
     require(order.version == VERSION, refusal)

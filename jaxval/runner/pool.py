@@ -10,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import cloudpickle
 
@@ -25,8 +25,6 @@ from jaxval.targets import module_state
 from jaxval.targets.device import Environment
 from jaxval.verdict.agreement import reconciled
 from jaxval.verdict.outcomes import pending
-
-T = TypeVar("T")
 
 _START_SECONDS = 300
 """The least time that a worker gets to import the kernel and open the device."""
@@ -91,7 +89,7 @@ class Pool:
         finally:
             self._engaged = 0
 
-    def with_session(self, function: Callable[..., T], *args: object) -> T:
+    def with_session[T](self, function: Callable[..., T], *args: object) -> T:
         """`function(session, *args)` in a worker. Raises Crash if that does not survive it."""
         index = self._engaged  # the first that `results` leaves free
         self.description(index)

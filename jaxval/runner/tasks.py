@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import sys
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jaxval.core.result import Result
 from jaxval.runner.plan import Batch
@@ -18,8 +18,6 @@ from jaxval.targets.device import Environment
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import split_name
 from jaxval.verdict.matching import Matcher
-
-T = TypeVar("T")
 
 
 class Description(NamedTuple):
@@ -57,7 +55,7 @@ def run_batch(batch: Batch, pack: bool) -> tuple[list[Result], bool]:
     return results, not _session.health.is_lost
 
 
-def with_session(function: Callable[..., T], *args: object) -> tuple[T, bool]:
+def with_session[T](function: Callable[..., T], *args: object) -> tuple[T, bool]:
     """What `function(session, *args)` returns, and whether the process is still usable."""
     return function(_session, *args), not _session.health.is_lost and _session.device.is_healthy()
 

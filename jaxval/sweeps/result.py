@@ -138,7 +138,7 @@ def _plots(tally: SweepTally) -> Iterator[str]:
             yield f"{title}: no error"
         elif max(errors) >= 0:
             yield title
-            yield from _bars(errors, [tally.failing[sign, c].any() for c in columns], top)
+            yield from _bars(errors, [bool(tally.failing[sign, c].any()) for c in columns], top)
             yield from _axis(columns)
 
 

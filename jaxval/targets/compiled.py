@@ -107,7 +107,8 @@ def _in_place(target: Target, program: Program, example: Call) -> Callable[[Call
     def run(call: Call) -> object:
         inputs, tensors = arguments_of(target, program, call)
         # On the CPU a transfer may borrow the host's memory, which XLA cannot take over.
-        buffer = jax.device_put(to_device(values_of(inputs[0]), target.device), may_alias=False)
+        first = to_device(np.asarray(values_of(inputs[0])), target.device)
+        buffer = jax.device_put(first, may_alias=False)
         address = buffer.unsafe_buffer_pointer()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")

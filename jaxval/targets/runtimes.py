@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from jaxval.core.dtypes import QUANTIZED, element_type
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, Tensor, values_of, with_values
 
-Node = TypeVar("Node")
 """A runtime's own description of one operator and its inputs."""
 
 TARGETS = {
@@ -62,7 +61,7 @@ def runtime_kernel_name(target: str, op: str) -> str:
 
 
 @dataclass(frozen=True)
-class Runtime(Generic[Node]):
+class Runtime[Node]:
     """Has a NumPy kernel for each operator, as in `runtime.conv2d(x, w)`."""
 
     builders: Mapping[str, Callable[..., Node]]

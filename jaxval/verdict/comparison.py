@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import TypeVar
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from jaxval.core.result import Grade
 from jaxval.verdict.contract import Arrays
 from jaxval.verdict.elements import NO_ELEMENT, BlockComparison, Element, compare_elements
 
-T = TypeVar("T")
 Rounding = Callable[[Enclosure, OutputSpec], Enclosure]
 Positions = tuple[range | np.ndarray, ...]
 """For each axis of the output, the indices that a block covers."""
@@ -144,7 +142,7 @@ def is_valid(operator: Operator, call: Call) -> bool:
     return True
 
 
-def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
+def as_tuple[T](value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
@@ -160,10 +158,8 @@ def output_blocks(
         return
     for part, axis, chosen in parts:
         along = positions[axis]
-        if isinstance(along, range) and not isinstance(chosen, slice):
-            narrowed = along.start + chosen  # a range cannot be indexed by an array
-        else:
-            narrowed = along[chosen]
+        # A range cannot be indexed by an array.
+        narrowed = along[chosen] if isinstance(chosen, slice) else np.asarray(along)[chosen]
         inner = (*positions[:axis], narrowed, *positions[axis + 1 :])
         yield from output_blocks(operator, part, shape, inner)
 

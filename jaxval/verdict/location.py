@@ -36,7 +36,8 @@ def describe_location(wrong: np.ndarray, layout: str | None, names: tuple[str, .
 
     places = []
     for axis, size in enumerate(wrong.shape):
-        hit = np.flatnonzero(wrong.any(axis=tuple(i for i in range(wrong.ndim) if i != axis)))
+        others = tuple(i for i in range(wrong.ndim) if i != axis)
+        hit = np.flatnonzero(wrong.any(others)).tolist()
         if is_telling((hit[-1] - hit[0] + 1) / size):
             nouns = _NOUNS.get(axes[axis]) if axes else None
             name = names[axis] if names else ""
