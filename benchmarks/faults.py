@@ -23,7 +23,7 @@ from jaxval.runner.run import LocalRun, usable_cores
 from jaxval.runner.session import Session
 from jaxval.runner.settings import Settings
 from jaxval.suites.acl import acl_cases
-from jaxval.targets.direct import call_directly
+from jaxval.targets.handing import call_directly
 from tests.corpus import FAULTY, RIGHT
 
 ENTRIES = {entry.name: entry for entry in (*FAULTY, *RIGHT)}

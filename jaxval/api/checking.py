@@ -1,6 +1,6 @@
 """`check` and `compare`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jaxval import catalog
 from jaxval.bounds.model import Model
@@ -33,6 +33,8 @@ def check(
     allow: Iterable[str] | str = (),
     device: str | None = None,
     opt_in: Iterable[str] | str = (),
+    assume: Iterable[str] | str = (),
+    shapes: Sequence[Sequence[object]] | None = None,
     known: KnownSource = None,
     cache: bool = True,
     pack: bool = True,
@@ -56,6 +58,8 @@ def check(
         device: "cpu" or "gpu". By default, the best one present.
         opt_in: any of "empty", "per_channel", "always_per_channel",
             "in_place", "jit", "dynamic" and "runtime".
+        assume: what holds of every input that the kernel gets: "finite", "contiguous" or both.
+        shapes: in place of the suite's, each with a shape for each input: `[((5, 77), (77, 3))]`.
         known: a file of known failures, or a dict of their patterns and reasons.
         isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
         pins: attributes that keep one value in every case.

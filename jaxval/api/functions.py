@@ -1,8 +1,9 @@
 """`check_function`"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,15 +11,17 @@ import numpy as np
 from jaxval.api.checking import run_to_report
 from jaxval.bounds.model import Model
 from jaxval.cases.inputs import Input
-from jaxval.core.case import JIT
+from jaxval.core.call import Shape
+from jaxval.core.case import FINITE, JIT
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import choose, require
+from jaxval.core.handovers import CONTIGUOUS
 from jaxval.core.quantized import Array, QArray, on_host
 from jaxval.frontends.calling import ROOT, Convention, FlatKernel
 from jaxval.frontends.spec import Spec
 from jaxval.report.report import Report
 from jaxval.runner.known import KnownSource
-from jaxval.runner.settings import DEFAULT_TIMEOUT, listed, settings_from_arguments
+from jaxval.runner.settings import DEFAULT_TIMEOUT, listed, parse_shapes, settings_from_arguments
 from jaxval.targets.libraries import library_used_by
 from jaxval.targets.naming import Kernel, kernel_address
 
@@ -41,6 +44,8 @@ def check_function(
     allow: Iterable[str] | str = (),
     device: str | None = None,
     opt_in: Iterable[str] | str = (),
+    assume: Iterable[str] | str = (),
+    shapes: Sequence[Sequence[object]] | None = None,
     known: KnownSource = None,
     cache: bool = True,
     isolate: bool = False,
@@ -55,6 +60,7 @@ def check_function(
         gradients: also judges the kernel's VJP for every float input.
         opt_in: "nonfinite" adds inputs with NaN and infinities, "overflow" adds inputs near
             overflow, and "jit" compiles the kernel.
+        shapes: the sizes to try for named dimensions, each with a shape for each array.
 
     The other options are those of `jaxval.check`.
     """
@@ -67,13 +73,25 @@ def check_function(
     arrays = arrays or library_used_by(kernel, "torch" if is_torch else None)
     require(not gradients or arrays != "numpy", "gradients need a JAX or a PyTorch kernel")
     described, given = _described(leaves)
-    convention = Convention.of(inputs, _is_array, gradients)
+    mutable = tuple(i for i, each in enumerate(described) if each.mutable)
+    require(not (mutable and gradients), "gradients cannot be judged with mutable inputs")
+    convention = replace(Convention.of(inputs, _is_array, gradients), mutable=mutable)
+    is_finite = FINITE in listed(assume)
+    require(
+        not (is_finite and "nonfinite" in opted), "assume='finite' rules out opt_in='nonfinite'"
+    )
+    for entry in parse_shapes(shapes):
+        require(
+            len(entry) == len(leaves), f"shapes has {entry}, but there are {len(leaves)} arrays"
+        )
+    keeps_views = arrays != "jax" and CONTIGUOUS not in listed(assume)
+    strides = {i: s for i in given if keeps_views and (s := _strides(leaves[i], arrays))}
     extras = [name for name in opted if name != JIT]
     if subnormals == "keep":
         extras.append("subnormal")
     model = Model.of(locals())
     narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
-    traced = Spec(spec, convention, described, given, model, suite, extras, narrowed)
+    traced = Spec(spec, convention, described, given, model, suite, extras, narrowed, (), strides)
     # The spec has taken the other opt-ins, which are fills.
     arguments = locals() | {"opt_in": [JIT] if JIT in opted else []}
     address, omitted = kernel_address(kernel), tuple(_left_out(leaves, traced))
@@ -87,16 +105,24 @@ def _left_out(leaves: list[Leaf], spec: Spec) -> Iterator[str]:
     pairs = zip(leaves, spec.inputs)
     if any(str(x.dtype).endswith("float64") and y.dtype != np.float64 for x, y in pairs):
         yield "float64, as such arrays are narrowed to float32 unless jax_enable_x64 is on"
-    if spec.untraced:
-        yield f"{len(spec.untraced)} sizes that the spec refuses, such as {spec.untraced[0]}"
+
+
+def _strides(array: Any, library: str) -> Shape | None:
+    """In elements, if it is a view that the kernel's `library` can take and is not contiguous."""
+    if isinstance(array, np.ndarray):
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        is_possible = not any(stride % array.itemsize for stride in array.strides)
+        is_possible &= library == "numpy" or min(strides, default=0) >= 0
+        return strides if is_possible and not array.flags.c_contiguous else None
+    return array.stride() if hasattr(array, "stride") and not array.is_contiguous() else None
 
 
 def _adapted(kernel: Kernel, spec: Spec) -> Kernel:
     """A kernel from arrays to one array needs no adapter, so a reproducer can copy its source."""
     convention = spec.kernel_convention
-    if convention.is_flat and convention.outputs == (ROOT,):
+    if convention.is_flat and convention.outputs == (ROOT,) and not convention.mutable:
         return kernel
-    return FlatKernel(kernel, convention, len(spec.program(spec.sketches[0].sizes).outputs))
+    return FlatKernel(kernel, convention, len(spec.first.outputs))
 
 
 def _is_array(leaf: object) -> bool:
@@ -133,7 +159,7 @@ def _described(leaves: list[Leaf]) -> tuple[list[Input], dict[int, np.ndarray]]:
     described, given = [], {}
     for i, leaf in enumerate(leaves):
         if not isinstance(leaf, Input | jax.ShapeDtypeStruct):
-            leaf = given[i] = _narrowed(on_host(leaf))
+            leaf = given[i] = _narrowed(np.array(on_host(leaf), order="C"))
         each = leaf if isinstance(leaf, Input) else Input(leaf.shape, leaf.dtype)
         if _is_int64(each):
             each = replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxval.bounds.grid import ulp
 from jaxval.cases.draw import Draw, Fit
 from jaxval.cases.float_fills import nudged
-from jaxval.cases.registry import Codes, FillRule, Mix, Output, code_fill, declare, find
+from jaxval.cases.registry import CodeForm, Codes, FillRule, Mix, Output, code_fill, declare, find
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
 
@@ -112,10 +112,19 @@ def _centered(draw: Draw, zero: int) -> Codes:
     return Codes(values, zero, has_exact_scale=True)
 
 
-def _output_fill(name: str, words: str, *parts: str) -> Callable[[Output], None]:
+def _after_zeros(draw: Draw, zero: int) -> Codes:
+    """A third of several outputs stay in range, whatever their scale."""
+    values = _between(draw, *draw.type.integer_range)
+    values.reshape(-1)[: draw.size // 3 if draw.size > draw.terms else 0] = zero
+    return Codes(values, zero)
+
+
+def _output_fill(
+    name: str, words: str, *parts: str, form: CodeForm = _uniform_codes
+) -> Callable[[Output], None]:
     """Declares a fill that is about the output's quantization. Its floats are for `quantize`."""
     floats = find("span").floats
-    rule = FillRule(name, f"random values, {words}", floats, _uniform_codes, mix=Mix(*parts))
+    rule = FillRule(name, f"random values, {words}", floats, form, mix=Mix(*parts))
     return lambda output: declare(replace(rule, output=output))
 
 
@@ -137,12 +146,19 @@ def _coarse(fit: Fit) -> QuantInfo:
 
 @_output_fill("saturating", "under an output scale that many results exceed", "centered", "uniform")
 def _saturating(fit: Fit) -> QuantInfo:
-    return fit.centered(fit.scale(stretch=0.3))
+    return fit.saturating(stretch=0.3)
 
 
-@_output_fill("overflowing", "whose output codes would need over 16 bits", "uniform", "centered")
+@_output_fill(
+    "overflowing",
+    "whose output codes would need over 16 bits",
+    "uniform",
+    "centered",
+    form=_after_zeros,
+)
 def _overflowing(fit: Fit) -> QuantInfo:
-    return fit.centered(fit.scale(stretch=2.0**-10))
+    middle = sum(fit.draw.type.integer_range) // 2 + int(fit.draw.rng.integers(-3, 4))
+    return QuantInfo(fit.scale(stretch=2.0**-10), middle)
 
 
 def _sparse_floats(draw: Draw) -> np.ndarray:
@@ -188,7 +204,7 @@ def _float_limits(draw: Draw) -> np.ndarray:
     largest = draw.format.max
     values = draw.planted(draw.signs() * largest * draw.uniform(0.5, 1), [largest, -largest], 0.5)
     values.reshape(-1)[: draw.size // 3] = -largest
-    return values
+    return draw.anchored(values)
 
 
 def _integer_limits(draw: Draw) -> np.ndarray:

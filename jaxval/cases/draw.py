@@ -15,6 +15,7 @@ from jaxval.core.quantized import QuantInfo
 # Far inside float32's normal range, so that a kernel can take the ratio of two scales.
 _SCALE_LIMITS = (2.0**-100, 2.0**100)
 _SAMPLE_SIZE = 256
+_ROOM = 1.1
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,15 @@ class Draw:
         base.flat[at] = np.resize(self.rng.permutation(values), len(at))
         return base
 
+    def anchored(self, values: np.ndarray) -> np.ndarray:
+        """`values`, but for an ordinary one at the end, if that leaves other outputs as they are.
+
+        Where all else underflows or overflows, an output that is nothing but that still fails.
+        """
+        if self.size > 2 * self.terms:
+            values.flat[-1] = self.rng.uniform(1, 2)
+        return values
+
     def strewn(self, per_line: float, background: float = 0.0) -> np.ndarray:
         """About so many normal values along the longest axis, and at most half of any."""
         mask = self.rng.random(self.shape) < min(per_line / max(self.shape), 0.5)
@@ -107,6 +117,8 @@ class Request:
     per_channel: bool
     draw: Draw
     """For the first input. `dataclasses.replace` adapts it to the others."""
+    variants: tuple[str, ...] = ()
+    """Those of the program's classes."""
 
     @property
     def draws(self) -> list[Draw]:
@@ -139,6 +151,12 @@ class Fit:
         (bottom, top), (low, high) = self._range, self.draw.type.integer_range
         zero = round((low + high) / 2 - (top + bottom) / 2 / scale + self.draw.rng.uniform(-3, 3))
         return QuantInfo(scale, min(max(zero, low), high))
+
+    def saturating(self, stretch: float) -> QuantInfo:
+        """Under which many results pass the ends of the codes, but of several results not all."""
+        (low, high), scale = self.draw.type.integer_range, self.scale(stretch)
+        least = np.abs(self.results).min() / (high - low) * _ROOM if self.results.size > 1 else 0
+        return self.centered(float(np.clip(least, scale, _SCALE_LIMITS[1])))
 
     def spanning(self) -> QuantInfo:
         return self.centered(self.scale())

@@ -99,7 +99,8 @@ def _tiny(draw: Draw) -> np.ndarray:
 
 @float_fill("subnormal", "subnormal values, and the smallest normal ones")
 def _subnormal(draw: Draw) -> np.ndarray:
-    return draw.signs() * draw.format.tiny * 2 ** draw.uniform(1 - draw.format.precision, 2)
+    exponents = draw.uniform(1 - draw.format.precision, 2)
+    return draw.anchored(draw.signs() * draw.format.tiny * 2**exponents)
 
 
 @float_fill("binades", "values of every magnitude")

@@ -12,8 +12,9 @@ from jaxval.cases.float_fills import floats
 from jaxval.cases.registry import FILLS, FillRule, declare, find
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call, Shape, Shapes
-from jaxval.core.case import FITTED, Case
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of, with_values
+from jaxval.core.case import FINITE, FITTED, Case
+from jaxval.core.dtypes import element_type
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, dtype_of, values_of, with_values
 
 GIVEN, BALANCED = "given", "balanced"
 DENSE_FILLS = (GIVEN, "normal", BALANCED)
@@ -93,10 +94,11 @@ def make_call(operator: Fillable, case: Case) -> Call:
     attrs = operator.defaults | dict(program.attrs)
     terms = max(operator.terms(program.shapes, attrs), 1)
     draw = Draw(case.generator(), program.shapes[0], program.dtype, terms)
-    request = Request(fill, program.shapes, attrs, program.per_channel, draw)
+    request = Request(fill, program.shapes, attrs, program.per_channel, draw, program.variants)
     if case.fill.recipe:
         return _follow_recipe(dict(case.fill.recipe), request)
-    call = Call(operator.inputs(request), attrs)
+    inputs = operator.inputs(request)
+    call = Call(tuple(map(_finite, inputs)) if FINITE in program.variants else inputs, attrs)
     if attrs.get("out_qinfo") != FITTED:
         return call
     given = call.lead.qinfo if isinstance(call.lead, QArray) else QuantInfo(1.0)
@@ -107,6 +109,15 @@ def make_call(operator: Fillable, case: Case) -> Call:
     channels = np.moveaxis(real, attrs["axis"], 0)
     fitted = [_fitted(fill, np.ravel(channel), given, draw) for channel in channels]
     return call.with_attrs(out_qinfo=stacked(fitted))
+
+
+def _finite(x: HostTensor) -> HostTensor:
+    """NaN becomes 1, and an infinity the largest number of its sign."""
+    format = element_type(dtype_of(x)).format
+    if isinstance(x, QArray) or format is None or np.isfinite(x).all():
+        return x
+    wide = np.nan_to_num(x.astype(np.float64), nan=1, posinf=format.max, neginf=-format.max)
+    return np.asarray(wide).astype(x.dtype)
 
 
 def stacked(qinfos: list[QuantInfo]) -> QuantInfo:

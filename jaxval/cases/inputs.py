@@ -1,17 +1,19 @@
 """What a user says about each input: its shape, its dtype and the values that it may take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from jaxval.core.attributes import parse_flag
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import element_type, is_float, numpy_dtype
 from jaxval.core.errors import UsageError, require
+from jaxval.core.quantized import on_host
 
 Sizes = Mapping[str, int]
 
@@ -26,6 +28,8 @@ class Input:
         positive: every value is above zero.
         within: the lowest and the highest value. Either may be None.
         below: for indices: every value is from zero to below this size, or this named size.
+        mutable: the kernel updates it in place. The spec returns its new value, after its outputs.
+        draw: makes its values, from a NumPy Generator and its shape.
     """
 
     shape: Sequence[int | str]
@@ -33,12 +37,18 @@ class Input:
     positive: bool = False
     within: tuple[float | None, float | None] | None = None
     below: int | str | None = None
+    mutable: bool = False
+    draw: Callable[[np.random.Generator, Shape], ArrayLike] | None = None
 
     def __post_init__(self) -> None:
         require(isinstance(self.shape, tuple | list), f"shape must be a tuple, got {self.shape!r}")
         object.__setattr__(self, "shape", tuple(map(_dimension, self.shape)))
         object.__setattr__(self, "dtype", _dtype(self.dtype))
         is_confined = self.positive or self.within is not None or self.below is not None
+        parse_flag("mutable", self.mutable)
+        require(
+            self.draw is None or callable(self.draw), "draw must be a function of rng and shape"
+        )
         require(not (is_confined and self.dtype == bool), "a mask cannot be confined any further")
         if self.below is not None:
             require(self.dtype.kind in "iu", f"below is for integer inputs, not {self.dtype}")
@@ -55,6 +65,33 @@ class Input:
     def names(self) -> list[str]:
         """The named sizes that it mentions."""
         return [size for size in (*self.shape, self.below) if isinstance(size, str)]
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether anything is said of its values."""
+        return bool(self.positive or self.within or self.below is not None or self.draw)
+
+    def drawn(self, name: str, rng: np.random.Generator, sizes: Sizes) -> np.ndarray:
+        """What `draw` gives, in the dtype, if it fits. Floats are rounded, and nothing else is."""
+        assert self.draw
+        shape, whose = self.shape_at(sizes), f"the draw of {name}"
+        try:
+            values = on_host(self.draw(rng, shape))  # type: ignore[call-overload]
+        except Exception as error:
+            raise UsageError(f"{whose} raised on shape {shape}: {error!r}") from error
+        require(values.shape == shape, f"{whose} gave shape {values.shape}, not {shape}")
+        kind = "f" if is_float(values.dtype) else values.dtype.kind
+        kinds = "fiu" if is_float(self.dtype) else "b" if self.dtype == bool else "iu"
+        require(kind in kinds, f"{whose} gave {values.dtype}, not {self.dtype}")
+        with np.errstate(all="ignore"):
+            stored = values.astype(self.dtype)
+        is_kept = np.isfinite(stored) == np.isfinite(values) if "f" in kinds else stored == values
+        require(np.all(is_kept), f"{whose} gave values that {self.dtype} cannot hold")
+        low, high = self.limits(sizes)
+        wide = stored.astype(np.float64)
+        is_within = not np.any((wide < low) | (wide > high))
+        require(is_within, f"{whose} gave values outside its limits, {low:g} to {high:g}")
+        return stored
 
     def shape_at(self, sizes: Sizes) -> Shape:
         """Its shape, given the size of each name."""
@@ -82,6 +119,7 @@ def named_sizes(inputs: Sequence[Input], shapes: Sequence[Shape]) -> dict[str, i
     """The size that `shapes` give each name, if they are shapes of these inputs."""
     sizes: dict[str, int] = {}
     for described, shape in zip(inputs, shapes):
+        require(len(shape) == len(described.shape), f"shape {shape} does not fit {described.shape}")
         for wanted, size in zip(described.shape, shape):
             expected = sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted
             require(size == expected, f"shape {shape} does not fit {described.shape}")

@@ -16,6 +16,10 @@ SCORE_SPREAD = 2.0
 _RAISED, _DEEP, _BELOW_PEAKS = 200, -200, -150
 # The feature that all queries share, and by which a key sets the level of its scores.
 _ANCHOR = 16
+# Kernels stand in for minus infinity with -10^4 to -10^6. Further down, float32 blurs the scores.
+_ABYSS, _ONE_ROW_DEEPER = -1.3e5, 16
+TOWERING = 2.0**15
+"""The products of a few such features pass 10^9, which is what many kernels take off to mask."""
 
 
 def attended(fill: str, draw: Draw, shapes: list[Shape], scale: float) -> list[np.ndarray]:
@@ -29,6 +33,14 @@ def attended(fill: str, draw: Draw, shapes: list[Shape], scale: float) -> list[n
     return [x.astype(draw.type.storage) for x in (q, k, v)]
 
 
+def raise_hidden(q: np.ndarray, k: np.ndarray, sees_last: np.ndarray) -> None:
+    """Gives the last key a towering score, for each query (BHS) that does not see it."""
+    half = q.shape[3] // 2
+    q[..., half:] = np.where(sees_last, 0, TOWERING)[..., None]
+    k[..., half:] = 0
+    k[:, :, -1, half:] = TOWERING
+
+
 def visibility(draw: Draw, causal: bool) -> np.ndarray:
     """A mask that hides keys at random and in a leading run, but leaves every query one."""
     queries, keys = draw.shape[-2:]
@@ -39,6 +51,12 @@ def visibility(draw: Draw, causal: bool) -> np.ndarray:
     else:
         seen[..., 0 if causal else -1] = True
     return seen
+
+
+def additive(seen: np.ndarray, draw: Draw) -> np.ndarray:
+    """A mask of floats: a bias for each key that is `seen`, and -inf for the others."""
+    bias = SCORE_SPREAD * draw.rng.standard_normal(seen.shape)
+    return np.where(seen, bias, -np.inf).astype(draw.type.storage)
 
 
 def _rows(draw: Draw, values: np.ndarray) -> np.ndarray:
@@ -79,6 +97,20 @@ def _rising_keys(draw: Draw, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale:
     _set_levels(q, k, np.linspace(-20, 20, k.shape[2]), scale)
 
 
+def _abyss(draw: Draw) -> np.ndarray:
+    values = _ABYSS + SCORE_SPREAD * draw.normal()
+    if draw.size > _ONE_ROW_DEEPER * _rows(draw, values).shape[-1]:
+        _rows(draw, values)[(-1,) * (values.ndim - 1)] *= _ONE_ROW_DEEPER
+    return np.maximum(values, -0.95 * draw.format.max)
+
+
+def _sunken_keys(draw: Draw, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float) -> None:
+    anchor = 32 * _ANCHOR
+    q[..., -1], k[..., -1] = anchor, max(_ABYSS / (anchor * scale), -TOWERING)
+    if math.prod(q.shape[:3]) > _ONE_ROW_DEEPER:
+        q[0, 0, 0, -1] *= _ONE_ROW_DEEPER
+
+
 def _large_scores(draw: Draw, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float) -> None:
     # float16 ends at 65,504: below 300², and at 8 times 2^13.
     q[..., -1] = k[..., -1] = 300
@@ -113,6 +145,17 @@ declare(
     ),
     FillRule("wide", "scores that differ widely within a row", lambda draw: 30 * draw.normal()),
     FillRule("distant", "scores near -20,000", lambda draw: -2e4 + 20 * draw.normal()),
+    FillRule(
+        "abyss",
+        "scores below -100,000, or as low as the dtype goes",
+        _abyss,
+        attention=_sunken_keys,
+    ),
+    FillRule(
+        "towering",
+        "scores past 10^9 where they are masked",
+        mix=Mix("high_columns", "one_high_row"),
+    ),
     FillRule("rising", "scores that rise along each row", attention=_rising_keys),
     FillRule(
         "large_scores",

@@ -16,6 +16,7 @@ from jaxval.cases.float_fills import real_values
 from jaxval.cases.generate import BALANCED
 from jaxval.cases.inputs import Input
 from jaxval.cases.registry import FillRule, Form, Mix, alike, declare, declare_mix, find, float_fill
+from jaxval.cases.row_fills import TOWERING
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import BFLOAT16, is_float
 
@@ -26,6 +27,9 @@ SPEC_FILLS = (
     *("plateaus", "islands", "ramp", "ramp2", "scarce"),
 )
 """The most telling first: a large function gets only the first few."""
+LARGE_INTEGERS = "large_integers"
+SCORE_FILLS = ("abyss", "opposed_columns", "towering")
+"""For a softmax. The last two are for one whose scores are products."""
 OPTIONAL_FILLS = {
     "nonfinite": ("nan", "infinite", "special"),
     "overflow": ("huge", "limits", "all_limits"),
@@ -73,8 +77,8 @@ class Roles(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def filled(fill: str, draw: Draw, limits: tuple[float, float]) -> np.ndarray:
-    """One input, whose values lie within `limits`. Only floats depend on `fill`."""
+def filled(fill: str, draw: Draw, limits: tuple[float, float], bits: int = 0) -> np.ndarray:
+    """One input, within `limits`. Only floats depend on `fill`, and integers may have `bits`."""
     storage, shape = draw.type.storage, draw.shape
     if not draw.size:
         return np.zeros(shape, storage)
@@ -83,7 +87,7 @@ def filled(fill: str, draw: Draw, limits: tuple[float, float]) -> np.ndarray:
     if storage == np.bool_:
         return _mask(draw).reshape(shape)
     if not draw.type.is_float:
-        return _integers(draw, *limits).reshape(shape)
+        return (_large_integers(draw, bits) if bits else _integers(draw, *limits)).reshape(shape)
     values, largest = real_values(fill, draw), draw.format.max
     values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
     return _confined(values.astype(np.float64), draw, *limits).astype(storage).reshape(shape)
@@ -116,6 +120,11 @@ def _integers(draw: Draw, low: float, high: float) -> np.ndarray:
     last = int(high) if math.isfinite(high) else min(max(first, 0) + reach, most)
     values = draw.rng.integers(first, last, draw.shape, draw.type.storage, endpoint=True)
     return draw.planted(values, [first, last], 2) if draw.size > 2 else values
+
+
+def _large_integers(draw: Draw, bits: int) -> np.ndarray:
+    least, most = draw.type.integer_range
+    return _integers(draw, max(least, 1 - 2**bits), min(most, 2**bits - 1))
 
 
 def _pitch(length: int) -> int:
@@ -187,6 +196,24 @@ def _balanced(draw: Draw) -> np.ndarray:
     return (low + high + (high - low) * draw.normal()) / 2
 
 
+def _with_columns(value: float, share: float) -> Form:
+    """Normal values, but for `value` in the last `share` of each row, and at least once."""
+
+    def form(draw: Draw) -> np.ndarray:
+        values = draw.normal()
+        values[..., -max(int(share * draw.shape[-1]), 1) :] = value
+        return values
+
+    return form
+
+
+def _one_high_row(draw: Draw) -> np.ndarray:
+    values = _with_columns(0, 1 / 2)(draw)
+    last = values[..., -1, :] if values.ndim > 1 else values
+    last[last == 0] = TOWERING
+    return values
+
+
 def _halves(draw: Draw) -> np.ndarray:
     return draw.rng.integers(-16, 17, draw.shape) / 2
 
@@ -212,6 +239,15 @@ _fill("mild", "normal values over 16", _scaled(1 / 16))
 _fill("slight", "normal values times 2^-9", _scaled(2.0**-9), "slight", "slight")
 _fill("minute", "normal values times 2^-20", _scaled(2.0**-20), "minute", "minute")
 
+declare_mix(LARGE_INTEGERS, "integers as large as the spec can take, and normal floats", "normal")
+_fill("high_column", "normal values, but 2,048 at the end of each row", _with_columns(2048, 0))
+_fill("low_column", "normal values, but -1,024 at the end of each row", _with_columns(-1024, 0))
+_fill("high_columns", "normal values, but 2^15 in half of each row", _with_columns(TOWERING, 1 / 2))
+_fill(
+    "one_high_row", "normal values, but half of each row is 0, or in the last 2^15", _one_high_row
+)
+
+declare_mix("opposed_columns", "products of rows near -2 million", "high_column", "low_column")
 declare_mix("peaked", "large values that pick among sparse ones", "spiky", "normal", "sparse")
 declare_mix("opposed", "two inputs of opposite signs", "positive", "negative", "positive")
 declare_mix("level", "nearly equal weights on positive values", "mild", "mild", "positive")

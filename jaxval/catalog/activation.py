@@ -1,7 +1,7 @@
 """The activations as graphs: an operator of their own, or a step after a sum of products."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +10,11 @@ from jaxval.bounds.enclosure import Enclosure, Span
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import operand
 from jaxval.cases.generate import filled_over
+from jaxval.cases.space import each
 from jaxval.catalog import unary
+from jaxval.catalog.common import MIXED_PRECISION
 from jaxval.catalog.formulas import formula_value, stored_dtype
-from jaxval.catalog.record import FillsByType, Invalid, Sketch
+from jaxval.catalog.record import FillsByType, Invalid
 from jaxval.core import activations
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.call import Call
@@ -25,12 +27,18 @@ from jaxval.reference.unary import activation as reference
 
 # Below this the gate of gelu_tanh is under 1e-37, so x no longer magnifies the error of the tanh.
 _GELU_CLOSED = -10.0
-_ACTIVATIONS = (
-    *activations.DEFAULT_PARAMETERS,
-    *("relu6", ("linear", -0.7, 0.3), ("bounded_relu", 2.3, 0.0), ("lu_bounded_relu", 1.7, -0.4)),
-    *(("leaky_relu", 0.3, 0.0), ("leaky_relu", 1.5, 0.0), ("elu", 0.6, 0.0)),
-    *(("tanh", 1.7159, 2 / 3), ("swish", 1.702, 0.0)),
+# The last of each are past the usual ranges, which shortcuts such as max(x, a * x) get wrong.
+_STRAIGHT = (
+    *("identity", "abs", "linear", "bounded_relu", "lu_bounded_relu", "leaky_relu"),
+    *(("linear", -0.7, 0.3), ("bounded_relu", 2.3, 0.0), ("lu_bounded_relu", 1.7, -0.4)),
+    *(("leaky_relu", 0.3, 0.0), ("bounded_relu", 0.3, 0.0), ("lu_bounded_relu", 5.0, 1.0)),
+    *(("leaky_relu", 1.5, 0.0), ("leaky_relu", -0.25, 0.0)),
 )
+_CURVED = (
+    *("gelu", "swish", "hard_swish", "gelu_tanh", "logistic", "tanh", "soft_relu", "elu", "square"),
+    *("sqrt", ("elu", 0.6, 0.0), ("tanh", 1.7159, 2 / 3), ("swish", 1.702, 0.0), ("elu", 2.0, 0.0)),
+)
+CLASSES = ("relu", "relu6", each("straight pieces", *_STRAIGHT), each("a curve", *_CURVED))
 _FLOAT_FILLS = ("span", "moderate", "special", "binades", "normal", "landmarks", "limits")
 _CODE_FILLS = ("uniform", "ties", "same", "saturating", "shifted", "coarse", "outside")
 
@@ -93,8 +101,8 @@ def activated(x: Enclosure, call: Call, model: Model) -> Enclosure:
     for span in x.others:
         middle = np.asarray(np.clip(x.value, span.low, span.high))
         low, high = (np.broadcast_to(end, middle.shape) for end in span[:2])
-        for each in image(middle, Span(low, high)).spans:
-            result = result.also(each.low, each.high, span.where & each.where)
+        for part in image(middle, Span(low, high)).spans:
+            result = result.also(part.low, part.high, span.where & part.where)
     if name in _GATED:
         # Where the gate closes on an infinity, the formula gives NaN and the limit is zero.
         closing = np.inf if name == "swish" and a < 0 else -np.inf
@@ -116,13 +124,6 @@ def _bound(call: Call, model: Model) -> Enclosure:
     return result
 
 
-def _sketches() -> Iterator[Sketch]:
-    # One shape for all, so that a kernel of one pinned activation meets it once.
-    yield from (Sketch(((3, 261),), {"activation": each}) for each in _ACTIVATIONS)
-    yield from (sketch.with_attrs(activation="relu6") for sketch in unary.sketches())
-    yield Sketch(((3, 261),), {"activation": "swish", "mixed_precision": False})
-
-
 OPERATORS = [
     unary.record(
         reference=reference,
@@ -133,8 +134,7 @@ OPERATORS = [
             Invalid("upper limit a first", ((3,),), {"activation": ("lu_bounded_relu", 0, 6)}),
             Invalid("x has dtype int32", ((3,),), {"activation": "relu"}, "int32"),
         ),
-        sketches=_sketches,
-        variations=lambda random: unary.variations(random, activation=_ACTIVATIONS),
+        space=unary.space(activation=CLASSES, **MIXED_PRECISION),
         fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
         inputs=filled_over((-12.0, 12.0)),
     )

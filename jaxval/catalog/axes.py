@@ -3,17 +3,18 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 
+from jaxval.cases import sizes
 from jaxval.cases.generate import Request, tensor
+from jaxval.cases.space import Class, Point, Space, each, one
 from jaxval.catalog import blocks, common
-from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import AttrValue
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.call import Call, Shape
+from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, values_of, with_values
 
 INVALID_AXIS = (
@@ -29,11 +30,74 @@ INVALID_AXES = (
 ROW_CODE_FILLS = ("uniform", "sparse", "centered", "narrow", "high", "saturating", "ties")
 # Narrower columns are slow to read.
 _NARROWEST_COLUMN = 1024
-_ROWS = (
-    *(((5, 7), -1), ((6, 5), 0), ((3, 4, 5), 1), ((2, 3, 4, 8), 3), ((4, 4, 4), -3), ((3, 1), 1)),
-    *(((16, 256), -1), ((263, 259), -1), ((3, 261, 5), -2), ((3, 4099), 1), ((70001,), 0)),
-    ((33001, 2), -1),
+_PATHS = ("axis", "length", "rows")
+
+
+def _inner_axis(point: Point) -> int:
+    require(point["rank"] > 2, "there is no inner axis")
+    return 1 + point.turn("rank") % (point["rank"] - 2)
+
+
+def _several(label: str, fits: Callable[[Shape, int], bool]) -> Class:
+    """Sets of axes that `fits` accepts: in order, or backwards with every other one negative."""
+
+    def in_order(point: Point) -> Shape:
+        rank = point["rank"]
+        subsets = (s for n in range(2, rank + 1) for s in itertools.combinations(range(rank), n))
+        fitting = [subset for subset in subsets if fits(subset, rank)]
+        require(fitting, f"rank {rank} has no {label}")
+        return fitting[point.turn("axes") // 2 % len(fitting)]
+
+    def scrambled(point: Point) -> Shape:
+        return tuple(a - point["rank"] * (i % 2) for i, a in enumerate(reversed(in_order(point))))
+
+    return each(label, in_order, scrambled)
+
+
+def _are_adjacent(axes: Shape) -> bool:
+    return axes[-1] - axes[0] + 1 == len(axes)
+
+
+def _alone(axis: Class) -> Class:
+    rules = (value if callable(value) else lambda point, v=value: v for value in axis.values)
+    return replace(axis, values=tuple(lambda point, r=rule: (r(point),) for rule in rules))
+
+
+AXIS = (
+    one(-1),
+    one(lambda point: point["rank"] - 1, "the last"),
+    each("the first", 0, lambda point: -point["rank"]),
+    each("an inner one", _inner_axis, lambda point: _inner_axis(point) - point["rank"]),
 )
+AXES = (
+    *map(_alone, AXIS),
+    _several("all", lambda axes, rank: len(axes) == rank),
+    _several("trailing ones", lambda s, rank: _are_adjacent(s) and s[0] > 0 and s[-1] == rank - 1),
+    _several("leading ones", lambda s, rank: _are_adjacent(s) and s[0] == 0 and s[-1] < rank - 1),
+    _several("inner ones", lambda s, rank: _are_adjacent(s) and s[0] > 0 and s[-1] < rank - 1),
+    _several("ones that are apart", lambda axes, rank: not _are_adjacent(axes)),
+)
+
+
+def shape_at_axis(point: Point) -> Shape:
+    return sizes.shape_around(point, (point["axis"],))
+
+
+def along_an_axis(
+    factors: Mapping[str, tuple[object, ...]],
+    shapes: Callable[[Point], Shapes] = lambda point: (shape_at_axis(point),),
+    paths: tuple[str, ...] = (),
+) -> Space:
+    """The space of an operator that works along one `axis`, and has these other `factors`."""
+    return Space(shapes, {**sizes.AROUND_AN_AXIS, "axis": AXIS, **factors}, (*_PATHS, *paths))
+
+
+def along_axes(factors: Mapping[str, tuple[object, ...]]) -> Space:
+    return Space(
+        lambda point: (sizes.shape_around(point, point["axes"]),),
+        {**sizes.AROUND_AN_AXIS, "axes": AXES, **factors},
+        ("axes", "length", "rows"),
+    )
 
 
 def axes_of(attrs: Attrs) -> Shape:
@@ -71,23 +135,6 @@ def extreme_inputs(largest: bool, request: Request) -> tuple[HostTensor]:
     return (with_values(x, np.asarray(mirrored)),)
 
 
-def arrange(sizes: tuple[Shape, Shape], attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    """`sizes` is a shape and the axes that it was meant for. Pinned axes take over their sizes."""
-    (shape, meant), axes = sizes, axes_of(attrs)
-    if axes == meant or not axes:
-        return (shape,), attrs
-    rank = max(len(shape), *(-axis if axis < 0 else axis + 1 for axis in axes))
-    kept = others(shape, meant)
-    kept_sizes = sorted(shape[i] for i in kept)
-    reduced_sizes = sorted(shape[i] for i in others(shape, kept))
-    pinned, placed = {axis % rank for axis in axes}, [2] * rank
-    # Turning the order by the sketch's size puts the long axis in each place, sooner or later.
-    for axis in np.roll(np.arange(rank), sum(shape)):
-        if left := reduced_sizes if axis in pinned else kept_sizes:
-            placed[axis] = left.pop()
-    return (tuple(placed),), attrs
-
-
 def split(call: Call, pieces: int) -> list[blocks.Block]:
     """Cuts one of the other axes. An operator with no `keepdims` keeps every axis."""
     shape, attrs = call.shapes[0], call.attrs
@@ -112,43 +159,7 @@ def grow_all(shapes: Shapes, attrs: Attrs) -> Shapes:
     return tuple((1,) * len(shape) for shape in shapes)
 
 
-def _row_sketch(shape: Shape, axis: int, **attrs: AttrValue) -> Sketch:
-    return Sketch((shape, (axis,)), {"axis": axis, **attrs}, "empty" if 0 in shape else "")
-
-
-def among_defaults(*options: Attrs) -> list[Attrs]:
-    """`options` for sketches to take in turn, with the defaults before them and often after."""
-    return [{}, *options, {}, {}, {}, {}]
-
-
-def along_rows(options: Sequence[Attrs], varied: Sequence[Attrs]) -> functools.partial[Operator]:
-    """Makes the record of an operator along one `axis`.
-
-    Its sketches take the other attributes from `options` in turn, and its variations from `varied`.
-    """
-
-    def sketches() -> Iterator[Sketch]:
-        for (shape, axis), attrs in zip(_ROWS, itertools.cycle(options)):
-            yield _row_sketch(shape, axis, **attrs)
-        yield _row_sketch((0, 4), 1)
-
-    def variations(random: Random) -> Iterator[Sketch]:
-        for attrs in varied:
-            for rank in (1, 2, 4):
-                shape = tuple(random.randint(2, 7) for _ in range(rank))
-                yield _row_sketch(shape, random.randrange(-rank, rank), **attrs)
-            yield _row_sketch((3, random.choice((1031, 2053, 513))), -1, **attrs)
-        for shape, long in common.long_shapes(random, (2, 3)):
-            for axis in (long, (long + 1) % len(shape)):
-                signed = axis - len(shape) * random.randrange(2)
-                yield _row_sketch(shape, signed, **random.choice(varied))
-
-    return functools.partial(
-        record, check=check_axis, invalid=INVALID_AXIS, sketches=sketches, variations=variations
-    )
-
-
-record = functools.partial(
-    Operator, arrange=arrange, inputs=inputs, terms=terms, growth=grow_all, split=split
-)
+record = functools.partial(Operator, inputs=inputs, terms=terms, growth=grow_all, split=split)
 """Makes the record of an operator that works along whole axes."""
+along_rows = functools.partial(record, check=check_axis, invalid=INVALID_AXIS)
+"""The same along one `axis`."""

@@ -3,9 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,11 @@ from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.cases.generate import Request, filled_alike, filled_over, tensor, tensors
 from jaxval.cases.joint_fills import facing
+from jaxval.cases.sizes import ELEMENTWISE, shape_around
+from jaxval.cases.space import Class, Space, among
 from jaxval.catalog import blocks, common
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
-from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import element_type
@@ -38,12 +39,45 @@ _CODE_FILLS = (
 )
 _INTEGER_FILLS = ("uniform", "small", "close", "pairs")
 _MISMATCHED = Invalid("do not broadcast", ((2, 3), (2,)))
-_PAIRS = (
-    ((2, 3, 7, 11), (2, 3, 7, 11)),  # room for every pair of special values
-    *(((4099,), (4099,)), ((70001,), (70001,)), ((259, 263), (259, 1)), ((2, 3, 261), (261,))),
-    *(((2, 8, 4, 32), (8, 1, 1)), ((3, 259), (1,)), ((1,), (2, 261)), ((1, 19), (19, 1))),
-    *(((2, 1, 5, 1, 3), (3, 1, 4, 3)), ((5, 5, 5), (5, 1, 5))),
+
+
+def _of_rank_3(part: Callable[[Shape], Shape]) -> Callable[[Shape], Shape]:
+    def checked(whole: Shape) -> Shape:
+        require(len(whole) > 2, "it takes three axes")
+        return part(whole)
+
+    return checked
+
+
+def _operand(label: str, *parts: Callable[[Shape], Shape], **traits: Any) -> Class:
+    """Each of the `parts` gives the shape of an operand from that of the result."""
+    rules = (lambda point, part=part: part(shape_around(point)) for part in parts)
+    return among(label, *rules, **traits)
+
+
+_WHOLE = _operand("whole", lambda s: s)
+_BROADCAST = (
+    _operand("a row", lambda s: s[-1:], lambda s: (1,) * (len(s) - 1) + s[-1:]),
+    _operand("a column", lambda s: (*s[:-1], 1)),
+    _operand("one element", lambda s: (1,), lambda s: (1,) * max(len(s), 1)),
+    _operand("one on an inner axis", _of_rank_3(lambda s: (s[0], 1, *s[2:]))),
 )
+_OPERAND = (
+    _WHOLE,
+    *_BROADCAST,
+    _operand("one for the batch", _of_rank_3(lambda s: s[1:]), _of_rank_3(lambda s: (1, *s[1:]))),
+    _operand("one for each channel", _of_rank_3(lambda s: (s[1], *[1] * (len(s) - 2)))),
+    _operand("a scalar", lambda s: (), needs="empty", is_apart=True),
+)
+
+
+def _space(operands: dict[str, tuple[Class, ...]], **others: tuple[object, ...]) -> Space:
+    factors = {**ELEMENTWISE, **operands, **others}
+    paths = (*list(operands)[-2:], "rows")
+    return Space(lambda point: tuple(point[name] for name in operands), factors, paths)
+
+
+_X_AND_Y = {"x": (_WHOLE, *_BROADCAST), "y": _OPERAND}
 
 
 def _output_shape(*shapes: Shape, **unused: AttrValue) -> Shape:
@@ -61,40 +95,13 @@ def _check_shapes(shapes: Shapes, attrs: Attrs) -> None:
     _output_shape(*shapes)
 
 
-def _sketches() -> Iterator[Sketch]:
-    yield from map(Sketch, _PAIRS)
-    for shapes in (((0, 3), (1, 3)), ((4, 3), ()), ((), ())):
-        yield Sketch(shapes, needs="empty")
-
-
-def _variations(random: Random) -> Iterator[Sketch]:
-    """Every way for two axes to broadcast, in shapes of up to six axes."""
-    ways = ((True, True), (True, False), (False, True))
-    for pattern in list(itertools.product(ways, repeat=2)) * 2:
-        kept = [*random.choices(ways, k=random.randint(0, 4)), *pattern]
-        sizes = [random.randint(2, 3) if len(kept) < 5 else 2 for _ in kept]
-        long = random.choice(common.PAST_A_TILE + common.AROUND_TILES)
-        sizes[random.randrange(len(sizes))] = long
-        shapes = [tuple(n if way[i] else 1 for n, way in zip(sizes, kept)) for i in range(2)]
-        yield Sketch(tuple(_with_fewer_axes(shape, random) for shape in shapes))
-    for size in (1, 2, 3, 7, 8, 9, 16, 17, 256, 1279):
-        yield Sketch(((size,), (size,)))
-
-
-def _with_fewer_axes(shape: Shape, random: Random) -> Shape:
-    while len(shape) > 1 and shape[0] == 1 and random.random() < 0.7:
-        shape = shape[1:]
-    return shape
-
-
 _record = functools.partial(
     Operator,
     output_shape=_output_shape,
     dtypes=common.NUMBERS,
     check=_check_shapes,
     invalid=(_MISMATCHED, Invalid("x has dtype int8", ((3,), (3,)), dtype="int8")),
-    sketches=_sketches,
-    variations=_variations,
+    space=_space(_X_AND_Y),
     fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS, _INTEGER_FILLS),
     growth=lambda shapes, attrs: tuple(tuple(int(size != 1) for size in s) for s in shapes),
     split=blocks.elementwise,
@@ -181,13 +188,14 @@ def _check_slope(shapes: Shapes, attrs: Attrs) -> None:
     require(fits, f"slope must broadcast to the shape of x, {x}, got {slope}")
 
 
-def _slope_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    return (_output_shape(*sizes), min(reversed(sizes), key=math.prod)), attrs
-
-
 def _comparison_inputs(request: Request) -> tuple[HostTensor, HostTensor]:
     """Equal values are too rare to be left to chance."""
     x, y = filled_alike(request)
+    for codes in (x, y):
+        if isinstance(codes, QArray):  # zero is the one value that any two quantizations share
+            codes.values.flat[:1] = np.clip(
+                codes.qinfo.zero_point, *request.draw.type.integer_range
+            )
     if isinstance(x, QArray) or request.fill in ("pairs", "close"):
         return x, y
     return x, np.where(request.draw.rng.random(y.shape) < 0.3, facing(x, y.shape), y)
@@ -211,14 +219,6 @@ def _select_bound(call: Call, model: Model) -> Enclosure:
     if not isinstance(x, QArray):
         return chosen
     return replace(chosen, multiplier=np.where(condition, x.qinfo.scale, y.qinfo.scale))
-
-
-def _select_shapes(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    """Each of the three inputs takes its turn at being broadcast."""
-    first, second = sizes
-    orders = [(second, first, first), (first, second, first), (first, first, second)]
-    orders += [(first, second, second), (_output_shape(*sizes), first, second)]
-    return orders[sum(first + second) % len(orders)], attrs
 
 
 def _select_inputs(request: Request) -> tuple[HostTensor, ...]:
@@ -251,14 +251,14 @@ OPERATORS = [
     _arithmetic(
         "squared_difference",
         _squared_difference_bound,
-        sketches=lambda: (*_sketches(), Sketch(((3, 5, 31), (5, 31)), {"mixed_precision": False})),
+        space=_space(_X_AND_Y, **common.MIXED_PRECISION),
     ),
     _arithmetic(
         "prelu",
         _of_inputs(elementwise.enclose_prelu),
         check=_check_slope,
         invalid=(_MISMATCHED, Invalid("slope must broadcast to", ((3,), (2, 3)))),
-        arrange=_slope_shapes,
+        space=_space({"x": (_WHOLE,), "slope": _OPERAND}),
         inputs=filled_over((-2.0, 2.0)),
     ),
     *map(_comparison, binary.COMPARISONS),
@@ -267,7 +267,7 @@ OPERATORS = [
         bound=_select_bound,
         input_dtypes=lambda dtype: {0: "bool"},
         invalid=(Invalid("do not broadcast", ((2,), (2, 3), (2, 3))),),
-        arrange=_select_shapes,
+        space=_space({"condition": _OPERAND, "x": _X_AND_Y["x"], "y": _X_AND_Y["x"]}),
         fills=FillsByType(
             ("normal", "special", "binades", "pairs"), _CODE_FILLS, ("uniform", "pairs")
         ),

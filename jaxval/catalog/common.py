@@ -1,10 +1,9 @@
 """What the records of several families share."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from random import Random
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxval.cases.space import one
 from jaxval.catalog.record import FillsByType
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOATS, QUANTIZED
@@ -12,18 +11,13 @@ from jaxval.core.errors import require
 
 Reference = Callable[..., Any]
 """An operator in NumPy."""
-Dimensions = dict[str, Any]
-"""The sizes of a sketch, by the letters of its axes, and whatever else its `arrange` reads."""
 
 NUMBERS = (*FLOATS, "int32", *QUANTIZED)
 LAYOUTS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 """By the number of spatial axes."""
 
-# Past a tile of 256: just past, by residues that differ for each smaller tile, and past two.
-PAST_A_TILE = (257, 259, 261, 263, 270, 287, 300, 383, 511, 513)
-WHOLE_TILES = 256
-AROUND_TILES = (8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256)
-LONG_SIZES = (PAST_A_TILE, AROUND_TILES)
+MIXED_PRECISION = {"mixed_precision": (True, one(False, is_apart=True))}
+SCALES = {"scales": ("per tensor", one("per channel", needs="per_channel"))}
 
 SUM_FILLS = (
     *("normal", "integers", "positive", "sparse", "large", "nan", "infinite", "tiny"),
@@ -76,22 +70,3 @@ def require_divisible(divisor_name: str, divisor: int, name: str, size: int) -> 
 
 def shape_in(layout: str, sizes: Mapping[str, int]) -> Shape:
     return tuple(sizes[axis] for axis in layout)
-
-
-def small_sizes(random: Random, axes: str, largest: int = 6) -> dict[str, int]:
-    return {axis: random.randint(1, 3 if axis == "N" else largest) for axis in axes}
-
-
-def long_shapes(
-    random: Random, ranks: Iterable[int], small: Shape = (2, 3)
-) -> Iterator[tuple[Shape, int]]:
-    """Shapes of `small` sizes in which each axis in turn passes or nears a tile, with that axis."""
-    for rank, choices in itertools.product(ranks, LONG_SIZES):
-        for axis in range(rank):
-            yield tuple(random.choice(choices if i == axis else small) for i in range(rank)), axis
-
-
-def long_sizes(random: Random, axes: str, largest: int) -> Iterator[dict[str, int]]:
-    """The same for axes that have letters."""
-    for axis, choices in itertools.product(axes, LONG_SIZES):
-        yield small_sizes(random, axes, largest) | {axis: random.choice(choices)}

@@ -1,8 +1,6 @@
 """Conversions between dtypes, and between real values and 8-bit codes."""
 
 import functools
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +8,10 @@ import numpy as np
 from jaxval.bounds import conversion as bounds
 from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, stacked, tensor
-from jaxval.catalog import axes, blocks, unary
-from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
+from jaxval.cases.sizes import ELEMENTWISE, shape_around
+from jaxval.cases.space import Point, Space, one
+from jaxval.catalog import axes, blocks, common, unary
+from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue, Choice, optional, parse_int
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, QUANTIZED, element_type
@@ -20,8 +20,9 @@ from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import conversion
 
 _PLAIN = (*FLOATS, "int32", "bool")
+# The inputs of each channel are drawn on their own, which is slow.
+_MOST_CHANNELS = 300
 _QINFO = {"out_qinfo": QuantInfo(0.5, 3)}
-_CHANNELS = (((6, 6, 6), 0), ((2, 5, 7, 3), 1), ((3, 261), -1), ((9, 9, 9), -2))
 _QUANTIZE_FILLS = (
     *("normal", "ties", "saturating", "special", "positive", "moderate", "negative", "binades"),
     "coarse",
@@ -32,11 +33,11 @@ _CAST_FILLS = FillsByType(
 )
 
 
-def _sketches(targets: tuple[str, ...]) -> Iterator[Sketch]:
-    """Each target gets every fill, and the shapes take turns."""
-    yield from (Sketch(((3, 5, 67 + i),), {"to": to}) for i, to in enumerate(targets))
-    for sketch, to in zip(unary.sketches(), itertools.cycle(targets)):
-        yield sketch.with_attrs(to=to)
+def _channel_axis(point: Point) -> int:
+    """Without a scale for each channel, the axis stays at its default."""
+    if point["scales"] == "per tensor":
+        return -1
+    return point.turn("scales") % max(2 * point["rank"], 1) - point["rank"]
 
 
 def _record(targets: tuple[str, ...]) -> functools.partial[Operator]:
@@ -45,18 +46,19 @@ def _record(targets: tuple[str, ...]) -> functools.partial[Operator]:
         unary.record,
         output_dtype=lambda dtype, attrs: attrs["to"] or dtype,
         attributes={"to": Choice(*targets)},
-        sketches=functools.partial(_sketches, targets),
-        variations=lambda random: unary.variations(random, to=targets),
+        space=unary.space(to=targets),
         real_reference=lambda x, **attrs: x.astype(np.float64),
     )
 
 
 def _per_axis_record(targets: tuple[str, ...]) -> functools.partial[Operator]:
-    def sketches() -> Iterator[Sketch]:
-        yield from _sketches(targets)
-        for (shape, axis), to in zip(_CHANNELS, itertools.cycle(targets)):
-            yield Sketch((shape,), {"to": to, "axis": axis}, needs="per_channel")
+    def shapes(point: Point) -> Shapes:
+        if point["scales"] == "per tensor" and point["axis"] == -1:
+            return (shape_around(point),)
+        require(point["rank"] and point["length"] <= _MOST_CHANNELS, "too many channels")
+        return (shape_around(point, (point["axis"],)),)
 
+    axis = one(_channel_axis, "each in turn")
     return functools.partial(
         _record(targets),
         attributes={"to": Choice(*targets), "axis": parse_int(), "out_qinfo": _parse_any_qinfo},
@@ -64,7 +66,7 @@ def _per_axis_record(targets: tuple[str, ...]) -> functools.partial[Operator]:
         per_axis=True,
         check=_check_axis,
         check_values=_check_channels,
-        sketches=sketches,
+        space=Space(shapes, ELEMENTWISE | common.SCALES | {"to": targets, "axis": (axis,)}),
         split=lambda call, n: [] if _qinfo(call).per_channel else blocks.elementwise(call, n),
     )
 

@@ -12,11 +12,12 @@ from jaxval.bounds.products import enclose_code_products, enclose_products
 from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
 from jaxval.cases.joint_fills import product_inputs
-from jaxval.catalog import blocks, common, convolution_sketches, products, windows
+from jaxval.cases.space import Point, Rule, Space, among, equal_to, one
+from jaxval.catalog import blocks, common, products, windows
 from jaxval.catalog.activation import activated
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, ALL_ARITHMETICS, check_activation
-from jaxval.catalog.common import Dimensions, Reference
-from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes
+from jaxval.catalog.common import Reference
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import optional, parse_int, parse_ints, spatial_axes, weight_layout
 from jaxval.core.call import Call, Shape
@@ -105,6 +106,13 @@ def _terms(shapes: Shapes, attrs: Attrs) -> int:
     return math.prod(shapes[1]) // _output_channels(shapes, attrs)
 
 
+def _more_work(shapes: Shapes, attrs: Attrs) -> float:
+    (x, w, *_), axes = shapes, spatial_axes(_weight_layout(attrs))
+    count = math.prod(x) * math.prod(w) / max(x[attrs["layout"].index("C")], 1)
+    count /= 1 if _is_transposed(attrs) else math.prod(attrs["stride"])
+    return count / products.TERMS_PER_ELEMENT + windows.more_work(x, attrs, (w[i] for i in axes))
+
+
 def _bound(call: Call, model: Model) -> Enclosure:
     (x, w, *_), attrs, channels = call.inputs, call.attrs, call.attrs["layout"].index("C")
     sums: Reference = convolution.distribute if _is_transposed(attrs) else convolution.correlate
@@ -146,29 +154,57 @@ def _inputs(request: Request) -> tuple[HostTensor, ...]:
     return product_inputs(request, _filter_axis(attrs), rows, symmetric="groups" in attrs)
 
 
-def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    if "groups" in attrs and "groups" not in fixed:
-        attrs = attrs | {"groups": sizes.get("G", 1)}
-    if _is_transposed(attrs) and "output_padding" not in fixed:
-        limits = map(max, attrs["stride"], attrs["dilation"])
-        extra = tuple(cells % limit for cells, limit in zip(attrs["output_padding"], limits))
-        attrs = attrs | {"output_padding": extra}
-    groups, layout = attrs.get("groups", 1), attrs["layout"]
+def _shapes(transposed: bool, point: Point) -> Shapes:
+    """The sides count windows, which are the input's cells if it is transposed.
+
+    The channels and the filters are those of one group, but a depthwise one has all the channels.
+    """
+    layout, groups = point["layout"], point["groups"] if len(point["layout"]) == 4 else 1
     if groups is None:
-        groups = sizes["I"] * sizes.get("G", 1)
-        sizes = sizes | {"I": 1, "O": sizes["O"] if sizes["I"] == 1 else 1}
+        groups, inputs, outputs = point["channels"], 1, point["multiplier"]
+    else:
+        inputs, outputs = point["channels"], point["filters"]
     axes = [layout[axis] for axis in spatial_axes(layout)]
-    whole = "I" if _is_transposed(attrs) else "O"
-    weights = sizes | dict(zip(axes, sizes["taps"])) | {whole: sizes[whole] * groups}
-    w = common.shape_in(_weight_layout(attrs), weights)
-    cells, reach = sizes | {"C": sizes["I"] * groups}, _extents(w, attrs)
-    bias = products.bias_shapes(sizes, fixed, sizes["O"] * groups)
-    if not _is_transposed(attrs):
-        return (windows.input_shape(cells, attrs, reach, attrs["stride"]), w, *bias), attrs
-    for axis, extent, stride, pair in zip(axes, reach, attrs["stride"], attrs["padding"]):
+    weights = dict(zip(axes, point["taps"]), I=inputs, O=outputs)
+    weights["I" if transposed else "O"] *= groups
+    w = common.shape_in(weight_layout(layout, transposed), weights)
+    geometry = windows.extents(point["taps"], point), point["stride"], point["padding"]
+    bias = products.bias_shapes(point, outputs * groups)
+    if not transposed:
+        return windows.input_shape(point, inputs * groups, *geometry, point["spare"]), w, *bias
+    cells = windows.sizes_by_axis(point) | {"C": inputs * groups}
+    for axis, extent, stride, pair in zip(axes, *geometry):
         # There must be so many cells that the padding leaves some of the output.
-        cells[axis] = max(sizes[axis], 1 - (extent - sum(pair) - 1) // stride)
-    return (common.shape_in(layout, cells), w, *bias), attrs
+        cells[axis] = max(cells[axis], 1 - (extent - sum(pair) - 1) // stride)
+    return common.shape_in(layout, cells), w, *bias
+
+
+def _output_padding(*wanted: int) -> Rule:
+    return lambda point: tuple(
+        min(cells, max(steps) - 1)
+        for cells, *steps in zip(wanted, point["stride"], point["dilation"])
+    )
+
+
+def _space(rank: int, transposed: bool) -> Space:
+    factors: dict[str, tuple[object, ...]] = {
+        "filters": (*windows.CHANNELS, equal_to("channels")),
+        **windows.image(rank),
+        "taps": (*windows.window_sizes(rank), windows.long_window(rank)),
+        **windows.sliding(rank, "taps"),
+    }
+    factors["padding"] += (one(((2, 1),) * rank, "2 and 1, whatever the taps"),)
+    if rank == 2:
+        several, many = among("2 to 4", 2, 3, 4), among("8 to 259", 32, 8, 17, 259)
+        factors["groups"] = (1, one(None, "depthwise"), several, many)
+        factors["multiplier"] = (1, among("2 to 4", 2, 3, 4))
+    if transposed:
+        uneven = among("uneven", _output_padding(2, 1), _output_padding(0, 2))
+        factors["output_padding"] = ((0, 0), one(_output_padding(1, 1), "1"), uneven)
+        del factors["spare"]
+    factors |= products.LAYER | common.SCALES | common.MIXED_PRECISION
+    paths = ("taps", "stride", "padding", "groups", "layout", "output_padding")
+    return Space(functools.partial(_shapes, transposed), factors, paths)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
@@ -232,7 +268,6 @@ def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) 
     transposed = reference is convolution.conv_transpose2d
     own = {"activation": parse_activation, "groups": optional(parse_int(minimum=1))}
     own["output_padding"] = parse_ints(rank, minimum=0)
-    planes = functools.partial(convolution_sketches.planes, transposed)
     return Operator(
         reference=reference,
         bound=_bound,
@@ -244,12 +279,11 @@ def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) 
         channel_axis=_filter_axis,
         has_convolution=lambda call: True,
         invalid=tuple(_invalid(rank, transposed)),
-        sketches=convolution_sketches.volumes if rank == 3 else planes,
-        variations=lambda random: convolution_sketches.variations(random, rank, transposed),
-        arrange=_arrange,
+        space=_space(rank, transposed),
         fills=products.FILLS,
         inputs=_inputs,
         terms=_terms,
+        more_work=_more_work,
         growth=_growth,
         split=_split,
     )

@@ -9,7 +9,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,10 @@ from jaxval.bounds.grid import grid_of, nearest_above, nearest_below
 from jaxval.bounds.model import Model
 from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, tensor
+from jaxval.cases.space import ABSENT, Point, Space, among, one
 from jaxval.catalog import formulas, windows
 from jaxval.catalog.activation import activate, activated
-from jaxval.catalog.record import QUANTIZATION, Attrs, FillsByType, Operator, Shapes, Sketch
+from jaxval.catalog.record import QUANTIZATION, Attrs, FillsByType, Operator, Shapes
 from jaxval.core.activations import DEFAULT_PARAMETERS
 from jaxval.core.attributes import AttrValue, Choice, spatial_axes, weight_layout
 from jaxval.core.call import Call, Shape
@@ -38,11 +38,10 @@ _CHAINS = (
     *("conv2d+add+activation+pool2d", "conv2d+add+activation", "conv2d+pool2d+activation"),
     *("conv3d+add+activation+pool3d", "fully_connected+add+activation"),
 )
-_PROGRAMS, _SHARE_OF_RESIDUALS = 20, 0.3
 # These are finite, and stay so along a chain.
 _FLOAT_FILLS = ("normal", "integers", "sparse", "positive", "sparse_weights")
 _CODE_FILLS = ("uniform", "centered", "ties", "narrow", "saturating")
-_ACTIVATIONS = ("relu", "relu6", *(name for name in DEFAULT_PARAMETERS if name != "sqrt"))
+_ACTIVATIONS = ("relu6", *(name for name in DEFAULT_PARAMETERS if name != "sqrt"))
 
 
 def _passed_on(attrs: Mapping[str, AttrValue]) -> Attrs:
@@ -128,30 +127,36 @@ class Chain:
                 x = activate(x.rounded_to(stored), activation=attrs["activation"], stored=stored)
         return x
 
-    def sketches(self) -> Iterator[Sketch]:
-        random = Random(self.name)
-        plain = [sketch for sketch in self.head.sketches() if not (sketch.needs or sketch.fills)]
-        for sketch in random.sample(plain, min(len(plain), _PROGRAMS)):
-            attrs = _passed_on(sketch.attrs)
-            attrs["activation"] = random.choice(_ACTIVATIONS)
-            if self.pool:
-                attrs["kind"] = random.choice(("max", "avg"))
-                attrs["window"] = tuple(random.choice((2, 3)) for _ in self.defaults["window"])
-            is_residual = random.random() < _SHARE_OF_RESIDUALS
-            yield Sketch((sketch.sizes, is_residual), attrs)
+    def space(self) -> Space:
+        head = self.head.space
+        dropped = ("bias", "scales", "mixed_precision")
+        factors: dict[str, tuple[object, ...]] = {
+            name: tuple(each for each in classes if not each.needs)
+            for name, classes in head.factors.items()
+            if name not in dropped
+        }
+        factors |= {"bias": (ABSENT,), "activation": ("relu", among("another", *_ACTIVATIONS))}
+        if self.adds:
+            factors["addend"] = ("a bias", "a residual")
+        if self.pool:
+            sizes = (one(functools.partial(self._window, size), str(size)) for size in (2, 3))
+            factors |= {"kind": ("max", "avg"), "window": tuple(sizes)}
+        return Space(self._input_shapes, factors)
 
-    def arrange(self, sizes: Any, attrs: Attrs, fixed: frozenset[str]) -> tuple[Shapes, Attrs]:
-        """The addend is a bias, or if `sizes` says so a residual."""
-        head_sizes, is_residual = sizes
-        shapes, arranged = self.head.arrange(head_sizes, self._head_attrs(attrs), fixed)
-        attrs = attrs | _passed_on(arranged)
-        sums = self.head.output_shape(*shapes[:2], **arranged)
-        if self.pool and "window" not in fixed:
-            attrs["window"] = tuple(map(min, attrs["window"], windows.cells(sums, attrs)))
-        channels = attrs["layout"].index("C") if "layout" in attrs else len(sums) - 1
+    def _sums(self, point: Point) -> Shape:
+        attrs = {name: point[name] for name in _passed_on(self.head.defaults)}
+        return tuple(self.head.output_shape(*self.head.space.shapes(point), **attrs))
+
+    def _window(self, size: int, point: Point) -> Shape:
+        return tuple(min(size, cells) for cells in windows.cells(self._sums(point), point))
+
+    def _input_shapes(self, point: Point) -> Shapes:
+        shapes, sums = self.head.space.shapes(point), self._sums(point)
+        if not self.adds:
+            return shapes
+        channels = point["layout"].index("C") if "layout" in self.defaults else len(sums) - 1
         bias = (sums[channels], *[1] * (len(sums) - 1 - channels))
-        addend = tuple(sums) if is_residual else bias
-        return (*shapes[:2], addend) if self.adds else shapes[:2], attrs
+        return *shapes, bias if point["addend"] == "a bias" else sums
 
     def inputs(self, request: Request) -> tuple[Any, ...]:
         head = replace(request, shapes=request.shapes[:2], attrs=self._head_attrs(request.attrs))
@@ -174,10 +179,12 @@ class Chain:
             output_shape=lambda *shapes, **attrs: list(self.shapes(shapes, attrs))[-1],
             attributes=parsers | {"kind": Choice("max", "avg")},
             check=self.check,
-            sketches=self.sketches,
-            arrange=self.arrange,
+            space=self.space(),
             fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
             inputs=self.inputs,
+            more_work=lambda shapes, attrs: self.head.more_work(
+                shapes[:2], self._head_attrs(attrs)
+            ),
             has_convolution=self.head.has_convolution,
             terms=lambda shapes, attrs: self.head.terms(shapes[:2], self._head_attrs(attrs)),
         )

@@ -1,11 +1,8 @@
 """Operators that read or write where a tensor of indices says."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -16,12 +13,14 @@ from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import Ball, operand, radius_of
 from jaxval.cases.generate import Request, tensor, tensors
 from jaxval.cases.reduction_fills import factors
+from jaxval.cases.sizes import BESIDE, EMPTY, HUGE, ONE, PAST_A_TILE, SMALL, VECTORS, VOCABULARIES
+from jaxval.cases.space import Point, among, equal_to, one
 from jaxval.catalog import axes, blocks, common
 from jaxval.catalog.common import Reference
 from jaxval.catalog.movement import moving_operator
-from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.attributes import Choice, parse_int
-from jaxval.core.call import Call, Shape
+from jaxval.core.call import Call
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, values_of
@@ -30,12 +29,6 @@ from jaxval.reference.quantization import real
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max")
 _CODE_FILLS = ("uniform", "same", "centered", "saturating", "shifted")
-# The shape, the axis, and the shape of the indices.
-_GATHERS = (
-    *(((5, 7), 0, (4,)), ((3, 6, 4), 1, (2, 5)), ((4, 4, 4), -1, (4,)), ((9,), 0, (2, 3, 2))),
-    *(((2, 3, 5, 2), -2, (1,)), ((263, 259), 0, (2, 131)), ((259, 7), 1, (261,))),
-    *(((70001,), 0, (300,)), ((5, 2), 0, (33001,)), ((4, 3), 1, ()), ((4, 3), 0, (0,))),
-)
 
 
 def _check_indices(call: Call) -> None:
@@ -64,22 +57,17 @@ def _check_gather(shapes: Shapes, attrs: Attrs) -> None:
     require(can_name, f"axis {axis} of shape {shape} holds nothing for indices to name")
 
 
-def _gather_sketch(shape: Shape, axis: int, indices: Shape) -> Sketch:
-    needs = "empty" if 0 in (*shape, *indices) or not indices else ""
-    return Sketch((shape, (axis,), indices), {"axis": axis}, needs)
-
-
-def _gather_variations(random: Random) -> Iterator[Sketch]:
-    for shape, _ in common.long_shapes(random, (1, 2, 3, 4)):
-        indices = tuple(random.randint(1, 6) for _ in range(random.randint(1, 2)))
-        yield _gather_sketch(shape, random.randrange(-len(shape), len(shape)), indices)
-    for indices, _ in common.long_shapes(random, (1, 2)):
-        yield _gather_sketch((3, 5, 4), random.randrange(-3, 3), indices)
-
-
-def _arrange_gather(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    shape, meant, indices = sizes
-    return (*axes.arrange((shape, meant), attrs, fixed)[0], indices), attrs
+_GATHER_SPACE = axes.along_an_axis(
+    {
+        "count": (SMALL, ONE, VECTORS, BESIDE, PAST_A_TILE, equal_to("length"), HUGE, EMPTY),
+        "indices": (
+            one(lambda point: (point["count"],), "a vector"),
+            among("several axes", lambda p: (2, p["count"]), lambda p: (2, p["count"], 3)),
+            one((), needs="empty", is_apart=True),
+        ),
+    },
+    lambda point: (axes.shape_at_axis(point), point["indices"]),
+)
 
 
 def _split_gather(call: Call, pieces: int) -> list[blocks.Block]:
@@ -107,39 +95,26 @@ def _check_scatter(shapes: Shapes, attrs: Attrs) -> None:
     )
 
 
-def _scatter_sketch(shape: Shape, axis: int, count: int, spare: int = 0, **attrs: object) -> Sketch:
+def _scatter_shapes(point: Point) -> Shapes:
     """`count` updates go along the axis, and leave `spare` cells of the others alone."""
-    sizes = shape, (axis,), (count, spare)
-    return Sketch(sizes, {"axis": axis, **attrs}, "" if count else "empty")
+    shape, axis, count = axes.shape_at_axis(point), point["axis"], point["count"]
+    indices = [max(size - point["spare"], min(size, 1)) for size in shape]
+    indices[axis] = min(count, shape[axis]) if point["reduction"] == "none" else count
+    return shape, tuple(indices), tuple(indices)
 
 
-def _scatter_sketches() -> Iterator[Sketch]:
-    yield _scatter_sketch((5, 7), 0, 3)
-    yield _scatter_sketch((3, 6, 4), -2, 4, 1)
-    for reduction, axis in zip(_REDUCTIONS[1:], (1, -1, 0, 1)):
-        yield _scatter_sketch((4, 5, 4), axis, 9, axis % 2, reduction=reduction)
-    yield _scatter_sketch((263, 259), 1, 257)
-    yield _scatter_sketch((261, 259), 0, 7, reduction="max")
-    yield _scatter_sketch((70001,), 0, 300, reduction="add")
-    yield _scatter_sketch((5, 2), 0, 33001, reduction="add")
-    yield _scatter_sketch((4, 3), 0, 6, reduction="add", mixed_precision=False)
-    yield _scatter_sketch((4, 3), 1, 0)
-
-
-def _scatter_variations(random: Random) -> Iterator[Sketch]:
-    shapes = [shape for shape, _ in common.long_shapes(random, (1, 2, 3, 4))]
-    shapes += [(random.randint(2, 6), random.randint(2, 6)) for _ in range(10)]
-    for shape, reduction in zip(shapes, itertools.cycle(_REDUCTIONS)):
-        axis = random.randrange(-len(shape), len(shape))
-        count = random.randint(shape[axis] // 2, 4 * shape[axis])
-        yield _scatter_sketch(shape, axis, count, random.randrange(2), reduction=reduction)
-
-
-def _arrange_scatter(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    (shape, (count, spare)), _ = _arrange_gather(sizes, attrs, fixed)
-    indices, axis = [max(size - spare, 1) for size in shape], attrs["axis"]
-    indices[axis] = min(count, shape[axis]) if attrs["reduction"] == "none" else count
-    return (shape, tuple(indices), tuple(indices)), attrs
+_SCATTER_SPACE = axes.along_an_axis(
+    {
+        "reduction": ("add", "none", *_REDUCTIONS[2:]),
+        "count": (
+            one(lambda point: 2 * point["length"] + 1, "twice the length"),
+            *(SMALL, ONE, equal_to("length"), PAST_A_TILE, VOCABULARIES, EMPTY),
+        ),
+        "spare": (0, 1),
+        **common.MIXED_PRECISION,
+    },
+    _scatter_shapes,
+)
 
 
 def _scatter_terms(shapes: Shapes, attrs: Attrs) -> int:
@@ -228,9 +203,7 @@ OPERATORS = [
             Invalid("axis", ((2, 3), (2,)), {"axis": 2}),
             Invalid("holds nothing", ((0, 3), (2,))),
         ),
-        sketches=lambda: itertools.starmap(_gather_sketch, _GATHERS),
-        variations=_gather_variations,
-        arrange=_arrange_gather,
+        space=_GATHER_SPACE,
         inputs=lambda request: (tensor(request.fill, request.draw), _indices(request)),
         split=_split_gather,
     ),
@@ -246,9 +219,7 @@ OPERATORS = [
             Invalid("must fit", ((2, 3), (2, 4), (2, 4))),
             Invalid("reduction", ((2,), (2,), (2,)), {"reduction": "sum"}),
         ),
-        sketches=_scatter_sketches,
-        variations=_scatter_variations,
-        arrange=_arrange_scatter,
+        space=_SCATTER_SPACE,
         fills=_scatter_fills,
         inputs=_scatter_inputs,
         terms=_scatter_terms,

@@ -1,10 +1,7 @@
 """Matrix products. A fully connected layer is one whose second operand is transposed."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
-from random import Random
 
 import numpy as np
 
@@ -13,11 +10,12 @@ from jaxval.bounds.model import Model
 from jaxval.bounds.products import enclose_code_products, enclose_products, product_accumulator
 from jaxval.cases.generate import Request
 from jaxval.cases.joint_fills import product_inputs
+from jaxval.cases.sizes import ANY, EMPTY, HUGE, LONG, MODERATE, VOCABULARIES, WIDTHS
+from jaxval.cases.space import FLAG, Point, Space, each, equal_to, one
 from jaxval.catalog import blocks, common, products
 from jaxval.catalog.activation import activated
 from jaxval.catalog.arithmetics import ALL_ARITHMETICS, check_activation
-from jaxval.catalog.common import Dimensions
-from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import parse_flag
 from jaxval.core.call import Call
@@ -27,7 +25,6 @@ from jaxval.core.quantized import HostTensor
 from jaxval.reference import linear
 
 _AS_A_LAYER = {"transpose_a": False, "transpose_b": True}
-_SMALL = {"M": 4, "K": 7, "N": 5}
 
 
 def _transposes(attrs: Attrs) -> Attrs:
@@ -44,6 +41,11 @@ def _column_axis(attrs: Attrs) -> int:
 
 def _terms(shapes: Shapes, attrs: Attrs) -> int:
     return shapes[0][-2 if attrs.get("transpose_a") else -1]
+
+
+def _more_work(shapes: Shapes, attrs: Attrs) -> float:
+    output = linear.output_shape(*shapes[:2], **_transposes(attrs))
+    return math.prod(output) * _terms(shapes, attrs) / products.TERMS_PER_ELEMENT
 
 
 def _check_matmul(shapes: Shapes, attrs: Attrs) -> None:
@@ -88,17 +90,19 @@ def _inputs(request: Request) -> tuple[HostTensor, ...]:
     return product_inputs(request, axis, columns)
 
 
-def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    """`sizes` has M rows, K terms and N columns, where None makes a vector, and the `batches`."""
-    rows, depth, columns = (sizes[axis] for axis in "MKN")
-    of_a, of_b = sizes.get("batches", ((), ()))
-    transpose_a, transpose_b = _transposes(attrs).values()
-    a = (depth, 1 if rows is None else rows) if transpose_a else (rows, depth)
-    b = (1 if columns is None else columns, depth) if transpose_b else (depth, columns)
-    a, b = ((depth,) if None in pair else (*batch, *pair) for pair, batch in ((a, of_a), (b, of_b)))
-    if "transpose_a" in attrs:
-        return (a, b), attrs
-    return (a, b[-2:], *products.bias_shapes(sizes, fixed, b[-2])), attrs
+def _matmul_shapes(point: Point) -> Shapes:
+    """None for the rows or the columns makes a vector."""
+    rows, terms, columns = point["rows"], point["terms"], point["columns"]
+    a = (terms, rows) if point["transpose_a"] else (rows, terms)
+    b = (columns, terms) if point["transpose_b"] else (terms, columns)
+    pairs = zip((a, b), point["batches"])
+    return tuple((terms,) if None in pair else (*batch, *pair) for pair, batch in pairs)
+
+
+def _layer_shapes(point: Point) -> Shapes:
+    rows, terms, columns = point["rows"], point["terms"], point["columns"]
+    x = (terms,) if rows is None else (*point["batches"], rows, terms)
+    return x, (columns, terms), *products.bias_shapes(point, columns)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
@@ -125,56 +129,33 @@ def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
     return tuple(of_a), tuple(of_b), *[(0,)] * len(bias)
 
 
-def _sketches(first: Attrs, second: Attrs) -> Iterator[Sketch]:
-    """`first` and `second` are two ways to depart from the defaults, which may be combined."""
-    both = first | second
-    yield Sketch(_SMALL | {"batches": ((2, 1), (3,))}, second)
-    yield Sketch(_SMALL)
-    yield Sketch(_SMALL | {"batches": ((3,), ())}, first)
-    yield Sketch({"M": 6, "K": 6, "N": 6, "batches": ((2, 2), (2, 2)), "bias": False}, both)
-    # Tensor cores, and so TF32, take over only where the sizes are large and aligned.
-    yield Sketch({"M": 32, "K": 512, "N": 32})
-    yield Sketch({"M": 259, "K": 3, "N": 261})
-    yield Sketch({"M": 257, "K": 263, "N": 2}, first)
-    yield Sketch({"M": 2, "K": 259, "N": 263}, second)
-    yield Sketch({"M": 2, "K": 4099, "N": 3})
-    yield Sketch({"M": 1, "K": 2, "N": 3, "batches": ((259,), (259,))})
-    yield Sketch(_SMALL | {"M": None, "K": 33, "batches": ((), (2,))})
-    yield Sketch(_SMALL | {"N": None, "batches": ((2,), ())})
-    yield Sketch(_SMALL, {"mixed_precision": False})
-    yield Sketch(_SMALL | {"batches": ((2,), ())}, second, "per_channel")
-    yield Sketch({"M": 3, "K": 9, "N": 9}, first, "per_channel")
-    yield Sketch(_SMALL | {"M": 0}, needs="empty")
-
-
-def _layer_sketches() -> Iterator[Sketch]:
-    yield from _sketches({"activation": "relu"}, {})
-    for activation in ("relu6", "gelu"):
-        yield Sketch(_SMALL, {"activation": activation}, fills=products.ACTIVATION_FILLS)
-
-
-def _variations(random: Random, is_layer: bool) -> Iterator[Sketch]:
-    def sketch(**chosen: int) -> Sketch:
-        batch = [random.randint(2, 3) for _ in range(random.randrange(2 if chosen else 4))]
-        batches = [
-            tuple(random.choice([size, size, 1]) for size in batch[random.choice([0, 0, 1]) :])
-            for _ in range(2)
-        ]
-        sizes: Dimensions = {axis: random.randint(1, 9) for axis in "MKN"}
-        sizes |= chosen | {"batches": batches, "bias": random.random() < 0.7}
-        if is_layer:
-            activation = None if chosen else products.random_activation(random)
-            return Sketch(sizes, {"activation": activation})
-        return Sketch(sizes, {f"transpose_{name}": random.random() < 0.5 for name in "ab"})
-
-    for axis, choices, _ in itertools.product("MKN", common.LONG_SIZES, range(3)):
-        yield sketch(**{axis: random.choice(choices)})
-    for _ in range(3):
-        yield sketch(**{axis: random.choice(common.AROUND_TILES[:12]) for axis in "MKN"})
-    for _ in range(24):
-        yield sketch()
-    for activation in products.ACTIVATIONS if is_layer else ():
-        yield Sketch(_SMALL, {"activation": activation}, fills=products.ACTIVATION_FILLS)
+_VECTOR = one(None, "a vector")
+_SIZES = {
+    "terms": ANY,
+    "columns": (*MODERATE, equal_to("terms"), WIDTHS, VOCABULARIES),
+    "rows": (*MODERATE, _VECTOR, equal_to("columns"), LONG, HUGE, EMPTY),
+    **common.SCALES,
+    **common.MIXED_PRECISION,
+}
+_MATMUL_FACTORS = {
+    **_SIZES,
+    "columns": (*_SIZES["columns"], _VECTOR),
+    "batches": (
+        one(((), ()), "none"),
+        each("alike", ((3,), (3,)), ((2, 2), (2, 2)), ((1,), (1,))),
+        each("only of a", ((3,), ()), ((2, 3), ()), ((2,), (1,))),
+        each("only of b", ((), (2,)), ((1,), (3,)), ((), (3, 2))),
+        each("broadcast", ((2, 1), (3,)), ((2, 3), (2, 1)), ((1, 3), (2, 3)), ((2, 1, 2), (3, 1))),
+        one(((259,), (259,)), "259"),
+    ),
+    "transpose_a": FLAG,
+    "transpose_b": FLAG,
+}
+_LAYER_FACTORS = {
+    **_SIZES,
+    "batches": (one((), "none"), each("some", (3,), (2, 2), (1,))),
+    **products.LAYER,
+}
 
 
 _product = functools.partial(
@@ -182,10 +163,10 @@ _product = functools.partial(
     bound=_bound,
     output_shape=lambda a, b, *bias, **attrs: linear.output_shape(a, b, **_transposes(attrs)),
     channel_axis=_column_axis,
-    arrange=_arrange,
     fills=products.FILLS,
     inputs=_inputs,
     terms=_terms,
+    more_work=_more_work,
     growth=_growth,
     split=_split,
 )
@@ -203,8 +184,9 @@ OPERATORS = [
             Invalid("transpose_a needs a matrix", ((3,), (3, 4)), {"transpose_a": True}),
             Invalid("at least one axis", ((), (3, 4))),
         ),
-        sketches=lambda: _sketches({"transpose_a": True}, {"transpose_b": True}),
-        variations=lambda random: _variations(random, is_layer=False),
+        space=Space(
+            _matmul_shapes, _MATMUL_FACTORS, ("rows", "terms", "transpose_a", "transpose_b")
+        ),
     ),
     _product(
         reference=linear.fully_connected,
@@ -218,7 +200,6 @@ OPERATORS = [
             Invalid("bias", ((2, 3), (4, 3), (3,))),
             Invalid("Did you mean 'relu'", ((2, 3), (4, 3)), {"activation": "ReLU"}),
         ),
-        sketches=_layer_sketches,
-        variations=lambda random: _variations(random, is_layer=True),
+        space=Space(_layer_shapes, _LAYER_FACTORS, ("rows", "terms", "bias")),
     ),
 ]

@@ -1,18 +1,18 @@
 """Operators that move elements without computing on them."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from random import Random
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.selection import enclose_moved
+from jaxval.cases.space import Point, Space, among, each, one
 from jaxval.catalog import axes, blocks, common, windows
-from jaxval.catalog.common import Dimensions, Reference
-from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.common import Reference
+from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.attributes import Choice, parse_int, parse_ints, parse_padding
 from jaxval.core.call import Call, Shape
 from jaxval.core.errors import require
@@ -21,12 +21,12 @@ from jaxval.reference import movement
 LAYOUTS = common.LAYOUTS[2]
 _MODES = ("DCR", "CRD")
 _BLOCK = {"block": parse_ints(2, minimum=1), "layout": Choice(*LAYOUTS)}
-# How many times N, H, W and C hold what they must be a multiple of, and the block or the groups.
-_CHANNEL_SIZES = (
-    *(((2, 3, 4, 5), 2), ((2, 3, 4, 5), 3), ((2, 2, 3, 2), 3), ((3, 4, 2, 3), 2)),
-    *(((1, 4, 4, 16), 2), ((2, 3, 2, 3), 1), ((1, 1, 2, 2), 17), ((1, 2, 2, 1), 4)),
-    *(((259, 1, 67, 1), 2), ((1, 263, 1, 67), 2), ((1, 3, 261, 2), 3), ((2, 2, 1, 259), 2)),
-    *(((1, 1, 33001, 1), 2), ((0, 2, 2, 2), 2)),
+_BLOCKS = ((2, 2), each("uneven", (2, 3), (3, 2), (1, 4), (2, 1)), (1, 1), (3, 3), (4, 4), (17, 19))
+_MARGINS = (
+    one(((0, 0), (0, 0)), "none"),
+    each("uneven", ((1, 2), (3, 0)), ((0, 2), (5, 6)), ((2, 0), (0, 1))),
+    among("even", ((1, 1), (1, 1)), ((2, 2), (1, 1))),
+    among("at the end", ((0, 1), (0, 1)), ((0, 2), (0, 3))),
 )
 
 
@@ -52,10 +52,20 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
     require(does_divide, f"block {block} must divide the padded height and width, {padded}")
 
 
-def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    """`sizes` counts blocks along the spatial axes."""
-    block = attrs["block"]
-    return (windows.input_shape(sizes | {"spare": 0}, attrs, block, block),), attrs
+def _blocked_shape(point: Point, margins: str) -> Shape:
+    """The sides count blocks."""
+    block = point["block"]
+    return windows.input_shape(point, point["channels"], block, block, point[margins])
+
+
+def _batched_shape(point: Point) -> Shape:
+    attrs = {"block": point["block"], "padding": point["crops"], "layout": point["layout"]}
+    return movement.output_shape(_blocked_shape(point, "crops"), **attrs)
+
+
+def _block_space(shape: Callable[[Point], Shape], margins: str) -> Space:
+    factors = {**windows.image(), "block": _BLOCKS, margins: _MARGINS}
+    return Space(lambda point: (shape(point),), factors, ("block", margins, "layout", "batch"))
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
@@ -69,52 +79,6 @@ def _split(call: Call, pieces: int) -> list[blocks.Block]:
     batches = np.arange(math.prod(block) * shape[0]).reshape(-1, shape[0])
     images = blocks.along(call, pieces, {0: 0}, 0)
     return [part._replace(positions=batches[:, part.positions].ravel()) for part in images]
-
-
-def _sketches() -> Iterator[Sketch]:
-    small = {"N": 2, "H": 3, "W": 4, "C": 3}
-    for layout in LAYOUTS:
-        uneven = {"block": (2, 3), "padding": ((1, 2), (3, 0)), "layout": layout}
-        yield Sketch(small, uneven)
-        yield Sketch(small, {"block": (3, 2), "layout": layout})
-        yield Sketch({"N": 1, "H": 4, "W": 4, "C": 16}, {"block": (2, 2), "layout": layout})
-        yield Sketch(small, {"block": (1, 1), "layout": layout})
-        yield Sketch(small, {"block": (1, 4), "padding": ((0, 2), (5, 6)), "layout": layout})
-        yield Sketch({"N": 259, "H": 1, "W": 263, "C": 1}, {"block": (1, 2), "layout": layout})
-        yield Sketch({"N": 1, "H": 263, "W": 1, "C": 261}, uneven | {"block": (2, 1)})
-    yield Sketch({"N": 3, "H": 1, "W": 1, "C": 2}, {"block": (17, 19), "padding": ((1, 1), (1, 1))})
-    yield Sketch({"N": 1, "H": 1, "W": 33001, "C": 1}, {"block": (1, 2)})
-    yield Sketch(small | {"N": 0}, {"block": (2, 2)}, needs="empty")
-
-
-def _variations(random: Random) -> Iterator[Sketch]:
-    def attrs(layout: str) -> Attrs:
-        sides = tuple((random.randrange(5), random.randrange(5)) for _ in range(2))
-        block = random.choice([(2, 2), *[(random.randint(1, 5), random.randint(1, 5))] * 3])
-        padding = random.choice([((0, 0),) * 2, sides, sides])
-        return {"block": block, "padding": padding, "layout": layout}
-
-    for layout in LAYOUTS:
-        for sizes in common.long_sizes(random, "NHWC", 3):
-            yield Sketch(sizes, attrs(layout))
-        for axis in "NHWC":
-            whole_tiles = dict.fromkeys("NHWC", 2) | {axis: common.WHOLE_TILES}
-            yield Sketch(whole_tiles, {"block": (2, 2), "layout": layout})
-        for _ in range(16):
-            yield Sketch(common.small_sizes(random, "NHWC"), attrs(layout))
-
-
-def _cropped(sketches: Iterable[Sketch]) -> Iterator[Sketch]:
-    """Programs that undo these of `space_to_batch`."""
-    for sketch in sketches:
-        attrs = {"crops" if name == "padding" else name: v for name, v in sketch.attrs.items()}
-        yield sketch._replace(attrs=attrs)
-
-
-def _arrange_batches(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    forward = attrs | {"padding": attrs["crops"]}
-    (shape,), _ = _arrange(sizes, forward, fixed)
-    return (movement.output_shape(shape, **forward),), attrs
 
 
 def _check_batches(shapes: Shapes, attrs: Attrs) -> None:
@@ -135,8 +99,8 @@ def _channel_operator(
     reference: Reference, factor: str, multiples: Callable[[int], dict[str, int]], **fields: Any
 ) -> Operator:
     """For an operator whose axes must be the `multiples` that its attribute `factor` gives."""
-    modes = [{"mode": mode} for mode in _MODES] if factor == "block" else [{}]
-    options = [{"layout": layout} | mode for mode in modes for layout in LAYOUTS]
+    modes = {"mode": _MODES} if factor == "block" else {}
+    factors = {**windows.image(), factor: (2, 3, 4, 1, among("5 to 17", 8, 5, 17)), **modes}
 
     def steps(attrs: Attrs) -> Shape:
         return tuple(multiples(attrs[factor]).get(axis, 1) for axis in attrs["layout"])
@@ -147,21 +111,11 @@ def _channel_operator(
             what = f"{step}, for {factor} {attrs[factor]},"
             common.require_divisible(what, step, f"axis {axis}", size)
 
-    def arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-        counts = common.shape_in(attrs["layout"], sizes)
-        return (tuple(count * step for count, step in zip(counts, steps(attrs))),), attrs
-
-    def sketches() -> Iterator[Sketch]:
-        for (counts, value), attrs in zip(_CHANNEL_SIZES, itertools.cycle(options)):
-            needs = "" if all(counts) else "empty"
-            yield Sketch(dict(zip("NHWC", counts)), attrs | {factor: value}, needs)
-
-    def variations(random: Random) -> Iterator[Sketch]:
-        for attrs in options:
-            small = [tuple(common.small_sizes(random, "NHWC", 5).values()) for _ in range(4)]
-            for counts in (*small, *(shape for shape, _ in common.long_shapes(random, (4,)))):
-                value = random.randint(2, 3 if max(counts) > 8 else 5)
-                yield Sketch(dict(zip("NHWC", counts)), attrs | {factor: value})
+    def shapes(point: Point) -> Shapes:
+        """The sizes count how many times each axis holds what it must be a multiple of."""
+        return (
+            tuple(map(operator.mul, windows.image_shape(point, point["channels"]), steps(point))),
+        )
 
     return moving_operator(
         reference,
@@ -172,9 +126,7 @@ def _channel_operator(
             Invalid(factor, ((1, 4, 4, 4),), {factor: 0}),
             Invalid("NHWC", ((4, 4, 4),), {factor: 2}),
         ),
-        sketches=sketches,
-        variations=variations,
-        arrange=arrange,
+        space=Space(shapes, factors, (factor, "mode", "layout", "channels")),
         growth=lambda shapes, attrs: (steps(attrs),),
         **fields,
     )
@@ -191,9 +143,7 @@ OPERATORS = [
             Invalid("block", ((1, 4, 4, 1),), {"block": (0, 2)}),
             Invalid("padding", ((1, 4, 4, 1),), {"block": (2, 2), "padding": ((-2, 0), (0, 0))}),
         ),
-        sketches=_sketches,
-        variations=_variations,
-        arrange=_arrange,
+        space=_block_space(lambda point: _blocked_shape(point, "padding"), "padding"),
         growth=lambda shapes, attrs: (windows.growth(attrs, attrs["block"]),),
         runtime=("block", "padding"),
         split=_split,
@@ -207,9 +157,7 @@ OPERATORS = [
             Invalid("block", ((6, 2, 2, 1),), {"block": (2, 2)}),
             Invalid("crops", ((4, 2, 2, 1),), {"block": (2, 2), "crops": ((3, 2), (0, 0))}),
         ),
-        sketches=lambda: _cropped(_sketches()),
-        variations=lambda random: _cropped(_variations(random)),
-        arrange=_arrange_batches,
+        space=_block_space(_batched_shape, "crops"),
         growth=lambda shapes, attrs: ((math.prod(attrs["block"]), 1, 1, 1),),
         split=_split_along("C"),
     ),

@@ -3,18 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 
 from jaxval.cases.generate import Request, tensor
+from jaxval.cases.sizes import ONE
+from jaxval.cases.space import OPTIONAL, Point, Space, among, each
 from jaxval.catalog import axes, blocks, common, formulas, windows
 from jaxval.catalog.common import Reference
 from jaxval.catalog.formulas import Formula
-from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
-from jaxval.core.attributes import AttrValue, Choice, parse_int, parse_real
+from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
+from jaxval.core.attributes import Choice, parse_int, parse_real
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
@@ -26,18 +27,19 @@ from jaxval.reference.quantization import real
 LAYOUTS = common.LAYOUTS[2]
 _AFFINE = ("scale", "bias")
 _ATTRIBUTES = {"axis": parse_int(), "groups": parse_int(1), "epsilon": parse_real(0)}
-_OPTIONS = axes.among_defaults({"mixed_precision": False}, {"epsilon": 0.25}, {"epsilon": 1e-3})
-_along_rows = axes.along_rows(_OPTIONS, [{}, {"epsilon": 1e-6}])
 _FLOAT_FILLS = (
     *("normal", "offset_rows", "faint", "sparse", "positive", "large_squares", "rows", "nan"),
     "zeros",
 )
-# N, H, W, the channels in a group, and the groups.
-_IMAGES = (
-    *((2, 2, 3, 2, 3), (2, 3, 2, 3, 2), (3, 4, 5, 1, 4), (1, 3, 3, 4, 1), (2, 1, 2, 2, 2)),
-    *((1, 8, 8, 2, 16), (2, 3, 3, 3, 3), (1, 259, 17, 1, 2), (1, 2, 263, 3, 2), (259, 2, 2, 1, 2)),
-    *((1, 2, 2, 7, 37), (1, 257, 261, 1, 1), (0, 2, 2, 2, 2)),
-)
+
+
+def _factors(names: tuple[str, ...], epsilon: float = 1e-5) -> dict[str, tuple[object, ...]]:
+    epsilons = (epsilon, each("another", 1e-6, 1e-3, 0.25))
+    return {**dict.fromkeys(names, OPTIONAL), "epsilon": epsilons, **common.MIXED_PRECISION}
+
+
+def _parameters(point: Point, names: tuple[str, ...], shape: Shape) -> list[Shape]:
+    return [shape for _ in itertools.takewhile(point.__getitem__, names)]
 
 
 def _parameter_dtype(dtype: str) -> str:
@@ -68,12 +70,6 @@ def _require_shapes(names: tuple[str, ...], shapes: Shapes, expected: Shape) -> 
         require(shape == expected, f"{name} must have shape {expected}, got {shape}")
 
 
-def _affine_count(shape: Shape, names: tuple[str, ...], fixed: frozenset[str]) -> int:
-    """Most programs get every parameter, and all get those that the kernel cannot do without."""
-    wanted = (len(names), 0, len(names), 1, len(names))[sum(shape) % 5]
-    return max(wanted, len(fixed & {*names}))
-
-
 def _trailing_operator(reference: Reference, formula: Formula, names: tuple[str, ...]) -> Operator:
     def over(shapes: Shapes, attrs: Attrs) -> Shape:
         return trailing_axes(attrs["axis"], len(shapes[0]))
@@ -82,11 +78,11 @@ def _trailing_operator(reference: Reference, formula: Formula, names: tuple[str,
         axes.check_axis(shapes, attrs)
         _require_shapes(names, shapes, shapes[0][attrs["axis"] :])
 
-    def arrange(sizes: tuple[Shape, Shape], attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-        (shape,), _ = axes.arrange(sizes, attrs, fixed)
-        return (shape, *[shape[attrs["axis"] :]] * _affine_count(shape, names, fixed)), attrs
+    def shapes(point: Point) -> Shapes:
+        shape = axes.shape_at_axis(point)
+        return shape, *_parameters(point, names, shape[point["axis"] :])
 
-    return _norm(_along_rows, formula)(
+    return _norm(axes.along_rows, formula)(
         reference=reference,
         check=check,
         invalid=(
@@ -94,7 +90,7 @@ def _trailing_operator(reference: Reference, formula: Formula, names: tuple[str,
             Invalid("scale", ((2, 3), (2,))),
             Invalid("epsilon", ((2, 3),), {"epsilon": -1e-5}),
         ),
-        arrange=arrange,
+        space=axes.along_an_axis(_factors(names), shapes),
         inputs=lambda r: _inputs(r, r.shapes[0], over(r.shapes, r.attrs)),
         terms=lambda shapes, attrs: math.prod(shapes[0][attrs["axis"] :]),
         split=lambda call, n: blocks.along_any(call, n, range(over(call.shapes, call.attrs)[0])),
@@ -114,25 +110,15 @@ def _image_operator(reference: Reference, formula: Formula, *statistics: str) ->
         common.require_divisible(f"groups {count}", count, "the channels", channels)
         _require_shapes((*statistics, *_AFFINE), shapes, (channels,))
 
-    def sketch(sizes: Shape, **attrs: AttrValue) -> Sketch:
-        attrs |= {"groups": sizes[4]} if has_groups else {}
-        return Sketch(sizes, attrs, "" if all(sizes) else "empty")
+    factors = windows.image() | _factors(_AFFINE)
+    if has_groups:
+        factors["groups"] = (among("2 to 4", 2, 3, 4), ONE, among("8 or 32", 32, 8), 37)
 
-    def sketches() -> Iterator[Sketch]:
-        for i, (sizes, attrs) in enumerate(zip(_IMAGES, itertools.cycle(_OPTIONS))):
-            yield sketch(sizes, layout=LAYOUTS[i % 2], **attrs)
-
-    def variations(random: Random) -> Iterator[Sketch]:
-        for layout in LAYOUTS:
-            small = [tuple(random.randint(2, 4) for _ in range(5)) for _ in range(4)]
-            for sizes in (*small, *(shape for shape, _ in common.long_shapes(random, (5,)))):
-                yield sketch(sizes, layout=layout, epsilon=random.choice((1e-5, 1e-3)))
-
-    def arrange(sizes: Shape, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-        channels = sizes[3] * attrs.get("groups", sizes[4])
-        shape = common.shape_in(attrs["layout"], dict(zip("NHWC", (*sizes[:3], channels))))
-        count = len(statistics) + _affine_count(sizes, _AFFINE, fixed)
-        return (shape, *[(channels,)] * count), attrs
+    def shapes(point: Point) -> Shapes:
+        """The channels are those of one group."""
+        channels = point["channels"] * (point["groups"] if has_groups else 1)
+        parameters = [(channels,)] * len(statistics) + _parameters(point, _AFFINE, (channels,))
+        return windows.image_shape(point, channels), *parameters
 
     def growth(shapes: Shapes, attrs: Attrs) -> Shapes:
         return windows.growth(attrs, (1, 1), channels=0), *[(0,)] * (len(shapes) - 1)
@@ -150,9 +136,7 @@ def _image_operator(reference: Reference, formula: Formula, *statistics: str) ->
             Invalid("channels", ((4,), (4,), (4,)), groups),
             *([Invalid("groups", ((1, 2, 2, 3),), groups)] if has_groups else []),
         ),
-        sketches=sketches,
-        variations=variations,
-        arrange=arrange,
+        space=Space(shapes, factors, ("layout", "channels", "groups", "batch")),
         inputs=_batch_inputs if statistics else _group_inputs,
         terms=lambda shapes, attrs: 1 if statistics else _group_terms(shapes, attrs),
         growth=growth,
@@ -199,7 +183,9 @@ OPERATORS = [
     _image_operator(normalization.batch_norm, formulas.batch_norm, "mean", "variance"),
     _image_operator(normalization.instance_norm, formulas.group_norm),
     _image_operator(normalization.group_norm, formulas.group_norm),
-    _norm(_along_rows, formulas.l2_normalize)(
-        reference=normalization.l2_normalize, inputs=_length_inputs
+    _norm(axes.along_rows, formulas.l2_normalize)(
+        reference=normalization.l2_normalize,
+        space=axes.along_an_axis(_factors((), 1e-12)),
+        inputs=_length_inputs,
     ),
 ]

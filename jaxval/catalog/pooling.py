@@ -14,9 +14,9 @@ from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.sums import Combine
 from jaxval.cases.generate import Request, tensor
-from jaxval.catalog import arithmetics, blocks, common, pooling_sketches, summing, windows
-from jaxval.catalog.common import Dimensions
-from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes
+from jaxval.cases.space import FLAG, Class, Point, Space, one
+from jaxval.catalog import arithmetics, blocks, common, summing, windows
+from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import Choice, optional, parse_flag, parse_ints, spatial_axes
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.case import FITTED
@@ -26,6 +26,7 @@ from jaxval.reference import pooling
 from jaxval.reference.quantization import real_values
 
 _GEOMETRY = ("window", "stride", "padding", "dilation", "ceil_mode", "layout")
+_KINDS = ("max", "avg", "l2")
 _FILLS = {"max": common.FOR_MAXIMA, "avg": common.FOR_SUMS, "l2": common.FOR_SUMS}
 
 
@@ -114,20 +115,19 @@ def _inputs(request: Request) -> tuple[HostTensor, ...]:
     return (tensor(request.fill, draw),)
 
 
-def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    layout, window, padding = attrs["layout"], attrs["window"], attrs["padding"]
-    if "padding" not in fixed:
-        limits = _extents(attrs) if window else [1] * len(padding)
-        padding = tuple((min(a, k - 1), min(b, k - 1)) for (a, b), k in zip(padding, limits))
-    if window is None:
-        return (common.shape_in(layout, sizes),), attrs | {"padding": padding}
-    if "window" not in fixed:
-        window = tuple(
-            max(cells, math.ceil(max(pair) / step) + 1)
-            for cells, pair, step in zip(window, padding, attrs["dilation"])
-        )
-    attrs = attrs | {"window": window, "padding": padding}
-    return (windows.input_shape(sizes, attrs, _extents(attrs), attrs["stride"]),), attrs
+def _shapes(point: Point) -> Shapes:
+    """The sides count outputs, or cells if the window is global."""
+    if point["window"] is None:
+        return (windows.image_shape(point, point["channels"]),)
+    geometry = _extents(point), point["stride"], point["padding"], point["spare"]
+    return (windows.input_shape(point, point["channels"], *geometry),)
+
+
+def _space(rank: int, *more_windows: Class, **others: tuple[object, ...]) -> Space:
+    window = (*windows.window_sizes(rank), windows.long_window(rank), *more_windows)
+    factors = {**windows.image(rank), "window": window, **windows.sliding(rank, "window")}
+    paths = ("window", "stride", "padding", "kind", "ceil_mode", "exclude_padding", "layout")
+    return Space(_shapes, factors | {"ceil_mode": FLAG, **others}, paths)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:
@@ -162,22 +162,28 @@ _windowed = functools.partial(
     Operator,
     output_shape=pooling.output_shape,
     check=_check,
-    arrange=_arrange,
     inputs=_inputs,
+    more_work=lambda shapes, attrs: windows.more_work(shapes[0], attrs, attrs["window"] or ()),
     terms=lambda shapes, attrs: math.prod(attrs["window"] or windows.cells(shapes[0], attrs)),
     growth=lambda shapes, attrs: (windows.growth(attrs, attrs["stride"]),),
 )
 
 
 def _record(rank: int) -> functools.partial[Operator]:
-    own = {"kind": Choice(*pooling_sketches.KINDS), "window": optional(parse_ints(rank, minimum=1))}
+    own = {"kind": Choice(*_KINDS), "window": optional(parse_ints(rank, minimum=1))}
     flags = {"ceil_mode": parse_flag, "exclude_padding": parse_flag}
     return functools.partial(
         _windowed,
         bound=_bound,
         attributes=windows.attributes(rank) | own | flags,
         invalid=tuple(_invalid(rank, kind="avg")),
-        variations=lambda random: pooling_sketches.variations(random, rank, dilates=rank == 3),
+        space=_space(
+            rank,
+            one(None, "global"),
+            kind=("avg", "max", "l2"),
+            exclude_padding=(True, False),
+            **common.MIXED_PRECISION,
+        ),
         fills=lambda dtype, attrs: _FILLS[attrs["kind"]](dtype, attrs),
         split=_split,
     )
@@ -186,21 +192,19 @@ def _record(rank: int) -> functools.partial[Operator]:
 OPERATORS = [
     _record(2)(
         reference=pooling.pool2d,
-        sketches=pooling_sketches.planes,
         arithmetics=arithmetics.ALL_ARITHMETICS,
         alike=arithmetics.ACL_ARITHMETICS,
         check_values=arithmetics.check_pooled_quantization,
         extras=("dilation",),
     ),
-    _record(3)(reference=pooling.pool3d, sketches=pooling_sketches.volumes),
+    _record(3)(reference=pooling.pool3d),
     _windowed(
         reference=pooling.max_pool_with_indices,
         bound=_indexed_bound,
         outputs=_indexed_outputs,
         attributes=windows.attributes(2) | {"window": parse_ints(2, 1), "ceil_mode": parse_flag},
         invalid=tuple(_invalid(2)),
-        sketches=pooling_sketches.indexed,
-        variations=pooling_sketches.indexed_variations,
+        space=_space(2),
         # Small integers tie in nearly every window.
         fills=FillsByType(
             ("integers", *common.FOR_MAXIMA.floats),

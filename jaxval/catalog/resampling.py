@@ -1,11 +1,9 @@
 """Resizing of images."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
-from random import Random
 
 import numpy as np
 
@@ -13,9 +11,10 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.interpolation import BLENDING_ROUNDINGS, enclose_bilinear, enclose_nearest
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
+from jaxval.cases.sizes import HUGE
+from jaxval.cases.space import Point, Space, among, each, one, only_with
 from jaxval.catalog import blocks, common, windows
-from jaxval.catalog.common import Dimensions
-from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue, Choice, optional, parse_ints
 from jaxval.core.call import Call
 from jaxval.core.errors import require
@@ -69,69 +68,50 @@ def _bound(call: Call, model: Model) -> Enclosure:
     )
 
 
-def _arrange(sizes: Dimensions, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    """Turns the sketch's target into a size or a scale, unless one of them is pinned."""
-    cells = sizes["H"], sizes["W"]
-    shape, size, scale = common.shape_in(attrs["layout"], sizes), attrs["size"], attrs["scale"]
-    if size or scale:
-        return (shape,), attrs
-    lengths = sizes["to"]
-    if "size" not in fixed and ("scale" in fixed or all(type(n) is int for n in lengths)):
-        return (shape,), attrs | {"size": tuple(map(int, lengths))}
-    if "scale" in fixed:
-        return (shape,), attrs
-    # Rounded up to a short binary fraction, so that float32 finds the same output size.
-    scale = tuple(math.ceil(1024 * n / m) / 1024 for n, m in zip(lengths, cells))
-    return (shape,), attrs | {"scale": scale}
+def _lengths(point: Point) -> tuple[float, float]:
+    """The height and the width to resize to. Only a scale can give a fraction."""
+    return point["ratio"][0](point["height"]), point["ratio"][1](point["width"])
 
 
-def _image(height: int, width: int, *to: float, **others: int) -> Dimensions:
-    """The sizes of an input, and those `to` resize it to. A fraction there calls for a scale."""
-    return {"N": 2, "H": height, "W": width, "C": 3, "to": to} | others
+def _scale(point: Point) -> tuple[float, ...] | None:
+    """Rounded up to a short binary fraction, so that float32 finds the same output size."""
+    if point["size"]:
+        return None
+    pairs = zip(_lengths(point), (point["height"], point["width"]))
+    return tuple(math.ceil(1024 * length / cells) / 1024 for length, cells in pairs)
 
 
-def _sketches() -> Iterator[Sketch]:
-    planar, nearest = {"layout": "NCHW"}, {"method": "nearest"}
-    corners, asymmetric = {"coordinates": "align_corners"}, {"coordinates": "asymmetric"}
-    yield Sketch(_image(5, 11, 13, 4))
-    yield Sketch(_image(7, 4, 3, 9), planar | corners)
-    yield Sketch(_image(3, 9, 8, 7), asymmetric)
-    yield Sketch(_image(4, 8, 8, 16, C=16), planar)
-    # Steps that are powers of two land on ties, and leave no doubt about where they fall.
-    yield Sketch(_image(8, 3, 4, 12), nearest)
-    yield Sketch(_image(3, 5, 9, 9), nearest | corners | planar | {"rounding": "round_prefer_ceil"})
-    yield Sketch(_image(5, 13, 12, 7), nearest | asymmetric | {"rounding": "floor"})
-    yield Sketch(_image(7, 4, 4.5, 10.5), nearest | planar | {"rounding": "ceil"})
-    yield Sketch(_image(5, 7, 8.5, 4.25))
-    yield Sketch(_image(4, 1, 1, 5), {"coordinates": "pytorch_half_pixel"})
-    yield Sketch(_image(6, 3, 1, 3), corners | {"mixed_precision": False})
-    yield Sketch(_image(300, 7, 259, 263, N=1, C=1))
-    yield Sketch(_image(259, 263, 5, 301, N=1, C=1), nearest | planar)
-    yield Sketch(_image(1, 2, 1, 1, N=259, C=130))
-    yield Sketch(_image(2, 2, 3, 5, N=1, C=261), nearest)
-    yield Sketch(_image(2, 3, 4, 4, N=0), needs="empty")
+def _times(*ratios: float, plus: float = 0) -> tuple[Callable[[int], float], ...]:
+    return tuple(lambda cells, by=ratio: math.ceil(cells * by) + plus for ratio in ratios)
 
 
-def _variations(random: Random) -> Iterator[Sketch]:
-    def resized(size: int) -> float:
-        """Doubled, halved or any other, and one time in six a fraction."""
-        length = random.choice([2 * size, -(-size // 2), *[random.randint(1, 2 * size + 5)] * 3])
-        return length + random.choice([0, 0, 0, 0, 0, 0.5])
-
-    def sketch(method: str, coordinates: str, **chosen: int) -> Sketch:
-        sizes = common.small_sizes(random, "NHWC", 3 if chosen else 8) | chosen
-        to = [resized(sizes[axis]) for axis in "HW"]
-        layout = random.choice(common.LAYOUTS[2])
-        attrs = {"method": method, "coordinates": coordinates, "layout": layout}
-        rounding = {"rounding": random.choice(ROUNDINGS)} if method == "nearest" else {}
-        return Sketch(sizes | {"to": to}, attrs | rounding)
-
-    for method, axis, choices in itertools.product(METHODS, "NHWC", common.LONG_SIZES):
-        yield sketch(method, random.choice(COORDINATES), **{axis: random.choice(choices)})
-    for method, coordinates, _ in itertools.product(METHODS, COORDINATES, range(5)):
-        yield sketch(method, coordinates)
-
-
+_SPACE = Space(
+    lambda point: (windows.image_shape(point, point["channels"]),),
+    {
+        **windows.image(),
+        # A float32 coordinate cannot tell the cells of a longer row apart.
+        "width": tuple(each for each in windows.image()["width"] if each is not HUGE),
+        "ratio": (
+            each("up and down", _times(2.5, 0.6), _times(0.4, 1.7, plus=0.5)),
+            # Steps that are powers of two land on ties, and leave no doubt about where they fall.
+            one(_times(2, 2), "2"),
+            among("1/2 or 1/4", _times(0.5, 0.5), _times(0.25, 0.5)),
+            among("3, 4 or 8", _times(4, 4), _times(3, 3), _times(8, 4), _times(2, 2, plus=-1)),
+            among("up", _times(1.5, 1.5), _times(1.2, 2.3, plus=0.5)),
+            among("down", _times(0.7, 0.3), _times(0.3, 0.8, plus=0.25)),
+            each("1", _times(1, 1), _times(1, 2), _times(0.6, 1)),
+            each("to one cell", _times(1e-9, 1.5), _times(0.7, 1e-9)),
+            one(_times(0, 0, plus=259), "to 259"),
+        ),
+        "size": (one(lambda point: tuple(map(int, _lengths(point))), "given"), None),
+        "scale": (one(_scale, "given if size is not"),),
+        "method": METHODS,
+        "coordinates": COORDINATES,
+        "rounding": (ROUNDINGS[0], *only_with("method", "nearest", *ROUNDINGS[1:])),
+        **common.MIXED_PRECISION,
+    },
+    ("ratio", "method", "coordinates", "rounding", "size", "layout"),
+)
 _X = ((1, 4, 4, 2),)
 OPERATORS = [
     Operator(
@@ -156,9 +136,7 @@ OPERATORS = [
             Invalid("Did you mean 'bilinear'", _X, {"size": (2, 2), "method": "linear"}),
             Invalid("x must have the axes", ((4, 4),), {"size": (2, 2)}),
         ),
-        sketches=_sketches,
-        variations=_variations,
-        arrange=_arrange,
+        space=_SPACE,
         fills=_FILLS,
         terms=lambda shapes, attrs: 4 if attrs["method"] == "bilinear" else 1,
         growth=lambda shapes, attrs: (windows.growth(attrs, strides=(0, 0)),),

@@ -1,7 +1,6 @@
 """Operators that walk along one axis."""
 
 import functools
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure, Picks, exactly
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import flushable
+from jaxval.cases.space import FLAG
 from jaxval.catalog import axes, common, summing
 from jaxval.catalog.common import Reference
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
@@ -16,6 +16,7 @@ from jaxval.core.attributes import parse_flag, parse_int
 from jaxval.core.call import Call
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
+from jaxval.core.quantized import values_of
 from jaxval.reference import scanning
 
 _TIES_TOLD_APART = 8
@@ -31,7 +32,7 @@ def _index_bound(reference: Reference, call: Call, model: Model) -> Enclosure:
     (x,), is_float = call.inputs, element_type(call.dtype).is_float
     index = exactly(reference(x, **call.attrs))
     if "any-ties" in model.allow:
-        index = _with_ties(index, x, call.attrs["axis"] % np.ndim(x))
+        index = _with_ties(index, values_of(x), call.attrs["axis"] % x.ndim)
     flushed = flushable(np.asarray(x, np.float64), model) if is_float else None
     if flushed is None:
         return index
@@ -65,12 +66,11 @@ def _grow_others(shapes: Shapes, attrs: Attrs) -> Shapes:
 
 
 def _record(flags: tuple[str, ...], more: Attrs) -> functools.partial[Operator]:
-    """Its sketches take every setting of the `flags`, and then `more`."""
-    settings = itertools.product((False, True), repeat=len(flags))
-    options = [*(dict(zip(flags, setting)) for setting in settings), more]
+    """Its space has the `flags`, and `more` factors."""
     parsers = {"axis": parse_int()} | dict.fromkeys(flags, parse_flag)
+    space = axes.along_an_axis(dict.fromkeys(flags, FLAG) | more, paths=flags)
     return functools.partial(
-        axes.along_rows(options, options), dtypes=common.NUMBERS, attributes=parsers
+        axes.along_rows, space=space, dtypes=common.NUMBERS, attributes=parsers
     )
 
 
@@ -91,7 +91,7 @@ def _index_operator(reference: Reference, largest: bool) -> Operator:
 OPERATORS = [
     _index_operator(scanning.argmin, largest=False),
     _index_operator(scanning.argmax, largest=True),
-    _record(("exclusive", "reverse"), {"mixed_precision": False})(
+    _record(("exclusive", "reverse"), common.MIXED_PRECISION)(
         reference=scanning.cumsum,
         bound=_cumsum_bound,
         fills=common.FOR_SUMS,

@@ -2,20 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from random import Random
-from typing import Any
 
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.selection import enclose_moved, requantizable
+from jaxval.cases.sizes import ANY, AROUND_AN_AXIS, shape_around
+from jaxval.cases.space import FLAG, Class, Point, Rule, Space, among, each, one, only_with
 from jaxval.catalog import axes, blocks, common
-from jaxval.catalog.common import Reference
 from jaxval.catalog.movement import moving_operator
-from jaxval.catalog.record import Arranged, Attrs, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.record import Attrs, Invalid, Shapes
 from jaxval.core import attributes
 from jaxval.core.attributes import Choice, optional, parse_ends, parse_int, parse_ints
 from jaxval.core.call import Call, Shape
@@ -26,41 +25,18 @@ from jaxval.reference import shaping
 from jaxval.reference.quantization import real
 
 _MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
-_SHAPES = (
-    *((4, 5, 6), (5, 7), (9,), (2, 5, 6, 3), (4, 4, 4), (3, 2, 4, 3, 2), (3, 1, 4), (6, 6)),
-    *((263, 259), (3, 261, 5), (8, 16, 32), (70001,)),
-)
-Drawer = Callable[[Random, Shape, int], Sketch]
-"""Makes up a program for a shape. The number counts the programs, to take options in turn."""
 
 
-def _operator(reference: Reference, draw: Drawer, **fields: Any) -> Operator:
-    def sketches() -> Iterator[Sketch]:
-        random = Random(reference.__name__)
-        yield from (draw(random, shape, turn) for turn, shape in enumerate(_SHAPES))
-        yield draw(random, (0, 3), 0)._replace(needs="empty")
-
-    def variations(random: Random) -> Iterator[Sketch]:
-        ranks = (1, 2, 2, 3, 3, 3, 4, 4) * 4
-        shapes = [tuple(random.randint(2, 6) for _ in range(rank)) for rank in ranks]
-        shapes += [shape for shape, _ in common.long_shapes(random, (1, 2, 3, 4))]
-        return (draw(random, shape, turn) for turn, shape in enumerate(shapes))
-
-    return moving_operator(reference, sketches=sketches, variations=variations, **fields)
+def _shape(point: Point, per_axis: str) -> Shape:
+    """If the attribute `per_axis` is pinned, that decides the rank."""
+    pin = point.fixed.get(per_axis)
+    return shape_around(point, rank=None if pin is None else len(pin))
 
 
-def _of_rank(shape: Shape, least: int, most: int | None = None) -> Shape:
-    """`shape` with a rank that suits pinned attributes. It keeps its longest axis."""
-    while most is not None and len(shape) > most:
-        shortest = shape.index(min(shape))
-        shape = shape[:shortest] + shape[shortest + 1 :]
-    return (2,) * (least - len(shape)) + shape
-
-
-def _arrange_by(name: str, sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    """For an attribute that has an entry for each axis."""
-    rank = len(sizes[0] if attrs[name] is None else attrs[name])
-    return (_of_rank(sizes[0], rank, rank),), attrs
+def _space(per_axis: str, classes: tuple[object, ...], **others: tuple[object, ...]) -> Space:
+    factors = {**AROUND_AN_AXIS, "length": ANY, per_axis: classes, **others}
+    paths = (per_axis, "rank", *others) if others else (per_axis, "length", "rows")
+    return Space(lambda point: (_shape(point, per_axis),), factors, paths)
 
 
 def _require_one_each(name: str, shapes: Shapes, attrs: Attrs) -> None:
@@ -79,14 +55,32 @@ def _untouched(is_untouched: Callable[[Attrs, int], bool]) -> Callable[..., list
     return split
 
 
-def _draw_pad(random: Random, shape: Shape, turn: int) -> Sketch:
-    mode = _MODES[turn % len(_MODES)]
-    # Many kernels mirror or wrap only once.
-    most = [4 if mode in ("constant", "edge") else min(size - 1, 4) for size in shape]
-    padding: list[Shape] = [(random.randint(0, width), random.randint(0, width)) for width in most]
-    padding[-1] = (most[-1] // 2, most[-1])[:: random.choice((1, -1))]
-    value = (0.0, -3.0, 7.0)[turn // len(_MODES) % 3] if mode == "constant" else 0.0
-    return Sketch((shape,), {"padding": tuple(padding), "mode": mode, "value": value})
+def _padding(pair: Callable[[int, int, int], Shape]) -> Rule:
+    """`pair` takes an axis, the rank and the size. Many kernels mirror or wrap only once."""
+
+    def rule(point: Point) -> tuple[Shape, ...]:
+        shape, mode = shape_around(point), point["mode"]
+        spare = {"reflect": -1, "symmetric": 0, "wrap": 0}.get(mode, 4)
+        return tuple(
+            tuple(max(min(width, size + spare), 0) for width in pair(axis, len(shape), size))
+            for axis, size in enumerate(shape)
+        )
+
+    return rule
+
+
+def _on(is_padded: Callable[[int, int], bool], pair: Shape) -> Rule:
+    return _padding(lambda axis, rank, size: pair if is_padded(axis, rank) else (0, 0))
+
+
+_PADDINGS = (
+    one(_padding(lambda axis, rank, size: ((2, 1), (1, 3), (0, 2))[(rank - axis) % 3]), "uneven"),
+    among("even", *(_on(lambda axis, rank: True, (width, width)) for width in (1, 2))),
+    among("on one side", *(_on(lambda axis, rank: True, pair) for pair in ((0, 3), (2, 0)))),
+    among("of the last axis", *(_on(lambda a, rank: a == rank - 1, p) for p in ((3, 1), (0, 2)))),
+    among("of the others", *(_on(lambda a, rank, f=f: f <= a < rank - 1, (1, 2)) for f in (0, 1))),
+    one(_padding(lambda axis, rank, size: (size + 4, size + 1)), "as wide as the axis"),
+)
 
 
 def _check_pad(shapes: Shapes, attrs: Attrs) -> None:
@@ -102,21 +96,22 @@ def _check_pad_value(call: Call) -> None:
     require(call.dtype != "int32" or fits, f"value must be an int32 to pad one, got {value}")
 
 
-def _draw_concatenate(random: Random, shape: Shape, turn: int) -> Sketch:
-    axis = turn % len(shape)
-    lengths = [shape[axis], *random.choices((1, 2, 3, shape[axis]), k=(1, 2, 1, 0, 4)[turn % 5])]
-    random.shuffle(lengths)
-    return Sketch((shape, tuple(lengths)), {"axis": axis - len(shape) * random.randrange(2)})
+def _concatenated_shapes(point: Point) -> Shapes:
+    """In `parts`, None stands for the length."""
+    shape = axes.shape_at_axis(point)
+    axis = point["axis"] % len(shape)
+    lengths = (shape[axis] if part is None else part for part in point["parts"])
+    return tuple((*shape[:axis], length, *shape[axis + 1 :]) for length in lengths)
 
 
-def _arrange_concatenate(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    (shape, lengths), axis = sizes, attrs["axis"]
-    shape = _of_rank(shape, max(-axis, axis + 1))
-    axis %= len(shape)
-    # A pinned axis may not be the one that the lengths were drawn for.
-    if shape[axis] not in lengths:
-        lengths = (shape[axis], *(n % 7 + 1 for n in lengths[1:]))
-    return tuple((*shape[:axis], length, *shape[axis + 1 :]) for length in lengths), attrs
+_PARTS = (
+    each("two", (None, 2), (3, None)),
+    each("equal", (None, None), (None,) * 4),
+    each("three to five", (1, None, 8), (None, 2, None, 1, 3)),
+    one((None,), "one"),
+    one((None, *[1, 2] * 33), "67"),
+    one((None, 0, 2), "an empty one", needs="empty", is_apart=True),
+)
 
 
 def _check_concatenate(shapes: Shapes, attrs: Attrs) -> None:
@@ -134,33 +129,63 @@ def _concatenate_bound(call: Call, model: Model) -> Enclosure:
     return requantizable(enclose_moved(join(*map(real, call.inputs))), call.inputs, join)
 
 
-def _draw_slice(random: Random, shape: Shape, turn: int) -> Sketch:
-    def part(size: int) -> tuple[int | None, int | None, int]:
-        low = random.randint(0, min(size // 3, 3))
-        high = size - 1 - random.randrange(size // 3 + 1) % 4
-        step = random.choice(((1,), (1, 2, 3), (-1, -2, 1), (2, -3, -1))[turn % 4])
-        first, last = (low, high + 1) if step > 0 else (high, low - 1)
-        # Each end counts from the start or from the end, lies outside, or is left open.
-        outside = (-size - 3, size + 3)[:: 1 if step > 0 else -1]
-        begin = random.choice((first, first, first - size, first - size, outside[0], None))
-        ends = (last, last, last - size, last - size) if 0 <= last < size else ()
-        return begin, random.choice((*ends, outside[1], None)), step
-
-    # Every third program leaves the last axis out.
-    sliced = shape[:-1] if turn % 3 == 0 and len(shape) > 1 else shape
-    begin, end, stride = zip(*map(part, sliced))
-    return Sketch((shape,), {"begin": begin, "end": end, "stride": stride if turn % 4 else None})
+def _sliced_shape(point: Point) -> Shape:
+    """It has at least as many axes as any pin."""
+    return shape_around(point, rank=max(point["rank"], _pinned_axes(point)))
 
 
-def _arrange_slice(sizes: Shapes, attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    names = [name for name in ("begin", "end", "stride") if attrs[name] is not None]
-    count = len(attrs[next((name for name in names if name in fixed), "begin")])
-    mended = {
-        name: (*attrs[name], *[1 if name == "stride" else None] * count)[:count]
-        for name in names
-        if name not in fixed
-    }
-    return (_of_rank(sizes[0], count),), attrs | mended
+def _pinned_axes(point: Point) -> int:
+    return max(len(point.fixed.get(name) or ()) for name in ("begin", "end", "stride"))
+
+
+def _sliced_sizes(point: Point) -> Shape:
+    shape = _sliced_shape(point)
+    return shape[: _pinned_axes(point) or (max(len(shape) - 1, 1) if point["leading"] else None)]
+
+
+def _steps(*steps: int) -> Rule:
+    return lambda point: tuple(steps[i % len(steps)] for i in range(len(_sliced_sizes(point))))
+
+
+def _ends(is_begin: bool) -> tuple[Class, ...]:
+    def rule(spelled: Callable[[int, int], int | None]) -> Rule:
+        """`spelled` takes a place, which is -1 before the axis, and the size of the axis."""
+
+        def ends(point: Point) -> tuple[int | None, ...]:
+            found = []
+            for size, step in zip(_sliced_sizes(point), point["stride"] or itertools.repeat(1)):
+                low, high = min(size // 3, 3), size - 1 - min(size // 4, 2)
+                first, last = (low, high + 1) if step > 0 else (high, low - 1)
+                found.append(spelled(first if is_begin else last, size))
+            return tuple(found)
+
+        return ends
+
+    return (
+        one(rule(lambda at, size: at if at >= 0 else None), "from the start"),
+        one(rule(lambda at, size: at - size if at < size else None), "from the end"),
+        one(rule(lambda at, size: None), "open"),
+        one(rule(lambda at, size: size + 3 if 2 * at >= size else -size - 3), "outside"),
+    )
+
+
+_SLICE_SPACE = Space(
+    lambda point: (_sliced_shape(point),),
+    {
+        **AROUND_AN_AXIS,
+        "length": ANY,
+        "leading": FLAG,
+        "stride": (
+            among("1", None, _steps(1)),
+            each("longer", _steps(2, 3), _steps(1, 2)),
+            one(_steps(-1), "-1"),
+            each("of both signs", _steps(-2, 1, -1), _steps(2, -3)),
+        ),
+        "begin": _ends(is_begin=True),
+        "end": _ends(is_begin=False),
+    },
+    ("stride", "begin", "end", "rank"),
+)
 
 
 def _check_slice(shapes: Shapes, attrs: Attrs) -> None:
@@ -171,13 +196,37 @@ def _check_slice(shapes: Shapes, attrs: Attrs) -> None:
     require(0 not in (stride or ()), f"stride {stride} must not be zero")
 
 
-def _draw_transpose(random: Random, shape: Shape, turn: int) -> Sketch:
-    orders = list(itertools.permutations(range(len(shape))))
+def _orders(label: str, fits: Callable[[Shape], bool], negative: bool = False) -> Class:
+    def rule(point: Point) -> Shape:
+        rank = point["rank"]
+        orders = list(filter(fits, itertools.permutations(range(rank))))
+        require(orders, f"rank {rank} has no such permutation")
+        order = orders[7 * point.turn("permutation") % len(orders)]
+        return tuple(axis - rank * (axis % 2 if negative else 0) for axis in order)
+
+    return one(rule, label)
+
+
+def _moved(order: Shape) -> list[int]:
+    """The places, counted from the end, that hold another axis."""
+    return [place - len(order) for place, axis in enumerate(order) if place != axis]
+
+
+_PERMUTATIONS = (
+    _orders("the last two swapped", lambda order: _moved(order) == [-2, -1]),
+    _orders("the last stays", lambda order: max(_moved(order), default=-1) < -1),
     # One that is its own inverse does not tell a permutation from its inverse.
-    cycles = [order for order in orders if any(order[j] != i for i, j in enumerate(order))]
-    order = random.choice(cycles if cycles and turn % 3 != 1 else orders[1:] or orders)
-    signed = tuple(axis - len(shape) if turn % 4 == 3 and axis % 2 else axis for axis in order)
-    return Sketch((shape,), {"permutation": None if turn % 8 == 6 else signed})
+    _orders("a cycle", lambda order: any(order[j] != i for i, j in enumerate(order))),
+    _orders("channels moved", lambda o: o[0] == 0 and o[1:] in _turned(len(o))),
+    _orders("with negative axes", lambda order: bool(_moved(order)), negative=True),
+    _orders("none moves", lambda order: not _moved(order)),
+    None,
+)
+
+
+def _turned(rank: int) -> tuple[Shape, ...]:
+    """The axes after the batch, with the first moved to the end, or the last to the front."""
+    return ((*range(2, rank), 1), (rank - 1, *range(1, rank - 1))) if rank > 2 else ()
 
 
 def _check_transpose(shapes: Shapes, attrs: Attrs) -> None:
@@ -192,18 +241,19 @@ def _split_transpose(call: Call, pieces: int) -> list[blocks.Block]:
     return [part._replace(axis=order.index(part.axis)) for part in parts]
 
 
-def _draw_tile(random: Random, shape: Shape, turn: int) -> Sketch:
-    is_long = max(shape) > 64
-    repeats = [random.choice((1,) if is_long else (1, 1, 2, 3)) for _ in shape]
-    repeats[turn % len(shape)] = 259 if shape == (5, 7) else 2 if is_long else random.randint(2, 4)
-    return Sketch((shape,), {"repeats": tuple(repeats)})
+def _repeats(times: Callable[[int, int], int]) -> Rule:
+    """`times` takes an axis and the rank."""
+    return lambda point: tuple(times(axis, point["rank"]) for axis in range(point["rank"]))
 
 
-def _draw_reverse(random: Random, shape: Shape, turn: int) -> Sketch:
-    rank = len(shape)
-    chosen = random.sample(range(rank), rank if max(shape) > 256 else turn % rank + 1)
-    signed = tuple(axis - rank * random.randrange(2) for axis in chosen)
-    return Sketch((shape, signed), {"axes": signed})
+_REPEATS = (
+    among("of all axes", *(_repeats(lambda a, rank, i=i: 2 + (a + i) % 2) for i in (0, 1))),
+    among("of the last", *(_repeats(lambda a, rank, n=n: n ** (a == rank - 1)) for n in (2, 5))),
+    one(_repeats(lambda axis, rank: 3 if axis == 0 else 1), "of the first"),
+    one(_repeats(lambda axis, rank: 4 if axis == rank // 2 else 1), "of an inner axis"),
+    one(_repeats(lambda axis, rank: 1), "none"),
+    among("259", *(_repeats(lambda a, rank, i=i: 259 ** (a == i % rank)) for i in (0, -1))),
+)
 
 
 def _split_reverse(call: Call, pieces: int) -> list[blocks.Block]:
@@ -217,9 +267,8 @@ def _split_reverse(call: Call, pieces: int) -> list[blocks.Block]:
 
 
 OPERATORS = [
-    _operator(
+    moving_operator(
         shaping.pad,
-        _draw_pad,
         output_shape=shaping.pad_shape,
         attributes={
             "padding": attributes.parse_padding(),
@@ -235,12 +284,16 @@ OPERATORS = [
             Invalid("empty axis", ((0,),), {"padding": ((1, 1),), "mode": "edge"}),
             Invalid("value", ((2,),), {"padding": ((1, 1),), "value": 0.5}, "int32"),
         ),
-        arrange=functools.partial(_arrange_by, "padding"),
+        space=_space(
+            "padding",
+            _PADDINGS,
+            mode=_MODES,
+            value=(0.0, *only_with("mode", "constant", -3.0, 7.0)),
+        ),
         split=_untouched(lambda attrs, axis: not any(attrs["padding"][axis])),
     ),
-    _operator(
+    moving_operator(
         shaping.concatenate,
-        _draw_concatenate,
         bound=_concatenate_bound,
         output_shape=shaping.concatenate_shape,
         attributes={"axis": parse_int()},
@@ -250,13 +303,12 @@ OPERATORS = [
             Invalid("may differ only", ((2, 3), (3, 3)), {"axis": 1}),
             Invalid("may differ only", ((2, 3), (2,)), {"axis": 1}),
         ),
-        arrange=_arrange_concatenate,
+        space=axes.along_an_axis({"parts": _PARTS}, _concatenated_shapes),
         fills=replace(common.FOR_MOVES, codes=("uniform", "same", "ties", "saturating", "shifted")),
         split=axes.split_together,
     ),
-    _operator(
+    moving_operator(
         shaping.strided_slice,
-        _draw_slice,
         output_shape=shaping.strided_slice_shape,
         attributes={"begin": parse_ends, "end": parse_ends, "stride": optional(parse_ints())},
         check=_check_slice,
@@ -266,15 +318,14 @@ OPERATORS = [
             Invalid("begin", ((4,),), {"begin": (0, 0), "end": (2, 2)}),
             Invalid("begin", ((4,),), {"begin": (0.5,), "end": (2,)}),
         ),
-        arrange=_arrange_slice,
+        space=_SLICE_SPACE,
         growth=lambda shapes, attrs: (
             tuple(int(axis >= len(attrs["begin"])) for axis in range(len(shapes[0]))),
         ),
         split=_untouched(lambda attrs, axis: axis >= len(attrs["begin"])),
     ),
-    _operator(
+    moving_operator(
         shaping.transpose,
-        _draw_transpose,
         output_shape=shaping.transpose_shape,
         attributes={"permutation": optional(parse_ints())},
         check=_check_transpose,
@@ -282,12 +333,11 @@ OPERATORS = [
             Invalid("permutation", ((2, 3),), {"permutation": (0, 0)}),
             Invalid("permutation", ((2, 3),), {"permutation": (0,)}),
         ),
-        arrange=functools.partial(_arrange_by, "permutation"),
+        space=_space("permutation", _PERMUTATIONS),
         split=_split_transpose,
     ),
-    _operator(
+    moving_operator(
         shaping.tile,
-        _draw_tile,
         output_shape=shaping.tile_shape,
         attributes={"repeats": parse_ints(minimum=0)},
         check=functools.partial(_require_one_each, "repeats"),
@@ -295,16 +345,15 @@ OPERATORS = [
             Invalid("repeats", ((2, 3),), {"repeats": (2,)}),
             Invalid("repeats", ((2, 3),), {"repeats": (2, -1)}),
         ),
-        arrange=functools.partial(_arrange_by, "repeats"),
+        space=_space("repeats", _REPEATS),
         split=_untouched(lambda attrs, axis: attrs["repeats"][axis] == 1),
     ),
-    _operator(
+    moving_operator(
         shaping.reverse,
-        _draw_reverse,
         attributes={"axes": parse_ints()},
         check=axes.check_axes,
         invalid=axes.INVALID_AXES,
-        arrange=axes.arrange,
+        space=axes.along_axes({}),
         split=_split_reverse,
     ),
 ]

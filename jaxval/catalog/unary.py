@@ -1,19 +1,18 @@
 """Elementwise functions of one tensor."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from random import Random
 
 from jaxval.bounds.elementwise import enclose_function, function_error
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.selection import enclose_moved
+from jaxval.cases import sizes
 from jaxval.cases.generate import filled_over
+from jaxval.cases.space import Space
 from jaxval.catalog import axes, blocks, common
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS
-from jaxval.catalog.record import FillsByType, Invalid, Operator, Sketch
+from jaxval.catalog.record import FillsByType, Invalid, Operator
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, QUANTIZED, element_type
 from jaxval.core.quantized import QArray
@@ -27,29 +26,14 @@ _CODE_FILLS = (
     *("uniform", "high", "ties", "saturating", "same", "outside", "shifted", "coarse", "low"),
     *("narrow", "overflowing"),
 )
-_SHAPES = (
-    *((2, 3, 5, 7), (4099,), (70001,), (259, 263), (1,), (3, 261, 5), (2, 8, 16, 32)),
-    (2, 1, 3, 2, 3),
-)
 
 
-def sketches() -> Iterator[Sketch]:
-    yield from (Sketch((shape,)) for shape in _SHAPES)
-    yield from (Sketch((shape,), needs="empty") for shape in ((0, 3), ()))
-
-
-def variations(random: Random, **choices: Sequence[object]) -> Iterator[Sketch]:
-    """Each takes a random one of the `choices` for an attribute."""
-    long = (shape for shape, _ in common.long_shapes(random, (1, 2, 3, 4), small=(1, 2, 3)))
-    vectors = ((size,) for size in (*range(2, 18), 256, 1024, 1279, 4096))
-    for shape in itertools.chain(long, vectors):
-        yield Sketch((shape,), {name: random.choice(each) for name, each in choices.items()})
+def space(**factors: tuple[object, ...]) -> Space:
+    return Space(lambda point: (sizes.shape_around(point),), sizes.ELEMENTWISE | factors)
 
 
 record = functools.partial(
     Operator,
-    sketches=sketches,
-    variations=variations,
     fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS),
     growth=axes.grow_all,
     split=blocks.elementwise,

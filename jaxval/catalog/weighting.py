@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from random import Random
 
 import numpy as np
 
 from jaxval.cases import float_fills, row_fills
 from jaxval.cases.generate import Request
+from jaxval.cases.sizes import BESIDE, EMPTY, FEW, LONG, ONE, PAST_A_TILE, SMALL, TILES, VECTORS
+from jaxval.cases.space import ABSENT, FLAG, Point, Space, among, each, equal_to, one
 from jaxval.catalog import axes, blocks, common, formulas
-from jaxval.catalog.common import Dimensions, Reference
-from jaxval.catalog.record import Arranged, Attrs, FillsByType, Invalid, Operator, Shapes, Sketch
+from jaxval.catalog.common import Reference
+from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import Choice, optional, parse_flag, parse_int, parse_positive
 from jaxval.core.dtypes import FLOATS
 from jaxval.core.errors import require
@@ -19,11 +19,35 @@ from jaxval.core.quantized import HostTensor
 from jaxval.reference import weighting
 
 LAYOUTS = ("BHSD", "BSHD")
-_SOFTMAX_OPTIONS = axes.among_defaults({"mixed_precision": False}, {"scale": 0.3}, {"scale": 2.0})
-_SOFTMAX_FILLS = ("normal", "peaks", "deep", "raised", "masked", "flat", "wide", "nan", "distant")
-_ATTENTION_FILLS = FillsByType(
-    ("normal", "peaks", "flat", "deep", "raised", "sparse", "rising", "large_scores", "nan")
+_SOFTMAX_FACTORS = {"scale": (1.0, each("another", 0.3, 2.0, 0.125)), **common.MIXED_PRECISION}
+_SOFTMAX_FILLS = (
+    "normal",
+    "peaks",
+    "deep",
+    "raised",
+    "masked",
+    "flat",
+    "wide",
+    "nan",
+    "distant",
+    "abyss",
 )
+_ATTENTION_FILLS = FillsByType(
+    (
+        "normal",
+        "peaks",
+        "flat",
+        "deep",
+        "raised",
+        "sparse",
+        "rising",
+        "large_scores",
+        "nan",
+        "abyss",
+        "towering",
+    )
+)
+_FLOAT_MASK = "float_mask"
 _VALID = ((1, 2, 3, 4),) * 3
 
 
@@ -35,8 +59,9 @@ def _scores(request: Request) -> tuple[HostTensor, ...]:
 
 
 def _softmax_operator(reference: Reference, formula: formulas.Formula) -> Operator:
-    return axes.along_rows(_SOFTMAX_OPTIONS, [{}, {"scale": 0.125}])(
+    return axes.along_rows(
         reference=reference,
+        space=axes.along_an_axis(_SOFTMAX_FACTORS),
         bound=functools.partial(formulas.formula_bound, formula),
         attributes={"axis": parse_int(), "scale": parse_positive},
         invalid=(*axes.INVALID_AXIS, Invalid("scale", ((2, 3),), {"scale": 0})),
@@ -63,64 +88,68 @@ def _check(shapes: Shapes, attrs: Attrs) -> None:
         require(fits, f"mask of shape {mask} must broadcast to the scores, {scores}")
 
 
-def _sketch(sizes: tuple[int, ...], mask: str = "", **attrs: object) -> Sketch:
-    """`sizes` are the batch, the heads of k, how many of q share each, queries, keys and depths.
-
-    `mask` spells the axes of a mask, with 1 for one that it broadcasts along.
-    """
-    return Sketch((dict(zip("BGRQKDE", sizes)), mask), attrs, "" if all(sizes) else "empty")
-
-
-def _sketches() -> Iterator[Sketch]:
-    yield _sketch((2, 2, 1, 5, 5, 8, 8))
-    yield _sketch((2, 3, 1, 7, 7, 4, 4), causal=True, layout="BSHD")
-    yield _sketch((2, 2, 3, 4, 9, 8, 8), "B1QK", scale=0.6)
-    yield _sketch((1, 3, 2, 6, 6, 5, 3), "BHQK", causal=True)
-    yield _sketch((2, 1, 4, 3, 8, 16, 16), "QK", causal=True, layout="BSHD")
-    yield _sketch((3, 2, 2, 9, 4, 8, 8), "B11K", softcap=2.0, layout="BSHD")
-    yield _sketch((1, 2, 1, 32, 32, 64, 64), causal=True)
-    yield _sketch((1, 1, 1, 259, 259, 8, 8), causal=True)
-    yield _sketch((1, 1, 2, 5, 263, 16, 16), "11QK")
-    yield _sketch((1, 1, 1, 2, 8195, 16, 16))
-    yield _sketch((1, 1, 1, 3, 5, 261, 261), scale=0.125)
-    yield _sketch((1, 2, 1, 4, 6, 4, 4), mixed_precision=False)
-    yield _sketch((0, 2, 1, 3, 3, 4, 4))
+def _shapes(point: Point) -> Shapes:
+    """A `mask` spells its axes, with 1 for one that it broadcasts along."""
+    size = {"B": point["batch"], "G": point["heads"], "Q": point["queries"], "K": point["keys"]}
+    size |= {"H": point["heads"] * point["sharing"], "D": point["depth"], "E": point["values"]}
+    tensors = (dict(zip("BHSD", common.shape_in(axes, size))) for axes in ("BHQD", "BGKD", "BGKE"))
+    shapes = tuple(common.shape_in(point["layout"], each) for each in tensors)
+    if point["mask"] and point["mask_dtype"]:
+        return *shapes, common.shape_in(point["mask"], size | {"1": 1})
+    return shapes
 
 
-def _variations(random: Random) -> Iterator[Sketch]:
-    for long in (*"BGRQKD" * 2, *"QK" * 2, *[""] * 8):
-        sizes = {name: random.randint(1, 2) for name in "BGR"}
-        sizes |= {name: random.randint(2, 9) for name in "QKD"}
-        if long:
-            sizes[long] = random.choice(common.AROUND_TILES + common.PAST_A_TILE[:4] * 2)
-        yield _sketch(
-            (*sizes.values(), sizes["D"]),
-            random.choice(("", "", "BHQK", "B1QK", "1HQK", "B11K")),
-            causal=random.random() < 0.5,
-            scale=random.choice((None, None, 0.25)),
-            softcap=random.choice((None, None, None, 30.0)),
-            layout=random.choice(LAYOUTS),
-        )
-
-
-def _arrange(sizes: tuple[Dimensions, str], attrs: Attrs, fixed: frozenset[str]) -> Arranged:
-    size, mask = sizes
-    size = size | {"H": size["G"] * size["R"], "1": 1}
-    layouts = ("BHQD", "BGKD", "BGKE")
-    tensors = [dict(zip("BHSD", common.shape_in(names, size))) for names in layouts]
-    shapes = tuple(common.shape_in(attrs["layout"], each) for each in tensors)
-    if not mask and "mask" in fixed:
-        mask = "BHQK"
-    return (*shapes, common.shape_in(mask, size)) if mask else shapes, attrs
+_SEQUENCE = (SMALL, ONE, VECTORS, TILES, BESIDE, PAST_A_TILE)
+_ATTENTION_SPACE = Space(
+    _shapes,
+    {
+        "keys": (*_SEQUENCE, LONG),
+        "queries": (*_SEQUENCE, equal_to("keys")),
+        "depth": (
+            *(among("4 to 16", 8, 16, 4), among("odd", 5, 33, 3, 261), 32, 64, 80, 96, 128, 256),
+        ),
+        "values": (equal_to("depth"), among("another depth", 3, 24, 64)),
+        "batch": (FEW, ONE, PAST_A_TILE, EMPTY),
+        "heads": (FEW, ONE, among("8 to 32", 8, 12, 32)),
+        "sharing": (1, among("2 to 8", 2, 4, 3, 8)),
+        "mask": (ABSENT, "BHQK", "B11K", among("shared", "B1QK", "QK", "1HQK", "11QK")),
+        "mask_dtype": ("bool", one("float", variant=_FLOAT_MASK)),
+        "causal": FLAG,
+        "scale": (None, each("given", 0.6, 0.125)),
+        "softcap": (None, each("given", 2.0, 30.0)),
+        "layout": LAYOUTS,
+        **common.MIXED_PRECISION,
+    },
+    ("queries", "keys", "causal", "sharing", "mask_dtype"),
+)
 
 
 def _inputs(request: Request) -> tuple[HostTensor, ...]:
-    layout = request.attrs["layout"]
+    attrs, layout = request.attrs, request.attrs["layout"]
     shapes = [common.shape_in("BHSD", dict(zip(layout, s))) for s in request.shapes[:3]]
-    scale = weighting.score_scale(request.attrs["scale"], shapes[0])
-    tensors = row_fills.attended(request.fill, request.draw, shapes, scale)
-    masks = [row_fills.visibility(draw, request.attrs["causal"]) for draw in request.draws[3:]]
-    return *(np.ascontiguousarray(np.moveaxis(x, 1, layout.index("H"))) for x in tensors), *masks
+    scale = weighting.score_scale(attrs["scale"], shapes[0])
+    is_towering = request.fill == "towering"
+    tensors = row_fills.attended(
+        "normal" if is_towering else request.fill, request.draw, shapes, scale
+    )
+    masks = [row_fills.visibility(draw, attrs["causal"]) for draw in request.draws[3:]]
+    # In half precision, a towering score would overflow before it is masked.
+    if is_towering and attrs["mixed_precision"] and tensors[1].size:
+        queries, keys = shapes[0][2], shapes[1][2]
+        if not attrs["causal"]:  # the run of hidden keys goes to the end
+            masks = [np.flip(seen, -1) for seen in masks]
+        sees_last = np.arange(queries) >= (keys - 1 if attrs["causal"] else 0)
+        row_fills.raise_hidden(*tensors[:2], sees_last & (masks[0][..., -1] if masks else True))
+    if _FLOAT_MASK in request.variants:
+        masks = [row_fills.additive(seen, request.draw) for seen in masks]
+    laid_out = (np.moveaxis(x, 1, layout.index("H")) for x in tensors)
+    return tuple(map(np.ascontiguousarray, (*laid_out, *masks)))
+
+
+def _more_work(shapes: Shapes, attrs: Attrs) -> float:
+    """Each head of q gets a copy of its keys and values, and each score takes several steps."""
+    q, k = (dict(zip(attrs["layout"], shape)) for shape in shapes[:2])
+    return 2 * q["B"] * q["H"] * k["S"] * (q["S"] + q["D"])
 
 
 def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
@@ -155,12 +184,11 @@ OPERATORS = [
             Invalid("mask", (*_VALID, (3, 2))),
             Invalid("scale", _VALID, {"scale": math.inf}),
         ),
-        sketches=_sketches,
-        variations=_variations,
-        arrange=_arrange,
+        space=_ATTENTION_SPACE,
         fills=_ATTENTION_FILLS,
         inputs=_inputs,
         terms=lambda shapes, attrs: shapes[1][attrs["layout"].index("S")],
+        more_work=_more_work,
         growth=_growth,
         split=functools.partial(blocks.elementwise, whole=3),
     ),

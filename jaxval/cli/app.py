@@ -180,7 +180,9 @@ def sweep(
 
 
 @app.command()
-@options.takes("suite", "op", "dtype", "layout", "pin", "opt_in", "seed", "size", "load")
+@options.takes(
+    "suite", "op", "dtype", "layout", "pin", "opt_in", "assume", "shape", "seed", "size", "load"
+)
 def export(
     folder: Annotated[Path | None, Argument(metavar="DIR", help="A new folder.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The same, as an option.")] = None,

@@ -42,8 +42,10 @@ SHARED = {
     "layout": Shared(Names, None, "Only this layout. Repeatable.", "NAME"),
     "pin": Shared(Names, None, "Hold an attribute, as in kind=avg or window=(3,3).", "NAME=VALUE"),
     "opt_in": Shared(Names, None, _OPT_INS, "NAME"),
+    "assume": Shared(Names, None, "What holds of all inputs: finite or contiguous.", "NAME"),
+    "shape": Shared(Names, None, "Input shapes, as in 5x77,77x3. Repeatable.", "SHAPES"),
     "seed": Shared(int, 0, "Decides every input."),
-    "size": Shared(int, 1, "Draw the varied programs of full so many times."),
+    "size": Shared(int, 1, "Cover the space so many times in full."),
     "load": Shared(Names, None, _LOAD, "MODULE"),
     "kernel": Shared(Word, None, "Your kernel. By default, jaxval's operators.", "MODULE:FUNCTION"),
     "target": Shared(Word, None, _TARGETS),
@@ -71,7 +73,8 @@ def settings(given: Mapping[str, Any]) -> "Settings":
 
     values: dict[str, Any] = {name: option.default for name, option in SHARED.items()}
     values |= given
-    values |= {name: names(values[name]) for name in ("opt_in", "allow")}
+    values |= {name: names(values[name]) for name in ("opt_in", "allow", "assume")}
+    values["shapes"] = list(map(_parse_shapes, values["shape"] or ())) or None
     return settings_from_arguments(
         names(values["op"]) or None,
         values["kernel"],
@@ -124,6 +127,14 @@ def _parse_shard(shard: str) -> tuple[int, int]:
     if not found:
         raise UsageError(f"--shard takes I/N, as in 1/4, got {shard!r}")
     return int(found[1]), int(found[2])
+
+
+def _parse_shapes(text: str) -> list[tuple[int, ...]]:
+    """A case id joins its shapes with underscores, and so may this."""
+    words = re.split(r"\s*[,_]\s*", text.strip().lower())
+    is_valid = all(re.fullmatch(r"\d{1,18}(\s*x\s*\d{1,18})*|scalar", word) for word in words)
+    require(is_valid, f"--shape takes a shape for each input, as in 5x77,77x3, got {text!r}")
+    return [tuple(map(int, re.findall(r"\d+", word))) for word in words]
 
 
 def _parse_pin(pin: str) -> tuple[str, object]:

@@ -11,9 +11,13 @@ import numpy as np
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Shapes
 from jaxval.core.encoding import JsonObject, attribute_from_json, compact, to_json
+from jaxval.core.handovers import Handover
 
 FITTED = "fitted"
 """Stands for `out_qinfo` in a program whose fills each choose their own."""
+
+FINITE = "finite"
+"""The variant of a program that has finite values in place of NaN and infinities."""
 
 # How a kernel is called: plainly, under `jax.jit`, with its first input's buffer for the output,
 # after an export with symbolic shapes, or with some attributes as tensors.
@@ -35,6 +39,8 @@ class Program:
     mode: str = CALL
     per_channel: bool = False
     symbolic: tuple[str, ...] = ()
+    variants: tuple[str, ...] = ()
+    """What else sets its inputs apart, such as `float_mask`."""
 
     @property
     def elements(self) -> int:
@@ -45,6 +51,7 @@ class Program:
         words = [f"{name}={compact(value)}" for name, value in self.attrs]
         if self.per_channel:
             words.append("per_channel")
+        words += self.variants
         if self.mode not in (CALL, JIT):
             words.append(self.mode)
         parts = [self.op, self.dtype, compact(self.shapes), ",".join(words)]
@@ -56,6 +63,8 @@ class Fill(NamedTuple):
 
     name: str
     recipe: tuple[tuple[str, AttrValue], ...] = ()
+    handovers: tuple[Handover, ...] = ()
+    """The other ways in which the kernel is handed the same values."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,12 @@ class Case:
 
     def to_json(self) -> JsonObject:
         program = {each.name: getattr(self.program, each.name) for each in fields(Program)}
-        rest = {"fill": self.fill.name, "recipe": dict(self.fill.recipe), "seed": self.seed}
+        rest: JsonObject = {
+            "fill": self.fill.name,
+            "recipe": dict(self.fill.recipe),
+            "seed": self.seed,
+        }
+        rest["handovers"] = self.fill.handovers
         return to_json(program | {"attrs": dict(self.program.attrs)} | rest)
 
     @classmethod
@@ -88,8 +102,10 @@ class Case:
         )
         shapes = attribute_from_json(data["shapes"])
         calling = data["mode"], data["per_channel"], tuple(data["symbolic"])
-        program = Program(data["op"], data["dtype"], shapes, attrs, *calling)
-        return cls(program, Fill(data["fill"], recipe), data["seed"])
+        variants = tuple(data.get("variants", ()))  # formats before 4 have neither of these
+        handovers = tuple(Handover(*each) for each in data.get("handovers", ()))
+        program = Program(data["op"], data["dtype"], shapes, attrs, *calling, variants)
+        return cls(program, Fill(data["fill"], recipe, handovers), data["seed"])
 
 
 class Series(NamedTuple):

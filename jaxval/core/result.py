@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxval.core.case import Case
 from jaxval.core.encoding import JsonObject, attribute_from_json, to_json
+from jaxval.core.handovers import Handover
 from jaxval.core.trades import Imprecision, Need, as_arguments, keywords
 
 PASS, FAIL, ERROR = "pass", "fail", "error"
@@ -135,6 +136,8 @@ class Result(Judged):
     """For a pass on ordinary inputs, about the least relative error that would have failed."""
     imprecision: Imprecision | None = field(default=None, repr=False)
     """For a failure, the trades of precision under which it would be none."""
+    handover: Handover | None = field(default=None, repr=False)
+    """For a failure that depends on [memory](memory.md), how the inputs were handed over."""
 
     @property
     def ok(self) -> bool:
@@ -221,4 +224,6 @@ class Result(Judged):
         }
         if imprecision := data.get("imprecision"):
             parsed["imprecision"] = Imprecision.from_json(imprecision)
+        if handover := data.get("handover"):
+            parsed["handover"] = Handover(*handover)
         return cls(**data | parsed)

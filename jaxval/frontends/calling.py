@@ -16,6 +16,7 @@ from jaxval.core.encoding import Json
 from jaxval.core.errors import UsageError, Violation
 from jaxval.core.privacy import public
 from jaxval.core.quantized import Array
+from jaxval.targets.interface import is_jitted
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
 type PyTree = Any
@@ -109,6 +110,8 @@ class Convention:
     gradients: bool = False
     outputs: tuple[Place, ...] | None = None
     """The places of the spec's outputs, once they are known."""
+    mutable: tuple[int, ...] = ()
+    """The positions of the arrays that are updated in place. The spec returns them last."""
 
     @classmethod
     def of(cls, args: PyTree, is_array: Callable[[object], bool], gradients: bool) -> "Convention":
@@ -145,11 +148,26 @@ class Convention:
         """The leaves of the result, then the gradient of each float input if asked for."""
 
         def flat(*inputs: Array) -> list[Array]:
-            return arranged(function(*self.arguments(inputs)), self.outputs)
+            returned = function(*self.arguments(inputs))
+            if self.mutable and self.outputs and not isinstance(inputs[0], jax.Array):
+                return [*self._others(returned, inputs), *(inputs[i] for i in self.mutable)]
+            return arranged(returned, self.outputs)
 
         if len(arrays) == self.count:
             return flat(*arrays)
         return _with_gradients(flat, arrays[: self.count], arrays[self.count :])
+
+    def _others(self, returned: PyTree, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs that are no mutable inputs. The kernel may have returned those too."""
+        assert self.outputs
+        count = len(self.outputs) - len(self.mutable)
+        leaves = [leaf for _, leaf in placed(returned)]
+        others = [y for y in leaves if not any(y is inputs[i] for i in self.mutable)]
+        if len(leaves) == count:
+            return arranged(returned, self.outputs[:count])
+        if len(leaves) == len(self.outputs) and len(others) != count:
+            return arranged(returned, self.outputs)[:count]
+        return others
 
     def to_json(self) -> Json:
         """None if an argument is private, or an object that only its own class could rebuild."""
@@ -157,7 +175,8 @@ class Convention:
             arguments = _encoded(jax.tree.unflatten(self.tree, self.leaves))
         except TypeError:
             return None
-        return {"arguments": arguments, "gradients": self.gradients, "outputs": self.outputs}
+        described = {"gradients": self.gradients, "outputs": self.outputs, "mutable": self.mutable}
+        return {"arguments": arguments, **described}
 
     @classmethod
     def from_json(cls, data: Json) -> "Convention":
@@ -169,7 +188,7 @@ class Convention:
         leaves, tree = jax.tree.flatten(_decoded(data["arguments"]))
         places = data.get("outputs")  # format 1 has none, and went by order
         outputs = places and tuple(Place(tuple(path), flag) for path, flag in places)
-        return cls(tree, tuple(leaves), data["gradients"], outputs)
+        return cls(tree, tuple(leaves), data["gradients"], outputs, tuple(data.get("mutable", ())))
 
 
 class FlatKernel:
@@ -178,6 +197,7 @@ class FlatKernel:
     def __init__(self, kernel: Kernel | str, convention: Convention, outputs: int) -> None:
         self._kernel, self.convention, self._outputs = kernel, convention, outputs
         self.__module__, _, self.__name__ = kernel_name(kernel).partition(":")
+        self.is_jitted = is_jitted(kernel) and not convention.gradients
 
     @functools.cached_property
     def _function(self) -> Kernel:

@@ -1,7 +1,7 @@
 """An operator of the user's own, from a plain JAX function and the shapes of its inputs."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.inputs import Input
-from jaxval.catalog.record import Attrs, Operator, Sketch
+from jaxval.catalog.record import Attrs, Operator
 from jaxval.core.attributes import AttrValue, parse_plain
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, dtype_name, is_float
@@ -42,6 +42,7 @@ def define(
     """
     require(callable(spec), f"spec must be callable, got {type(spec).__name__}")
     described = [each if isinstance(each, Input) else Input(each) for each in inputs]
+    require(not any(x.mutable for x in described), "mutable inputs are for check_function")
     signature = _signature(spec, described)
     listed = [dtypes] if isinstance(dtypes, str) else dtypes
     names = tuple(choose("dtype", dtype_name(dtype), FLOATS) for dtype in listed)
@@ -57,6 +58,7 @@ def define(
 
     reference.__doc__ = spec.__doc__
     others = {i: x.dtype.name for i, x in enumerate(described) if not is_float(x.dtype)}
+    drawn = frozenset(i for i, x in enumerate(described) if x.draw)
     usual = {name: values[0] for name, values in defined.choices.items()} | {_MIXED.name: True}
     return Operator(
         name=name or getattr(spec, "__name__", ""),
@@ -71,7 +73,10 @@ def define(
         extras=(_MIXED.name,),
         check=lambda shapes, attrs: defined.at(attrs).check(shapes, attrs),
         check_values=lambda call: defined.at(call.attrs).check_values(call),
-        sketches=defined.sketches,
+        space=defined.at(usual).space(**{n: tuple(each) for n, each in defined.choices.items()}),
+        fills_at=lambda shapes, attrs: defined.at(attrs).fills(shapes, attrs),
+        given_inputs=drawn,
+        drawn_inputs=drawn,
         inputs=lambda request: defined.at(request.attrs, request.draw.dtype).fill(request),
         terms=lambda shapes, attrs: defined.at(attrs).terms(shapes, attrs),
         has_convolution=lambda call: defined.at(call.attrs).has_convolution(call),
@@ -108,17 +113,6 @@ class _Defined:
 
     def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
         return self.at(call.attrs, call.dtype).bound(call, model)
-
-    def sketches(self) -> Iterator[Sketch]:
-        """Every value at the smallest sizes, and the values in turn at the others."""
-        turns = range(max(map(len, self.choices.values()), default=1))
-        mixes = [{n: each[i % len(each)] for n, each in self.choices.items()} for i in turns]
-        single = [mixes[0] | {n: value} for n, each in self.choices.items() for value in each[1:]]
-        chosen = [(attrs, slice(1)) for attrs in single]
-        chosen += [(attrs, slice(i, None, len(mixes))) for i, attrs in enumerate(mixes)]
-        for attrs, which in chosen:
-            for sketch in self.at(attrs | {_MIXED.name: True}).sketches[which]:
-                yield sketch._replace(attrs=attrs)
 
 
 def _rounded_once(

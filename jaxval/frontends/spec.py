@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from random import Random
 from typing import NamedTuple
 
 import jax
@@ -14,26 +13,35 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.cases.generate import BALANCED, GIVEN, Request
-from jaxval.cases.inputs import Input, named_sizes
+from jaxval.cases.inputs import Input, Sizes, named_sizes
 from jaxval.cases.registry import FILLS, find
-from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS, Roles, filled
-from jaxval.catalog.common import AROUND_TILES, PAST_A_TILE
-from jaxval.catalog.record import Attrs, Operator, Shapes, Sketch
+from jaxval.cases.space import Space
+from jaxval.cases.spec_inputs import (
+    LARGE_INTEGERS,
+    OPTIONAL_FILLS,
+    SCORE_FILLS,
+    SPEC_FILLS,
+    Roles,
+    filled,
+)
+from jaxval.catalog.record import Attrs, Operator, Shapes
 from jaxval.catalog.record.computation import enclosed
-from jaxval.core.call import Attachment, Call, OutputSpec
+from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import Convention, Place, PyTree, placed
+from jaxval.frontends.sizing import Sizing, work_of
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import Prepared, is_deep, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose, require_supported
-from jaxval.graph.parameters import GAIN, USUAL, Size, may_saturate, parameter_sizes
+from jaxval.graph.integers import free_bits
+from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
 from jaxval.graph.vocabulary import summed_terms
@@ -46,18 +54,11 @@ _WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
 _FEWEST_FILLS, _MOST_PHASES = 12, 64
 # A few elements say little, and it takes several dense cases to tell a loss from a constant.
 _FEW_ELEMENTS, _CASES_FOR_FEW_ELEMENTS = 32, 6
-# Matrix products run so much faster than the other steps.
-_PRODUCTS_PER_ELEMENT = 64
 # Value and radius in float64, for an operand, a result, and a copy of each.
 _BYTES_PER_ELEMENT = 64
 
-# The sizes that named dimensions take.
-_SMALL = (5, 7, 3, 6, 9, 2)
-_ALIGNED = (64, 128, 32, 16)
-# With more names than this large at once, the tensors would be too large.
-_MOST_LARGE = 3
-_LONG = 1031  # the first prime past four tiles of 256
-_FULL_ROUNDS = 12
+# A step of a spec costs about a third of what an element of an operator's case does.
+_STEPS_PER_ELEMENT = 3
 
 
 class _Labels(NamedTuple):
@@ -83,20 +84,25 @@ class Spec:
     """The inputs that the user gave as int64, and that the spec takes as int32."""
     names: Sequence[str] = ()
     """The names of the inputs, if they are not those that `function` gives them."""
-    untraced: list[str] = field(default_factory=list)
-    """The sizes that `sketches` has had to leave out."""
+    strides: Mapping[int, Shape] = field(default_factory=dict)
+    """Those of the `given` inputs that are views."""
+    _untraced: dict[str, None] = field(default_factory=dict)
     _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Graph] = field(default_factory=dict)
     _prepared: dict[tuple[Shapes, object], Prepared] = field(default_factory=dict)
     _last: tuple[tuple[np.ndarray, ...], Model, tuple[Enclosure, ...]] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_programs": {}, "_prepared": {}, "_last": None}
+        """Graphs are traced again where they are needed."""
+        kept = {
+            name: value for name, value in vars(self).items() if name not in ("sizing", "first")
+        }
+        return kept | {"_programs": {}, "_prepared": {}, "_last": None}
 
     def record(self) -> Operator:
         name = getattr(self.function, "__name__", "spec")
         name = f"spec_{name}" if name.isidentifier() and name != "spec" else "spec"
-        first = self.program(self.sketches[0].sizes)
+        first = self.first
         output_dtype = first.outputs[0].dtype.name
         return replace(
             flat_record(name, [x.dtype for x in first.inputs], self.outputs, self.bound),
@@ -104,7 +110,14 @@ class Spec:
             output_dtype=lambda dtype, attrs: output_dtype,
             check=self.check,
             check_values=self.check_values,
-            sketches=lambda: self.sketches,
+            space=self.space(),
+            completed=self._completed_if_traced,
+            fills_at=self.fills,
+            left_out=self.left_out,
+            strides=self.strides,
+            mutable_inputs=frozenset(self.convention.mutable),
+            given_inputs=self._given_inputs,
+            drawn_inputs=self._drawn,
             inputs=self.fill,
             terms=self.terms,
             attachment=self._attachment,
@@ -118,7 +131,7 @@ class Spec:
     @property
     def kernel_convention(self) -> Convention:
         """How a kernel is called, and how its outputs are paired with the spec's."""
-        self.program(self.sketches[0].sizes)
+        self._require_new_values()
         return replace(self.convention, outputs=self._places)
 
     def describe_sizes(self, shapes: Shapes) -> str:
@@ -126,8 +139,8 @@ class Spec:
         return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
     def describe_fill(self, fill: str, shapes: Shapes, dtype: str) -> str:
-        if fill == GIVEN:
-            return find(GIVEN).description
+        if fill in (GIVEN, LARGE_INTEGERS):
+            return find(fill).description
         if fill.partition(".")[0] not in FILLS:  # an earlier release has stored the case
             return ""
         alike: dict[str, list[str]] = {}
@@ -171,12 +184,14 @@ class Spec:
         return self._last[2]
 
     def check(self, shapes: Shapes, attrs: Attrs) -> None:
-        self.program(shapes)
+        program = self.program(shapes)
+        slots = [*program.inputs, *(slot for step in program.all_steps() for slot in step.outputs)]
+        require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
 
     def check_values(self, call: Call) -> None:
         sizes = named_sizes(self.inputs, call.shapes)
         for i, (described, x) in enumerate(zip(self.inputs, call.inputs)):
-            if x.dtype == bool and x.ndim and i not in self.given:
+            if x.dtype == bool and x.ndim and i not in self.given and not described.draw:
                 require(x.any(-1).all(), "a row of a mask keeps nothing")
             low, high = described.limits(sizes)
             values = x.astype(np.float64)
@@ -194,6 +209,7 @@ class Spec:
         slots, tensors = self.program(shapes).inputs, dict(self.given)
         is_balanced = name.partition(".")[0] == BALANCED
         parameters = self._parameters(shapes) if is_balanced else {}
+        bits = self._free_bits(shapes) if name == LARGE_INTEGERS else {}
         for i, fill in self._roles(shapes).assigned(name).items():
             described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
             draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
@@ -204,27 +220,40 @@ class Spec:
                 if phase % 2 and i in parameters and not mean:
                     deviation /= 2  # or a stack with no norms outgrows its activations
                 draw = replace(draw, span=(mean - deviation, mean + deviation))
-            tensors[i] = filled(fill, draw, described.limits(sizes))
+            tensors[i] = filled(fill, draw, described.limits(sizes), bits.get(i, 0))
+        for i in sorted(self._drawn):
+            tensors[i] = self.inputs[i].drawn(self._labels.inputs[i], request.draw.rng, sizes)
         return tuple(tensors[i] for i in range(len(shapes)))
 
     @functools.cached_property
-    def sketches(self) -> list[Sketch]:
-        """Sizes at which the spec cannot be traced are left out, as long as some remain."""
+    def sizing(self) -> Sizing:
         names = list(dict.fromkeys(name for x in self.inputs for name in x.names))
-        traced, refusals = [], []
-        for sizes in _assignments(names, self.suite):
-            shapes = tuple(x.shape_at(sizes) for x in self.inputs)
-            try:
-                if self.convention.gradients:
-                    shapes += tuple(x.shape for x in self._cotangents(shapes))
-                self.program(shapes)
-                traced.append(shapes)
-            except UsageError as refusal:
-                refusals.append(refusal)
-                self.untraced.append(self.describe_sizes(shapes))
-        if not traced:
-            raise refusals[0]
-        return [Sketch(each, fills=self._fills(each), exhaustive=True) for each in traced]
+        return Sizing.of(names, lambda sizes: self.program(self.shapes_at(sizes)))
+
+    def space(self, **attributes: tuple[object, ...]) -> Space:
+        return Space(
+            lambda point: self.shapes_at(self.sizing.sizes(point)),
+            self.sizing.factors() | attributes,
+            work=lambda point: self.sizing.work(point) / _STEPS_PER_ELEMENT,
+        )
+
+    def shapes_at(self, sizes: Sizes) -> Shapes:
+        return tuple(x.shape_at(sizes) for x in self.inputs)
+
+    def completed(self, shapes: Shapes) -> Shapes:
+        """The shapes of the function's own inputs, and then those of any cotangents."""
+        if not self.convention.gradients:
+            return shapes
+        return *shapes, *(x.shape for x in self._cotangents(shapes))
+
+    @functools.cached_property
+    def first(self) -> Graph:
+        """One of its programs, with any gradients."""
+        return self.program(self.completed(self.shapes_at(self.sizing.traces[0][0])))
+
+    def left_out(self) -> Iterator[str]:
+        if untraced := list(self._untraced):
+            yield f"{len(untraced)} sizes that the spec refuses, such as {untraced[0]}"
 
     @property
     def _is_all_given(self) -> bool:
@@ -233,9 +262,10 @@ class Spec:
     @functools.cached_property
     def _labels(self) -> _Labels:
         """The cotangents follow the function's own inputs, and the gradients its outputs."""
-        first = self.program(self.sketches[0].sizes)
-        inputs = self.names or self.convention.input_names(self.function)
+        first, inputs = self.first, self.names or self.convention.input_names(self.function)
         outputs = [f"output {place}" if place.path else THE_OUTPUT for place in self._places]
+        if mutable := self.convention.mutable:
+            outputs[-len(mutable) :] = (f"the new value of {inputs[i]}" for i in mutable)
         cotangents, gradients = [], []
         if self.convention.gradients:
             ys, xs = zip(outputs, first.outputs), zip(inputs, self.inputs)
@@ -245,14 +275,44 @@ class Spec:
 
     def _axis_names(self) -> list[tuple[str, ...]]:
         """An output's axis has the name of the dimension whose size it has in every program."""
-        programs = [self.program(sketch.sizes) for sketch in self.sketches]
-        sizes = [named_sizes(self.inputs, [x.shape for x in each.inputs]) for each in programs]
+        sizes, programs = zip(*self.sizing.traces)
         by_series = {tuple(each[name] for each in sizes): name for name in sizes[0]}
         axes = []
         for shapes in zip(*([y.shape for y in each.outputs] for each in programs)):
             has_one_rank = len(set(map(len, shapes))) == 1
             axes.append(tuple(by_series.get(s, "") for s in zip(*shapes)) if has_one_rank else ())
+        if self.convention.gradients:
+            floats = (x for x in self.inputs if is_float(x.dtype))
+            axes += (tuple(n if isinstance(n, str) else "" for n in x.shape) for x in floats)
         return axes
+
+    def _completed_if_traced(self, shapes: Shapes) -> Shapes:
+        named_sizes(self.inputs, shapes)
+        try:
+            self.check(completed := self.completed(shapes), {})
+        except UsageError:
+            self._untraced[self.describe_sizes(shapes)] = None
+            raise
+        return completed
+
+    def _require_new_values(self) -> None:
+        """The last outputs of the spec must be fit to take the place of its mutable inputs."""
+        program, mutable = self.first, self.convention.mutable
+        updated = [program.inputs[i] for i in mutable]
+        due, got = (
+            [f"{x.dtype}{list(x.shape)}" for x in slots]
+            for slots in (updated, program.outputs[-len(mutable) :] if mutable else ())
+        )
+        message = "the spec must return the new values of the mutable inputs last, in order"
+        require(got == due, f"{message}: expected {', '.join(due)}, got {', '.join(got)}")
+
+    @property
+    def _given_inputs(self) -> frozenset[int]:
+        return frozenset(self.given) | self._drawn
+
+    @property
+    def _drawn(self) -> frozenset[int]:
+        return frozenset(i for i, x in enumerate(self.inputs) if x.draw)
 
     def _noting_places(self, *arguments: PyTree) -> PyTree:
         returned = self.function(*arguments)
@@ -269,8 +329,6 @@ class Spec:
             raise UsageError(message) from error
         require(program.outputs, "the spec returns no array")
         require_supported(program)
-        slots = [*program.inputs, *(slot for step in program.all_steps() for slot in step.outputs)]
-        require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
         return program
 
     def _cotangents(self, shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
@@ -280,16 +338,29 @@ class Spec:
         return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in floats]
 
     def _roles(self, shapes: Shapes) -> Roles:
-        return Roles.of(self.inputs, shapes, [i for i in range(len(shapes)) if i not in self.given])
+        free = [i for i in range(len(shapes)) if i not in self.given and i not in self._drawn]
+        return Roles.of(self.inputs, shapes, free)
 
     def _parameters(self, shapes: Shapes) -> dict[int, Size]:
-        free = [i for i, x in enumerate(self.inputs) if is_float(x.dtype) and i not in self.given]
-        return parameter_sizes(self.program(shapes), free)
+        free = [i for i in self._roles(shapes).free if i < len(self.inputs)]
+        return parameter_sizes(
+            self.program(shapes), [i for i in free if is_float(self.inputs[i].dtype)]
+        )
 
-    def _fills(self, shapes: Shapes) -> tuple[str, ...]:
+    def _free_bits(self, shapes: Shapes) -> dict[int, int]:
+        """For each integer input that may be larger than it is in most fills, how large."""
+        unconfined = [
+            i
+            for i, x in enumerate(self.inputs)
+            if x.dtype.kind in "iu" and x.dtype.itemsize > 1 and not x.is_confined
+            if i not in self.given
+        ]
+        return free_bits(self.program(shapes), unconfined)
+
+    def fills(self, shapes: Shapes, attrs: Attrs) -> tuple[str, ...]:
         if self._is_all_given:
             return (GIVEN,)
-        roles, work = self._roles(shapes), max(_work(self.program(shapes)), 1)
+        roles, work = self._roles(shapes), max(work_of(self.program(shapes)), 1)
         count, phases = (int(budget / work) for budget in _WORK[self.suite])
         chosen = roles.distinct(SPEC_FILLS)[: max(count, _FEWEST_FILLS)]
         program = self.program(shapes)
@@ -300,41 +371,23 @@ class Spec:
             dense, usual = (BALANCED, 2) if BALANCED in chosen else ("normal", 1)
             cases = _CASES_FOR_FEW_ELEMENTS if is_small else usual
             chosen += (f"{dense}.{i}" for i in range(1, cases))
+        if has_softmax(program) and roles.main:
+            chosen += SCORE_FILLS if has_softmax(program, of_products=True) else SCORE_FILLS[:1]
+        if self._free_bits(shapes):
+            chosen[1:1] = [LARGE_INTEGERS]
+        if self._drawn or not roles.main:  # no fill varies these, so they are drawn again
+            chosen += (f"normal.{i}" for i in range(1, max(_FEWEST_FILLS - len(chosen), 1)))
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
-        return (*chosen, *later, *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]))
+        return (
+            *dict.fromkeys(chosen),
+            *later,
+            *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]),
+        )
 
     def _attachment(self, call: Call, model: Model, draws: int) -> Attachment:
         specs = self.outputs(call)
         enclosures = enclosed(self.bound, call, specs, model)
-        return attachment(self.kernel_convention, specs, enclosures, self.int64_inputs, draws)
-
-
-def _work(program: Graph) -> float:
-    """About how many elements it takes to bound `program` once."""
-    total = 0.0
-    for step in program.steps:
-        size = math.prod(step.shape)
-        is_view = step.name in ("broadcast", "reshape", "transpose")
-        total += (0 if is_view else size) + size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
-        total += step.params.get("length", 1) * sum(map(_work, step.bodies))
-    return total
-
-
-def _assignments(names: Sequence[str], suite: str) -> Iterator[dict[str, int]]:
-    """Small, whole tiles, just off whole tiles, then each name in turn past a tile, long and 1."""
-    small = {name: _SMALL[i % len(_SMALL)] for i, name in enumerate(names)}
-    yield small
-    if not names:
-        return
-    last = list(reversed(names))[:_MOST_LARGE]
-    yield dict.fromkeys(names, 8) | dict(zip(last, _ALIGNED))
-    yield small | {name: size + (-1) ** i for i, (name, size) in enumerate(zip(last, _ALIGNED))}
-    for i, name in enumerate(names):
-        yield small | {name: PAST_A_TILE[i % len(PAST_A_TILE)]}
-        yield dict.fromkeys(names, 8) | {name: 512}
-        yield small | {name: _LONG}
-        yield small | {name: 1}
-    random = Random(0)
-    for _ in range(_FULL_ROUNDS if suite == "full" else 0):
-        chosen = random.sample(names, min(len(names), 2))
-        yield small | {name: random.choice(AROUND_TILES + PAST_A_TILE) for name in chosen}
+        convention, wide = self.kernel_convention, self.int64_inputs
+        return attachment(
+            convention, specs, enclosures, wide, draws, self.strides, self._given_inputs
+        )

@@ -1,7 +1,7 @@
 """A saved case holds its bound, so that it can be replayed without the spec."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxval.bounds.enclosure import Drawn, Enclosure, Picks, Span
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
-from jaxval.core.call import Attachment, Call, OutputSpec
+from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError
 from jaxval.frontends.calling import Convention, FlatKernel
@@ -45,7 +45,6 @@ def flat_record(
         outputs=outputs,
         dtypes=(next((each for each in names if each != "bool"), "bool"),),
         input_dtypes=lambda dtype: dict(enumerate(names)),
-        sketches=lambda: (),
         fills=lambda dtype, attrs: (),
     )
 
@@ -56,6 +55,8 @@ def attachment(
     enclosures: Sequence[Enclosure],
     int64_inputs: Collection[int],
     draws: int,
+    strides: Mapping[int, Shape],
+    given_inputs: Collection[int],
 ) -> Attachment:
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
@@ -71,6 +72,7 @@ def attachment(
         about = {"shape": spec.shape, "dtype": spec.dtype, "name": spec.name}
         outputs.append(about | {"spans": len(enclosure.spans)})
     header = {"convention": convention.to_json(), "int64_inputs": sorted(int64_inputs)}
+    header |= {"strides": list(strides.items()), "given_inputs": sorted(given_inputs)}
     return Attachment(header | {"outputs": outputs}, arrays)
 
 
@@ -99,10 +101,19 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         specs = tuple(map(spec, header["outputs"]))
         wide = frozenset(header.get("int64_inputs", ()))
         enclosures = tuple(enclosure(i, y["spans"]) for i, y in enumerate(header["outputs"]))
+        strides = {i: tuple(map(int, each)) for i, each in header.get("strides", ())}
+        given = frozenset(header.get("given_inputs", ()))
         convention = Convention.from_json(header["convention"]) if kernel else None
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"the saved case has no valid bound: {error!r}") from None
     dtypes = [x.dtype for x in saved.call.inputs]
     operator = flat_record(saved.result.op, dtypes, lambda call: specs, lambda *_: enclosures)
-    operator = replace(operator, int64_inputs=lambda library: () if library == "jax" else wide)
+    operator = replace(
+        operator,
+        int64_inputs=lambda library: () if library == "jax" else wide,
+        strides=strides,
+        given_inputs=given,
+        mutable_inputs=frozenset(convention.mutable if convention else ()),
+        input_labels=saved.input_names,
+    )
     return operator, FlatKernel(kernel, convention, len(specs)) if kernel and convention else None

@@ -54,6 +54,19 @@ def may_saturate(graph: Graph) -> bool:
     return False
 
 
+def has_softmax(graph: Graph, of_products: bool = False) -> bool:
+    """Whether exp is applied to something that a maximum has gone into, and a product too."""
+    steps = list(graph.all_steps())
+    exps = [step for step in steps if step.name in ("exp", "exp2")]
+    for source in ("reduce_max", "dot") if of_products else ("reduce_max",):
+        reached: set[Slot] = set()
+        for step in steps:
+            if step.name == source or not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+        exps = [step for step in exps if not reached.isdisjoint(step.inputs)]
+    return bool(exps)
+
+
 def _uses(graph: Graph, given: Mapping[Slot, _Origin]) -> Iterator[tuple[_Origin, Size]]:
     origins = {slot: _Origin(frozenset(), x.size) for slot, x in graph.constants.items()}
     origins.update(given)

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ def export_cases(
 ) -> int:
     """Returns the number of cases. They vary only the `attributes` named, or all common ones."""
     require_unused(folder)
+    settings = replace(settings, judges_memory=False)
     plan = make_plan(settings, _interfaces(settings, attributes, most_inputs))
     asked = {name: getattr(settings, name) for name in manifest.NAMED}
     operators = settings.operators()

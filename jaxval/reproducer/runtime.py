@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxval.targets.guards import in_torch
+
 
 class QuantInfo(NamedTuple):
     """real = scale * (code - zero_point)"""
@@ -111,10 +113,7 @@ def module_in(file: str) -> types.ModuleType:
 
 
 def to_torch(x: np.ndarray, device: str) -> Any:
-    import torch
-
-    bits = torch.from_numpy(x.view(f"i{x.itemsize}"))
-    return bits.view(getattr(torch, x.dtype.name)).to(device)
+    return in_torch(x).to(device)
 
 
 def from_torch(x: object) -> np.ndarray:
@@ -124,12 +123,6 @@ def from_torch(x: object) -> np.ndarray:
         return np.asarray(x)
     bits = x.detach().view(getattr(torch, f"int{8 * x.element_size()}"))
     return bits.cpu().numpy().view(str(x.dtype).removeprefix("torch."))
-
-
-def address(x: Any) -> int:
-    if isinstance(x, np.ndarray):
-        return x.ctypes.data
-    return x.data_ptr() if hasattr(x, "data_ptr") else x.unsafe_buffer_pointer()
 
 
 def is_right(

@@ -19,21 +19,23 @@ from jaxval.core.call import OutputSpec
 from jaxval.core.case import IN_PLACE
 from jaxval.core.dtypes import is_float
 from jaxval.core.encoding import to_json
+from jaxval.core.errors import Violation
 from jaxval.core.privacy import public
 from jaxval.core.quantized import QArray
 from jaxval.core.result import ERROR
 from jaxval.reproducer import kernels, runtime
+from jaxval.reproducer.handing import handing_source
 from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.literals import array_source, comment, dtype_source, value_source
 from jaxval.reproducer.syntax import Unwritable
-from jaxval.targets import configuration
+from jaxval.targets import configuration, guards
 from jaxval.targets.device import Device, describe_environment
 from jaxval.verdict.comparison import enclosures
 from jaxval.verdict.elements import allowed_ranges, compare_elements
 from jaxval.verdict.second import false_alarm_share
 
 _MOST_ELEMENTS = 2**21
-_MODULES = "ast base64 contextlib functools inspect jax linecache ml_dtypes re sys types zlib"
+_MODULES = "ast base64 contextlib functools inspect jax linecache math ml_dtypes mmap re sys threading types zlib"
 # A script gets each import whose key occurs in its text.
 _IMPORTS = {
     **{f"{module}.": f"import {module}" for module in _MODULES.split()},
@@ -81,13 +83,14 @@ def script_text(
         *source.statements,
         after,
         f"INPUTS = [{inputs}]\nOUTPUTS = [{outputs}]",
-        "\n".join(_main(saved, specs, source.library, device.platform if device else "")),
+        "\n".join(_main(operator, saved, source, device.platform if device else "")),
         _DOUBTFUL_ENDING if source.is_doubtful else _ENDING,
     ]
     definitions = _runtime_used_by("\n".join([source.copy, *rest]))
     ours = "\n".join([*definitions, *rest])
     imports = {line for sign, line in _IMPORTS.items() if re.search(rf"\b{re.escape(sign)}", ours)}
-    imports |= {f"import {source.library}"} if before else set()
+    is_needed = before or (source.library == "torch" and saved.result.handover)
+    imports |= {f"import {source.library}"} if is_needed else set()
     ordered = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
     heading = comment(_heading(operator.name, saved, source, device))
     top = "\n\n".join([heading, "from __future__ import annotations", ordered])
@@ -172,28 +175,28 @@ def _zero_signs(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase) -> np.
 
 
 def _main(
-    saved: SavedCase, specs: tuple[OutputSpec, ...], library: str, platform: str
+    operator: Operator, saved: SavedCase, source: KernelSource, platform: str
 ) -> Iterator[str]:
     """The source of `main`, with no more checks than this failure needs."""
-    handed = {
-        "numpy": "{}.copy()",
-        "jax": f"jax.device_put({{}}.copy(), jax.devices({platform!r})[0])",
-        "torch": f"to_torch({{}}.copy(), {'cuda' if platform == 'gpu' else 'cpu'!r})",
-    }[library]
-    if library == "jax" and saved.result.reason == "not in place":
-        handed = f"jax.device_put({handed}, may_alias=False)"
-    on_host = "from_torch" if library == "torch" else "np.asarray"
+    specs, library = operator.output_specs(saved.call), source.library
     codes = [".values" if isinstance(tensor, QArray) else "" for tensor in saved.call.inputs]
-    copies = [handed.format(f"INPUTS[{i}]{values}") for i, values in enumerate(codes)]
-    inputs = (f"QArray({x}, INPUTS[{i}].qinfo)" if codes[i] else x for i, x in enumerate(copies))
+    on_host = "from_torch" if library == "torch" else "np.asarray"
+    arrays, calling = handing_source(operator, saved, source, platform, codes)
     yield "def main():"
+    if "guarded" in calling:
+        yield textwrap.indent(f"guarded = [{_lines(arrays)}]", "    ")
+        arrays = [f"guarded[{i}].array" for i in range(len(arrays))]
+    inputs = (f"QArray({x}, INPUTS[{i}].qinfo)" if codes[i] else x for i, x in enumerate(arrays))
     yield textwrap.indent(f"inputs = [{_lines(inputs)}]", "    ")
     if saved.result.reason == "not in place":
         yield f"    buffer = address(inputs[0]{codes[0]})"
-    running = f"outputs = {'run(*inputs)' if len(specs) > 1 else '[run(*inputs)]'}"
+    running = f"outputs = {calling if len(specs) > 1 else f'[{calling}]'}"
     if saved.result.reason == "SystemExit":  # its own status may be 0
         yield f"    try:\n        {running}\n    except SystemExit as stop:"
         yield '        sys.exit(f"the kernel raised {stop!r}")'
+    elif "guarded" in calling:
+        yield f"    try:\n        {running}\n    except Violation as violation:"
+        yield "        sys.exit(violation.detail)"
     else:
         yield f"    {running}"
     for condition, message in _contract(saved, specs, codes, on_host):
@@ -228,13 +231,14 @@ def _contract(
 
 def _runtime_used_by(text: str) -> list[str]:
     """The definitions for reproducers that `text` names, and those that they use."""
-    source = "".join(map(inspect.getsource, (runtime, rotation, picks)))
+    source = "".join(map(inspect.getsource, (runtime, rotation, picks, Violation, guards)))
     words = set(re.findall(r"\w+", text))
     definitions: dict[str, str] = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign):
             name = ast.unparse(node.target) if isinstance(node, ast.AnnAssign) else node.name
-            definitions[name] = ast.get_source_segment(source, node) or ""
+            decorators = [f"@{ast.unparse(each)}" for each in getattr(node, "decorator_list", ())]
+            definitions[name] = "\n".join([*decorators, ast.get_source_segment(source, node) or ""])
     for _ in definitions:  # one may use another
         for name in words & definitions.keys():
             words |= set(re.findall(r"\w+", definitions[name]))

@@ -26,10 +26,11 @@ from jaxval.core.result import ERROR, INCONCLUSIVE, MOVED, PASS, SHARP, WIDE, Gr
 from jaxval.frontends.calling import Convention
 from jaxval.frontends.stepping import Primitive
 from jaxval.frontends.stored import attachment
+from jaxval.runner.caller import Caller
 from jaxval.runner.health import Health
 from jaxval.runner.known import KnownFailure, KnownIndex, require_no_stray_space
 from jaxval.runner.saved_cases import minimized, with_script
-from jaxval.runner.trial import Caller, Trial
+from jaxval.runner.trial import Trial
 from jaxval.targets import configuration
 from jaxval.targets.device import Device, describe_environment
 from jaxval.targets.direct import Target

@@ -31,6 +31,10 @@ _BYTES_TO_GENERATE = 32
 _COPIES_OF_THE_OUTPUT = 3
 # These say how an output is judged or stored, not what is computed.
 _UNTOLD = (*QUANTIZATION, "mixed_precision")
+_ASSUMED = {
+    "finite": "inputs with NaN or infinities, which are assumed never to come",
+    "contiguous": "views, as the inputs are assumed to be contiguous",
+}
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,7 @@ def left_out(settings: Settings, interfaces: Mapping[str, Interface]) -> list[st
     """A line for each omission. With several operators, each line starts with its own."""
     operators, lines = settings.operators(), list(settings.left_out)
     pinned = {*settings.pins, "layout"} if settings.layouts else {*settings.pins}
+    lines += (_ASSUMED[name] for name in settings.assume)
     for name, interface in interfaces.items():
         lacking = load_runtime(settings.target).held(name) if settings.target else {}
         prefix = f"{name}: " if len(interfaces) > 1 else ""
@@ -157,6 +162,7 @@ def _omissions(
         for name, default in operator.defaults.items()
         if (name in lacking or name not in interface.attributes) and name not in (*pinned, *_UNTOLD)
     }
+    yield from operator.left_out()
     if held:
         yield "held at the default: " + ", ".join(f"{n}={compact(v)}" for n, v in held.items())
     if unused := operator.input_parameters[interface.most_inputs :]:

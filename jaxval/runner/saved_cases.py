@@ -16,6 +16,7 @@ from jaxval.core.case import DYNAMIC, IN_PLACE
 from jaxval.core.dtypes import element_type
 from jaxval.core.encoding import JsonObject, compact
 from jaxval.core.errors import UsageError
+from jaxval.core.handovers import BROADCAST, GIANT
 from jaxval.core.quantized import HostTensor, QArray, values_of, with_values
 from jaxval.core.result import Result
 from jaxval.reproducer.choice import tested_script, untested_script
@@ -24,9 +25,11 @@ from jaxval.runner.settings import Settings
 from jaxval.runner.trial import TrialMaker, retried
 from jaxval.targets import configuration
 from jaxval.targets.device import Device
-from jaxval.targets.direct import Target, own_kernel
+from jaxval.targets.direct import Target, copied, own_kernel
+from jaxval.targets.handing import as_handed
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import kernel_name
+from jaxval.verdict.comparison import as_tuple
 from jaxval.verdict.diagnosis import Leads
 
 _ATTEMPTS, _SECONDS = 400, 4.0
@@ -77,12 +80,15 @@ def minimized(
         result, output = retried(new_trial, failure, call)
         if not _is_same_fault(failure, result):
             return False
-        saved = replace(saved, result=result, call=call, outputs=_copied(output))
+        saved = replace(saved, result=result, call=call, outputs=_arrays(output))
         return True
 
-    # The second judge needs its inputs as they were drawn.
-    if fails_alike(saved.call) and not failure.is_statistical:
-        _shrink(first.operator, saved.call, fails_alike, fixed, may_reshape)
+    # The second judge needs its inputs as they were drawn, and a giant takes too long.
+    kind = failure.handover and failure.handover.kind
+    if fails_alike(saved.call) and not failure.is_statistical and kind != GIANT:
+        # The elements of a view may share their memory, and then cannot be zeroed one by one.
+        may_zero = not (kind == BROADCAST or first.operator.strides)
+        _shrink(first.operator, saved.call, fails_alike, fixed, may_reshape, may_zero)
     return saved
 
 
@@ -94,7 +100,10 @@ def with_script(saved: SavedCase, target: Target, may_call: bool) -> SavedCase:
 
 def _generated(settings: Settings, failure: Result, environment: JsonObject) -> SavedCase:
     assert failure.case
-    call = make_call(settings.operators()[failure.op], failure.case)
+    operator = settings.operators()[failure.op]
+    call = make_call(operator, failure.case)
+    if failure.handover:
+        call = as_handed(operator, call, failure.handover, failure.case.program.mode == IN_PLACE)
     kernel = settings.kernel_for(failure.op)
     return SavedCase(
         failure,
@@ -136,12 +145,10 @@ def _last_words(result: Result) -> str:
     return "".join(filter(str.isalpha, result.detail.rpartition("\n")[2]))
 
 
-def _copied(output: object) -> tuple[HostTensor, ...]:
-    """Nothing if it is not arrays. A kernel may write to the same buffer in its next call."""
-    outputs = output if isinstance(output, tuple) else (output,)
-    if not all(isinstance(each, np.ndarray | QArray) for each in outputs):
-        return ()
-    return tuple(with_values(each, np.array(values_of(each))) for each in outputs)
+def _arrays(output: object) -> tuple[HostTensor, ...]:
+    """Copies, or nothing if it is not arrays."""
+    outputs = as_tuple(copied(output))
+    return outputs if all(isinstance(each, np.ndarray | QArray) for each in outputs) else ()
 
 
 def _shrink(
@@ -150,6 +157,7 @@ def _shrink(
     fails: Callable[[Call], bool],
     fixed: Collection[str],
     may_reshape: bool,
+    may_zero: bool,
 ) -> None:
     """Cuts axes, then drops attributes that are not `fixed`, then zeroes elements."""
     deadline, attempts = time.monotonic() + _SECONDS, 0
@@ -157,6 +165,8 @@ def _shrink(
     def accepts(candidate: Call) -> bool:
         nonlocal attempts
         if attempts >= _ATTEMPTS or time.monotonic() > deadline:
+            return False
+        if any(candidate.inputs[i] is not call.inputs[i] for i in operator.drawn_inputs):
             return False
         try:
             operator.bind(candidate.inputs, candidate.attrs)
@@ -176,7 +186,7 @@ def _shrink(
                 call = next(filter(accepts, [call.with_attrs(**{name: default})]), call)
         if call is before:
             break
-    for position, shape in enumerate(call.shapes):
+    for position, shape in enumerate(call.shapes if may_zero else ()):
         size = step = int(np.prod(shape))
         while step > max(size // _MOST_PARTS_ZEROED, 1):
             step = (step + 1) // 2

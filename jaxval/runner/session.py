@@ -13,10 +13,11 @@ from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.result import Result
+from jaxval.runner.caller import Caller
 from jaxval.runner.health import Health
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
-from jaxval.runner.trial import Caller, Trial
+from jaxval.runner.trial import Trial
 from jaxval.targets import configuration
 from jaxval.targets.cache import compile_cache
 from jaxval.targets.device import describe_environment, find_device

@@ -9,13 +9,14 @@ from jaxval import catalog
 from jaxval.bounds.model import OPTIONS as _MODEL_OPTIONS
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
-from jaxval.core.attributes import AttrValue
+from jaxval.core.attributes import AttrValue, parse_ints
+from jaxval.core.call import Shapes
 from jaxval.core.dtypes import dtype_name
 from jaxval.core.encoding import JsonObject, to_json
-from jaxval.core.errors import choose, require, unknown
+from jaxval.core.errors import UsageError, choose, require, unknown
 from jaxval.core.privacy import public
 from jaxval.runner.known import KnownFailure, load_known
-from jaxval.suites.scope import OPT_INS, SUITES, Scope
+from jaxval.suites.scope import ASSUMPTIONS, OPT_INS, SUITES, Scope
 from jaxval.targets import configuration
 from jaxval.targets.configuration import Configuration
 from jaxval.targets.libraries import LIBRARIES
@@ -25,9 +26,18 @@ from jaxval.targets.runtimes import load_runtime, runtime_kernel_name
 
 DEFAULT_TIMEOUT = 60.0
 _PLAIN_OPTIONS = ("target", "suite", "arrays", "device", "cache", "pack", "timeout", "workers")
-OPTIONS = (*_MODEL_OPTIONS, *_PLAIN_OPTIONS, "dtypes", "seed", "opt_in", "known")
+OPTIONS = (
+    *_MODEL_OPTIONS,
+    *_PLAIN_OPTIONS,
+    "dtypes",
+    "seed",
+    "opt_in",
+    "known",
+    "shapes",
+    "assume",
+)
 """The keywords of `jaxval.check` that go into its settings."""
-_NOT_RECORDED = ("address", "loaded", "switches", "module_state", "left_out")
+_NOT_RECORDED = ("address", "loaded", "switches", "module_state", "left_out", "judges_memory")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,10 @@ class Settings:
     model: Model = field(default_factory=Model)
     arrays: str | None = None
     opt_in: tuple[str, ...] = ()
+    shapes: tuple[Shapes, ...] = ()
+    assume: tuple[str, ...] = ()
+    judges_memory: bool = True
+    """False where the kernel never sees the arrays, but only copies of them."""
     device: str | None = None
     cache: bool = True
     pack: bool = True
@@ -78,6 +92,11 @@ class Settings:
             choose("device", self.device, ("cpu", "gpu"))
         for name in self.opt_in:
             choose("opt_in", name, OPT_INS)
+        for name in self.assume:
+            choose("assume", name, ASSUMPTIONS)
+        require(
+            not (self.shapes and "acl" in self.suite), f"the {self.suite} suite has its own shapes"
+        )
         require(type(self.seed) is int, f"seed must be an integer, got {self.seed!r}")
         require(self.size >= 1, f"size must be at least 1, got {self.size}")
         require(self.workers is None or self.workers >= 1, "workers must be at least 1")
@@ -101,6 +120,7 @@ class Settings:
             object.__setattr__(self, "named_ops", tuple(op.name for op in operators if are_named))
         object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(dtype_name, self.dtypes))))
         self._check_selection()
+        require(are_named or not self.shapes, "shapes need an operator to be for")
 
     def operators(self) -> dict[str, Operator]:
         return {operator.name: operator for operator in map(catalog.lookup, self.ops)}
@@ -130,8 +150,9 @@ class Settings:
             require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
         suite = "quick" if self.suite == "fusion" else self.suite
         layouts = [{"layout": name} for name in self.layouts if name in operator.layouts]
+        rest = frozenset(self.opt_in), self.size, self.shapes, frozenset(self.assume)
         return [
-            Scope(suite, tuple(dtypes), pins | layout, frozenset(self.opt_in), self.size)
+            Scope(suite, tuple(dtypes), pins | layout, *rest, self.judges_memory)
             for layout in (layouts if self.layouts else [{}])
             if dtypes
         ]
@@ -164,6 +185,7 @@ class Settings:
         require(self.device != "gpu", f"target {target} runs on the cpu only")
         require(self.arrays in (None, "numpy"), f"target {target} takes numpy arrays only")
         object.__setattr__(self, "arrays", "numpy")
+        object.__setattr__(self, "judges_memory", False)
         object.__setattr__(self, "ops", self.ops or tuple(runtime.builders))
         object.__setattr__(self, "opt_in", tuple(dict.fromkeys(self.opt_in + runtime.opt_in)))
 
@@ -199,10 +221,29 @@ def settings_from_arguments(
         seed=as_integer(seed) if isinstance(seed, SupportsIndex) else seed,
         model=Model.of(arguments),
         opt_in=listed(arguments.get("opt_in", ())),
+        shapes=parse_shapes(arguments.get("shapes")),
+        assume=listed(arguments.get("assume", ())),
         known=load_known(arguments.get("known")),
         **{name: arguments[name] for name in _PLAIN_OPTIONS if name in arguments},
         **fields,
     )
+
+
+def parse_shapes(shapes: object) -> tuple[Shapes, ...]:
+    """Each entry has a shape for each input. For a single input, it may be that shape itself."""
+    if shapes is None:
+        return ()
+    example = "shapes must be a list such as [((5, 77), (77, 3))], with an entry for each program"
+    if not (isinstance(shapes, list | tuple) and shapes):
+        raise UsageError(f"{example}, got {shapes!r}")
+    found = []
+    for entry in shapes:
+        require(isinstance(entry, list | tuple), f"{example}, got {shapes!r}")
+        is_bare = not any(isinstance(each, list | tuple) for each in entry)
+        for shape in (each := [entry] if is_bare else entry):
+            require(isinstance(shape, list | tuple), f"{example}, got {shapes!r}")
+        found.append(tuple(parse_ints(minimum=0)("each of shapes", shape) for shape in each))
+    return tuple(dict.fromkeys(found))
 
 
 def listed(value: object) -> tuple[Any, ...]:

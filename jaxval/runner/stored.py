@@ -14,7 +14,7 @@ from jaxval.core.encoding import Json, JsonObject, check_format
 from jaxval.core.errors import UsageError, choose, require
 from jaxval.core.result import STATUSES, Mismatch, Result
 
-FORMAT = 3
+FORMAT = 4
 HEADER, RESULTS = "run.json", "results.jsonl"
 _LARGEST_RECORD = 2**24
 _DEEPEST_NAME, _LONGEST_SHOWN = 4, 100

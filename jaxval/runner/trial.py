@@ -15,13 +15,14 @@ import numpy as np
 
 from jaxval.bounds.model import Model
 from jaxval.core.call import Call
-from jaxval.core.case import CALL, IN_PLACE, Case, Program
+from jaxval.core.case import Case
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import KERNEL_ERRORS, Violation
 from jaxval.core.quantized import Array, HostTensor, QArray, values_of, with_values
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
-from jaxval.runner.health import Health
-from jaxval.targets.direct import Target, call_directly, to_device
+from jaxval.runner.caller import Caller
+from jaxval.runner.memory import RAISES_ON_VIEWS, Examiner
+from jaxval.targets.direct import Target, copied, to_device
 from jaxval.verdict.diagnosis import Diagnoser, Leads
 from jaxval.verdict.judge import judge
 from jaxval.verdict.matching import Matcher
@@ -31,43 +32,6 @@ BY_VALUE = (
     "it takes other values of the same shapes and attributes. A kernel may decline dtypes, shapes, "
     "attributes and quantizations, but not the values in a tensor"
 )
-
-
-class Caller:
-    """Calls the kernel as one program asks. It compiles when first needed, and then only once."""
-
-    def __init__(self, target: Target, program: Program, health: Health) -> None:
-        self.target, self.health, self._program = target, health, program
-        self.subject = f"a case of {program.id}"
-        """What is blamed if a call leaves the process unusable."""
-        self._compiled: Callable[[Call], object] | BaseException | None = None
-
-    def __call__(self, call: Call) -> object:
-        """The output, on the host."""
-        try:
-            output = self._output(call)
-        except (NotImplementedError, Violation):
-            raise
-        except KERNEL_ERRORS as error:
-            self.health.has_raised(error, self.subject)
-            raise
-        self.health.has_worked(lambda: self._output(call), call.elements)
-        return output
-
-    def _output(self, call: Call) -> object:
-        mode = self._program.mode
-        if mode == CALL or self.target.device.library != "jax":
-            return call_directly(self.target, call, mode == IN_PLACE)
-        if self._compiled is None:
-            from jaxval.targets.compiled import compile_alone  # it loads JAX
-
-            try:
-                self._compiled = compile_alone(self.target, self._program, call)
-            except KERNEL_ERRORS as error:
-                self._compiled = error
-        if isinstance(self._compiled, BaseException):
-            raise self._compiled
-        return self._compiled(call)
 
 
 @dataclass
@@ -87,7 +51,7 @@ class Trial:
     def __post_init__(self) -> None:
         self.operator = self.caller.target.operator
         self._diagnoser = Diagnoser(self.leads, self.caller, self.is_one_of_many)
-        self._is_blind_to_codes = False
+        self._is_blind_to_codes = self._declines_given_views = False
         self._accepted: Call | None = None
 
     def result(self, case: Case, call: Call, packed: object) -> Result:
@@ -98,7 +62,7 @@ class Trial:
             return self.run(blank, call)[0]
         in_pack = self.judge(blank, call, packed, diagnose=False)
         if not in_pack.failed:
-            return in_pack
+            return self._with_memory(blank, in_pack, call, packed)[0]
         alone, _ = self.run(blank, call)
         packed_outcome = in_pack.status
         if in_pack.digest != alone.digest or not alone.failed:
@@ -108,16 +72,54 @@ class Trial:
     def run(self, blank: Result, call: Call, diagnose: bool = True) -> tuple[Result, object]:
         """Calls the kernel. Returns the result, and the output if there is one."""
         try:
-            output = self.caller(call)
+            output = self._called(call)
         except KERNEL_ERRORS as error:
-            return self._from_exception(blank, call, error), None
-        self._accepted = call
-        return self.judge(blank, call, output, diagnose), output
+            result, output = self._from_exception(blank, call, error), None
+        else:
+            self._accepted = call
+            result = self.judge(blank, call, output, diagnose)
+        if self._declines_given_views:
+            result = result.with_note(RAISES_ON_VIEWS)
+        return self._with_memory(blank, result, call, output, diagnose)
 
     def judge(self, blank: Result, call: Call, output: object, diagnose: bool = True) -> Result:
         diagnoser = self._diagnoser if diagnose else None
         helpers = self.matcher, diagnoser
         return judge(blank, self.operator, call, output, self.model, *helpers, self.is_as_generated)
+
+    def _called(self, call: Call) -> object:
+        """A kernel may raise on a view that the user gave. It then gets a contiguous copy."""
+        try:
+            return self.caller(call)
+        except KERNEL_ERRORS as error:
+            caller = self.caller
+            if isinstance(error, Violation) or caller.health.is_lost or not caller.has_given_views:
+                raise
+        self.caller.forget_given_views()
+        output = self.caller(call)
+        self._declines_given_views = True
+        return output
+
+    def _with_memory(
+        self, blank: Result, plain: Result, call: Call, output: object, diagnose: bool = True
+    ) -> tuple[Result, object]:
+        """`plain`, or a failure that depends on how the inputs are handed over."""
+        handovers = blank.case.fill.handovers if blank.case else ()
+        if plain.status in (ERROR, UNSUPPORTED) or not (handovers or plain.failed):
+            return plain, output
+
+        def judged(handed: Call, output: object, with_trades: bool) -> Result:
+            diagnoser = Diagnoser(self.leads, self.caller, seeks_causes=False)
+            is_drawn = self.is_as_generated and handed is call
+            helpers = None, diagnoser if with_trades and diagnose else None
+            return judge(blank, self.operator, handed, output, self.model, *helpers, is_drawn)
+
+        examiner = Examiner(self.caller, judged, blank, call, copied(output))
+        if plain.failed and not plain.needs and diagnose:
+            plain = examiner.explained(plain)
+        if not plain.failed or plain.imprecision:
+            plain = examiner.examined(plain, handovers)
+        return plain, examiner.output
 
     def _from_exception(self, blank: Result, call: Call, error: BaseException) -> Result:
         if isinstance(error, NotImplementedError):
@@ -139,7 +141,10 @@ TrialMaker = Callable[[Leads], Trial]
 def retried(new_trial: TrialMaker, old: Result, call: Call) -> tuple[Result, object]:
     """Runs `call` in place of the inputs of `old`, and looks for a cause only if that had one."""
     blank = Result(old.id, old.op, old.dtype, ERROR, ordinary=True, layout=old.layout)
-    blank = replace(blank, case=old.case, source=old.source)
+    blank = replace(blank, source=old.source)
+    if old.case:  # only the handover that failed is tried again
+        fill = old.case.fill._replace(handovers=(old.handover,) if old.handover else ())
+        blank = replace(blank, case=replace(old.case, fill=fill))
     # Only a statistical failure keeps the inputs that it was drawn with. Any other gets shrunk.
     trial = replace(new_trial(Leads.of(old)), is_as_generated=old.is_statistical)
     return trial.run(blank, call, diagnose=bool(old.cause))

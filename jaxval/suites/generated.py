@@ -2,28 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from random import Random
-from typing import NamedTuple
 
-from jaxval.catalog.record import Attrs, Shapes, Sketch
-from jaxval.catalog.record.space import CaseSpace
-from jaxval.core.call import Shape
+from jaxval.catalog import Operator
 from jaxval.core.case import DYNAMIC, FITTED, IN_PLACE, RUNTIME, Fill, Program, Series
 from jaxval.core.dtypes import element_type
-from jaxval.core.errors import UsageError
 from jaxval.suites.acl import acl_series
+from jaxval.suites.dealing import Dealer, Handing
 from jaxval.suites.scope import Scope
+from jaxval.suites.sketches import Sketch, Sketcher
 from jaxval.targets.interface import Interface
 
-# A program gets as many fills as fit in so many elements of work.
+# A program gets no more fills than fit in so many elements of work, but for the leading ones:
+# a large one needs those, as only a few fills give a long sum a sharp bound.
 _WORK = {"quick": 130_000, "full": 2_000_000}
-# So many products of a sum cost as much as one element does.
-_TERMS_PER_ELEMENT = 32
-# Every program gets the first few fills, and the others in turn.
 _LEADING_FILLS = 3
-_VARIATION_FILLS = {"quick": 3, "full": 6}
+_SAMPLED_FILLS, _FEW_OUTPUTS = 7, 8
 # Named arithmetics add term by term, which is too slow for longer sums.
 _MOST_ORDERED_TERMS = 2000
 # One program in so many leaves `out_qinfo` at its default.
@@ -36,19 +31,7 @@ _RUNTIME_PROGRAMS = 4
 _GROWTHS = ((1,), (2, 1, 3), (1, 4))
 
 
-class _Draft(NamedTuple):
-    """A valid program, but for its dtype."""
-
-    place: int
-    sketch: Sketch
-    shapes: Shapes
-    attrs: Attrs
-    is_variation: bool
-    terms: int
-    output: Shape
-
-
-def list_series(operator: CaseSpace, interface: Interface, scope: Scope) -> list[Series]:
+def list_series(operator: Operator, interface: Interface, scope: Scope) -> list[Series]:
     """The programs of a suite for one operator, each once, with their fills."""
     listed = acl_series if scope.suite.startswith("acl") else _Generated
     unique: dict[str, Series] = {}
@@ -59,137 +42,143 @@ def list_series(operator: CaseSpace, interface: Interface, scope: Scope) -> list
 
 @dataclass(frozen=True)
 class _Generated:
-    """The series that an operator's sketches give for one kernel."""
+    """The series that an operator's space gives for one kernel."""
 
-    operator: CaseSpace
+    operator: Operator
     interface: Interface
     scope: Scope
 
     @property
     def is_sampled(self) -> bool:
         """With a whole catalogue to cover, `quick` gives each of our programs one dtype only."""
-        return self.interface.own and self.scope.suite == "quick"
+        return self.interface.own and self.scope.suite == "quick" and not self.scope.shapes
 
     def __iter__(self) -> Iterator[Series]:
-        operator, drafts = self.operator, self._drafts()
-        for dtype in self.scope.dtypes:
-            is_quantized = element_type(dtype).is_quantized
-            has_codes = is_quantized or operator.per_axis
-            suited = [d for d in drafts if has_codes or d.sketch.needs != "per_channel"]
-            turn, turns = operator.dtypes.index(dtype), len(operator.dtypes)
-            chosen = [d for d in suited if d.place % turns == turn or not self._takes_turns(d)]
-            if self.interface.own and is_quantized and "arithmetic" not in self.scope.pins:
-                chosen = list(self._with_arithmetics(chosen))
-            yield from (self._series(dtype, draft) for draft in chosen)
-            if self.interface.arrays == "jax" and (turn == 0 or not self.is_sampled):
-                plain = (d for d in suited if not (d.is_variation or d.sketch.needs))
-                yield from self._in_other_modes([self._series(dtype, d) for d in plain])
+        operator, interface, scope = self.operator, self.interface, self.scope
+        sketches: dict[bool, list[Sketch]] = {}
+        for dtype in scope.dtypes:
+            has_channels = scope.allows("per_channel", interface) and (
+                self._has_codes(dtype) or (interface.own and not scope.shapes)
+            )
+            if has_channels not in sketches:
+                found = Sketcher(operator, interface, scope, has_channels).sketches()
+                sketches[has_channels] = list(itertools.starmap(self._fitted, enumerate(found)))
+            yield from self._of_dtype(dtype, sketches[has_channels])
 
-    def _takes_turns(self, draft: _Draft) -> bool:
-        """Whether a program runs in one dtype only, as most of our own do, being so many."""
-        if draft.is_variation:
-            return self.interface.own
-        return self.is_sampled and draft.place > 0 and draft.sketch.needs != "per_channel"
+    def _of_dtype(self, dtype: str, sketches: list[Sketch]) -> Iterator[Series]:
+        interface, scope, fills = self.interface, self.scope, Dealer[str]()
+        chosen = [each for place, each in enumerate(sketches) if self._is_turn(dtype, place, each)]
+        if interface.own and element_type(dtype).is_quantized and "arithmetic" not in scope.pins:
+            chosen = list(self._with_arithmetics(chosen))
+        listed = [self._series(dtype, sketch, fills) for sketch in chosen]
+        is_first = dtype == self.operator.dtypes[0]
+        if scope.judges_memory and not self.is_sampled and (is_first or not interface.own):
+            handing = Handing(self.operator, interface, scope)
+            listed = list(map(handing.added_to, listed, chosen))
+            if scope.suite == "full" and not (interface.own or scope.shapes):
+                listed = handing.with_giant(listed)
+        yield from listed
+        if interface.arrays == "jax" and (is_first or not self.is_sampled):
+            plain = (each for each in sketches if each.is_core and not each.needs)
+            yield from self._in_other_modes(dtype, list(plain))
 
-    def _with_arithmetics(self, drafts: list[_Draft]) -> Iterator[_Draft]:
-        """The named arithmetics in turn: beside each draft, or in a sample for every other one."""
-        for i, draft in enumerate(drafts):
-            is_cheap = draft.terms <= _MOST_ORDERED_TERMS and not draft.is_variation
-            named = self._named(draft) if is_cheap and (i % 2 or not self.is_sampled) else None
+    def _has_codes(self, dtype: str) -> bool:
+        return element_type(dtype).is_quantized or self.operator.per_axis
+
+    def _is_turn(self, dtype: str, place: int, sketch: Sketch) -> bool:
+        """Most of our own programs run in one dtype only, being so many."""
+        dtypes = self.operator.dtypes
+        if "per_channel" in sketch.needs:
+            dtypes = tuple(filter(self._has_codes, dtypes))
+        if self.interface.own and place and (self.is_sampled or not sketch.is_core):
+            return dtype == dtypes[place % len(dtypes)]
+        return dtype in dtypes
+
+    def _fitted(self, place: int, sketch: Sketch) -> Sketch:
+        """`sketch`, with an `out_qinfo` that each fill chooses for itself."""
+        operator = self.operator
+        is_turn = (place + 1) % _DEFAULT_QINFO_PERIOD == 0 and "out_qinfo" in operator.defaults
+        is_fixed = "out_qinfo" in self.scope.fixed(operator, self.interface)
+        if "out_qinfo" not in operator.attribute_names or is_fixed or is_turn:
+            return sketch
+        fitted = sketch.attrs | {"out_qinfo": FITTED}
+        return sketch._replace(attrs=fitted) if operator.admits(sketch.shapes, fitted) else sketch
+
+    def _with_arithmetics(self, sketches: list[Sketch]) -> Iterator[Sketch]:
+        """The named arithmetics in turn: beside each sketch, or in a sample for every other one."""
+        turns = itertools.count()
+        for i, sketch in enumerate(sketches):
+            is_cheap = self.operator.terms(sketch.shapes, sketch.attrs) <= _MOST_ORDERED_TERMS
+            is_due = is_cheap and sketch.is_core and (i % 2 or not self.is_sampled)
+            named = self._named(sketch, next(turns)) if is_due else None
             if not (named and self.is_sampled):
-                yield draft
+                yield sketch
             if named:
                 yield named
 
-    def _named(self, draft: _Draft) -> _Draft | None:
-        """`draft` under the arithmetic whose turn it is, or the next one that admits it."""
-        names = self.operator.arithmetics
+    def _named(self, sketch: Sketch, turn: int) -> Sketch | None:
+        """`sketch` under the arithmetic whose turn it is, or the next one that admits it."""
+        names, start = self.operator.arithmetics, turn + sum(map(sum, sketch.shapes))
         for offset in range(len(names)):
-            attrs = draft.attrs | {"arithmetic": names[(draft.place + offset) % len(names)]}
+            attrs = sketch.attrs | {"arithmetic": names[(start + offset) % len(names)]}
             # Some arithmetics keep the input's quantization.
             for each in (attrs, attrs | {"out_qinfo": None}):
-                if self.operator.admits(draft.shapes, each):
-                    return draft._replace(attrs=each)
+                if self.operator.admits(sketch.shapes, each):
+                    return sketch._replace(attrs=each)
         return None
 
-    def _sketches(self) -> Iterator[tuple[Sketch, bool]]:
-        """Each sketch, and whether it is a variation. A kernel that compiles nothing gets more."""
-        yield from ((sketch, False) for sketch in self.operator.sketches())
-        if self.scope.suite == "full":
-            rounds = self.scope.size * (1 if self.interface.arrays == "jax" else 3)
-        else:
-            rounds = 0 if self.interface.arrays == "jax" else 1
-        for index in range(rounds):
-            random = Random(f"{self.operator.name}{index}")
-            yield from ((sketch, True) for sketch in self.operator.variations(random))
-
-    def _drafts(self) -> list[_Draft]:
-        operator, interface = self.operator, self.interface
-        fixed = self.scope.fixed(operator, interface)
-        held = frozenset([*fixed, *map(operator.input_name, range(interface.required_inputs))])
-        drafts: list[_Draft] = []
-        refusals = []
-        for sketch, is_variation in self._sketches():
-            if not self.scope.allows(sketch.needs, interface):
-                continue
-            attrs = operator.defaults | dict(sketch.attrs) | fixed
-            shapes, attrs = operator.arrange(sketch.sizes, attrs, held)
-            try:
-                operator.check(shapes, attrs)
-            except UsageError as refusal:
-                refusals.append(refusal)
-                continue
-            if len(shapes) < interface.required_inputs:
-                continue
-            is_turn = (len(drafts) + 1) % _DEFAULT_QINFO_PERIOD == 0
-            is_kept = "out_qinfo" in fixed or (is_turn and "out_qinfo" in operator.defaults)
-            if "out_qinfo" in operator.attribute_names and not is_kept:
-                fitted = attrs | {"out_qinfo": FITTED}
-                attrs = fitted if operator.admits(shapes, fitted) else attrs
-            output, terms = operator.output_shape(*shapes, **attrs), operator.terms(shapes, attrs)
-            drafts.append(_Draft(len(drafts), sketch, shapes, attrs, is_variation, terms, output))
-        if refusals and not drafts:
-            raise refusals[0]
-        return drafts
-
-    def _series(self, dtype: str, draft: _Draft) -> Series:
+    def _program(self, dtype: str, sketch: Sketch) -> Program:
         operator, scope = self.operator, self.scope
-        program = scope.program(operator, self.interface, dtype, draft.shapes, draft.attrs)
+        program = scope.program(operator, self.interface, dtype, sketch.shapes, sketch.attrs)
+        program = replace(program, variants=(*sketch.variants, *program.variants))
         # Some kernels take int8 weights only as converters emit them.
         always = "always_per_channel" in scope.opt_in and dtype == "qasymm8_signed"
-        has_channels = operator.channel_axis and len(draft.shapes[1]) > 1
-        if draft.sketch.needs == "per_channel" or (always and has_channels):
+        has_channels = operator.per_axis or (operator.channel_axis and len(sketch.shapes[1]) > 1)
+        if has_channels and ("per_channel" in sketch.needs or (always and not operator.per_axis)):
             program = replace(program, per_channel=True)
         # Only JAX can be told when to work in place. Another kernel does so whenever it can.
         is_in_place = self.interface.arrays != "jax" and IN_PLACE in scope.opt_in
         if is_in_place and self._fits_in_place(program):
             program = replace(program, mode=IN_PLACE)
-        names = operator.fills_of(draft.sketch, dtype, draft.attrs)
-        if draft.sketch.exhaustive:
-            return Series(program, tuple(map(Fill, names)))
-        work = program.elements + math.prod(draft.output) * (2 + draft.terms // _TERMS_PER_ELEMENT)
-        leading = _LEADING_FILLS - 1 if self.is_sampled else _LEADING_FILLS
-        count = max(_WORK[scope.suite] // work, leading) if work else 1
-        if draft.is_variation:
-            count, leading = min(count, _VARIATION_FILLS[scope.suite]), 1
-        rest = names[leading:]
-        turn = draft.place * (count - leading) % max(len(rest), 1)
-        in_turn = names[:leading] + rest[turn:] + rest[:turn]
-        return Series(program, tuple(map(Fill, in_turn[:count])))
+        return program
 
-    def _in_other_modes(self, plain: list[Series]) -> Iterator[Series]:
+    def _series(self, dtype: str, sketch: Sketch, dealer: Dealer[str]) -> Series:
+        names = self._dealt(
+            self.operator.fills_of(dtype, sketch.shapes, sketch.attrs), sketch, dealer
+        )
+        return Series(self._program(dtype, sketch), tuple(map(Fill, names)))
+
+    def _dealt(self, fills: Sequence[str], sketch: Sketch, dealer: Dealer[str]) -> Sequence[str]:
+        """A program at the user's own shapes gets every fill."""
+        if not any(map(math.prod, sketch.shapes)):
+            return fills[:1]
+        if self.scope.shapes or not sketch.classes:
+            return fills
+        most = int(_WORK[self.scope.suite] / max(sketch.work, 1))
+        if not self.is_sampled:
+            leading = _LEADING_FILLS if most < len(fills) else 1
+            return dealer.deal(fills, sketch.traits, leading, max(leading, 2), most)
+        # A sample is too small to pair each fill with each class. It goes where it says most.
+        outputs = math.prod(self.operator.output_shape(*sketch.shapes, **sketch.attrs))
+        if outputs < _FEW_OUTPUTS and most >= len(fills):
+            return fills[:1]
+        return dealer.deal(fills, (), 2, min(max(most, 2), _SAMPLED_FILLS), most)
+
+    def _in_other_modes(self, dtype: str, plain: list[Sketch]) -> Iterator[Series]:
         """The first few in place, with run-time attributes, and with dynamic shapes."""
         count = _MODE_PROGRAMS[self.scope.suite]
-        fitting = (series for series in plain if self._fits_in_place(series.program))
-        chosen: dict[str, Iterable[Series]] = {
+        fitting = (each for each in plain if self._fits_in_place(self._program(dtype, each)))
+        chosen: dict[str, Iterable[Sketch]] = {
             IN_PLACE: itertools.islice(fitting, count),
             RUNTIME: plain[: _RUNTIME_PROGRAMS * count] if self.operator.runtime else [],
             DYNAMIC: plain[:count] if self.operator.growth else [],
         }
         for mode in (mode for mode in chosen if self.scope.allows(mode, self.interface)):
-            for program, fills in chosen[mode]:
+            for sketch in chosen[mode]:
+                program = self._program(dtype, sketch)
+                names = self.operator.fills_of(dtype, sketch.shapes, sketch.attrs)[:_MODE_FILLS]
                 for each in self._grown(program) if mode == DYNAMIC else [program]:
-                    yield Series(replace(each, mode=mode), fills[:_MODE_FILLS])
+                    yield Series(replace(each, mode=mode), tuple(map(Fill, names)))
 
     def _fits_in_place(self, program: Program) -> bool:
         attrs = self.operator.defaults | dict(program.attrs)

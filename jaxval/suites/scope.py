@@ -1,16 +1,19 @@
 """Which cases of one operator are asked for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxval.catalog.record import QUANTIZATION, Attrs, Shapes
 from jaxval.catalog.record.contract import Contract
 from jaxval.core.attributes import AttrValue
-from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, JIT, RUNTIME, Program
+from jaxval.core.case import CALL, DYNAMIC, FINITE, IN_PLACE, JIT, RUNTIME, Program
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
+from jaxval.core.handovers import CONTIGUOUS
 from jaxval.targets.interface import Interface
 
 SUITES = ("quick", "full", "fusion", "acl", "acl-nightly")
+ASSUMPTIONS = (FINITE, CONTIGUOUS)
 OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel", "always_per_channel")
 
 
@@ -21,6 +24,10 @@ class Scope:
     pins: Mapping[str, AttrValue] = field(default_factory=dict)
     opt_in: frozenset[str] = frozenset()
     size: int = 1
+    shapes: tuple[Shapes, ...] = ()
+    """The user's own, in place of the suite's."""
+    assume: frozenset[str] = frozenset()
+    judges_memory: bool = True
 
     def allows(self, feature: str, interface: Interface) -> bool:
         return not feature or interface.own or feature in self.opt_in
@@ -45,4 +52,7 @@ class Scope:
             if name not in ignored and attrs[name] != operator.defaults.get(name, ...)
         )
         mode = JIT if self.allows(JIT, interface) else CALL
-        return Program(operator.name, dtype, shapes[: interface.most_inputs], changed, mode)
+        program = Program(operator.name, dtype, shapes[: interface.most_inputs], changed, mode)
+        may_be_infinite = element_type(dtype).is_float
+        is_finite = FINITE in self.assume and may_be_infinite
+        return replace(program, variants=(FINITE,)) if is_finite else program

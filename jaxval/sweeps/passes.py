@@ -27,7 +27,8 @@ from jaxval.sweeps.screen import (
     make_screen,
 )
 from jaxval.targets.device import Device
-from jaxval.targets.direct import Target, call_directly, fetch
+from jaxval.targets.direct import Target, fetch
+from jaxval.targets.handing import call_directly
 from jaxval.verdict.contract import checked_arrays
 
 Piece = Callable[[], SweepTally]

@@ -53,6 +53,24 @@ def compile_alone(target: Target, program: Program, example: Call) -> Callable[[
     return lambda call: pack([call])[0]
 
 
+def of_arrays(target: Target, program: Program, call: Call, donates: bool) -> Callable[..., Any]:
+    """The kernel under `jit`, as a function of the arrays in the inputs of `call`."""
+    function, (_, tensors) = traceable(target, program, call), arguments_of(target, program, call)
+
+    @jax.jit(donate_argnums=0 if donates else ())
+    def jitted(arrays: Sequence[jax.Array], tensors: Attrs) -> object:
+        return function(tuple(map(with_values, call.inputs, arrays)), tensors)
+
+    def run(*arrays: jax.Array) -> object:
+        # On the CPU a transfer may borrow the host's memory, which XLA cannot take over.
+        owned = jax.device_put(arrays, may_alias=False) if donates else arrays
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return jitted(owned, tensors)
+
+    return run
+
+
 def arguments_of(target: Target, program: Program, call: Call) -> Arguments:
     names = target.operator.runtime if program.mode == RUNTIME else ()
     tensors: Attrs = {name: np.array(call.attrs[name], np.int32) for name in names}

@@ -1,4 +1,4 @@
-"""A kernel as a target, and the plain way to call it: on arrays of its own library."""
+"""A kernel as a target, and the way of arrays to its device and back."""
 
 import contextlib
 import functools
@@ -14,9 +14,10 @@ from jaxval.catalog import Operator
 from jaxval.catalog.record.computation import Computation
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call
-from jaxval.core.errors import UsageError, Violation
-from jaxval.core.quantized import Array, HostTensor, QArray, Tensor, on_host, values_of, with_values
+from jaxval.core.errors import UsageError
+from jaxval.core.quantized import HostTensor, QArray, Tensor, on_host, values_of, with_values
 from jaxval.targets.device import Device
+from jaxval.targets.guards import in_torch
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import Kernel
 
@@ -48,32 +49,13 @@ def no_skipping() -> Iterator[None]:
         raise RuntimeError("a kernel cannot skip its test: skip it outside") from error
 
 
-def call_directly(target: Target, call: Call, in_place: bool = False) -> Any:
-    """The kernel's output on the host. It gets copies, so `call` stays as it is."""
-    inputs = target.interface.widened(call.inputs)
-    handed = [to_device(tensor, target.device) for tensor in inputs]
-    with np.errstate(all="ignore"):
-        returned = target.invoke(call.with_inputs(*handed))
-    output = fetch(returned)
-    if in_place and _address(values_of(returned)) != _address(values_of(handed[0])):
-        raise Violation("not in place", "the output does not lie in the first input's buffer")
-    for i in range(1 if in_place else 0, len(handed)):
-        if _was_changed(values_of(handed[i]), values_of(inputs[i])):
-            detail = f"the kernel changed or gave away its input {target.operator.input_name(i)}"
-            raise Violation("changed its input", detail)
-    return output
-
-
 def to_device(tensor: HostTensor, device: Device) -> Any:
     """A copy of a NumPy tensor, in the device's library."""
     values: Any = np.array(values_of(tensor), order="C")
     if device.library == "jax":
         values = sys.modules["jax"].device_put(values, device.handle)
     elif device.library == "torch":
-        torch = sys.modules["torch"]
-        # PyTorch does not know NumPy's bfloat16 and float8, so the bits travel as integers.
-        bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
-        values = bits.view(getattr(torch, values.dtype.name)).to(device.handle)
+        values = in_torch(values).to(device.handle)
     return with_values(tensor, values)
 
 
@@ -85,17 +67,12 @@ def fetch(output: object) -> Any:
     return on_host(cast(Tensor, output)) if is_array or isinstance(output, QArray) else output
 
 
-def _was_changed(handed: Array, original: np.ndarray) -> bool:
-    if hasattr(handed, "is_deleted"):  # a JAX array cannot be changed, but it can be donated
-        return handed.is_deleted()
-    now, bits = on_host(handed), f"u{original.itemsize}"
-    return now.dtype != original.dtype or not np.array_equal(now.view(bits), original.view(bits))
-
-
-def _address(array: object) -> int | None:
-    if isinstance(array, np.ndarray):
-        return array.ctypes.data
-    return array.data_ptr() if hasattr(array, "data_ptr") else None
+def copied(output: object) -> object:
+    """Of an output on the host, since a kernel may write to the same buffer in its next call."""
+    if isinstance(output, tuple):
+        return tuple(map(copied, output))
+    is_array = isinstance(output, np.ndarray | QArray)
+    return with_values(output, np.array(values_of(output))) if is_array else output
 
 
 def compiling_every_shape() -> contextlib.AbstractContextManager[object]:

@@ -45,6 +45,8 @@ class Interface:
     """Its parameters that have an input's name, but get no array since they default to a number."""
     bound: frozenset[str] = frozenset()
     """The attributes that a `functools.partial` has bound, and that stay so."""
+    is_jitted: bool = False
+    """Whether it is under `jax.jit` already, so that tracing it shows it nothing new."""
 
     def widened(self, inputs: Iterable[HostTensor]) -> tuple[HostTensor, ...]:
         """NumPy inputs, with the indices as wide as the kernel takes them."""
@@ -84,6 +86,7 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
         most_inputs=max(needed, 1),
         int64_inputs=frozenset(operator.int64_inputs(arrays)),
         bound=bound.intersection(operator.attribute_names),
+        is_jitted=is_jitted(kernel),
     )
     try:
         parameters = [p for p in _parameters(kernel) if p.name not in bound]
@@ -121,6 +124,12 @@ def inspect_kernel(kernel: Kernel, operator: Operator, arrays: str | None) -> In
         near_misses=tuple((p.name, name) for p in idle if (name := _resembled(p.name, unset))),
         numeric_inputs=tuple(p.name for p in idle if p.name in input_names),
     )
+
+
+def is_jitted(kernel: object) -> bool:
+    if isinstance(kernel, functools.partial):
+        return is_jitted(kernel.func)
+    return getattr(kernel, "is_jitted", hasattr(kernel, "lower") and hasattr(kernel, "trace"))
 
 
 def _parameters(kernel: Kernel) -> Iterable[Parameter]:

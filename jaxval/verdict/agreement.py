@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from jaxval.catalog import Operator
+from jaxval.core.case import FINITE
 from jaxval.core.result import Mismatch, Result
 from jaxval.core.trades import Cover, Need, Way, as_cause
 
@@ -82,7 +83,8 @@ class Causes:
                 )
             if found.upheld:
                 return replace(result, cause="", imprecision=found._replace(upheld=()))
-        is_chance = result.cause and cell.is_rare(cell.explained[result.cause])
+        is_guess = result.cause and not result.handover  # a cause in memory is found by trial
+        is_chance = is_guess and cell.is_rare(cell.explained[result.cause])
         return replace(result, cause="") if is_chance else result
 
     @property
@@ -99,7 +101,7 @@ def _without_rare_causes(results: list[Result]) -> list[Result]:
     """A cause must explain more of the wrong outputs than are left unexplained."""
     counts = Counter(result.cause for result in results if result.mismatch)
     rare = {cause for cause, count in counts.items() if cause and count <= counts[""]}
-    return [replace(r, cause="") if r.cause in rare else r for r in results]
+    return [replace(r, cause="") if r.cause in rare and not r.handover else r for r in results]
 
 
 def _with_symptom(results: list[Result]) -> list[Result]:
@@ -131,5 +133,6 @@ def _inputs_in_words(result: Result, operator: Operator) -> str:
     if sizes := operator.describe_sizes(shapes):
         lines.append(f"sizes: {sizes}")
     if meaning := operator.describe_fill(fill, shapes, result.dtype):
-        lines.append(f"fill {fill}: {meaning}")
+        is_finite = FINITE in result.case.program.variants
+        lines.append(f"fill {fill}: {meaning}" + ", made finite" * is_finite)
     return "\n".join(lines)

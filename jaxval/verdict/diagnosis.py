@@ -43,11 +43,17 @@ class Diagnoser:
     Args:
         rerun: calls the same program on other inputs, if the kernel is within reach.
         is_one_of_many: the kernel's other failures will confirm or refute each cause.
+        seeks_causes: if False, it looks only for a trade of precision.
     """
 
     def __init__(
-        self, leads: Leads | None = None, rerun: Rerun | None = None, is_one_of_many: bool = False
+        self,
+        leads: Leads | None = None,
+        rerun: Rerun | None = None,
+        is_one_of_many: bool = False,
+        seeks_causes: bool = True,
     ) -> None:
+        self._seeks_causes = seeks_causes
         self._leads, self._rerun, self._is_one_of_many = leads or Leads(), rerun, is_one_of_many
         self._trader, self._failures = Trader(rerun), 0
 
@@ -63,7 +69,8 @@ class Diagnoser:
             return result
         imprecision = self._trader.imprecision(attempt, found, self._leads.trading[result.dtype])
         # A suspect is held against the sound bound, which has passed a statistical failure.
-        cause = "" if result.is_statistical else self._cause(result, attempt)
+        may_be_found = self._seeks_causes and not result.is_statistical
+        cause = self._cause(result, attempt) if may_be_found else ""
         # A suspect fits exactly and a trade only loosely, but a few elements may fit by chance.
         is_telling = result.mismatch.wrong >= FEWEST_TELLING
         if imprecision and cause and (is_telling or not imprecision.upheld):

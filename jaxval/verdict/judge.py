@@ -12,6 +12,7 @@ from jaxval.core.call import Call
 from jaxval.core.encoding import compact
 from jaxval.core.errors import Violation
 from jaxval.core.grounds import Grounds
+from jaxval.core.quantized import QArray
 from jaxval.core.result import ERROR, INCONCLUSIVE, Result
 from jaxval.verdict.assessment import Attempt, named_specs
 from jaxval.verdict.contract import Arrays, checked_arrays
@@ -62,6 +63,17 @@ def judge_alone(operator: Operator, call: Call, output: object, model: Model) ->
     if result.ok and (gaps := Grounds().add(replace(result, ordinary=True)).gaps):
         return replace(result, status=INCONCLUSIVE, detail=gaps[0].what)
     return result
+
+
+def fingerprint(output: object) -> object:
+    """Equal for two outputs on the host only if they would be judged alike."""
+    if isinstance(output, tuple):
+        return tuple(map(fingerprint, output))
+    if isinstance(output, QArray):
+        return output.qinfo, fingerprint(output.values)
+    if isinstance(output, np.ndarray) and not output.dtype.hasobject:
+        return output.shape, output.dtype, _digest((output,))
+    return object()
 
 
 def _digest(outputs: Arrays) -> str:

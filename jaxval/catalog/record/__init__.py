@@ -5,9 +5,9 @@
 
 from dataclasses import dataclass
 
+from jaxval.catalog.record.cases import CaseSpace, FillsByType, Wording
 from jaxval.catalog.record.computation import Computation
 from jaxval.catalog.record.contract import QUANTIZATION, Contract, Invalid
-from jaxval.catalog.record.space import Arranged, CaseSpace, FillsByType, Sketch, Wording
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Shapes
 

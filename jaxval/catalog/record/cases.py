@@ -1,45 +1,20 @@
 """The programs and the fills that a kernel of an operator is tested on, and their wording."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from random import Random
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from jaxval.cases import sizes
 from jaxval.cases.draw import Request
 from jaxval.cases.generate import filled_alike
 from jaxval.cases.registry import find, float_form, meaning
+from jaxval.cases.space import Space
 from jaxval.catalog.record.contract import Contract
-from jaxval.core.attributes import Attrs, AttrValue
+from jaxval.core.attributes import Attrs
 from jaxval.core.call import Shapes
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import HostTensor
 
-Arranged = tuple[Shapes, Attrs]
-"""The input shapes and the attributes of a program."""
-Arrange = Callable[[Any, Attrs, frozenset[str]], Arranged]
-
-_USUAL_SHAPES = ((2, 3, 5, 7), (4099,), (259, 263), (1,), (3, 261, 5), (2, 8, 16, 32))
-
-
-class Sketch(NamedTuple):
-    """A program before the user's pins are applied."""
-
-    sizes: Any
-    """Whatever the record's `arrange` reads. By default, the shapes of the inputs."""
-    attrs: Mapping[str, AttrValue] = {}
-    needs: str = ""
-    """What a user's kernel must opt in to, to be given this: `empty` or `per_channel`."""
-    fills: tuple[str, ...] = ()
-    """The only fills worth running, if not all are."""
-    exhaustive: bool = False
-    """Whether it gets every one of its `fills`, however large it is."""
-
-    def with_attrs(self, **attrs: AttrValue) -> "Sketch":
-        return self._replace(attrs={**self.attrs, **attrs})
-
-    def without(self, *names: str) -> "Sketch":
-        return self._replace(attrs={n: v for n, v in self.attrs.items() if n not in names})
+_OF_ONE_SHAPE = Space(lambda point: (sizes.shape_around(point),), sizes.ELEMENTWISE)
 
 
 @dataclass(frozen=True)
@@ -63,18 +38,12 @@ _USUAL_FILLS = FillsByType(
 )
 
 
-def _usual_sketches(inputs: int = 1) -> list[Sketch]:
-    return [Sketch((shape,) * inputs) for shape in _USUAL_SHAPES]
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CaseSpace(Contract):
-    sketches: Callable[[], Iterable[Sketch]] = _usual_sketches
-    """The programs that every kernel gets. By default, all of a program's inputs have one shape."""
-    variations: Callable[[Random], Iterable[Sketch]] = lambda random: ()
-    """Extra programs, for kernels that compile nothing. `full` draws them several times."""
-    arrange: Arrange = lambda sizes, attrs, fixed: (sizes, attrs)
-    """Input shapes for a sketch's sizes, mending any attribute that is not `fixed`."""
+    space: Space = _OF_ONE_SHAPE
+    """What varies between programs. By default, all of a program's inputs have one shape."""
+    completed: Callable[[Shapes], Shapes] = lambda shapes: shapes
+    """Adds the shapes of any inputs that follow from the others, such as cotangents."""
     growth: Callable[[Shapes, Attrs], Shapes] | None = None
     """For dynamic shapes, the step by which each axis may grow. Zero keeps it fixed."""
     runtime: tuple[str, ...] = ()
@@ -87,22 +56,37 @@ class CaseSpace(Contract):
     terms: Callable[[Shapes, Attrs], int] = lambda shapes, attrs: 1
     """The most elements of the first input that go into one output."""
 
+    more_work: Callable[[Shapes, Attrs], float] = lambda shapes, attrs: 0
+    """What judging a case costs beyond its inputs and its output, counted in elements."""
+    fills_at: Callable[[Shapes, Attrs], Sequence[str]] | None = None
+    """In place of `fills`, if they depend on the shapes."""
+    left_out: Callable[[], Iterable[str]] = tuple
+    """What it has found that no case can try, in words."""
+
+    strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """By position, those of the inputs that always come as one view, counted in elements."""
+    mutable_inputs: frozenset[int] = frozenset()
+    """The positions of the inputs that a kernel updates in place."""
+    given_inputs: frozenset[int] = frozenset()
+    """The positions of those whose values the user has made, so that others may not be valid."""
+    drawn_inputs: frozenset[int] = frozenset()
+    """Those of them that a `draw` has made to a rule, which shrinking would break."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sketches is _usual_sketches:
-            usual = functools.partial(_usual_sketches, len(self.input_parameters))
-            object.__setattr__(self, "sketches", usual)
+        if self.space is _OF_ONE_SHAPE and (count := len(self.input_parameters)) > 1:
+            alike = Space(lambda point: _OF_ONE_SHAPE.shapes(point) * count, sizes.ELEMENTWISE)
+            object.__setattr__(self, "space", alike)
 
-    def fills_of(self, sketch: Sketch, dtype: str, attrs: Attrs) -> list[str]:
+    def fills_of(self, dtype: str, shapes: Shapes, attrs: Attrs) -> Sequence[str]:
         """The names of the fills that are worth running on a program, the most telling first."""
-        names = sketch.fills if sketch.exhaustive else self.fills(dtype, attrs)
+        names = self.fills_at(shapes, attrs) if self.fills_at else self.fills(dtype, attrs)
         # An operator that makes its own inputs may have fills of its own too.
         if self.inputs is filled_alike:
             for name in names:
                 if not find(name).pair and element_type(dtype).is_float:
                     float_form(name, dtype)
-        # If pins leave none of the sketch's fills, run all of the operator's.
-        return [name for name in names if name in sketch.fills] or list(names)
+        return names
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
