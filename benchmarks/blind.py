@@ -30,7 +30,7 @@ def main():
     chosen = [i for i, entry in enumerate(listed) if options.only in entry.name]
     jobs = [(options.set, i, seed) for i in chosen for seed in range(options.seeds)]
     due, caught, passed = Counter(), Counter(), 0
-    for (_, index, seed), (faulty, right) in zip(jobs, in_processes(verdicts, jobs)):
+    for (_, index, seed), (faulty, right) in in_processes(verdicts, jobs):
         entry = listed[index]
         is_caught = faulty in ("wrong", "imprecise")
         due[entry.kind] += 1

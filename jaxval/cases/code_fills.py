@@ -79,6 +79,8 @@ def _low(draw: Draw, zero: int) -> Codes:
     if draw.terms > 1:
         # Whole windows hold the lowest code, which a maximum may take for "nothing yet".
         values.reshape(-1)[: draw.size // 3] = low
+    elif draw.size > 2:
+        values.flat[-1] = high  # for a function that has no value below zero
     return Codes(values, zero)
 
 
@@ -152,13 +154,32 @@ def _saturating(fit: Fit) -> QuantInfo:
 @_output_fill(
     "overflowing",
     "whose output codes would need over 16 bits",
-    "uniform",
+    "overflowing",
     "centered",
     form=_after_zeros,
 )
 def _overflowing(fit: Fit) -> QuantInfo:
     middle = sum(fit.draw.type.integer_range) // 2 + int(fit.draw.rng.integers(-3, 4))
     return QuantInfo(fit.scale(stretch=2.0**-10), middle)
+
+
+def _at_an_end_or_the_middle(draw: Draw, zero: int) -> Codes:
+    low, high = draw.type.integer_range
+    zero = int(draw.rng.choice([low, (low + high + 1) // 2]))
+    return Codes(_between(draw, low, high), zero, scale=max(map(abs, draw.span)) / 32)
+
+
+@_output_fill(
+    "customary",
+    "with each zero point at an end or in the middle, as converters choose",
+    *("customary", "customary"),
+    form=_at_an_end_or_the_middle,
+)
+def _customary(fit: Fit) -> QuantInfo:
+    """A softmax then has a scale of 1/256, under which a result of 1 just saturates."""
+    (low, high), bottom, top = fit.draw.type.integer_range, fit.results.min(), fit.results.max()
+    zero = low if bottom >= 0 else high if top <= 0 else (low + high + 1) // 2
+    return QuantInfo(2.0 ** round(math.log2(fit.scale(stretch=1.1))), zero)
 
 
 def _sparse_floats(draw: Draw) -> np.ndarray:

@@ -6,6 +6,7 @@ first, and then takes the classes that complete most others, as far as its share
 
 import itertools
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
@@ -24,8 +25,12 @@ _USUAL_SHARE = 0.6
 # A costly row may grow so much, so that not all of its other sizes are 1.
 _GROWTH = 3
 _LARGEST_OVER_TOGETHER = 5
-# A pair is worth so many triples.
-_PAIR_WEIGHT = 4
+# A row in which all else is typical may take so many times the usual room.
+_ALONE = 8
+# Triples of the first so many classes of each path come before the others.
+_COMMON = 5
+# A class that has not occurred yet is worth so many missing combinations.
+_NEW_CLASS = 4
 
 
 class Effort(NamedTuple):
@@ -38,7 +43,7 @@ class Effort(NamedTuple):
     """The work to which any program may grow."""
     largest: float
     total: float
-    """Each class is covered whatever this says. Combinations stop at it."""
+    """For the programs that come after those that hold each class once."""
 
 
 class Row(NamedTuple):
@@ -52,6 +57,16 @@ class _Draft(NamedTuple):
     choice: Choice
     point: Point
     work: float
+    is_smallest: bool
+    """Whether each class of sizes has its smallest value, and not the one whose turn it is."""
+
+
+class _Goal(NamedTuple):
+    combination: Combination
+    dearness: float
+    """Its work counts so many times in the order of the goals."""
+    is_alone: bool = False
+    """Whether all other factors must be typical, as a fast path would have them."""
 
 
 class Covering:
@@ -74,76 +89,100 @@ class Covering:
             self._numbers[name].append(number)
         self._usual = {name: numbers[0] for name, numbers in self._numbers.items()}
         self._least = self._usual | self._of(n for n, c in enumerate(self._class) if c.is_least)
+        self._typical = self._usual | self._of(
+            n for n, c in enumerate(self._class) if c is space.typical.get(self._factor[n])
+        )
+        # Small sizes start anywhere, so that dimensions differ.
         self._first_turn = [
-            0 if c.goes_together else self._random.randrange(60) for c in self._class
+            self._random.randrange(60) if c.smallest is None and not c.goes_together else 0
+            for c in self._class
         ]
         self._uses: Counter[int] = Counter()
         self._enablers: dict[int, Choice] = {}
         """For each class that can occur, what other factors must be for that."""
-        self._growth: dict[int, float] = {}
+        self._least_work: dict[int, float] = {}
         self._completing: dict[Combination, set[int]] = defaultdict(set)
         """The classes that would make a missing combination of each smaller one."""
         self.rows: list[Row] = []
-        self.wanted = self.unreached = 0
-        """How many combinations there are, and how many of those the effort has left out."""
+        self._spent = 0.0
+        self.wanted = 0
+        """How many combinations it has set out to cover."""
+        self.unreached: list[Combination] = []
+        """Those that the effort was too small for."""
         self._cover()
 
     def _cover(self) -> None:
         effort, usual = self._effort, self._drafted(self._usual)
         self._survey()
-        combinations = self._combinations()
-        for combination in combinations:
+        goals = list(self._goals())
+        for combination in (goal.combination for goal in goals if not goal.is_alone):
             for number in combination:
                 self._completing[combination - {number}].add(number)
         if usual:
             self._add(usual)
         for together in self._shared_classes():
             self._add_together(together)
-        for number in sorted(self._enablers, key=lambda number: -self._growth[number]):
+        for number in sorted(self._enablers, key=lambda number: -self._least_work[number]):
             due = self._class[number].programs if effort.strength > 1 else 1
             for _ in range(due - self._uses[number]):
-                self._add_around(frozenset([number]))
-        spent = sum(row.work for row in self.rows)
-        for combination in self._cheapest_first(combinations, usual.work if usual else 1):
-            if self._is_missing(combination):
-                if spent < effort.total and len(self.rows) < effort.programs:
-                    spent += self._add_around(combination)
-                else:
-                    self.unreached += 1
-        self.wanted += len(combinations)
+                self._add_around(_Goal(frozenset([number]), 1), effort.largest)
+
+        floor = statistics.median_low(
+            [self._least_work[n] for n in self._least.values() if n in self._least_work] or [1]
+        )
+
+        def least_work(goal: _Goal) -> float:
+            return floor * math.prod(self._least_work[n] / floor for n in goal.combination)
+
+        def price(goal: _Goal) -> tuple[float, float]:
+            return goal.dearness * max(least_work(goal), effort.room), self._random.random()
+
+        self._spent = 0
+        for goal in sorted(goals, key=price):
+            # Once the total is spent, small programs are still added.
+            largest = effort.largest if self._spent < effort.total else _GROWTH * effort.room
+            is_wanted = goal.is_alone or self._is_missing(goal.combination)
+            if is_wanted and len(self.rows) < effort.programs and least_work(goal) <= 2 * largest:
+                self._add_around(goal, largest)
+            elif is_wanted and not goal.is_alone:
+                self.unreached.append(goal.combination)
+        self.unreached = list(filter(self._is_missing, dict.fromkeys(self.unreached)))
+        self.wanted += sum(not goal.is_alone for goal in goals)
 
     def _survey(self) -> None:
-        """Finds the classes that can occur, and by how much each multiplies the work."""
+        """Finds the classes that can occur, and the least work that each takes."""
         plain = [n for n, c in enumerate(self._class) if not (c.is_apart or c.needs)]
-        costs = {}
         for number in range(len(self._class)):
             own = self._of([number])
             for other in itertools.chain([{}], (self._of([other]) for other in plain)):
-                if draft := self._drafted(self._usual | other | own, own):
-                    self._enablers[number], costs[number] = other, max(draft.work, 1)
+                for base in (self._least, self._usual):
+                    if draft := self._drafted(base | other | own, own, is_smallest=True):
+                        self._enablers[number], self._least_work[number] = other, max(draft.work, 1)
+                        break
+                if draft:
                     break
-        typical = min((costs[n] for n in self._usual.values() if n in costs), default=1)
-        self._growth = {number: cost / typical for number, cost in costs.items()}
 
-    def _combinations(self) -> list[Combination]:
-        strength = self._effort.strength
+    def _goals(self) -> Iterator[_Goal]:
         numbers = {
             name: [n for n in numbers if n in self._enablers and not self._class[n].is_apart]
             for name, numbers in self._numbers.items()
         }
-        groups: list[tuple[str, ...]] = [(name,) for name in numbers]
-        if strength > 1:
-            groups += itertools.combinations(numbers, 2)
-            groups += itertools.combinations(numbers if strength > 2 else self._paths, 3)
-        each = (itertools.product(*(numbers[name] for name in group)) for group in groups)
-        return list(map(frozenset, itertools.chain.from_iterable(each)))
 
-    def _cheapest_first(self, combinations: list[Combination], usual: float) -> list[Combination]:
-        def price(combination: Combination) -> tuple[float, float]:
-            work = max(usual * math.prod(self._growth[n] for n in combination), self._effort.room)
-            return work * (_PAIR_WEIGHT if len(combination) > 2 else 1), self._random.random()
+        def of(names: Iterable[str], size: int) -> Iterator[Combination]:
+            for group in itertools.combinations(names, size):
+                yield from map(frozenset, itertools.product(*(numbers[name] for name in group)))
 
-        return sorted(combinations, key=price)
+        yield from (_Goal(single, 1) for single in of(numbers, 1))
+        if self._effort.strength == 1:
+            return
+        common = {n for each in numbers.values() for n in each[:_COMMON]}
+        yield from (_Goal(pair, 1) for pair in of(numbers, 2))
+        for triple in of(numbers if self._effort.strength > 2 else self._paths, 3):
+            is_telling = triple <= common and all(self._factor[n] in self._paths for n in triple)
+            yield _Goal(triple, 4 if is_telling else 60)
+        for each in itertools.chain(of(numbers, 1), of(self._paths, 2)):
+            if each.isdisjoint(self._typical.values()):
+                yield _Goal(each, 5 if len(each) == 1 else 8, is_alone=True)
 
     def _shared_classes(self) -> Iterator[list[int]]:
         numbers: dict[Class, list[int]] = defaultdict(list)
@@ -161,24 +200,33 @@ class Covering:
         if draft:
             self._add(self._completed(draft, held, max(draft.work, self._effort.room)))
 
-    def _add_around(self, combination: Combination) -> float:
-        """Adds a row that holds `combination`, if there is one, and returns its work."""
-        held, room, largest = self._of(combination), self._effort.room, self._effort.largest
+    def _add_around(self, goal: _Goal, largest: float) -> None:
+        """Adds a row that holds the combination, if there is one that is not too costly."""
+        combination, room = goal.combination, self._effort.room
+        held = self._of(combination)
         needed = {name: n for each in combination for name, n in self._enablers[each].items()}
-        draft = self._drafted(self._usual | needed | held, held, _GROWTH * room)
-        limit = room
-        if draft is None:
-            draft = self._drafted(self._least | needed | held, held)
-            limit = min(_GROWTH * draft.work, largest) if draft else 0
+        # The other factors give way one by one, and then the classes take their smallest values.
+        if goal.is_alone:
+            attempts = [(self._typical, False, _ALONE * room), (self._usual, True, _ALONE * room)]
+        else:
+            attempts = [(self._usual, False, 2 * room)]
+        if len(combination) == 1 and not goal.is_alone:
+            attempts.append((self._least, False, largest))
+        for others, is_smallest, most in [*attempts, (self._least, True, math.inf)]:
+            most = most if others is self._least else min(most, largest)
+            if draft := self._drafted(others | needed | held, held, most, is_smallest):
+                break
         if draft is None or draft.work > largest:
-            self.unreached += draft is not None
-            self.wanted -= draft is None and len(combination) > 1
-            self._strike(combination)
-            return 0
-        if not any(self._class[number].is_apart for number in combination):
+            if draft and not goal.is_alone:
+                self.unreached.append(combination)
+            elif not goal.is_alone:  # no program can hold it
+                self.wanted -= self._is_missing(combination)
+                self._strike(combination)
+            return
+        if not (goal.is_alone or any(self._class[number].is_apart for number in combination)):
+            limit = min(_GROWTH * draft.work, largest) if others is self._least else room
             draft = self._completed(draft, held, max(limit, room, draft.work))
         self._add(draft)
-        return draft.work
 
     def _completed(self, draft: _Draft, held: Choice, limit: float) -> _Draft:
         """`draft`, with the best class for each factor that is not `held`."""
@@ -194,14 +242,18 @@ class Covering:
             nonlocal draft
             own = self._of([number])
             if draft.choice | own != draft.choice or not own.keys() <= draft.point.keys():
-                if not (found := self._drafted(draft.choice | own, taken | own, limit)):
+                if not (
+                    found := self._drafted(
+                        draft.choice | own, taken | own, limit, draft.is_smallest
+                    )
+                ):
                     refused.add(number)
                     return False
                 draft = found
             note(self._factor[number], number)
             return True
 
-        gains.update(dict.fromkeys(self._completing[frozenset()], _PAIR_WEIGHT))
+        gains.update(dict.fromkeys(self._completing[frozenset()], _NEW_CLASS))
         for name, number in held.items():
             note(name, number)
         while open_ := [n for n in gains if n not in refused and self._factor[n] not in taken]:
@@ -214,24 +266,32 @@ class Covering:
         return draft
 
     def _drafted(
-        self, choice: Choice, held: Iterable[str] = (), limit: float = math.inf
+        self,
+        choice: Choice,
+        held: Iterable[str] = (),
+        limit: float = math.inf,
+        is_smallest: bool = False,
     ) -> _Draft | None:
         """None if it is invalid or too costly, or if a factor that is `held` does not matter."""
 
         def chosen(name: str) -> tuple[Class, int]:
             number = choice[name]
-            return self._class[number], self._first_turn[number] + self._uses[number]
+            found = self._class[number]
+            if is_smallest and found.smallest is not None:
+                return found, found.smallest
+            return found, self._first_turn[number] + self._uses[number]
 
         point = Point(chosen, self._fixed)
         work = self._work(point)
         if work is None or work > limit or not all(name in point for name in held):
             return None
-        return _Draft(choice, point, work)
+        return _Draft(choice, point, work, is_smallest)
 
     def _add(self, draft: _Draft) -> None:
         numbers = [draft.choice[name] for name in draft.point]
         classes = {self._factor[number]: self._class[number] for number in numbers}
         self.rows.append(Row(draft.point, classes, draft.work))
+        self._spent += draft.work
         apart = [number for number in numbers if self._class[number].is_apart]
         self._uses.update(apart or numbers)
         for size in () if apart else range(3):

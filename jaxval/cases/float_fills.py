@@ -27,7 +27,12 @@ def real_values(fill: str, draw: Draw) -> np.ndarray:
 @np.errstate(all="ignore")
 def floats(fill: str, draw: Draw, scale: float = 1.0) -> np.ndarray:
     values = real_values(fill, draw)
-    return np.asarray(values if scale == 1 else values * scale).astype(draw.type.storage)
+    stored = np.asarray(values if scale == 1 else values * scale).astype(draw.type.storage)
+    if fill == "special":
+        # A GPU's NaN has all of its bits set, which carries over if rounding adds to them.
+        every_other = np.flatnonzero(np.isnan(stored))[::2]
+        stored.view(f"u{stored.itemsize}").flat[every_other] = 2 ** (draw.type.bits - 1) - 1
+    return stored
 
 
 def _normal(draw: Draw) -> np.ndarray:

@@ -103,6 +103,8 @@ def _quantized(
         spread = 2.0**30 if fill == "large_bias" else spread
         noise = rng.standard_normal(len(filters)) * spread / 2
         bias.append(np.clip(np.rint(noise - means), -room, room).astype(np.int32))
+        if fill == "overflowing":  # with the zeros of the input, this keeps some results in range
+            bias[0][0] = 0
     else:
         spread += np.abs(means).max(initial=0)
     # Under such a scale, 8-bit codes span a few typical sums.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxval.cases.space import Point, among, equal_to, one
+from jaxval.cases.space import Point, among, each, equal_to, one
 from jaxval.core.call import Shape
 
 SMALL = among("2 to 7", 3, 5, 2, 7, 4, 6)
@@ -15,10 +15,10 @@ FOURS = among("another multiple of 4", 24, 12, 96, 20, 48, 80, 28, 56)
 BESIDE = among("next to a power of two", 17, 33, 9, 31, 65, 15, 129, 63, goes_together=True)
 # Their residues differ for each smaller tile.
 PAST_A_TILE = among("257 to 513", 259, 257, 263, 300, 383, 513, 270, goes_together=True)
-WIDTHS = among("a model's width", 1024, 768, 4096, 1280, 2048, 512, 5120)
-LONG = among("1,031 to 8,195", 4099, 1031, 8195, 2053)
+WIDTHS = each("a model's width", 1024, 768, 4096, 5120)
+LONG = each("1,031 to 8,195", 4099, 1031, 8195)
 VOCABULARIES = among("32,000 to 65,536", 65536, 32000, 50257)
-HUGE = one(2**17 + 3, "past 2^17")
+HUGE = among("past 2^16 or 2^17", 2**17 + 3, 2**16 + 3)
 EMPTY = one(0, needs="empty", is_apart=True)
 
 MODERATE = (SMALL, ONE, VECTORS, TILES, FOURS, BESIDE, PAST_A_TILE)
@@ -38,7 +38,7 @@ AROUND_AN_AXIS = {
 # Each value counts for itself here, so even the usual tensor has room for many.
 ELEMENTWISE = {
     "rank": (*RANKS, one(0, needs="empty", is_apart=True)),
-    "length": (PAST_A_TILE, *(each for each in ANY if each is not PAST_A_TILE)),
+    "length": (PAST_A_TILE, *(other for other in ANY if other is not PAST_A_TILE)),
     "rows": (SMALL, ONE, VECTORS, PAST_A_TILE, equal_to("length"), EMPTY),
     "columns": (FEW, ONE, VECTORS),
 }

@@ -10,6 +10,7 @@ from jaxval.core.call import Shapes
 from jaxval.core.encoding import compact
 from jaxval.core.errors import require
 
+_SMALL_SIZE = 32
 Rule = Callable[["Point"], Any]
 """Stands for a value that depends on other factors."""
 
@@ -32,6 +33,12 @@ class Class:
     """Whether it would hide what other classes show, and so is combined with none."""
     goes_together: bool = False
     """Whether one program gives it to all the factors that have it."""
+
+    @functools.cached_property
+    def smallest(self) -> int | None:
+        """The place of its smallest value, if it is a class of large sizes."""
+        are_large = all(type(value) is int and value > _SMALL_SIZE for value in self.values)
+        return self.values.index(min(self.values)) if are_large else None
 
 
 def one(value: Any, label: str = "", **traits: Any) -> Class:
@@ -73,9 +80,10 @@ class Space:
 
     Args:
         shapes: gives the input shapes, from a mapping that has the value of each factor.
-        factors: for each, a tuple of classes or plain values, the usual one first. One that is
+        factors: for each, a tuple of classes or plain values, the commonest first. One that is
             named after an attribute sets it.
         paths: the factors by which kernels choose a path. Every triple of these is covered.
+        typical: the classes of a real model's programs, where those are not the usual ones.
         work: estimates the cost of a program, if its shapes cannot be checked cheaply.
     """
 
@@ -84,9 +92,10 @@ class Space:
         shapes: Callable[["Point"], Shapes],
         factors: Mapping[str, tuple[Any, ...]] | None = None,
         paths: tuple[str, ...] = (),
+        typical: Mapping[str, Class] | None = None,
         work: Callable[["Point"], float] | None = None,
     ) -> None:
-        self.shapes, self.paths, self.work = shapes, paths, work
+        self.shapes, self.paths, self.typical, self.work = shapes, paths, typical or {}, work
         self.factors = {
             name: tuple(item if isinstance(item, Class) else one(item) for item in items)
             for name, items in (factors or {}).items()

@@ -40,7 +40,7 @@ _CURVED = (
 )
 CLASSES = ("relu", "relu6", each("straight pieces", *_STRAIGHT), each("a curve", *_CURVED))
 _FLOAT_FILLS = ("span", "moderate", "special", "binades", "normal", "landmarks", "limits")
-_CODE_FILLS = ("uniform", "ties", "same", "saturating", "shifted", "coarse", "outside")
+_CODE_FILLS = ("uniform", "ties", "same", "saturating", "shifted", "coarse", "outside", "customary")
 
 
 def _clamped(x: Symbol, low: float, high: float) -> Symbol:

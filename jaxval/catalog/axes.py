@@ -27,7 +27,16 @@ INVALID_AXES = (
     Invalid("axes", ((2, 3),), {"axes": (2,)}),
     Invalid("Did you mean 'axes'", ((2, 3),), {"axis": 0}),
 )
-ROW_CODE_FILLS = ("uniform", "sparse", "centered", "narrow", "high", "saturating", "ties")
+ROW_CODE_FILLS = (
+    "uniform",
+    "sparse",
+    "centered",
+    "narrow",
+    "high",
+    "saturating",
+    "ties",
+    "customary",
+)
 # Narrower columns are slow to read.
 _NARROWEST_COLUMN = 1024
 _PATHS = ("axis", "length", "rows")

@@ -35,7 +35,7 @@ _FLOAT_FILLS = (
 )
 _CODE_FILLS = (
     *("uniform", "same", "centered", "ties", "saturating", "high", "extremes", "shifted"),
-    *("coarse", "outside", "low", "narrow"),
+    *("coarse", "outside", "low", "narrow", "customary"),
 )
 _INTEGER_FILLS = ("uniform", "small", "close", "pairs")
 _MISMATCHED = Invalid("do not broadcast", ((2, 3), (2,)))
@@ -65,6 +65,7 @@ _BROADCAST = (
 _OPERAND = (
     _WHOLE,
     *_BROADCAST,
+    _operand("the odd axes", lambda s: tuple(n if i % 2 else 1 for i, n in enumerate(s))),
     _operand("one for the batch", _of_rank_3(lambda s: s[1:]), _of_rank_3(lambda s: (1, *s[1:]))),
     _operand("one for each channel", _of_rank_3(lambda s: (s[1], *[1] * (len(s) - 2)))),
     _operand("a scalar", lambda s: (), needs="empty", is_apart=True),
@@ -73,11 +74,12 @@ _OPERAND = (
 
 def _space(operands: dict[str, tuple[Class, ...]], **others: tuple[object, ...]) -> Space:
     factors = {**ELEMENTWISE, **operands, **others}
-    paths = (*list(operands)[-2:], "rows")
+    paths = (*list(operands)[-2:], "rank", "rows")
     return Space(lambda point: tuple(point[name] for name in operands), factors, paths)
 
 
-_X_AND_Y = {"x": (_WHOLE, *_BROADCAST), "y": _OPERAND}
+_EVEN_AXES = _operand("the even axes", lambda s: tuple(1 if i % 2 else n for i, n in enumerate(s)))
+_X_AND_Y = {"x": (_WHOLE, *_BROADCAST, _EVEN_AXES), "y": _OPERAND}
 
 
 def _output_shape(*shapes: Shape, **unused: AttrValue) -> Shape:
@@ -191,6 +193,8 @@ def _check_slope(shapes: Shapes, attrs: Attrs) -> None:
 def _comparison_inputs(request: Request) -> tuple[HostTensor, HostTensor]:
     """Equal values are too rare to be left to chance."""
     x, y = filled_alike(request)
+    if isinstance(x, QArray) and isinstance(y, QArray) and request.fill == "outside":
+        y = QArray(y.values, QuantInfo(x.qinfo.scale, y.qinfo.zero_point))
     for codes in (x, y):
         if isinstance(codes, QArray):  # zero is the one value that any two quantizations share
             codes.values.flat[:1] = np.clip(

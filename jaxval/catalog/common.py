@@ -25,12 +25,23 @@ SUM_FILLS = (
 )
 SUM_CODE_FILLS = (
     *("uniform", "centered", "high", "same", "ties", "saturating", "low", "narrow"),
-    *("shifted", "coarse", "sparse", "outside", "overflowing"),
+    *("shifted", "coarse", "sparse", "outside", "overflowing", "customary"),
 )
 FOR_SUMS = FillsByType(SUM_FILLS, SUM_CODE_FILLS)
 FOR_MAXIMA = FillsByType(
     ("normal", "negative", "sparse", "nan", "infinite", "limits", "binades", "subnormal"),
-    ("uniform", "sparse", "low", "same", "saturating", "ties", "shifted", "coarse", "overflowing"),
+    (
+        "uniform",
+        "sparse",
+        "low",
+        "same",
+        "saturating",
+        "ties",
+        "shifted",
+        "coarse",
+        "overflowing",
+        "customary",
+    ),
 )
 FOR_EXTREMES_OF_ROWS = FillsByType(
     ("normal", "last", "tied", "nan", "negative", "neighbours", "infinite", "limits", "subnormal"),

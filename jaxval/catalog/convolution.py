@@ -203,8 +203,8 @@ def _space(rank: int, transposed: bool) -> Space:
         factors["output_padding"] = ((0, 0), one(_output_padding(1, 1), "1"), uneven)
         del factors["spare"]
     factors |= products.LAYER | common.SCALES | common.MIXED_PRECISION
-    paths = ("taps", "stride", "padding", "groups", "layout", "output_padding")
-    return Space(functools.partial(_shapes, transposed), factors, paths)
+    paths = ("taps", "stride", "padding", "groups", "layout", "output_padding", "channels")
+    return Space(functools.partial(_shapes, transposed), factors, paths, windows.TYPICAL)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:

@@ -129,6 +129,7 @@ def _growth(shapes: Shapes, attrs: Attrs) -> Shapes:
     return tuple(of_a), tuple(of_b), *[(0,)] * len(bias)
 
 
+_PATHS = ("rows", "terms", "columns")
 _VECTOR = one(None, "a vector")
 _SIZES = {
     "terms": ANY,
@@ -184,9 +185,7 @@ OPERATORS = [
             Invalid("transpose_a needs a matrix", ((3,), (3, 4)), {"transpose_a": True}),
             Invalid("at least one axis", ((), (3, 4))),
         ),
-        space=Space(
-            _matmul_shapes, _MATMUL_FACTORS, ("rows", "terms", "transpose_a", "transpose_b")
-        ),
+        space=Space(_matmul_shapes, _MATMUL_FACTORS, (*_PATHS, "transpose_a", "transpose_b")),
     ),
     _product(
         reference=linear.fully_connected,
@@ -200,6 +199,6 @@ OPERATORS = [
             Invalid("bias", ((2, 3), (4, 3), (3,))),
             Invalid("Did you mean 'relu'", ((2, 3), (4, 3)), {"activation": "ReLU"}),
         ),
-        space=Space(_layer_shapes, _LAYER_FACTORS, ("rows", "terms", "bias")),
+        space=Space(_layer_shapes, _LAYER_FACTORS, (*_PATHS, "bias")),
     ),
 ]

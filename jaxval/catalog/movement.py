@@ -21,7 +21,15 @@ from jaxval.reference import movement
 LAYOUTS = common.LAYOUTS[2]
 _MODES = ("DCR", "CRD")
 _BLOCK = {"block": parse_ints(2, minimum=1), "layout": Choice(*LAYOUTS)}
-_BLOCKS = ((2, 2), each("uneven", (2, 3), (3, 2), (1, 4), (2, 1)), (1, 1), (3, 3), (4, 4), (17, 19))
+_BLOCKS = (
+    (2, 2),
+    each("uneven", (2, 3), (3, 2), (1, 4), (2, 1)),
+    one((1, 2), is_least=True),
+    (1, 1),
+    (3, 3),
+    (4, 4),
+    (17, 19),
+)
 _MARGINS = (
     one(((0, 0), (0, 0)), "none"),
     each("uneven", ((1, 2), (3, 0)), ((0, 2), (5, 6)), ((2, 0), (0, 1))),

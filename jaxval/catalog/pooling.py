@@ -127,7 +127,7 @@ def _space(rank: int, *more_windows: Class, **others: tuple[object, ...]) -> Spa
     window = (*windows.window_sizes(rank), windows.long_window(rank), *more_windows)
     factors = {**windows.image(rank), "window": window, **windows.sliding(rank, "window")}
     paths = ("window", "stride", "padding", "kind", "ceil_mode", "exclude_padding", "layout")
-    return Space(_shapes, factors | {"ceil_mode": FLAG, **others}, paths)
+    return Space(_shapes, factors | {"ceil_mode": FLAG, **others}, paths, windows.TYPICAL)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:

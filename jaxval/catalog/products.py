@@ -21,7 +21,7 @@ FILLS = FillsByType(
     ),
     (
         *("uniform", "centered", "cancelling_bias", "narrow", "saturating", "ties", "same"),
-        *("extremes", "large_bias", "coarse", "outside", "overflowing"),
+        *("extremes", "large_bias", "coarse", "outside", "overflowing", "customary"),
     ),
 )
 

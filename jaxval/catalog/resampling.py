@@ -1,7 +1,6 @@
 """Resizing of images."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 
@@ -12,11 +11,11 @@ from jaxval.bounds.interpolation import BLENDING_ROUNDINGS, enclose_bilinear, en
 from jaxval.bounds.model import Model, accumulator
 from jaxval.bounds.operands import operand
 from jaxval.cases.sizes import HUGE
-from jaxval.cases.space import Point, Space, among, each, one, only_with
+from jaxval.cases.space import Point, Rule, Space, among, each, one, only_with
 from jaxval.catalog import blocks, common, windows
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue, Choice, optional, parse_ints
-from jaxval.core.call import Call
+from jaxval.core.call import Call, Shape
 from jaxval.core.errors import require
 from jaxval.core.quantized import QArray
 from jaxval.reference import resampling
@@ -26,7 +25,7 @@ COORDINATES = ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"
 ROUNDINGS = tuple(resampling.ROUNDINGS)
 _FILLS = FillsByType(
     ("normal", "offset", "sparse", "nan", "infinite", "large", "tiny", "subnormal", "limits"),
-    ("uniform", "same", "narrow", "ties", "saturating", "high", "shifted", "coarse"),
+    ("uniform", "same", "narrow", "ties", "saturating", "high", "shifted", "coarse", "customary"),
 )
 
 
@@ -68,25 +67,34 @@ def _bound(call: Call, model: Model) -> Enclosure:
     )
 
 
-def _lengths(point: Point) -> tuple[float, float]:
-    """The height and the width to resize to. Only a scale can give a fraction."""
-    return point["ratio"][0](point["height"]), point["ratio"][1](point["width"])
-
-
 def _scale(point: Point) -> tuple[float, ...] | None:
     """Rounded up to a short binary fraction, so that float32 finds the same output size."""
     if point["size"]:
         return None
-    pairs = zip(_lengths(point), (point["height"], point["width"]))
-    return tuple(math.ceil(1024 * length / cells) / 1024 for length, cells in pairs)
+    return tuple(math.ceil(1024 * length / cells) / 1024 for cells, length in zip(*point["ratio"]))
 
 
-def _times(*ratios: float, plus: float = 0) -> tuple[Callable[[int], float], ...]:
-    return tuple(lambda cells, by=ratio: math.ceil(cells * by) + plus for ratio in ratios)
+def _times(*ratios: float, plus: float = 0) -> Rule:
+    """Gives the sides of the input, and those to resize to. Only a scale can give a fraction."""
+
+    def rule(point: Point) -> tuple[Shape, tuple[float, ...]]:
+        cells = point["height"], point["width"]
+        return cells, tuple(math.ceil(size * ratio) + plus for size, ratio in zip(cells, ratios))
+
+    return rule
+
+
+def _shrunk(*factors: int) -> Rule:
+    return lambda point: _times(*factors)(point)[::-1]
+
+
+def _shapes(point: Point) -> Shapes:
+    sizes = {"N": point["batch"], "C": point["channels"], **dict(zip("HW", point["ratio"][0]))}
+    return (common.shape_in(point["layout"], sizes),)
 
 
 _SPACE = Space(
-    lambda point: (windows.image_shape(point, point["channels"]),),
+    _shapes,
     {
         **windows.image(),
         # A float32 coordinate cannot tell the cells of a longer row apart.
@@ -95,15 +103,19 @@ _SPACE = Space(
             each("up and down", _times(2.5, 0.6), _times(0.4, 1.7, plus=0.5)),
             # Steps that are powers of two land on ties, and leave no doubt about where they fall.
             one(_times(2, 2), "2"),
-            among("1/2 or 1/4", _times(0.5, 0.5), _times(0.25, 0.5)),
-            among("3, 4 or 8", _times(4, 4), _times(3, 3), _times(8, 4), _times(2, 2, plus=-1)),
+            each("1/2 to 1/4", _shrunk(2, 2), _shrunk(4, 4), _shrunk(3, 3), _shrunk(4, 2)),
+            each("3 to 8", _times(4, 4), _times(3, 3), _times(8, 4), _times(2, 2, plus=-1)),
+            each(
+                "the same size or area",
+                *(_times(1, 1), _times(1, 2), _times(0.6, 1)),
+                lambda point: (_times(1, 2)(point)[1], _times(2, 1)(point)[1]),
+            ),
             among("up", _times(1.5, 1.5), _times(1.2, 2.3, plus=0.5)),
             among("down", _times(0.7, 0.3), _times(0.3, 0.8, plus=0.25)),
-            each("1", _times(1, 1), _times(1, 2), _times(0.6, 1)),
             each("to one cell", _times(1e-9, 1.5), _times(0.7, 1e-9)),
             one(_times(0, 0, plus=259), "to 259"),
         ),
-        "size": (one(lambda point: tuple(map(int, _lengths(point))), "given"), None),
+        "size": (one(lambda point: tuple(map(int, point["ratio"][1])), "given"), None),
         "scale": (one(_scale, "given if size is not"),),
         "method": METHODS,
         "coordinates": COORDINATES,

@@ -77,7 +77,11 @@ _PADDINGS = (
     one(_padding(lambda axis, rank, size: ((2, 1), (1, 3), (0, 2))[(rank - axis) % 3]), "uneven"),
     among("even", *(_on(lambda axis, rank: True, (width, width)) for width in (1, 2))),
     among("on one side", *(_on(lambda axis, rank: True, pair) for pair in ((0, 3), (2, 0)))),
-    among("of the last axis", *(_on(lambda a, rank: a == rank - 1, p) for p in ((3, 1), (0, 2)))),
+    among(
+        "of the last axis",
+        *(_on(lambda a, rank: a == rank - 1, p) for p in ((3, 1), (0, 2))),
+        is_least=True,
+    ),
     among("of the others", *(_on(lambda a, rank, f=f: f <= a < rank - 1, (1, 2)) for f in (0, 1))),
     one(_padding(lambda axis, rank, size: (size + 4, size + 1)), "as wide as the axis"),
 )
@@ -109,7 +113,7 @@ _PARTS = (
     each("equal", (None, None), (None,) * 4),
     each("three to five", (1, None, 8), (None, 2, None, 1, 3)),
     one((None,), "one"),
-    one((None, *[1, 2] * 33), "67"),
+    each("12 or 67", (None,) * 12, (None, *[1, 2] * 33)),
     one((None, 0, 2), "an empty one", needs="empty", is_apart=True),
 )
 
@@ -249,7 +253,7 @@ def _repeats(times: Callable[[int, int], int]) -> Rule:
 _REPEATS = (
     among("of all axes", *(_repeats(lambda a, rank, i=i: 2 + (a + i) % 2) for i in (0, 1))),
     among("of the last", *(_repeats(lambda a, rank, n=n: n ** (a == rank - 1)) for n in (2, 5))),
-    one(_repeats(lambda axis, rank: 3 if axis == 0 else 1), "of the first"),
+    one(_repeats(lambda axis, rank: 2 if axis == 0 else 1), "of the first", is_least=True),
     one(_repeats(lambda axis, rank: 4 if axis == rank // 2 else 1), "of an inner axis"),
     one(_repeats(lambda axis, rank: 1), "none"),
     among("259", *(_repeats(lambda a, rank, i=i: 259 ** (a == i % rank)) for i in (0, -1))),
@@ -288,7 +292,7 @@ OPERATORS = [
             "padding",
             _PADDINGS,
             mode=_MODES,
-            value=(0.0, *only_with("mode", "constant", -3.0, 7.0)),
+            value=(0.0, *only_with("mode", "constant", -3.0, 7.0, -1e9)),
         ),
         split=_untouched(lambda attrs, axis: not any(attrs["padding"][axis])),
     ),

@@ -24,7 +24,7 @@ _FLOAT_FILLS = (
 )
 _CODE_FILLS = (
     *("uniform", "high", "ties", "saturating", "same", "outside", "shifted", "coarse", "low"),
-    *("narrow", "overflowing"),
+    *("narrow", "overflowing", "customary"),
 )
 
 

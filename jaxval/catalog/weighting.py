@@ -100,13 +100,14 @@ def _shapes(point: Point) -> Shapes:
 
 
 _SEQUENCE = (SMALL, ONE, VECTORS, TILES, BESIDE, PAST_A_TILE)
+_AS_KEYS, _HEAD = equal_to("keys"), one(64)
 _ATTENTION_SPACE = Space(
     _shapes,
     {
         "keys": (*_SEQUENCE, LONG),
-        "queries": (*_SEQUENCE, equal_to("keys")),
+        "queries": (*_SEQUENCE, _AS_KEYS),
         "depth": (
-            *(among("4 to 16", 8, 16, 4), among("odd", 5, 33, 3, 261), 32, 64, 80, 96, 128, 256),
+            *(among("4 to 16", 8, 16, 4), among("odd", 5, 33, 3, 261), 32, _HEAD, 80, 96, 128, 256),
         ),
         "values": (equal_to("depth"), among("another depth", 3, 24, 64)),
         "batch": (FEW, ONE, PAST_A_TILE, EMPTY),
@@ -121,6 +122,7 @@ _ATTENTION_SPACE = Space(
         **common.MIXED_PRECISION,
     },
     ("queries", "keys", "causal", "sharing", "mask_dtype"),
+    typical={"queries": _AS_KEYS, "keys": BESIDE, "depth": _HEAD, "batch": ONE},
 )
 
 

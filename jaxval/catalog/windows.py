@@ -7,9 +7,9 @@ from jaxval.cases.sizes import (
     BATCHES,
     BESIDE,
     FEW,
+    FOURS,
     HUGE,
     LONG,
-    MODERATE,
     ONE,
     PAST_A_TILE,
     SMALL,
@@ -30,7 +30,10 @@ from jaxval.core.attributes import (
 )
 from jaxval.core.call import Shape
 
-CHANNELS = (*MODERATE, WIDTHS)
+CHANNELS = (SMALL, VECTORS, ONE, BESIDE, one(3), TILES, FOURS, PAST_A_TILE, WIDTHS)
+_SQUARE = equal_to("width")
+TYPICAL = {"channels": VECTORS, "filters": VECTORS, "height": _SQUARE, "batch": ONE}
+"""As in the layers of real models, which most fast paths are for."""
 _SIDES = among("a model's image", 14, 28, 56, 112, 224)
 # A pass over a tensor costs as much as so many elements, however small that is.
 _PASS = 20
@@ -57,7 +60,7 @@ def image(rank: int = 2) -> dict[str, tuple[object, ...]]:
     small = SMALL if rank == 2 else FEW
     sides = {
         "width": (small, ONE, VECTORS, TILES, _SIDES, BESIDE, PAST_A_TILE, LONG, HUGE),
-        "height": (small, ONE, equal_to("width"), VECTORS, BESIDE, PAST_A_TILE),
+        "height": (small, ONE, _SQUARE, VECTORS, BESIDE, PAST_A_TILE),
     }
     volume = {"depth": lower} if rank == 3 else {}
     return {"channels": CHANNELS, **sides, **volume, "batch": BATCHES, "layout": LAYOUTS[rank]}
@@ -65,8 +68,9 @@ def image(rank: int = 2) -> dict[str, tuple[object, ...]]:
 
 def window_sizes(rank: int) -> tuple[Class, ...]:
     return (
-        *(_alike(rank, size) for size in (3, 2, 5, 7)),
+        _alike(rank, 3),
         one((1,) * rank, "1", is_least=True),
+        *(_alike(rank, size) for size in (2, 5, 7)),
         _per_axis("uneven", rank, (2, 3, 4), (3, 4, 2), (2, 5, 3)),
         _per_axis("a line", rank, (1, 1, 3), (1, 7, 1), (1, 1, 7), (1, 3, 1), (3, 1, 1)),
         among("4 to 16", *((size,) * rank for size in ((4, 11, 16) if rank == 2 else (4,)))),
@@ -100,7 +104,8 @@ def sliding(rank: int, window: str) -> dict[str, tuple[object, ...]]:
         "padding": (
             one(padding(lambda axis, most: (most // 2, most - most // 2)), "same"),
             one(((0, 0),) * rank, "none"),
-            each("uneven", uneven, padding(lambda axis, most: (0, min(most, 1 + axis // 2)))),
+            one(uneven, "uneven"),
+            one(padding(lambda axis, most: (0, min(most, 1 + axis // 2))), "at the end"),
             among(
                 "even",
                 padding(lambda axis, most: (most, most)),

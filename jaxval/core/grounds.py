@@ -109,7 +109,8 @@ class Grounds:
             if result.status in (PASS, INCONCLUSIVE):
                 parts = self._subjects.setdefault(subject, defaultdict(_Part))
                 for grade in result.all_grades:
-                    parts[grade.part].add(grade, result.ordinary)
+                    if grade.mark != marks.EMPTY:
+                        parts[grade.part].add(grade, result.ordinary)
             elif result.status == UNSUPPORTED:
                 self._declined.add(subject)
         return self

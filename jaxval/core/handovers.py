@@ -14,8 +14,11 @@ GROUPS = 4
 
 GIVEN, CONTIGUOUS = "as given", "contiguous"
 POISONED, GUARDS_CLEARED, CLEARED = "poisoned", "guards cleared", "cleared"
-REUSED, DONATED, GIANT = "reused", "donated", "giant"
-TRANSPOSED, BROADCAST, FAR = "transposed", "broadcast", "far"
+REUSED, DONATED = "reused", "donated"
+TRANSPOSED, BROADCAST, REVERSED, FAR = "transposed", "broadcast", "reversed", "far"
+LARGE, GIANT = "large", "giant"
+REPEATS = {LARGE: (2**21,), GIANT: (2**24, 2**31, 2**32)}
+"""These repeat the rows of a case, until a tensor has more than so many elements."""
 
 FAR_REACH = 2**32 + 2**26
 """The offset of the last row of a `far` view, in elements."""
@@ -119,6 +122,10 @@ VIEWS = {
     "stepped": View(
         "a view of every other element",
         lambda shape, long: Layout(tuple(2 * stride for stride in dense_strides(shape))),
+    ),
+    REVERSED: View(
+        "a view with a negative stride",
+        lambda shape, long: _with_stride(shape, long[-1], -1),
     ),
     FAR: View("a view whose offsets pass 2^31 and 2^32", _far),
 }

@@ -16,6 +16,8 @@ JUDGED = (PASS, FAIL, ERROR, KNOWN)
 # docs/verdicts.md defines these.
 RIGHT, IMPRECISE, WRONG, UNJUDGED = "right", "imprecise", "wrong", "unjudged"
 SHARP, TIGHT, FLAT, CLOSE, WIDE, SHOWN = "sharp", "tight", "flat", "close", "wide", "shown"
+EMPTY = "empty"
+"""Marks a pass whose outputs have no elements, and which so is no evidence for ok."""
 MOVED = "moved"
 """Marks a step of an audit that only moves elements, and so is no evidence for ok."""
 THE_OUTPUT = "the output"

@@ -63,7 +63,7 @@ def attention(
         if softcap:
             scores = softcap * np.tanh(scores / softcap)
         scores = np.where(bias == -np.inf, bias, scores + bias)
-        is_blind = (scores == -np.inf).all(-1, keepdims=True)
+        is_blind = np.broadcast_to(bias == -np.inf, scores.shape).all(-1, keepdims=True)
         parts.append(np.where(is_blind, 0.0, np.exp(_log_shares(scores, -1)) @ v))
     return np.moveaxis(np.concatenate(parts, 2), 1, layout.index("H"))
 

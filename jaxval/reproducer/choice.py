@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxval.cases.saved import SavedCase
-from jaxval.core.handovers import GIANT
+from jaxval.core.handovers import REPEATS
 from jaxval.core.result import ERROR
 from jaxval.reproducer.kernels import KernelSource, by_name, copied, exported
 from jaxval.reproducer.script import fits, recorded_script, script_text
@@ -34,7 +34,7 @@ def tested_script(target: Target, saved: SavedCase) -> str:
     """For a process that may call the kernel. Empty if there is no way to write one."""
     if not fits(target.operator, saved):
         return ""
-    if saved.result.handover and saved.result.handover.kind == GIANT:
+    if saved.result.handover and saved.result.handover.kind in REPEATS:
         return recorded_script(target.operator, saved)
     ways: list[Way] = [exported, by_name] if target.interface.own else [copied, by_name, exported]
     while ways:

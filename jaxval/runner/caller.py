@@ -1,7 +1,7 @@
 """Calls a kernel as one program asks, and watches over the health of the process meanwhile."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,12 +37,14 @@ class Caller:
             self.health.has_worked(lambda: self._output(call, handover), call.elements)
         return output
 
-    def giants(self, call: Call) -> Iterator[Giant]:
+    def giants(self, call: Call, limits: Sequence[int]) -> Iterator[Giant]:
         def run(*arrays: Any) -> Any:
             return self.target.invoke(call.with_inputs(*map(with_values, call.inputs, arrays)))
 
         with self._watched():
-            yield from giants(self.target, call, self._jitted(call) if self._is_jitted else run)
+            yield from giants(
+                self.target, call, self._jitted(call) if self._is_jitted else run, limits
+            )
 
     @property
     def has_given_views(self) -> bool:

@@ -25,14 +25,16 @@ _NOT_JUDGED = {
     ways.POISONED: "the kernel raises when what it allocates is poisoned, so that was not judged",
     ways.REUSED: "the kernel raises when its input buffers are reused, so that was not judged",
     ways.DONATED: "the kernel raises when its inputs are donated, so that was not judged",
-    ways.GIANT: "a really large tensor was not judged: the kernel raises, or memory is short",
+    **dict.fromkeys(
+        ways.REPEATS, "a large tensor was not judged: the kernel raises, or memory is short"
+    ),
     ways.FAR: "offsets past 2^31 were not judged: the kernel raises, or memory is short",
 }
 _CAUSES = {
     ways.GIVEN: "it ignores the strides of a given array, and is right on a contiguous copy",
     ways.REUSED: "it keeps something by the address of an input, whose values have changed",
     ways.DONATED: "it is wrong once its inputs are donated",
-    ways.GIANT: "it is wrong on a really large tensor, and right on the same rows in a small one",
+    **dict.fromkeys(ways.REPEATS, "it is wrong on a large tensor, and right on a few of its rows"),
     ways.FAR: "it is wrong on a view with huge strides: an offset may overflow 32 bits",
 }
 _STRIDES = "it ignores strides: it is wrong on a view, and right on a contiguous copy"
@@ -95,8 +97,8 @@ class Examiner:
         if call is not self.call and not is_valid(operator, call):
             return None, None
         try:
-            if kind == ways.GIANT:
-                return self._on_giants(notes)
+            if kind in ways.REPEATS:
+                return self._on_giants(kind, notes)
             usual = self._plain if call is self.call else fingerprint(self.caller(call))
             output = self.caller(call, handover)
         except Violation as violation:
@@ -114,16 +116,16 @@ class Examiner:
             notes[BITS_VARY] = None
         return None, None
 
-    def _on_giants(self, notes: dict[str, None]) -> tuple[Result | None, object]:
+    def _on_giants(self, kind: str, notes: dict[str, None]) -> tuple[Result | None, object]:
         passed, elements = {self._plain}, 0
-        for elements, samples in self.caller.giants(self.call):
+        for elements, samples in self.caller.giants(self.call, ways.REPEATS[kind]):
             for row, output in samples:
                 if fingerprint(output) not in passed:
                     if (found := self.judge(self.call, output, True)).failed:
                         place = f"these are the rows from {row:,} on, among {elements:,} elements"
                         return found.with_note(place), output
                     passed.add(fingerprint(output))
-        if elements:
+        if elements and kind == ways.GIANT:
             notes[f"a tensor of {elements:,} elements was judged on sampled rows"] = None
         return None, None
 

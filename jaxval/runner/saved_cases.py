@@ -16,7 +16,7 @@ from jaxval.core.case import DYNAMIC, IN_PLACE
 from jaxval.core.dtypes import element_type
 from jaxval.core.encoding import JsonObject, compact
 from jaxval.core.errors import UsageError
-from jaxval.core.handovers import BROADCAST, GIANT
+from jaxval.core.handovers import BROADCAST, REPEATS
 from jaxval.core.quantized import HostTensor, QArray, values_of, with_values
 from jaxval.core.result import Result
 from jaxval.reproducer.choice import tested_script, untested_script
@@ -83,9 +83,9 @@ def minimized(
         saved = replace(saved, result=result, call=call, outputs=_arrays(output))
         return True
 
-    # The second judge needs its inputs as they were drawn, and a giant takes too long.
+    # The second judge needs its inputs as they were drawn, and a large tensor takes too long.
     kind = failure.handover and failure.handover.kind
-    if fails_alike(saved.call) and not failure.is_statistical and kind != GIANT:
+    if fails_alike(saved.call) and not failure.is_statistical and kind not in REPEATS:
         # The elements of a view may share their memory, and then cannot be zeroed one by one.
         may_zero = not (kind == BROADCAST or first.operator.strides)
         _shrink(first.operator, saved.call, fails_alike, fixed, may_reshape, may_zero)

@@ -21,7 +21,7 @@ _WORK_ON_VIEWS = 1e5
 # Each of these costs a JAX kernel a compile, or any kernel gigabytes, so few programs get them.
 _RARE = {"quick": 2, "full": 6}
 _FAR_PROGRAMS = 3
-_LARGEST_REPEATED = 2**18
+_LARGEST_REPEATED, _CANDIDATES_TO_REPEAT = 2**15, 24
 
 
 class Dealer[Card: Hashable]:
@@ -65,7 +65,7 @@ class Handing:
         self._times.update({each.kind for each in chosen})
         return Series(program, (first._replace(handovers=chosen), *others))
 
-    def with_giant(self, listed: list[Series]) -> list[Series]:
+    def with_large_tensor(self, listed: list[Series]) -> list[Series]:
         """It is made of the program with the widest rows that can be repeated."""
 
         def width(series: Series) -> float:
@@ -75,10 +75,17 @@ class Handing:
             is_plain = series.program.mode in (CALL, JIT)
             return math.prod(others) if is_fit and is_plain else 0
 
-        for series in sorted(filter(width, listed), key=width, reverse=True):
+        for series in sorted(filter(width, listed), key=width, reverse=True)[
+            :_CANDIDATES_TO_REPEAT
+        ]:
             if repeatable_inputs(self.operator, make_call(self.operator, series.cases(0)[0])):
                 program, (first, *others) = series
-                first = first._replace(handovers=(*first.handovers, Handover(ways.GIANT)))
+                first = first._replace(
+                    handovers=(
+                        *first.handovers,
+                        Handover(ways.GIANT if self.scope.suite == "full" else ways.LARGE),
+                    )
+                )
                 changed = Series(program, (first, *others))
                 return [changed if each is series else each for each in listed]
         return listed
@@ -99,6 +106,8 @@ class Handing:
         yield from (Handover(ways.POISONED, poison=poison) for poison in poisons)
         groups = [None, *range(min(len(program.shapes), ways.GROUPS))]
         views = {kind: self._distinct(kind, groups, program) for kind in ways.VIEWS}
+        if self.interface.arrays != "numpy":  # only it has negative strides
+            del views[ways.REVERSED]
         if self._times[ways.FAR] >= _FAR_PROGRAMS * _RARE[self.scope.suite]:
             del views[ways.FAR]
         kinds = [*(kind for kind in views if views[kind]), ways.REUSED]
@@ -108,7 +117,10 @@ class Handing:
             kinds, list(sketch.classes.items()), 0, len(kinds) if is_whole else 1, most
         ):
             times, each = self._times[kind], views[kind]
-            yield from each if is_whole or not times else [each[times % len(each)]]
+            # Every other time, all the inputs are views.
+            yield from (
+                each if is_whole or not times else [each[times % 2 * (times // 2) % len(each)]]
+            )
 
     def _distinct(self, kind: str, groups: list[int | None], program: Program) -> list[Handover]:
         """A view of each of the `groups` of inputs, but not twice of the same inputs."""

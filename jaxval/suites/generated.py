@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from jaxval.cases.sizes import ONE
 from jaxval.catalog import Operator
 from jaxval.core.case import DYNAMIC, FITTED, IN_PLACE, RUNTIME, Fill, Program, Series
 from jaxval.core.dtypes import element_type
@@ -18,7 +19,7 @@ from jaxval.targets.interface import Interface
 # a large one needs those, as only a few fills give a long sum a sharp bound.
 _WORK = {"quick": 130_000, "full": 2_000_000}
 _LEADING_FILLS = 3
-_SAMPLED_FILLS, _FEW_OUTPUTS = 7, 8
+_SAMPLED_FILLS, _FEW_OUTPUTS = 6, 8
 # Named arithmetics add term by term, which is too slow for longer sums.
 _MOST_ORDERED_TERMS = 2000
 # One program in so many leaves `out_qinfo` at its default.
@@ -75,8 +76,8 @@ class _Generated:
         if scope.judges_memory and not self.is_sampled and (is_first or not interface.own):
             handing = Handing(self.operator, interface, scope)
             listed = list(map(handing.added_to, listed, chosen))
-            if scope.suite == "full" and not (interface.own or scope.shapes):
-                listed = handing.with_giant(listed)
+            if not (interface.own or scope.shapes):
+                listed = handing.with_large_tensor(listed)
         yield from listed
         if interface.arrays == "jax" and (is_first or not self.is_sampled):
             plain = (each for each in sketches if each.is_core and not each.needs)
@@ -157,10 +158,12 @@ class _Generated:
         most = int(_WORK[self.scope.suite] / max(sketch.work, 1))
         if not self.is_sampled:
             leading = _LEADING_FILLS if most < len(fills) else 1
+            most += _LEADING_FILLS * bool(most)
             return dealer.deal(fills, sketch.traits, leading, max(leading, 2), most)
         # A sample is too small to pair each fill with each class. It goes where it says most.
         outputs = math.prod(self.operator.output_shape(*sketch.shapes, **sketch.attrs))
-        if outputs < _FEW_OUTPUTS and most >= len(fills):
+        is_trivial = sketch.classes.get("length") is ONE  # as a softmax of one score is
+        if is_trivial or (outputs < _FEW_OUTPUTS and most >= len(fills)):
             return fills[:1]
         return dealer.deal(fills, (), 2, min(max(most, 2), _SAMPLED_FILLS), most)
 

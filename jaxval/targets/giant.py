@@ -18,8 +18,6 @@ from jaxval.targets.direct import Target, copied, fetch, to_device
 from jaxval.targets.guards import as_list
 from jaxval.targets.handing import release_memory
 
-# float32 cannot count past the first, and 32-bit offsets end at the others.
-_LIMITS = (2**24, 2**31, 2**32)
 _PAST_THE_LIMIT = 1.02
 _EVENLY_SPACED = 16
 # Only NumPy tells what a kernel allocates. Any other is taken to need this much for each element.
@@ -34,7 +32,9 @@ class Giant(NamedTuple):
     """The first row of some of the repeats, with their output on the host."""
 
 
-def giants(target: Target, call: Call, run: Callable[..., Any]) -> Iterator[Giant]:
+def giants(
+    target: Target, call: Call, run: Callable[..., Any], limits: Sequence[int]
+) -> Iterator[Giant]:
     """One past the first limit, which shows what the kernel needs, then the largest that fits."""
     positions, specs = repeatable_inputs(target.operator, call), target.operator.output_specs(call)
     inputs, device = target.interface.widened(call.inputs), target.device
@@ -47,13 +47,16 @@ def giants(target: Target, call: Call, run: Callable[..., Any]) -> Iterator[Gian
         for i in positions:
             arrays[i] = _repeated(arrays[i], repeats, device)
         outputs, rows = as_list(run(*arrays)), specs[0].shape[0]
-        starts = [rows * index for index in _sampled(repeats, tensors)]
+        starts = [rows * index for index in _sampled(repeats, tensors, limits)]
         return Giant(period * repeats, [(at, _rows(outputs, at, rows)) for at in starts])
 
     if not positions:
         return
-    first, *larger = (math.ceil(limit * _PAST_THE_LIMIT / period) for limit in _LIMITS)
+    first, *larger = (math.ceil(limit * _PAST_THE_LIMIT / period) for limit in limits)
     try:
+        if not larger:
+            yield called(first)
+            return
         giant, seconds, traced = _measured(lambda: called(first))
         yield giant
         if device.platform != "cpu":
@@ -97,11 +100,11 @@ def _repeated(array: Any, repeats: int, device: Device) -> Any:
     return tile(array, (repeats, *[1] * (array.ndim - 1)))
 
 
-def _sampled(repeats: int, tensors: Sequence[tuple[int, int]]) -> list[int]:
+def _sampled(repeats: int, tensors: Sequence[tuple[int, int]], limits: Sequence[int]) -> list[int]:
     """All along the tensor, and on both sides of each limit, in elements and in bytes."""
     chosen = set(np.linspace(0, repeats - 1, _EVENLY_SPACED).astype(int).tolist())
     for size, width in tensors:
-        crossings = (limit // (size * unit) for limit in _LIMITS for unit in (1, width))
+        crossings = (limit // (size * unit) for limit in limits for unit in (1, width))
         chosen.update(index + after for index in crossings for after in (0, 1))
     return sorted(index for index in chosen if index < repeats)
 

@@ -15,6 +15,7 @@ from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.quantized import dtype_of
 from jaxval.core.result import (
     CLOSE,
+    EMPTY,
     FAIL,
     INCONCLUSIVE,
     PASS,
@@ -95,6 +96,10 @@ class Attempt:
         result, found = self._bounded()
         if found.wrong is not None:
             return _failure(result, found, specs, layout), found
+        if result.case and not any(output.size for output in self.outputs):
+            # Its shape and dtype are all that there is to get right.
+            grades = [Grade(spec.name, EMPTY) for spec in specs]
+            return replace(result, status=PASS, ordinary=False, grades=tuple(grades)), found
         if found.saturated:
             return replace(result, status=INCONCLUSIVE, detail="every output is saturated"), found
 

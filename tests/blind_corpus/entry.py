@@ -25,4 +25,5 @@ class Entry:
     def check(self, kernel, **more):
         if isinstance(self.subject, str):
             return jaxval.check(self.subject, kernel, **self.options | more)
-        return jaxval.check_function(kernel, self.subject, *self.inputs, **self.options | more)
+        options = {name: value for name, value in self.options.items() if name != "dtypes"}
+        return jaxval.check_function(kernel, self.subject, *self.inputs, **options | more)
