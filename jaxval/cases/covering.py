@@ -26,7 +26,7 @@ _USUAL_SHARE = 0.6
 _GROWTH = 3
 _LARGEST_OVER_TOGETHER = 5
 # A row in which all else is typical may take so many times the usual room.
-_ALONE = 8
+_ALONE = 12
 # Triples of the first so many classes of each path come before the others.
 _COMMON = 5
 # A class that has not occurred yet is worth so many missing combinations.
@@ -39,6 +39,8 @@ class Effort(NamedTuple):
     strength: int
     """1 covers each class, 2 each pair and the triples of the paths, and 3 each triple."""
     programs: int
+    alone: int
+    """How many of the programs may be typical in all but a class or two."""
     room: float
     """The work to which any program may grow."""
     largest: float
@@ -137,15 +139,18 @@ class Covering:
         def price(goal: _Goal) -> tuple[float, float]:
             return goal.dearness * max(least_work(goal), effort.room), self._random.random()
 
-        self._spent = 0
-        for goal in sorted(goals, key=price):
-            # Once the total is spent, small programs are still added.
-            largest = effort.largest if self._spent < effort.total else _GROWTH * effort.room
-            is_wanted = goal.is_alone or self._is_missing(goal.combination)
-            if is_wanted and len(self.rows) < effort.programs and least_work(goal) <= 2 * largest:
-                self._add_around(goal, largest)
-            elif is_wanted and not goal.is_alone:
-                self.unreached.append(goal.combination)
+        ranked = sorted(goals, key=price)
+        # The rows in which a combination is alone come first, and have a budget of their own.
+        for is_alone, programs in ((True, effort.alone), (False, effort.programs)):
+            self._spent, programs = 0, programs + (len(self.rows) if is_alone else 0)
+            for goal in (goal for goal in ranked if goal.is_alone == is_alone):
+                # Once the total is spent, small programs are still added.
+                largest = effort.largest if self._spent < effort.total else _GROWTH * effort.room
+                if is_alone or self._is_missing(goal.combination):
+                    if len(self.rows) < programs and least_work(goal) <= 2 * largest:
+                        self._add_around(goal, largest)
+                    elif not is_alone:
+                        self.unreached.append(goal.combination)
         self.unreached = list(filter(self._is_missing, dict.fromkeys(self.unreached)))
         self.wanted += sum(not goal.is_alone for goal in goals)
 
@@ -182,7 +187,7 @@ class Covering:
             yield _Goal(triple, 4 if is_telling else 60)
         for each in itertools.chain(of(numbers, 1), of(self._paths, 2)):
             if each.isdisjoint(self._typical.values()):
-                yield _Goal(each, 5 if len(each) == 1 else 8, is_alone=True)
+                yield _Goal(each, len(each) if each <= common else 3 * len(each), is_alone=True)
 
     def _shared_classes(self) -> Iterator[list[int]]:
         numbers: dict[Class, list[int]] = defaultdict(list)

@@ -14,7 +14,7 @@ from jaxval.bounds.enclosure import Enclosure, exactly
 from jaxval.bounds.model import Model, accumulator
 from jaxval.cases.generate import Request, filled_alike, filled_over, tensor, tensors
 from jaxval.cases.joint_fills import facing
-from jaxval.cases.sizes import ELEMENTWISE, shape_around
+from jaxval.cases.sizes import ELEMENTWISE, RANKS, SMALL, shape_around
 from jaxval.cases.space import Class, Space, among
 from jaxval.catalog import blocks, common
 from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
@@ -75,7 +75,12 @@ _OPERAND = (
 def _space(operands: dict[str, tuple[Class, ...]], **others: tuple[object, ...]) -> Space:
     factors = {**ELEMENTWISE, **operands, **others}
     paths = (*list(operands)[-2:], "rank", "rows")
-    return Space(lambda point: tuple(point[name] for name in operands), factors, paths)
+    return Space(
+        lambda point: tuple(point[name] for name in operands),
+        factors,
+        paths,
+        {"rank": RANKS[-1], "length": SMALL},
+    )
 
 
 _EVEN_AXES = _operand("the even axes", lambda s: tuple(1 if i % 2 else n for i, n in enumerate(s)))

@@ -12,6 +12,7 @@ from jaxval.bounds.products import enclose_code_products, enclose_products
 from jaxval.bounds.transforms import transform_error
 from jaxval.cases.generate import Request
 from jaxval.cases.joint_fills import product_inputs
+from jaxval.cases.sizes import BESIDE, ONE, PAST_A_TILE, SMALL, TILES, VECTORS, WIDTHS
 from jaxval.cases.space import Point, Rule, Space, among, equal_to, one
 from jaxval.catalog import blocks, common, products, windows
 from jaxval.catalog.activation import activated
@@ -188,7 +189,7 @@ def _output_padding(*wanted: int) -> Rule:
 
 def _space(rank: int, transposed: bool) -> Space:
     factors: dict[str, tuple[object, ...]] = {
-        "filters": (*windows.CHANNELS, equal_to("channels")),
+        "filters": (SMALL, VECTORS, ONE, BESIDE, equal_to("channels"), TILES, PAST_A_TILE, WIDTHS),
         **windows.image(rank),
         "taps": (*windows.window_sizes(rank), windows.long_window(rank)),
         **windows.sliding(rank, "taps"),

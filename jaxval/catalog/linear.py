@@ -133,7 +133,7 @@ _PATHS = ("rows", "terms", "columns")
 _VECTOR = one(None, "a vector")
 _SIZES = {
     "terms": ANY,
-    "columns": (*MODERATE, equal_to("terms"), WIDTHS, VOCABULARIES),
+    "columns": (*MODERATE[:2], equal_to("terms"), *MODERATE[2:], WIDTHS, VOCABULARIES),
     "rows": (*MODERATE, _VECTOR, equal_to("columns"), LONG, HUGE, EMPTY),
     **common.SCALES,
     **common.MIXED_PRECISION,

@@ -100,14 +100,14 @@ def _shapes(point: Point) -> Shapes:
 
 
 _SEQUENCE = (SMALL, ONE, VECTORS, TILES, BESIDE, PAST_A_TILE)
-_AS_KEYS, _HEAD = equal_to("keys"), one(64)
+_AS_KEYS, _TWO_TILES = equal_to("keys"), one(130)
 _ATTENTION_SPACE = Space(
     _shapes,
     {
-        "keys": (*_SEQUENCE, LONG),
+        "keys": (*_SEQUENCE, _TWO_TILES, LONG),
         "queries": (*_SEQUENCE, _AS_KEYS),
         "depth": (
-            *(among("4 to 16", 8, 16, 4), among("odd", 5, 33, 3, 261), 32, _HEAD, 80, 96, 128, 256),
+            *(among("4 to 16", 8, 16, 4), among("odd", 5, 33, 3, 261), 32, 64, 80, 96, 128, 256),
         ),
         "values": (equal_to("depth"), among("another depth", 3, 24, 64)),
         "batch": (FEW, ONE, PAST_A_TILE, EMPTY),
@@ -121,8 +121,8 @@ _ATTENTION_SPACE = Space(
         "layout": LAYOUTS,
         **common.MIXED_PRECISION,
     },
-    ("queries", "keys", "causal", "sharing", "mask_dtype"),
-    typical={"queries": _AS_KEYS, "keys": BESIDE, "depth": _HEAD, "batch": ONE},
+    ("queries", "keys", "causal", "sharing", "mask_dtype", "softcap"),
+    typical={"queries": _AS_KEYS, "keys": _TWO_TILES, "heads": ONE, "batch": ONE},
 )
 
 

@@ -75,6 +75,7 @@ def define(
         check_values=lambda call: defined.at(call.attrs).check_values(call),
         space=defined.at(usual).space(**{n: tuple(each) for n, each in defined.choices.items()}),
         fills_at=lambda shapes, attrs: defined.at(attrs).fills(shapes, attrs),
+        is_scaled_up=lambda *arguments: defined.at(arguments[2]).is_scaled_up(*arguments),
         given_inputs=drawn,
         drawn_inputs=drawn,
         inputs=lambda request: defined.at(request.attrs, request.draw.dtype).fill(request),

@@ -33,7 +33,7 @@ from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import Convention, Place, PyTree, placed
-from jaxval.frontends.sizing import Sizing, work_of
+from jaxval.frontends.sizing import Sizing, is_scaled_up, work_of
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import Prepared, is_deep, prepare
@@ -112,6 +112,7 @@ class Spec:
             check_values=self.check_values,
             space=self.space(),
             completed=self._completed_if_traced,
+            is_scaled_up=self.is_scaled_up,
             fills_at=self.fills,
             left_out=self.left_out,
             strides=self.strides,
@@ -196,6 +197,9 @@ class Spec:
             low, high = described.limits(sizes)
             values = x.astype(np.float64)
             require(not np.any((values < low) | (values > high)), f"values outside {described}")
+
+    def is_scaled_up(self, shapes: Shapes, larger: Shapes, attrs: Attrs, times: int) -> bool:
+        return is_scaled_up(self.program(shapes), self.program(larger), times)
 
     def terms(self, shapes: Shapes, attrs: Attrs) -> int:
         return max(map(summed_terms, self.program(shapes).all_steps()), default=1)

@@ -16,7 +16,7 @@ from jaxval.suites.sketches import Sketch
 from jaxval.targets.handing import viewed_inputs
 from jaxval.targets.interface import Interface
 
-# A program gets as many views as fit in so many elements of work, and at least one.
+# A program gets no more views than fit in so many elements of work, but may always get one.
 _WORK_ON_VIEWS = 1e5
 # Each of these costs a JAX kernel a compile, or any kernel gigabytes, so few programs get them.
 _RARE = {"quick": 2, "full": 6}
@@ -114,7 +114,11 @@ class Handing:
         views[ways.REUSED] = [Handover(ways.REUSED)]
         most = int(_WORK_ON_VIEWS / max(sketch.work, 1))
         for kind in self._views.deal(
-            kinds, list(sketch.classes.items()), 0, len(kinds) if is_whole else 1, most
+            kinds,
+            list(sketch.classes.items()),
+            0,
+            len(kinds) if is_whole else turn % 2,
+            max(most, 1),
         ):
             times, each = self._times[kind], views[kind]
             # Every other time, all the inputs are views.

@@ -15,12 +15,12 @@ from jaxval.core.errors import UsageError, require
 from jaxval.suites.scope import Scope
 from jaxval.targets.interface import Interface
 
-OWN = Effort(strength=1, programs=0, room=4e3, largest=3.95e5, total=0)
+OWN = Effort(strength=1, programs=0, alone=0, room=4e3, largest=3.95e5, total=0)
 """With a whole catalogue to cover, `quick` gives our own operators each class once."""
-COMPILED = Effort(strength=2, programs=48, room=2e4, largest=8e5, total=2e6)
-CALLED = Effort(strength=2, programs=320, room=4e3, largest=8e5, total=1.8e6)
-_COMPILED_IN_FULL = Effort(strength=2, programs=120, room=3e4, largest=4e6, total=2e7)
-_CALLED_IN_FULL = Effort(strength=3, programs=1200, room=1e4, largest=4e6, total=6e7)
+COMPILED = Effort(strength=2, programs=48, alone=0, room=2e4, largest=8e5, total=2e6)
+CALLED = Effort(strength=2, programs=400, alone=120, room=4e3, largest=8e5, total=1.2e6)
+_COMPILED_IN_FULL = Effort(strength=2, programs=120, alone=30, room=3e4, largest=4e6, total=1e7)
+_CALLED_IN_FULL = Effort(strength=3, programs=1200, alone=400, room=1e4, largest=4e6, total=2e7)
 # Given shapes get as many sets of attributes as fit in this much work, and at most so many.
 _WORK_ON_GIVEN_SHAPES, _MOST_ON_GIVEN_SHAPES = 1e6, 24
 

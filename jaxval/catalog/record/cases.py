@@ -44,6 +44,8 @@ class CaseSpace(Contract):
     """What varies between programs. By default, all of a program's inputs have one shape."""
     completed: Callable[[Shapes], Shapes] = lambda shapes: shapes
     """Adds the shapes of any inputs that follow from the others, such as cotangents."""
+    is_scaled_up: Callable[[Shapes, Shapes, Attrs, int], bool] = lambda *arguments: True
+    """Whether it takes the same steps at the second shapes, which have so many times the rows."""
     growth: Callable[[Shapes, Attrs], Shapes] | None = None
     """For dynamic shapes, the step by which each axis may grow. Zero keeps it fixed."""
     runtime: tuple[str, ...] = ()
