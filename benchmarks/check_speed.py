@@ -22,7 +22,8 @@ def rounded_reference(operator):
         specs = operator.output_specs(operator.bind(inputs, attrs))
         results = operator.reference(*inputs, **attrs)
         results = results if isinstance(results, tuple) else (results,)
-        outputs = [y if s.qinfo else np.asarray(y).astype(s.storage) for y, s in zip(results, specs)]
+        pairs = zip(results, specs)
+        outputs = [y if spec.qinfo else np.asarray(y).astype(spec.storage) for y, spec in pairs]
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     return kernel
@@ -34,7 +35,9 @@ def main(library="numpy", *names):
         own = getattr(jaxval.ops, operator.name) if library == "jax" else None
         kernel = own or rounded_reference(operator)
         started = time.perf_counter()
-        report = jaxval.check(operator, kernel, dtypes=operator.dtypes[0], arrays=library, cache=False)
+        report = jaxval.check(
+            operator, kernel, dtypes=operator.dtypes[0], arrays=library, cache=False
+        )
         seconds[operator.name] = time.perf_counter() - started
         print(f"{operator.name:22} {seconds[operator.name]:5.1f} s  {report!r}", flush=True)
     slowest = max(seconds, key=seconds.get)

@@ -9,7 +9,7 @@ import jaxval
 
 @triton.jit
 def row_means(source, target, columns, BLOCK: tl.constexpr):
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)  # or its offset would overflow in a large tensor
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, columns, BLOCK):
         at = start + tl.arange(0, BLOCK)
@@ -18,6 +18,7 @@ def row_means(source, target, columns, BLOCK: tl.constexpr):
 
 
 def mean(x):
+    x = x.contiguous()  # the kernel takes one row to follow the other
     y = torch.empty(x.shape[:-1], dtype=x.dtype, device=x.device)
     row_means[(y.numel(),)](x, y, x.shape[-1], BLOCK=256)
     return y

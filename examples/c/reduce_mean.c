@@ -4,7 +4,8 @@
  *   cc -O2 reduce_mean.c -lm -o reduce_mean && (cd cases && ../reduce_mean)
  *   jaxval judge cases
  *
- * Compile with -DTRUNCATE for a kernel that rounds its results down, and watch it fail.
+ * Compile with -DTRUNCATE for a kernel that rounds its results down, or with -DOVERRUN for one that
+ * writes past its output, and watch it fail.
  */
 #include <math.h>
 #include <stdint.h>
@@ -74,17 +75,26 @@ static Format format_of(const char *scale, const char *zero_point) {
     return (Format){QASYMM8, number(scale), number(zero_point)};
 }
 
-static double read_element(FILE *file, Format format) {
+/* A tensor lies between two guards, and all three start out as poison. A read past an end then
+ * spoils the result, and jaxval judge sees a write past an end of the output. */
+static unsigned char *guarded(size_t bytes) {
+    size_t guard = (size_t)number("guard");
+    unsigned char *buffer = malloc(bytes + 2 * guard);
+    if (!buffer) fail("out of memory in", line);
+    return (unsigned char *)memset(buffer, (int)number("poison"), bytes + 2 * guard) + guard;
+}
+
+static double read_element(const unsigned char *tensor, long at, Format format) {
     uint32_t bits = 0;
     float real;
-    if (fread(&bits, BYTES[format.dtype], 1, file) != 1) fail("short input in", line);
+    memcpy(&bits, tensor + at * BYTES[format.dtype], BYTES[format.dtype]);
     if (format.dtype == QASYMM8) return format.scale * (bits - format.zero_point);
     if (format.dtype == BFLOAT16) bits <<= 16;
     memcpy(&real, &bits, sizeof real);
     return real;
 }
 
-static void write_element(FILE *file, Format format, double value) {
+static void write_element(unsigned char *tensor, long at, Format format, double value) {
     if (format.dtype == BFLOAT16 && isnormal(value)) {
         double spacing = ldexp(1, (int)fmax(ilogb(value), -126) - 7);
         value = ROUND(value / spacing) * spacing;
@@ -95,12 +105,10 @@ static void write_element(FILE *file, Format format, double value) {
     if (format.dtype == BFLOAT16) bits >>= 16;
     if (format.dtype == QASYMM8)
         bits = (uint32_t)fmin(fmax(ROUND(value / format.scale) + format.zero_point, 0), 255);
-    if (fwrite(&bits, BYTES[format.dtype], 1, file) != 1) fail("cannot write for", line);
+    memcpy(tensor + at * BYTES[format.dtype], &bits, BYTES[format.dtype]);
 }
 
-static void reduce_mean(FILE *input, FILE *output) {
-    Format from = format_of("x.scale", "x.zero_point");
-    Format to = format_of("out.scale", "out.zero_point");
+static void reduce_mean(const unsigned char *input, Format from, unsigned char *output, Format to) {
     long shape[MOST_AXES], axes[MOST_AXES], size = 1, outputs = 1;
     int rank = integers("x.shape", shape), is_reduced[MOST_AXES] = {0};
     for (int i = integers("axes", axes); i--;) is_reduced[(axes[i] + rank) % rank] = 1;
@@ -117,10 +125,34 @@ static void reduce_mean(FILE *input, FILE *output) {
             at += rest % shape[axis] * step;
             step *= shape[axis];
         }
-        sums[at] += read_element(input, from);
+        sums[at] += read_element(input, i, from);
     }
-    for (long i = 0; i < outputs; i++) write_element(output, to, sums[i] / (size / outputs));
+    for (long i = 0; i < outputs; i++) write_element(output, i, to, sums[i] / (size / outputs));
+#ifdef OVERRUN
+    write_element(output, outputs, to, 0);
+#endif
     free(sums);
+}
+
+static size_t bytes_of(const char *shape_key, Format format) {
+    long shape[MOST_AXES];
+    size_t bytes = BYTES[format.dtype];
+    for (int axis = integers(shape_key, shape); axis--;) bytes *= shape[axis];
+    return bytes;
+}
+
+static void run_case(FILE *input, FILE *output) {
+    Format from = format_of("x.scale", "x.zero_point");
+    Format to = format_of("out.scale", "out.zero_point");
+    size_t guard = (size_t)number("guard");
+    size_t x_bytes = bytes_of("x.shape", from), y_bytes = bytes_of("out.shape", to);
+    unsigned char *x = guarded(x_bytes), *y = guarded(y_bytes);
+    fseek(input, (long)number("x.offset"), SEEK_SET);
+    if (fread(x, 1, x_bytes, input) != x_bytes) fail("short input in", line);
+    reduce_mean(x, from, y, to);
+    if (fwrite(y - guard, y_bytes + 2 * guard, 1, output) != 1) fail("cannot write for", line);
+    free(x - guard);
+    free(y - guard);
 }
 
 int main(void) {
@@ -128,9 +160,8 @@ int main(void) {
     if (!cases) fail("cannot open", "cases.txt");
     while (fgets(line, sizeof line, cases)) {
         if (strncmp(line, "format=1 ", 9) || !is("op", "reduce_mean")) fail("cannot run", line);
-        FILE *input = open_file("x.file", "rb"), *output = open_file("out.raw", "wb");
-        fseek(input, (long)number("x.offset"), SEEK_SET);
-        reduce_mean(input, output);
+        FILE *input = open_file("x.file", "rb"), *output = open_file("out.guarded", "wb");
+        run_case(input, output);
         fclose(input);
         if (fclose(output)) fail("cannot write for", line);
     }

@@ -17,6 +17,8 @@ from jaxval.reference.quantization import centered
 # Sums of about this size reach every bend of every activation.
 _TYPICAL_SUM = 4.0
 _INT32_MAX = 2**31 - 1
+# Kernels add in int32, so the weights of a longer sum are made smaller.
+_ROOM_FOR_SUMS = 0.9 * _INT32_MAX
 # Where the input has one of these, so does the bias, or one of them would hide the other.
 _EXTREME_SIZES = ("large", "limits", "tiny", "subnormal")
 # 46341 is the first integer whose square overflows int32, and 31 the last shift that does not.
@@ -48,7 +50,13 @@ def product_inputs(
     x, w = codes(mix.first, draws[0]), codes(mix.second, draws[1])
     if symmetric and request.per_channel:
         w = _symmetric(w)
-    return _quantized(request, x, w, filters_of(centered(w)), w.shape[channel_axis])
+    filters = filters_of(centered(w))
+    reach = max(abs(end - x.qinfo.zero_point) for end in request.draw.type.integer_range)
+    if (largest := np.abs(filters).sum(axis=1).max(initial=0) * reach) > _ROOM_FOR_SUMS:
+        smaller = np.trunc(centered(w) * (_ROOM_FOR_SUMS / largest)) + w.qinfo.zero_point
+        w = QArray(smaller.astype(w.values.dtype), w.qinfo)
+        filters = filters_of(centered(w))
+    return _quantized(request, x, w, filters, w.shape[channel_axis])
 
 
 def _float_inputs(fill: str, draws: list[Draw]) -> tuple[np.ndarray, ...]:

@@ -20,7 +20,8 @@ class Class:
     """Values that a kernel is likely to treat alike. Programs take them in turn."""
 
     label: str
-    values: tuple[Any | Rule, ...]
+    values: tuple[Any, ...]
+    """Each is a plain value or a `Rule`."""
     programs: int = 1
     """How many programs it needs, whatever else they hold."""
     needs: str = ""

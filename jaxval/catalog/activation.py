@@ -35,10 +35,11 @@ _STRAIGHT = (
     *(("leaky_relu", 1.5, 0.0), ("leaky_relu", -0.25, 0.0)),
 )
 _CURVED = (
-    *("gelu", "swish", "hard_swish", "gelu_tanh", "logistic", "tanh", "soft_relu", "elu", "square"),
+    *("gelu", "swish", "hard_swish", "logistic", "tanh", "soft_relu", "elu", "square"),
     *("sqrt", ("elu", 0.6, 0.0), ("tanh", 1.7159, 2 / 3), ("swish", 1.702, 0.0), ("elu", 2.0, 0.0)),
 )
-CLASSES = ("relu", "relu6", each("straight pieces", *_STRAIGHT), each("a curve", *_CURVED))
+OF_ACL = ("relu", "relu6", each("straight pieces", *_STRAIGHT), each("a curve", *_CURVED))
+CLASSES = (*OF_ACL, "gelu_tanh")
 _FLOAT_FILLS = ("span", "moderate", "special", "binades", "normal", "landmarks", "limits")
 _CODE_FILLS = ("uniform", "ties", "same", "saturating", "shifted", "coarse", "outside", "customary")
 

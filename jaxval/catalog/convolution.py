@@ -15,7 +15,7 @@ from jaxval.cases.joint_fills import product_inputs
 from jaxval.cases.sizes import BESIDE, ONE, PAST_A_TILE, SMALL, TILES, VECTORS, WIDTHS
 from jaxval.cases.space import Point, Rule, Space, among, equal_to, one
 from jaxval.catalog import blocks, common, products, windows
-from jaxval.catalog.activation import activated
+from jaxval.catalog.activation import OF_ACL, activated
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, ALL_ARITHMETICS, check_activation
 from jaxval.catalog.common import Reference
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
@@ -29,6 +29,7 @@ from jaxval.reference import convolution
 from jaxval.reference.convolution import output_shape, transposed_output_shape
 from jaxval.reference.products import over_channels
 
+_DEPTHWISE = "depthwise"
 _GEOMETRY = ("stride", "padding", "output_padding", "dilation", "groups", "layout")
 
 
@@ -161,7 +162,7 @@ def _shapes(transposed: bool, point: Point) -> Shapes:
     The channels and the filters are those of one group, but a depthwise one has all the channels.
     """
     layout, groups = point["layout"], point["groups"] if len(point["layout"]) == 4 else 1
-    if groups is None:
+    if groups is None or point.get("grouping") == _DEPTHWISE:
         groups, inputs, outputs = point["channels"], 1, point["multiplier"]
     else:
         inputs, outputs = point["channels"], point["filters"]
@@ -178,6 +179,11 @@ def _shapes(transposed: bool, point: Point) -> Shapes:
         # There must be so many cells that the padding leaves some of the output.
         cells[axis] = max(cells[axis], 1 - (extent - sum(pair) - 1) // stride)
     return common.shape_in(layout, cells), w, *bias
+
+
+def _group_count(point: Point) -> int:
+    """Few kernels know of `groups=None`, so a depthwise one is told the number."""
+    return point["channels" if point["grouping"] == _DEPTHWISE else "grouping"]
 
 
 def _output_padding(*wanted: int) -> Rule:
@@ -197,14 +203,17 @@ def _space(rank: int, transposed: bool) -> Space:
     factors["padding"] += (one(((2, 1),) * rank, "2 and 1, whatever the taps"),)
     if rank == 2:
         several, many = among("2 to 4", 2, 3, 4), among("8 to 259", 32, 8, 17, 259)
-        factors["groups"] = (1, one(None, "depthwise"), several, many)
+        factors["grouping"] = (1, _DEPTHWISE, several, many)
+        factors["groups"] = (one(_group_count, "as the grouping has it"),)
         factors["multiplier"] = (1, among("2 to 4", 2, 3, 4))
     if transposed:
         uneven = among("uneven", _output_padding(2, 1), _output_padding(0, 2))
         factors["output_padding"] = ((0, 0), one(_output_padding(1, 1), "1"), uneven)
         del factors["spare"]
     factors |= products.LAYER | common.SCALES | common.MIXED_PRECISION
-    paths = ("taps", "stride", "padding", "groups", "layout", "output_padding", "channels")
+    if rank == 3:  # it is Arm Compute Library's operator
+        factors["activation"] = (None, *OF_ACL)
+    paths = ("taps", "stride", "padding", "grouping", "layout", "output_padding", "channels")
     return Space(functools.partial(_shapes, transposed), factors, paths, windows.TYPICAL)
 
 

@@ -118,6 +118,8 @@ def _inputs(request: Request) -> tuple[HostTensor, ...]:
 def _shapes(point: Point) -> Shapes:
     """The sides count outputs, or cells if the window is global."""
     if point["window"] is None:
+        steps = (point[name] for name in ("stride", "dilation") if name not in point.fixed)
+        require(all(max(each) == 1 for each in steps), "a global window does not slide")
         return (windows.image_shape(point, point["channels"]),)
     geometry = _extents(point), point["stride"], point["padding"], point["spare"]
     return (windows.input_shape(point, point["channels"], *geometry),)

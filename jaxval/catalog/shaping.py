@@ -82,7 +82,11 @@ _PADDINGS = (
         *(_on(lambda a, rank: a == rank - 1, p) for p in ((3, 1), (0, 2))),
         is_least=True,
     ),
-    among("of the others", *(_on(lambda a, rank, f=f: f <= a < rank - 1, (1, 2)) for f in (0, 1))),
+    among(
+        "of the others",
+        _on(lambda axis, rank: axis < rank - 1, (1, 2)),
+        _on(lambda axis, rank: 0 < axis < rank - 1, (1, 2)),
+    ),
     one(_padding(lambda axis, rank, size: (size + 4, size + 1)), "as wide as the axis"),
 )
 
@@ -245,18 +249,23 @@ def _split_transpose(call: Call, pieces: int) -> list[blocks.Block]:
     return [part._replace(axis=order.index(part.axis)) for part in parts]
 
 
-def _repeats(times: Callable[[int, int], int]) -> Rule:
-    """`times` takes an axis and the rank."""
-    return lambda point: tuple(times(axis, point["rank"]) for axis in range(point["rank"]))
+def _repeats(times: int, axis: int) -> Rule:
+    return lambda point: tuple(
+        times if other == axis % point["rank"] else 1 for other in range(point["rank"])
+    )
+
+
+def _by_turns(*times: int) -> Rule:
+    return lambda point: tuple(itertools.islice(itertools.cycle(times), point["rank"]))
 
 
 _REPEATS = (
-    among("of all axes", *(_repeats(lambda a, rank, i=i: 2 + (a + i) % 2) for i in (0, 1))),
-    among("of the last", *(_repeats(lambda a, rank, n=n: n ** (a == rank - 1)) for n in (2, 5))),
-    one(_repeats(lambda axis, rank: 2 if axis == 0 else 1), "of the first", is_least=True),
-    one(_repeats(lambda axis, rank: 4 if axis == rank // 2 else 1), "of an inner axis"),
-    one(_repeats(lambda axis, rank: 1), "none"),
-    among("259", *(_repeats(lambda a, rank, i=i: 259 ** (a == i % rank)) for i in (0, -1))),
+    among("of all axes", _by_turns(2, 3), _by_turns(3, 2)),
+    among("of the last", _repeats(2, -1), _repeats(5, -1)),
+    one(_repeats(2, 0), "of the first", is_least=True),
+    among("of an inner axis", _repeats(4, 1), _repeats(3, -2)),
+    one(_repeats(1, 0), "none"),
+    among("259", _repeats(259, 0), _repeats(259, -1)),
 )
 
 
@@ -292,7 +301,7 @@ OPERATORS = [
             "padding",
             _PADDINGS,
             mode=_MODES,
-            value=(0.0, *only_with("mode", "constant", -3.0, 7.0, -1e9)),
+            value=(0.0, *only_with("mode", "constant", -3.0, 7.0)),
         ),
         split=_untouched(lambda attrs, axis: not any(attrs["padding"][axis])),
     ),

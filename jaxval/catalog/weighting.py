@@ -139,9 +139,11 @@ def _inputs(request: Request) -> tuple[HostTensor, ...]:
     if is_towering and attrs["mixed_precision"] and tensors[1].size:
         queries, keys = shapes[0][2], shapes[1][2]
         if not attrs["causal"]:  # the run of hidden keys goes to the end
-            masks = [np.flip(seen, -1) for seen in masks]
+            masks = [np.flip(seen, -1).copy() for seen in masks]
         sees_last = np.arange(queries) >= (keys - 1 if attrs["causal"] else 0)
-        row_fills.raise_hidden(*tensors[:2], sees_last & (masks[0][..., -1] if masks else True))
+        row_fills.raise_hidden(
+            tensors[0], tensors[1], sees_last & (masks[0][..., -1] if masks else True)
+        )
     if _FLOAT_MASK in request.variants:
         masks = [row_fills.additive(seen, request.draw) for seen in masks]
     laid_out = (np.moveaxis(x, 1, layout.index("H")) for x in tensors)

@@ -9,9 +9,12 @@ from jaxval.catalog import Operator
 from jaxval.catalog.record import QUANTIZATION
 from jaxval.core.attributes import Choice
 from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED
-from jaxval.suites.scope import SUITES
+from jaxval.core.grounds import listing
+from jaxval.suites.scope import SUITES, Scope
+from jaxval.suites.sketches import CALLED, COMPILED, Sketcher
+from jaxval.targets.interface import Interface
 
-_WIDTH, _INDENT = 80, 15
+_WIDTH, _INDENT, _FACTOR_INDENT = 80, 15, 21
 
 
 def lines(names: Iterable[str], markdown: bool) -> Iterable[str]:
@@ -46,18 +49,45 @@ def _overview() -> Iterator[str]:
 def _details(operator: Operator) -> Iterator[str]:
     yield textwrap.fill(_signature(operator), _WIDTH, subsequent_indent=" " * 8)
     if summary := _summary(operator):
-        yield textwrap.fill(summary, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+        yield _paragraph(summary)
     choices = {n: p.names for n, p in operator.attributes.items() if isinstance(p, Choice)}
     facts = {"dtypes": operator.dtypes, **choices, "arithmetic": operator.arithmetics}
     yield from (_labelled(f"  {label}", ", ".join(each)) for label, each in facts.items() if each)
+    yield from _space(operator)
 
 
-def _labelled(label: str, text: str) -> str:
+def _space(operator: Operator) -> Iterator[str]:
+    """The classes of each factor, and how much of the space `quick` covers."""
+    yield "\n  Its cases combine these classes:"
+    for name, classes in operator.space.factors.items():
+        labels = (f"{c.label} (opt-in {c.needs})" if c.needs else c.label for c in classes)
+        yield _labelled(f"    {name}", "; ".join(labels), _FACTOR_INDENT)
+    paths = [name for name in operator.space.paths if name in operator.space.factors]
+    triples = f", and the triples of {listing(paths, len(paths))}" if len(paths) > 2 else ""
+    yield ""
+    yield _paragraph(f"It is to cover each class and each pair{triples}, the small ones first.")
+    interface = Interface(frozenset(operator.attribute_names))
+    sketcher = Sketcher(operator, interface, Scope("quick", operator.dtypes), has_channels=False)
+    for kernel, effort in (("NumPy or PyTorch", CALLED), ("JAX", COMPILED)):
+        cover = sketcher.cover(effort)
+        largest = max((row.work for row in cover.rows), default=0)
+        yield _paragraph(
+            f"In quick, a {kernel} kernel that takes every attribute gets {len(cover.rows)} "
+            f"programs, of up to {largest:,.0f} elements of work. They hold "
+            f"{cover.wanted - len(cover.unreached):,} of the {cover.wanted:,} combinations."
+        )
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+
+
+def _labelled(label: str, text: str, indent: int = _INDENT) -> str:
     return textwrap.fill(
         text,
         _WIDTH,
-        initial_indent=f"{label}: ".ljust(_INDENT),
-        subsequent_indent=" " * _INDENT,
+        initial_indent=f"{label}: ".ljust(indent),
+        subsequent_indent=" " * indent,
         break_on_hyphens=False,
     )
 

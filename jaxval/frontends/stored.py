@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -55,8 +56,8 @@ def attachment(
     enclosures: Sequence[Enclosure],
     int64_inputs: Collection[int],
     draws: int,
-    strides: Mapping[int, Shape],
-    given_inputs: Collection[int],
+    strides: Mapping[int, Shape] = MappingProxyType({}),
+    given_inputs: Collection[int] = (),
 ) -> Attachment:
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):

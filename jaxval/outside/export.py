@@ -44,6 +44,8 @@ def export_cases(
         "suite": settings.suite,
         "seed": settings.seed,
         "count": plan.size,
+        "guard": manifest.GUARD,
+        "poison": manifest.POISON,
         "asked": asked | {"left_out": left_out(settings, plan.interfaces)},
     }
     # The manifest takes its name last, so an export that is cut short cannot be judged.
@@ -125,6 +127,7 @@ def _describe_output(stem: str, name: str, spec: OutputSpec) -> JsonObject:
         "name": name,
         "file": f"{path}.npy",
         "raw": f"{path}.bin",
+        "guarded": f"{path}.guarded",
         "dtype": spec.dtype,
         "shape": list(spec.shape),
         **({"qinfo": to_json(spec.qinfo)} if spec.qinfo else {}),

@@ -1,10 +1,12 @@
 """Judges the outputs that a program has left for the cases of an exported folder."""
 
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import Violation, require
 from jaxval.core.privacy import short_path
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
-from jaxval.outside.manifest import Entry, Manifest, inside
+from jaxval.outside.manifest import GUARD, POISON, Entry, Manifest, inside
 from jaxval.reproducer.script import recorded_script
 from jaxval.runner.trial import BY_VALUE
 from jaxval.targets.device import Device, describe_environment
@@ -28,7 +30,8 @@ from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception, pending
 from jaxval.verdict.trading import TradesSeen
 
-_MISSING = "missing output"
+_MISSING, _STRAY = "missing output", "stray write"
+_SUFFIXES = (".npy", ".bin", ".guarded", ".unsupported")
 
 
 class Judging:
@@ -81,7 +84,7 @@ class Judging:
             outputs = self._read(entry, call)
         except (Violation, NotImplementedError) as error:
             result = from_exception(blank, error)
-            if result.failed:
+            if result.failed and result.reason != _STRAY:
                 self.unusable.append(result.detail)
             return replace(result, status=ERROR) if result.reason == _MISSING else result
         output, model = as_returned(outputs), self._model.for_dtype(blank.dtype, self._dtypes)
@@ -110,23 +113,23 @@ class Judging:
 
 
 def _read_output(folder: Path, name: str, spec: OutputSpec) -> np.ndarray:
-    """The array in the .npy file `name`, or in the raw .bin file beside it.
+    """The array in the .npy file `name`, or in the raw .bin or .guarded file beside it.
 
     Raises a Violation that names the file, or NotImplementedError if there is an .unsupported one.
     """
-    names = [str(PurePosixPath(name).with_suffix(s)) for s in (".npy", ".bin", ".unsupported")]
+    names = [str(PurePosixPath(name).with_suffix(s)) for s in _SUFFIXES]
     found = [each for each in names if inside(folder, each).is_file()]
     if not found:
         raise Violation(_MISSING, f"{names[0]} is missing, and so is {names[1]}")
     if len(found) > 1:
         raise Violation("ambiguous output", f"{' and '.join(found)} both exist: keep one")
-    if found[0] == names[2]:
+    if found[0] == names[-1]:
         raise NotImplementedError(f"marked as unsupported\nby {found[0]}")
     try:
         return _read_file(folder / found[0], spec)
     except Violation as violation:
         reason = violation.reason
-        reason = reason if reason.startswith("wrong") else f"{reason} output"
+        reason = reason if reason.startswith(("wrong", _STRAY)) else f"{reason} output"
         raise Violation(reason, f"{found[0]} {violation.detail}") from None
     except OSError as error:
         raise Violation("unreadable output", f"{found[0]}: {error.strerror}") from None
@@ -140,8 +143,19 @@ def _read_file(path: Path, spec: OutputSpec) -> np.ndarray:
             _check_header(header, spec, stored)
         else:
             header = npy.Header(spec.shape, False, stored.newbyteorder("<"))
-            npy.require_size(path.stat().st_size, spec.shape, spec.storage)
+            guard = GUARD if path.suffix == ".guarded" else 0
+            npy.require_size(max(path.stat().st_size - 2 * guard, 0), spec.shape, spec.storage)
+            if guard:
+                _check_guards(file)
         return npy.read_values(file, header).view(spec.storage)
+
+
+def _check_guards(file: BinaryIO) -> None:
+    """Leaves the file at the first element."""
+    for side, place in (("after", (-GUARD, os.SEEK_END)), ("before", (0, os.SEEK_SET))):
+        file.seek(*place)
+        if file.read(GUARD) != bytes([POISON]) * GUARD:
+            raise Violation(_STRAY, f"shows that the kernel wrote {side} its output")
 
 
 def _check_header(header: npy.Header, spec: OutputSpec, stored: np.dtype) -> None:

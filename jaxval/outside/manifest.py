@@ -22,6 +22,8 @@ from jaxval.core.quantized import HostTensor
 FORMAT = 1
 MANIFEST, CASE_LIST, INPUTS, OUTPUTS = "manifest.json", "cases.txt", "inputs", "outputs"
 LARGEST_MANIFEST = 2**28
+GUARD, POISON = 4096, 0xFF
+"""The bytes on each side of a guarded tensor, and the value of each."""
 NAMED = ("named_ops", "dtypes", "layouts")
 """The settings that say what the user asked for by name."""
 
@@ -126,7 +128,8 @@ def little_endian(tensor: HostTensor) -> np.ndarray:
 def case_line(entry: JsonObject) -> str:
     """A manifest's case as `key=value` words, for a program with no JSON parser."""
     tensors = {tensor["name"]: tensor for tensor in (*entry["inputs"], *entry["outputs"])}
-    fields = {"op": entry["op"], "dtype": entry["dtype"], **entry["attrs"], **tensors}
+    fields = {"op": entry["op"], "dtype": entry["dtype"], "guard": GUARD, "poison": POISON}
+    fields |= entry["attrs"] | tensors
     return " ".join(_words(fields))
 
 

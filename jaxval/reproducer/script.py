@@ -35,7 +35,10 @@ from jaxval.verdict.elements import allowed_ranges, compare_elements
 from jaxval.verdict.second import false_alarm_share
 
 _MOST_ELEMENTS = 2**21
-_MODULES = "ast base64 contextlib functools inspect jax linecache math ml_dtypes mmap re sys threading types zlib"
+_MODULES = """
+    ast base64 contextlib functools inspect jax linecache math ml_dtypes mmap re sys threading
+    types zlib
+"""
 # A script gets each import whose key occurs in its text.
 _IMPORTS = {
     **{f"{module}.": f"import {module}" for module in _MODULES.split()},
@@ -231,7 +234,8 @@ def _contract(
 
 def _runtime_used_by(text: str) -> list[str]:
     """The definitions for reproducers that `text` names, and those that they use."""
-    source = "".join(map(inspect.getsource, (runtime, rotation, picks, Violation, guards)))
+    modules = (runtime, rotation, picks, guards)
+    source = "".join([*map(inspect.getsource, modules), inspect.getsource(Violation)])
     words = set(re.findall(r"\w+", text))
     definitions: dict[str, str] = {}
     for node in ast.parse(source).body:

@@ -91,9 +91,12 @@ def make_plan(settings: Settings, interfaces: Mapping[str, Interface]) -> Plan:
 
 def _require_room(operator: Operator, series: Series) -> None:
     program = series.program
-    output = operator.output_shape(*program.shapes, **operator.defaults | dict(program.attrs))
+    attrs = operator.defaults | dict(program.attrs)
+    output = operator.output_shape(*program.shapes, **attrs)
     itemsize = element_type(program.dtype).storage.itemsize
-    estimate = program.elements * _BYTES_TO_GENERATE
+    estimate = program.elements * _BYTES_TO_GENERATE + int(
+        operator.more_work(program.shapes, attrs)
+    )
     estimate += _COPIES_OF_THE_OUTPUT * itemsize * math.prod(output)
     require_memory(f"case {program.id}", estimate)
 

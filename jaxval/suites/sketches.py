@@ -78,7 +78,10 @@ class Sketcher:
 
     @functools.cached_property
     def _fixed(self) -> Attrs:
-        return self.scope.fixed(self.operator, self.interface)
+        """A rare attribute varies only if the kernel names it, or has opted in to what needs it."""
+        operator, unnamed = self.operator, self.interface.unnamed_extras
+        rare = {} if operator.per_axis else {name: operator.defaults[name] for name in unnamed}
+        return rare | self.scope.fixed(operator, self.interface)
 
     @functools.cached_property
     def _settled(self) -> Attrs:
@@ -110,6 +113,10 @@ class Sketcher:
 
     def _program(self, point: Point) -> tuple[Shapes, Attrs]:
         shapes = self._space.shapes(point)[: self.interface.most_inputs]
+        has_enough = self._space.work or len(shapes) >= self.interface.required_inputs
+        require(has_enough, "the kernel takes more inputs")
+        if "scales" in self._space.factors:  # they matter, though they change no shape
+            point["scales"]
         # A required `out_qinfo` has no value yet: each fill chooses its own.
         known = (n for n in self.operator.attribute_names if n != "out_qinfo" or n in point.fixed)
         return shapes, {name: point[name] for name in known}

@@ -67,7 +67,7 @@ def fetch(output: object) -> Any:
     return on_host(cast(Tensor, output)) if is_array or isinstance(output, QArray) else output
 
 
-def copied(output: object) -> object:
+def copied(output: Any) -> Any:
     """Of an output on the host, since a kernel may write to the same buffer in its next call."""
     if isinstance(output, tuple):
         return tuple(map(copied, output))

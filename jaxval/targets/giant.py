@@ -59,6 +59,7 @@ def giants(
             return
         giant, seconds, traced = _measured(lambda: called(first))
         yield giant
+        each: float
         if device.platform != "cpu":
             each, seconds = _GPU_COPIES * sum(size * width for size, width in tensors), 0
         elif device.library == "numpy":

@@ -171,7 +171,8 @@ class Allocations:
 
 @contextlib.contextmanager
 def of_numpy(allocations: Allocations) -> Iterator[None]:
-    originals, thread = {"empty": np.empty, "empty_like": np.empty_like}, threading.get_ident()
+    originals = {name: vars(np)[name] for name in ("empty", "empty_like")}
+    thread = threading.get_ident()
 
     def replacing(original: Callable[..., Any]) -> Callable[..., Any]:
         def allocate(*args: Any, **kwargs: Any) -> Any:
@@ -236,7 +237,8 @@ def call_guarded(run: Callable[..., Any], inputs: list[Guarded], poison: int | N
     watching = of_numpy if inputs[0].device is None else of_torch
     with contextlib.nullcontext() if poison is None else watching(allocations):
         returned = run(*(each.array for each in inputs))
-    for each in (allocations, *inputs):
+    allocations.check()
+    for each in inputs:
         each.check()
     return returned
 

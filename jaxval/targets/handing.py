@@ -13,7 +13,7 @@ from jaxval.core.call import Call, Shapes
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import Violation
 from jaxval.core.handovers import Handover, Layout, dense_strides, layout_of
-from jaxval.core.quantized import HostTensor, QArray, values_of, with_values
+from jaxval.core.quantized import HostTensor, values_of, with_values
 from jaxval.targets import guards
 from jaxval.targets.direct import Target, fetch, to_device
 
@@ -66,10 +66,10 @@ def earlier_values(operator: Operator, inputs: Sequence[HostTensor]) -> list[np.
     found = []
     for i, tensor in enumerate(inputs):
         values = values_of(tensor)
-        if is_float(values.dtype):
-            values = np.asarray(np.flip(values) / 2, values.dtype)
-        elif isinstance(tensor, QArray) or i not in operator.given_inputs:
-            values = np.asarray(np.flip(values))
+        if i not in operator.given_inputs:
+            values = np.asarray(
+                np.flip(values) / 2 if is_float(values.dtype) else np.flip(values), values.dtype
+            )
         found.append(values)
     return found
 

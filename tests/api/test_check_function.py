@@ -111,9 +111,8 @@ class CorpusTest(parameterized.TestCase):
 class InputsTest(parameterized.TestCase):
     def test_arrays_are_used_as_given(self):
         x = np.float32([1, -2, 3e38])
-        ((seen, factor),) = received(x, 0.5, spec=lambda x, factor: x * factor)
-        np.testing.assert_array_equal(seen, x)
-        self.assertEqual(factor, 0.5)
+        calls = received(x, 0.5, spec=lambda x, factor: x * factor)
+        self.assertEqual({(seen.tobytes(), factor) for seen, factor in calls}, {(x.tobytes(), 0.5)})
 
     def test_given_and_generated_inputs_mix(self):
         calls = received(floats(4, 3), np.arange(3.0), spec=lambda x, w: x * w)

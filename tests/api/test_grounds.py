@@ -306,7 +306,7 @@ class KnownFailuresTest(support.TestCase):
     def check(self, line):
         path = self.folder() / "known.txt"
         path.write_text(line)
-        return jaxval.check("abs", np.abs, dtypes="float32", known=path)
+        return jaxval.check("abs", np.abs, dtypes="float32", known=path, shapes=[(4099,), (3, 5)])
 
     @parameterized.parameters(
         "abs/float32 /*/special  keeps -0",
@@ -373,8 +373,8 @@ class TestsTest(support.TestCase):
         self.assertIn(words, message)
 
     def test_a_selection_is_held_to_the_whole(self):
-        self.assertFalse(outcome_of("abs", declines_all, names=["*_4099"]).wasSuccessful())
-        outcome = outcome_of("abs", float32_only, names=["*_float16_4099"])
+        self.assertFalse(outcome_of("abs", declines_all, names=["*_131075"]).wasSuccessful())
+        outcome = outcome_of("abs", float32_only, names=["*_float16_131075"])
         self.assertEqual((outcome.wasSuccessful(), len(outcome.skipped)), (True, 1))
 
     def test_a_wide_bound_fails_a_test(self):

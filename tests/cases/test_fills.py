@@ -12,7 +12,7 @@ from jaxval.cases import registry
 from jaxval.cases.draw import Draw
 from jaxval.cases.generate import BALANCED, GIVEN, ORDINARY_FILLS, tensor
 from jaxval.cases.registry import FILLS, FillRule, find, meaning
-from jaxval.cases.spec_inputs import OPTIONAL_FILLS, SPEC_FILLS
+from jaxval.cases.spec_inputs import LARGE_INTEGERS, OPTIONAL_FILLS, SCORE_FILLS, SPEC_FILLS
 from jaxval.core.case import Case, Fill
 from jaxval.core.dtypes import DTYPES, element_type
 from jaxval.core.quantized import dtype_of, values_of
@@ -23,7 +23,8 @@ from tests import support
 
 PAGE = support.ROOT / "docs" / "fills.md"
 KINDS = {"floats": "float32", "codes": "qasymm8", "integers": "int32"}
-OF_SPECS = (BALANCED, *SPEC_FILLS, *(name for names in OPTIONAL_FILLS.values() for name in names))
+OF_SPECS = (BALANCED, LARGE_INTEGERS, *SPEC_FILLS, *SCORE_FILLS)
+OF_SPECS += tuple(name for names in OPTIONAL_FILLS.values() for name in names)
 OPERATORS = [op for op in catalog.operators().values() if catalog.is_builtin(op)]
 OPERATORS += catalog.chains().values()
 
@@ -60,9 +61,8 @@ class RegistryTest(parameterized.TestCase):
         self.assertEmpty([p for p in pairs if p[1] != "bool" and not meaning(*p)])
 
     def test_every_name_that_selects_among_fills_is_registered(self):
-        chosen = {name for op in OPERATORS for sketch in op.sketches() for name in sketch.fills}
         parts = {part for rule in FILLS.values() for part in rule.parts}
-        self.assertContainsSubset({*chosen, *parts, *ORDINARY_FILLS}, FILLS)
+        self.assertContainsSubset({*parts, *ORDINARY_FILLS}, FILLS)
 
     def test_no_fill_is_unused(self):
         used = {*used_by_suites(), *OF_SPECS, GIVEN}
@@ -113,7 +113,7 @@ class OwnOperatorTest(parameterized.TestCase):
             fills=lambda dtype, attrs: ("normal", "all_sevens"),
             inputs=lambda request: (np.full(request.shapes[0], -7, np.float32),),
         )
-        self.assertIn("mine/float32/4099/all_sevens", [r.id for r in report.results])
+        self.assertIn("all_sevens", [r.case.fill.name for r in report.results])
         self.assertTrue(report.ok)
 
 

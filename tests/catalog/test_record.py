@@ -9,10 +9,10 @@ from absl.testing import absltest, parameterized
 import jaxval
 from jaxval import QArray, QuantInfo, catalog
 from jaxval.bounds.enclosure import exactly
-from jaxval.catalog.record import Sketch
+from jaxval.cases.space import Space
+from jaxval.catalog.record.cases import CaseSpace, Wording
 from jaxval.catalog.record.computation import Computation
 from jaxval.catalog.record.contract import Contract
-from jaxval.catalog.record.space import CaseSpace, Wording
 from jaxval.suites.generated import list_series
 from jaxval.suites.scope import Scope
 from jaxval.targets.interface import Interface
@@ -28,7 +28,7 @@ def record(**fields):
         bound=lambda call, model: exactly(row_max(*call.inputs)),
         dtypes=("float32",),
         output_shape=lambda x, **attrs: (*x[:-1], 1),
-        sketches=lambda: [Sketch(((3, 40),))],
+        space=Space(lambda point: ((3, 40),)),
         fills=lambda dtype, attrs: ("normal", "negative"),
         **fields,
     )
@@ -60,7 +60,7 @@ class RecordTest(parameterized.TestCase):
     def test_cases_are_listed_without_a_bound(self):
         space = CaseSpace(reference=row_max, dtypes=("float32",))
         series = list_series(space, Interface(frozenset(), "numpy"), Scope("quick", space.dtypes))
-        self.assertEqual(series[0].cases(0)[0].id, "row_max/float32/2x3x5x7/normal")
+        self.assertEqual(series[0].cases(0)[0].id, "row_max/float32/2x259/normal")
 
     def test_a_real_result_takes_the_bias_in_steps_of_both_scales(self):
         x = QArray(np.uint8([[3, 5]]), QuantInfo(0.5, 1))

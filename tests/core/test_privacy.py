@@ -39,6 +39,7 @@ class PrivacyTest(support.TestCase):
         kernel, out = self.module("mine.py", KERNEL), self.folder() / "out"
         status, _ = runs.in_process(
             *("run", "--op", "abs", "--dtype", "float32", "--workers", 1),
+            *("--shape", 4099, "--shape", 1, "--shape", "2x3x5x7", "--shape", "5x7"),
             *("--kernel", f"{kernel}:f", "--out", out),
             MY_TOKEN=SECRET,
             JAX_MY_TOKEN=SECRET,

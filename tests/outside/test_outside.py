@@ -80,13 +80,17 @@ class RoundTripTest(FolderTest):
         kept = data["cases"][::7]
         manifest.write_text(json.dumps(data | {"cases": kept, "count": len(kept)}))
         lines.write_text("".join(lines.read_text().splitlines(keepends=True)[::7]))
-        for flags, status in (([], 0), (["-DTRUNCATE"], 1)):
-            program, out = self.root / "kernel", self.root / f"out{status}"
+        for flags, words in (
+            ([], "verdict: right"),
+            (["-DOVERRUN"], "wrote after its output"),
+            (["-DTRUNCATE"], "likely cause: truncation"),
+        ):
+            program, out = self.root / "kernel", self.root / "".join(["out", *flags])
             subprocess.run(["cc", "-O1", *flags, EXAMPLE, "-lm", "-o", program], check=True)
             subprocess.run([program], cwd=self.folder, check=True)
             judged = command("judge", self.folder, "--out", out)
-            self.assertEqual(judged.exit_code, status, judged.output)
-        self.assertIn("likely cause: truncation", judged.output)
+            self.assertEqual(judged.exit_code, len(flags), judged.output)
+            self.assertIn(words, judged.output)
         saved = SavedCase.load(next((out / "failures").iterdir()))
         self.assertTrue(replay_case(saved, None).failed)
         self.assertFalse(jaxval.Report.load(out).ok)
@@ -260,8 +264,8 @@ class SavedCaseTest(FolderTest):
         self.assertEqual(SavedCase.load(self.path).result, self.saved.result)
         self.path.write_bytes(self.path.read_bytes()[:-30])
         self.assert_refused("truncated")
-        self.rewrite(self.header | {"format": 4})
-        self.assert_refused("format version 4")
+        self.rewrite(self.header | {"format": 5})
+        self.assert_refused("format version 5")
         self.rewrite(compression=zipfile.ZIP_DEFLATED, input0=bytes(2**26 + 2**20))
         self.assert_refused("would unpack to")
         self.rewrite(

@@ -195,7 +195,9 @@ class GroupsTest(parameterized.TestCase):
                 return np.abs(x) + 1
             return np.where(np.isnan(x), 1, np.abs(x))
 
-        report = jaxval.check("abs", kernel, dtypes=["float32", "qasymm8"], arrays="numpy")
+        shapes = [(1,), (2,), (2, 1, 3, 2, 3), (513, 2), (4099,), (5, 7)]
+        options = {"arrays": "numpy", "shapes": shapes}
+        report = jaxval.check("abs", kernel, dtypes=["float32", "qasymm8"], **options)
         titles = sorted(re.sub(r" in \d+ cases?|:\d+", "", group.title) for group in report.groups)
         self.assertEqual(
             titles,

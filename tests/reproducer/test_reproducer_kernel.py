@@ -53,7 +53,8 @@ class KernelTest(reproducers.TestCase):
             """
         kernel = functools.partial(self.loaded(source).kernel, fast=True)
         with contextlib.chdir(self.modules):
-            jaxval.check("abs", kernel, dtypes="int32", isolate=True, workers=1).save("out")
+            options = {"shapes": [(210,)], "isolate": True, "workers": 1}
+            jaxval.check("abs", kernel, dtypes="int32", **options).save("out")
         (script,) = self.modules.glob("out/reproducers/*")
         self.assertEqual(self.run_script(script.read_text(), folder=self.modules).returncode, 7)
 

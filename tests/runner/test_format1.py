@@ -24,7 +24,9 @@ class Format1Test(support.TestCase):
         self.assertEqual(report.header["format"], 1)
         self.assertLen(report.results, len(stored))
         for old, result in zip(stored, report.results):
-            self.assertEqual({key: result.to_json()[key] for key in old}, old)
+            new = result.to_json()
+            new["case"] = {key: new["case"][key] for key in old["case"]}
+            self.assertEqual({key: new[key] for key in old}, old)
         status, output = runs.in_process("show", FILES / "run")
         self.assertEqual(status, 1)
         self.assertIn("got -0, expected 0", output)
@@ -36,7 +38,8 @@ class Format1Test(support.TestCase):
 
     def test_a_run_can_be_compared_with_a_new_one(self):
         out = self.folder() / "out"
-        jaxval.check("abs", np.abs, dtypes="float32").save(out)
+        shapes = [each.case.program.shapes for each in jaxval.Report.load(FILES / "run").results]
+        jaxval.check("abs", np.abs, dtypes="float32", shapes=shapes).save(out)
         status, output = runs.in_process("diff", FILES / "run", out)
         self.assertEqual(status, 0)
         self.assertIn("0 new failures, 2 fixed", output)

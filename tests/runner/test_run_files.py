@@ -127,7 +127,7 @@ class SavedRunTest(support.TestCase):
         odd = json.dumps(replace(self.results[0], status="passed").to_json())
         for stored, words in (
             ((header[:50], self.lines), "run.json is damaged"),
-            ((json.dumps(self.header | {"format": 4}), self.lines), "format version 4"),
+            ((json.dumps(self.header | {"format": 5}), self.lines), "format version 5"),
             ((header, self.lines[:40] + "\n" + self.lines), "line 1 is damaged"),
             ((header, self.lines.replace("\n", "\r")), "line 1 is damaged"),
             ((header, odd + "\n"), "line 1 is damaged: unknown status"),

@@ -109,7 +109,8 @@ class ModesTest(parameterized.TestCase):
 
 class PackingTest(parameterized.TestCase):
     def check(self, kernel, **options):
-        return jaxval.check("neg", kernel, dtypes="int32", opt_in="jit", **options)
+        shapes = [(2, 3), (4099,), (5, 1, 7)]
+        return jaxval.check("neg", kernel, dtypes="int32", opt_in="jit", shapes=shapes, **options)
 
     def test_packed_and_lone_results_agree(self):
         self.assertEqual(

@@ -335,7 +335,8 @@ class StickyErrorTest(absltest.TestCase):
                 raise ValueError("kernel launch failed: invalid configuration argument")
             return np.abs(x)
 
-        self.assertStartsWith(repr(jaxval.check("abs", kernel, dtypes="float32")), "<Report FAILED")
+        report = jaxval.check("abs", kernel, dtypes="float32", shapes=[(210,), (3, 5)])
+        self.assertRegex(repr(report), r"FAILED: \d+ pass, \d+ error")
 
     def test_the_case_that_did_it_is_named_and_later_checks_stop(self):
         is_dead = False
@@ -347,7 +348,8 @@ class StickyErrorTest(absltest.TestCase):
                 raise RuntimeError("CUDA error: an illegal memory access was encountered")
             return np.abs(x)
 
-        report = jaxval.check("abs", kernel, dtypes="float32")
+        shapes = [(3, 5), (4099,), (7,)]
+        report = jaxval.check("abs", kernel, dtypes="float32", shapes=shapes)
         self.assertEqual([failure.id for failure in report.failures], ["abs/float32/4099/normal"])
         self.assertIn("isolate=True", str(report))
         self.assertNotIn("shrunk", str(report))
