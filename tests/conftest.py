@@ -7,6 +7,7 @@ import pytest
 # Whatever starts processes, compiles many programs or scores many kernels. A folder counts whole.
 SLOW = """
     api/test_audit api/test_check api/test_check_function api/test_check_function_gpu
+    api/test_describing api/test_memory suites/test_coverage
     api/test_grounds api/test_own_operator bounds/test_strategies catalog/test_elementwise_ops
     catalog/test_fusion catalog/test_normalization_ops catalog/test_per_axis
     catalog/test_spatial_ops cli core/test_privacy graph/test_narrow_floats graph/test_on_device

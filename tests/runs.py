@@ -39,7 +39,9 @@ def in_process(*arguments, **environment):
 @functools.cache
 def untroubled():
     """What `RUN` finds when nothing gets in its way, from a run in this process."""
-    return jaxval.check("abs", troubled_kernels.wrong, dtypes="float32")
+    return jaxval.check(
+        "abs", troubled_kernels.wrong, dtypes="float32", shapes=troubled_kernels.SHAPES
+    )
 
 
 def by_id(results):

@@ -10,7 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-SELECTION = ("--op", "abs", "--dtype", "float32")
+SHAPES = ((1,), (7,), (33,), (4099,), (131075,), (3, 5), (513, 2), (2, 3, 5, 7), (2, 1, 3, 2, 3))
+SELECTION = (
+    *("--op", "abs", "--dtype", "float32"),
+    *(f"--shape={'x'.join(map(str, shape))}" for shape in SHAPES),
+)
 
 
 def right(x):
@@ -84,7 +88,7 @@ def victims(*troubles):
     from jaxval.runner.session import kernel_interfaces
     from jaxval.runner.settings import Settings
 
-    settings = Settings(ops=("abs",), kernel=troubled, dtypes=("float32",))
+    settings = Settings(ops=("abs",), kernel=troubled, dtypes=("float32",), shapes=SHAPES)
     cases = list(make_plan(settings, kernel_interfaces(settings)).cases())
     inputs = [make_call(catalog.lookup("abs"), case).inputs[0] for case in cases]
     sums = list(map(checksum, inputs))

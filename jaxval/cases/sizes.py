@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from jaxval.cases.space import Point, among, each, equal_to, one
+from jaxval.cases.space import Point, among, each, one
 from jaxval.core.call import Shape
+from jaxval.core.errors import require
 
 SMALL = among("2 to 7", 3, 5, 2, 7, 4, 6)
 FEW = among("2 or 3", 2, 3)
@@ -27,11 +28,23 @@ LENGTHS = (*ANY, VOCABULARIES)
 """For the axis that an operator works along."""
 BATCHES = (FEW, ONE, among("8 to 33", 8, 17, 32, 9, 33), PAST_A_TILE, HUGE, EMPTY)
 
+
+def _as_long(point: Point) -> int:
+    require(point["length"] > 1, "sizes of 1 are a class of their own")
+    return point["length"]
+
+
+def _square(point: Point) -> int:
+    require(point["rank"] == 2, "only a matrix is square")
+    return _as_long(point)
+
+
+_AS_LONG, _SQUARE = one(_as_long, "as length"), one(_square, "as length, in a matrix")
 RANKS = (2, 3, 4, 1, among("5 or 6", 5, 6))
 AROUND_AN_AXIS = {
     "rank": RANKS,
     "length": LENGTHS,
-    "rows": (SMALL, ONE, VECTORS, TILES, BESIDE, PAST_A_TILE, equal_to("length"), HUGE, EMPTY),
+    "rows": (SMALL, ONE, VECTORS, TILES, BESIDE, PAST_A_TILE, _AS_LONG, HUGE, EMPTY),
     "columns": (FEW, ONE, VECTORS, BESIDE, PAST_A_TILE),
 }
 """The factors that `shape_around` reads."""
@@ -39,7 +52,7 @@ AROUND_AN_AXIS = {
 ELEMENTWISE = {
     "rank": (*RANKS, one(0, needs="empty", is_apart=True)),
     "length": (PAST_A_TILE, *(other for other in ANY if other is not PAST_A_TILE)),
-    "rows": (SMALL, ONE, VECTORS, PAST_A_TILE, equal_to("length"), EMPTY),
+    "rows": (SMALL, ONE, VECTORS, PAST_A_TILE, _SQUARE, EMPTY),
     "columns": (FEW, ONE, VECTORS),
 }
 

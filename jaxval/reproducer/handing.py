@@ -3,7 +3,7 @@
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog import Operator
 from jaxval.core.case import IN_PLACE
-from jaxval.core.handovers import DONATED, FAR, POISONED, REUSED
+from jaxval.core.handovers import DONATED, FAR, POISONED, REUSED, Handover
 from jaxval.reproducer.kernels import KernelSource
 from jaxval.reproducer.literals import array_source
 from jaxval.targets.handing import earlier_values, layouts_of, viewed_inputs, written_inputs
@@ -16,7 +16,9 @@ def handing_source(
 ) -> tuple[list[str], str]:
     """Of each array, or of its `Guarded`, and of the call. With no `platform`, nothing runs."""
     result, call, library = saved.result, saved.call, source.library
-    handover = result.handover if platform else None
+    # The plain call has guards too, which a script needs only if the kernel wrote to them.
+    plain = Handover() if result.reason == "stray write" and library != "jax" else None
+    handover = (result.handover or plain) if platform else None
     values = [f"INPUTS[{i}]{suffix}" for i, suffix in enumerate(codes)]
     device = repr("cuda" if platform == "gpu" else "cpu") if library == "torch" else "None"
     copy = {

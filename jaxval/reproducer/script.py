@@ -92,7 +92,7 @@ def script_text(
     definitions = _runtime_used_by("\n".join([source.copy, *rest]))
     ours = "\n".join([*definitions, *rest])
     imports = {line for sign, line in _IMPORTS.items() if re.search(rf"\b{re.escape(sign)}", ours)}
-    is_needed = before or (source.library == "torch" and saved.result.handover)
+    is_needed = before or (source.library == "torch" and 'sys.modules["torch"]' in ours)
     imports |= {f"import {source.library}"} if is_needed else set()
     ordered = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
     heading = comment(_heading(operator.name, saved, source, device))

@@ -148,7 +148,8 @@ class Allocations:
     """What a kernel has allocated without setting its values, each between guards."""
 
     def __init__(self, poison: int) -> None:
-        self._poison, self._held = poison, list[tuple[Any, int]]()
+        self._poison = poison
+        self._held: list[tuple[Any, int]] = []
 
     def guarded(self, shape: Any, strides: Sequence[int], dtype: Any, device: Any) -> Any:
         elements = 1 + sum(stride * (size - 1) for stride, size in zip(strides, shape))

@@ -308,7 +308,11 @@ class BadInputTest(parameterized.TestCase):
         ("exp", {"kernel": 3}, "kernel must be callable"),
         ("exp", {"arithmetic": "acl", "dtypes": "float32"}, "are for quantized dtypes"),
         ("pool2d", {"knid": "avg"}, "Did you mean 'kind'"),
-        ("pool2d", {"window": (2, 2), "padding": ((2, 2), (0, 0))}, "less than the window"),
+        (
+            "pool2d",
+            {"window": (2, 2), "dilation": (1, 1), "padding": ((2, 2), (0, 0))},
+            "less than the window",
+        ),
         ("pool2d", {"kernel": lambda x, *, window: x}, "does not take kind"),
         ("reduce_mean", {"kernel": lambda x, *, axis: x}, "Did you mean 'axes'"),
         ("conv3d", {"kernel": lambda x: x}, "takes 1 arrays"),

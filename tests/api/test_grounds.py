@@ -50,7 +50,7 @@ def expects_to_fail_on_nan(x):
 
 
 def one_shape_only(x):
-    if x.shape != (2, 3, 5, 7):
+    if x.ndim != 1 or x.size > 8:
         raise NotImplementedError
     return np.abs(x)
 
@@ -373,8 +373,10 @@ class TestsTest(support.TestCase):
         self.assertIn(words, message)
 
     def test_a_selection_is_held_to_the_whole(self):
-        self.assertFalse(outcome_of("abs", declines_all, names=["*_131075"]).wasSuccessful())
-        outcome = outcome_of("abs", float32_only, names=["*_float16_131075"])
+        shapes = [(7,), (3, 5)]
+        outcome = outcome_of("abs", declines_all, shapes=shapes, names=["*_7"])
+        self.assertFalse(outcome.wasSuccessful())
+        outcome = outcome_of("abs", float32_only, shapes=shapes, names=["*_float16_7"])
         self.assertEqual((outcome.wasSuccessful(), len(outcome.skipped)), (True, 1))
 
     def test_a_wide_bound_fails_a_test(self):

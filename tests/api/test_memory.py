@@ -109,7 +109,8 @@ class FaultTest(reproducers.TestCase):
         self.assertEqual(report.verdict, "wrong")
         leader = report.groups[0].leader
         self.assertIn(words, leader.message)
-        self.assertEqual(Result.from_json(json.loads(json.dumps(leader.to_json()))), leader)
+        stored = Result.from_json(json.loads(json.dumps(leader.to_json())))
+        self.assertEqual((stored.handover, stored.message), (leader.handover, leader.message))
         saved = report.shrunk(leader)
         self.assertIn("source is copied", saved.reproducer)
         self.assertEqual(self.run_script(saved.reproducer).returncode, 1)

@@ -79,7 +79,12 @@ class CrashTest(support.TestCase):
         inner = troubled_kernels.troubled
         with mock.patch.dict(os.environ, TROUBLE=trouble):
             report = jaxval.check(
-                "abs", lambda x: inner(x), dtypes="float32", isolate=True, workers=1
+                "abs",
+                lambda x: inner(x),
+                dtypes="float32",
+                shapes=troubled_kernels.SHAPES,
+                isolate=True,
+                workers=1,
             )
         self.assert_only_victims_differ(runs.by_id(report.results), {name: DEATHS["segfault"]})
         self.assertRegex(str(report), r"(?s)troubled_kernels.py.* in string_at\n.*SIGSEGV")
@@ -148,7 +153,13 @@ class CrashTest(support.TestCase):
 
             return os.abort() if x.shape == (1,) else jnp.abs(x)
 
-        settings = Settings(ops=("abs",), kernel=kernel, dtypes=("float32",), opt_in=("jit",))
+        settings = Settings(
+            ops=("abs",),
+            kernel=kernel,
+            dtypes=("float32",),
+            opt_in=("jit",),
+            shapes=troubled_kernels.SHAPES,
+        )
         with IsolatedRun(replace(settings, workers=1)) as run:
             cases = [case for case in run.plan.cases() if case.fill.name == "normal"]
             doomed = next(case for case in cases if case.program.shapes == ((1,),))

@@ -161,7 +161,11 @@ class KnownFailureTest(support.TestCase):
     def test_an_unlisted_failure_still_fails(self):
         first, *others = runs.untroubled().failures
         report = jaxval.check(
-            "abs", troubled_kernels.wrong, dtypes="float32", known={first.id: "why"}
+            "abs",
+            troubled_kernels.wrong,
+            dtypes="float32",
+            shapes=troubled_kernels.SHAPES,
+            known={first.id: "why"},
         )
         self.assertEqual(report.failures, others)
 
@@ -231,7 +235,9 @@ class DiffTest(support.TestCase):
         self.assertEqual(runs.in_process("diff", folder, folder)[0], 2)
 
     def test_bits_are_not_compared_across_seeds(self):
-        other = jaxval.check("abs", troubled_kernels.wrong, dtypes="float32", seed=1)
+        other = jaxval.check(
+            "abs", troubled_kernels.wrong, dtypes="float32", shapes=troubled_kernels.SHAPES, seed=1
+        )
         _, output = runs.in_process(
             "diff", *map(self.saved, (runs.untroubled().results, other.results))
         )

@@ -60,18 +60,19 @@ class CoverageTest(parameterized.TestCase):
         for (x, w, *bias), attrs in received("conv2d"):
             is_last = attrs["layout"] == "NHWC"
             taps = w.shape[:2] if is_last else w.shape[2:]
-            groups = attrs["groups"]
+            groups, channels = attrs["groups"], x.shape[3 if is_last else 1]
+            grouping = "depthwise" if groups == channels else "several"
             rows.append(
                 attrs
                 | {"taps": taps, "bias": bool(bias), "is_padded": any(map(any, attrs["padding"]))}
-                | {"groups": groups if groups in (None, 1) else "several"}
-                | {"channels": size_class(x.shape[3 if is_last else 1])}
+                | {"groups": 1 if groups == 1 else grouping}
+                | {"channels": size_class(channels)}
                 | {"is_long": w.size // w.shape[3 if is_last else 0] > 256}
             )
         paths = {
             "taps": [(size, size) for size in (1, 3, 5, 7)],
             "stride": [(1, 1), (2, 2)],
-            "groups": [None, 1, "several"],
+            "groups": [1, "depthwise", "several"],
             "layout": ["NHWC", "NCHW"],
         }
         self.assert_covers(rows, 3, **paths)

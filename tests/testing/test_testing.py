@@ -22,17 +22,19 @@ from absl.testing import parameterized
 from jaxval import testing
 from tests import troubled_kernels
 
+OPTIONS = {"dtypes": "float32", "arrays": "numpy", "shapes": troubled_kernels.SHAPES}
+
 def kernel(x):
     with open("calls", "a") as calls:
         calls.write(f"{x.shape}\\n")
     return troubled_kernels.%s(x)
 """
 FOR_PYTEST = """
-test_abs = testing.for_pytest("abs", kernel, dtypes="float32", arrays="numpy", %s)
+test_abs = testing.for_pytest("abs", kernel, **OPTIONS, %s)
 """
 FOR_ABSL = """
 class AbsTest(parameterized.TestCase):
-    test_mine = testing.for_absl("abs", kernel, dtypes="float32", arrays="numpy")
+    test_mine = testing.for_absl("abs", kernel, **OPTIONS)
 
 if __name__ == "__main__":
     testing.main()
@@ -43,8 +45,17 @@ def programs(results):
     return {result.case.program.id for result in results}
 
 
-def every_call():
-    return collections.Counter(str(r.case.program.shapes[0]) for r in runs.untroubled().results)
+def every_call(seed=0):
+    """How often `check` calls a right kernel with each shape."""
+    calls = collections.Counter()
+
+    def kernel(x):
+        calls[str(x.shape)] += 1
+        return troubled_kernels.right(x)
+
+    shapes = troubled_kernels.SHAPES
+    jaxval.check("abs", kernel, dtypes="float32", arrays="numpy", shapes=shapes, seed=seed)
+    return calls
 
 
 class UserProjectTest(support.TestCase):
@@ -85,7 +96,7 @@ class UserProjectTest(support.TestCase):
         done = self.pytest("-k", "4099", "--jaxval-seed=7")
         self.assertIn("1 passed", done.stdout)
         self.assertIn("suite quick, seed 7", done.stdout)
-        self.assertEqual(self.calls(), {"(4099,)": every_call()["(4099,)"]})
+        self.assertEqual(self.calls(), {"(4099,)": every_call(seed=7)["(4099,)"]})
 
     def test_under_xdist_no_case_runs_twice(self):
         self.project(MODULE % "right" + FOR_PYTEST % "")
@@ -158,7 +169,11 @@ class InProcessTest(support.TestCase):
 
         class Mine(unittest.TestCase):
             test = testing.for_absl(
-                "abs", lambda x: kernels[-1](x), dtypes="float32", arrays="numpy"
+                "abs",
+                lambda x: kernels[-1](x),
+                dtypes="float32",
+                arrays="numpy",
+                shapes=troubled_kernels.SHAPES,
             )
 
         self.assertLen(run_quietly(Mine).failures, len(programs(runs.untroubled().failures)))
