@@ -9,6 +9,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from random import Random
 from typing import NamedTuple
 
@@ -157,15 +158,19 @@ class Covering:
     def _survey(self) -> None:
         """Finds the classes that can occur, and the least work that each takes."""
         plain = [n for n, c in enumerate(self._class) if not (c.is_apart or c.needs)]
+        others = [Choice(), *(self._of([other]) for other in plain)]
+
+        def possible(base: Choice, own: Choice) -> Iterator[tuple[float, Choice]]:
+            for other in others:
+                if draft := self._drafted(base | other | own, own, is_smallest=True):
+                    yield max(draft.work, 1), other
+                    if not other:
+                        return
+
         for number in range(len(self._class)):
             own = self._of([number])
-            for other in itertools.chain([{}], (self._of([other]) for other in plain)):
-                for base in (self._least, self._usual):
-                    if draft := self._drafted(base | other | own, own, is_smallest=True):
-                        self._enablers[number], self._least_work[number] = other, max(draft.work, 1)
-                        break
-                if draft:
-                    break
+            if found := [*possible(self._least, own)] or [*possible(self._usual, own)]:
+                self._least_work[number], self._enablers[number] = min(found, key=itemgetter(0))
 
     def _goals(self) -> Iterator[_Goal]:
         numbers = {

@@ -17,6 +17,8 @@ def repeatable_inputs(operator: Operator, call: Call) -> list[int]:
     rows = max(call.shapes, key=len)[:1]
     alike = [i for i, shape in enumerate(call.shapes) if shape and shape[:1] == rows]
     for positions in (alike, alike[:1]) if alike else ():
+        if not operator.given_inputs.isdisjoint(positions):
+            continue  # repeats would break what the user's values promise, such as their order
         try:
             if _keeps_form(operator, call, positions) and _keeps_values(operator, call, positions):
                 return positions

@@ -47,6 +47,9 @@ class Handover(NamedTuple):
         return self.group in (None, position % GROUPS)
 
 
+PLAIN = Handover()
+
+
 class View(NamedTuple):
     words: str
     layout: Callable[[Shape, list[int]], Layout | None]

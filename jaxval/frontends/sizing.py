@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from jaxval.cases import sizes as classes
 from jaxval.cases.inputs import Sizes
 from jaxval.cases.space import Class, Point, equal_to
@@ -18,7 +16,8 @@ _PRODUCTS_PER_ELEMENT = 64
 # A step costs as much as so many elements, however small it is.
 _OVERHEAD = 1500
 # The spec is first traced with each name at one of these, and then with each in turn a bit larger.
-_BASES, _INCREASES = (16, 64, 128, 6), (1, 2, 4, 8, 16, 32, 64)
+_BASES = (16, 64, 128, 6, 256, 1024)
+_INCREASES = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def work_of(program: Graph) -> float:
@@ -36,26 +35,6 @@ def _terms(program: Graph) -> Iterator[float]:
         yield size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
         for body in step.bodies:
             yield from (step.params.get("length", 1) * term for term in _terms(body))
-
-
-def is_scaled_up(small: Graph, large: Graph, times: int) -> bool:
-    """Whether `large` has the steps of `small`, on axes that are as long or `times` as long.
-
-    None of its steps may count along an axis that has grown.
-    """
-    steps, others = list(small.all_steps()), list(large.all_steps())
-    if [step.name for step in steps] != [step.name for step in others]:
-        return False
-    constants, more = list(small.constants.values()), list(large.constants.values())
-    if len(constants) != len(more) or not all(map(np.array_equal, constants, more)):
-        return False
-    for step, other in zip(steps, others):
-        if step.name == "iota" and step.shape[(axis := step.params["axis"])] != other.shape[axis]:
-            return False
-        for slot, grown in zip(step.outputs, other.outputs):
-            if not all(b in (a, a * times) for a, b in zip(slot.shape, grown.shape)):
-                return False
-    return True
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import Convention, Place, PyTree, placed
-from jaxval.frontends.sizing import Sizing, is_scaled_up, work_of
+from jaxval.frontends.sizing import Sizing, work_of
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import Prepared, is_deep, prepare
@@ -44,6 +44,7 @@ from jaxval.graph.integers import free_bits
 from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
+from jaxval.graph.scaling import is_scaled_up
 from jaxval.graph.vocabulary import summed_terms
 from jaxval.targets.naming import Kernel
 

@@ -8,14 +8,12 @@ from typing import Any
 from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, Program
 from jaxval.core.errors import KERNEL_ERRORS, Violation
-from jaxval.core.handovers import DONATED, GIVEN, Handover
+from jaxval.core.handovers import DONATED, GIVEN, PLAIN, Handover
 from jaxval.core.quantized import with_values
 from jaxval.runner.health import Health
 from jaxval.targets.direct import Target, fetch
 from jaxval.targets.giant import Giant, giants
 from jaxval.targets.handing import call_directly, in_jax
-
-_PLAIN = Handover()
 
 
 class Caller:
@@ -29,11 +27,11 @@ class Caller:
         self._is_jitted = program.mode != CALL and target.device.library == "jax"
         self._compiled: Callable[[Call], object] | BaseException | None = None
 
-    def __call__(self, call: Call, handover: Handover = _PLAIN) -> object:
+    def __call__(self, call: Call, handover: Handover = PLAIN) -> object:
         """The output, on the host."""
         with self._watched():
             output = self._output(call, handover)
-        if handover is _PLAIN:
+        if handover == PLAIN:
             self.health.has_worked(lambda: self._output(call, handover), call.elements)
         return output
 

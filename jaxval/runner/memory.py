@@ -26,7 +26,7 @@ _NOT_JUDGED = {
     ways.REUSED: "the kernel raises when its input buffers are reused, so that was not judged",
     ways.DONATED: "the kernel raises when its inputs are donated, so that was not judged",
     **dict.fromkeys(
-        ways.REPEATS, "a large tensor was not judged: the kernel raises, or memory is short"
+        ways.REPEATS, "a large tensor was not judged: the kernel raises, or time or memory is short"
     ),
     ways.FAR: "offsets past 2^31 were not judged: the kernel raises, or memory is short",
 }
@@ -38,6 +38,7 @@ _CAUSES = {
     ways.FAR: "it is wrong on a view with huge strides: an offset may overflow 32 bits",
 }
 _STRIDES = "it ignores strides: it is wrong on a view, and right on a contiguous copy"
+_EQUAL_ROWS = "it is wrong where rows are equal, as in a broadcast, even on a contiguous copy"
 _UNSET = "it reads memory that it has allocated and never set"
 _STRAY_READ = "it reads outside its inputs"
 _RACE = "its result changes from call to call on the same inputs"
@@ -79,13 +80,13 @@ class Examiner:
     def explained(self, failure: Result) -> Result:
         """A failure of the plain call, with its cause if that lies in memory."""
         if failure.reason == "stray write":
-            return replace(failure, handover=Handover())
+            return replace(failure, handover=ways.PLAIN)
         if not failure.mismatch or self.caller.target.device.library == "jax":
             return failure
         self._passing[self._plain] = False
         if self.caller.has_given_views and self._passes(Handover(ways.CONTIGUOUS)):
             cause = _CAUSES[ways.GIVEN]
-            return _with_cause(failure, Handover(), cause).with_note(_ADVICE)
+            return _with_cause(failure, ways.PLAIN, cause).with_note(_ADVICE)
         poisoned = Handover(ways.POISONED)
         cause = self._poison_cause(poisoned)
         return _with_cause(failure, poisoned, cause) if cause else failure
@@ -99,7 +100,11 @@ class Examiner:
         try:
             if kind in ways.REPEATS:
                 return self._on_giants(kind, notes)
-            usual = self._plain if call is self.call else fingerprint(self.caller(call))
+            usual = self._plain
+            if call is not self.call:
+                usual = fingerprint(output := self.caller(call))
+                if (found := self.judge(call, output, True)).failed and not found.imprecision:
+                    return replace(found, cause=_EQUAL_ROWS), output
             output = self.caller(call, handover)
         except Violation as violation:
             return from_exception(self.blank, violation), None
@@ -122,7 +127,7 @@ class Examiner:
             for row, output in samples:
                 if fingerprint(output) not in passed:
                     if (found := self.judge(self.call, output, True)).failed:
-                        place = f"these are the rows from {row:,} on, among {elements:,} elements"
+                        place = f"indices count from row {row:,}, among {elements:,} elements"
                         return found.with_note(place), output
                     passed.add(fingerprint(output))
         if elements and kind == ways.GIANT:
@@ -132,6 +137,10 @@ class Examiner:
     def _blamed(self, failure: Result, handover: Handover) -> Result:
         operator, kind = self.caller.target.operator, handover.kind
         views = viewed_inputs(operator, handover, self.call.shapes, self.caller.is_in_place)
+        if failure.cause == _EQUAL_ROWS:
+            return replace(failure, handover=handover)
+        if views and failure.mismatch and kind != ways.BROADCAST and self._is_erratic(handover):
+            return _with_cause(failure, handover, _RACE)
         if views:
             names = listing(map(operator.input_name, views))
             failure = failure.with_note(f"{names} came as {ways.VIEWS[kind].words}. {_ADVICE}")
@@ -140,6 +149,10 @@ class Examiner:
         if kind == ways.POISONED:
             return _with_cause(failure, handover, self._poison_cause(handover) or _RACE)
         return _with_cause(failure, handover, _CAUSES.get(kind, _STRIDES))
+
+    def _is_erratic(self, failing: Handover) -> bool:
+        """Whether the handover is not what decides, so that it must not be blamed."""
+        return any(self._passes(failing) or not self._passes(ways.PLAIN) for _ in range(2))
 
     def _poison_cause(self, poisoned: Handover) -> str:
         """Empty unless the kernel is right with zeros in place of the poison, and only then."""

@@ -18,6 +18,7 @@ from jaxval.core.call import Call
 from jaxval.core.case import Case
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import KERNEL_ERRORS, Violation
+from jaxval.core.handovers import CONTIGUOUS, Handover
 from jaxval.core.quantized import Array, HostTensor, QArray, values_of, with_values
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.runner.caller import Caller
@@ -95,8 +96,8 @@ class Trial:
             caller = self.caller
             if isinstance(error, Violation) or caller.health.is_lost or not caller.has_given_views:
                 raise
+        output = self.caller(call, Handover(CONTIGUOUS))
         self.caller.forget_given_views()
-        output = self.caller(call)
         self._declines_given_views = True
         return output
 

@@ -20,7 +20,7 @@ from jaxval.targets.interface import Interface
 _WORK_ON_VIEWS = 1e5
 # Each of these costs a JAX kernel a compile, or any kernel gigabytes, so few programs get them.
 _RARE = {"quick": 2, "full": 6}
-_FAR_PROGRAMS = 3
+_MORE_FAR_VIEWS = 3
 _LARGEST_REPEATED, _CANDIDATES_TO_REPEAT = 2**15, 24
 
 
@@ -46,7 +46,7 @@ class Dealer[Card: Hashable]:
 
 
 @dataclass
-class Handing:
+class HandoverDealer:
     """Gives the programs of one dtype their handovers."""
 
     operator: Operator
@@ -108,7 +108,7 @@ class Handing:
         views = {kind: self._distinct(kind, groups, program) for kind in ways.VIEWS}
         if self.interface.arrays != "numpy":  # only it has negative strides
             del views[ways.REVERSED]
-        if self._times[ways.FAR] >= _FAR_PROGRAMS * _RARE[self.scope.suite]:
+        if self._times[ways.FAR] >= _MORE_FAR_VIEWS * _RARE[self.scope.suite]:
             del views[ways.FAR]
         kinds = [*(kind for kind in views if views[kind]), ways.REUSED]
         views[ways.REUSED] = [Handover(ways.REUSED)]

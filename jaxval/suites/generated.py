@@ -10,7 +10,7 @@ from jaxval.catalog import Operator
 from jaxval.core.case import DYNAMIC, FITTED, IN_PLACE, RUNTIME, Fill, Program, Series
 from jaxval.core.dtypes import element_type
 from jaxval.suites.acl import acl_series
-from jaxval.suites.dealing import Dealer, Handing
+from jaxval.suites.dealing import Dealer, HandoverDealer
 from jaxval.suites.scope import Scope
 from jaxval.suites.sketches import Sketch, Sketcher
 from jaxval.targets.interface import Interface
@@ -74,7 +74,7 @@ class _Generated:
         listed = [self._series(dtype, sketch, fills) for sketch in chosen]
         is_first = dtype == self.operator.dtypes[0]
         if scope.judges_memory and not self.is_sampled and (is_first or not interface.own):
-            handing = Handing(self.operator, interface, scope)
+            handing = HandoverDealer(self.operator, interface, scope)
             listed = list(map(handing.added_to, listed, chosen))
             if not (interface.own or scope.shapes):
                 listed = handing.with_large_tensor(listed)

@@ -22,7 +22,7 @@ _PAST_THE_LIMIT = 1.02
 _EVENLY_SPACED = 16
 # Only NumPy tells what a kernel allocates. Any other is taken to need this much for each element.
 _CPU_BYTES, _GPU_COPIES = 32, 2
-_MOST_CPU_SECONDS = 20
+_MOST_CPU_SECONDS, _TRIAL_SHARE = 20, 64
 
 
 class Giant(NamedTuple):
@@ -42,6 +42,7 @@ def giants(
     tensors += [(math.prod(spec.shape), spec.storage.itemsize) for spec in specs]
     period = max(size for size, _ in tensors)
 
+    @np.errstate(all="ignore")
     def called(repeats: int) -> Giant:
         arrays = [to_device(values_of(x), device) for x in inputs]
         for i in positions:
@@ -54,6 +55,10 @@ def giants(
         return
     first, *larger = (math.ceil(limit * _PAST_THE_LIMIT / period) for limit in limits)
     try:
+        if device.library == "numpy":  # it may loop in Python
+            _, seconds, _ = _measured(lambda: called(math.ceil(first / _TRIAL_SHARE)))
+            if seconds * _TRIAL_SHARE > _MOST_CPU_SECONDS:
+                raise TimeoutError
         if not larger:
             yield called(first)
             return

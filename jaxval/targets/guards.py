@@ -51,7 +51,7 @@ class Guarded:
         copy_into(self.array, values)
 
     def holds(self, array: Any) -> bool:
-        return 0 <= address(array) - address(self._memory) < len(self._memory)
+        return lies_within(array, self._memory)
 
     def check(self) -> None:
         found = self._memory if self.device is None else self._memory.cpu().numpy()
@@ -144,6 +144,10 @@ def address(array: Any) -> int:
     return array.data_ptr() if hasattr(array, "data_ptr") else array.unsafe_buffer_pointer()
 
 
+def lies_within(array: Any, memory: Any) -> bool:
+    return 0 <= address(array) - address(memory) < len(memory)
+
+
 class Allocations:
     """What a kernel has allocated without setting its values, each between guards."""
 
@@ -160,6 +164,10 @@ class Allocations:
         while len(self._held) > 64 or sum(len(each) for each, _ in self._held[:-4]) > 2**28:
             self._check(*self._held.pop(0))
         return viewed(memory, guard, dtype, shape, strides)
+
+    def forget(self, array: Any) -> None:
+        """For one that was resized, and so has grown into its guard."""
+        self._held = [each for each in self._held if not lies_within(array, each[0])]
 
     def check(self) -> None:
         for memory, guard in self._held:
@@ -215,7 +223,11 @@ def of_torch(allocations: Allocations) -> contextlib.AbstractContextManager[obje
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            written = (*args[:1], *(kwargs or {}).values())
+            sizes = [(x, x.numel()) for x in written if type(x) is torch.Tensor]
             made = func(*args, **kwargs or {})
+            for resized in (x for x, size in sizes if x.numel() > size):
+                allocations.forget(resized)
             if getattr(func, "overloadpacket", None) not in allocating or "out" in (kwargs or ()):
                 return made
             is_plain = type(made) is torch.Tensor and made.layout == torch.strided
@@ -248,7 +260,8 @@ def call_twice(run: Callable[..., Any], inputs: list[Guarded], later: list[np.nd
     """What `run` returns when the same buffers hold the `later` values."""
     first = call_guarded(run, inputs)
     outputs = [y.values if hasattr(y, "qinfo") else y for y in as_list(first)]
-    own = [y for y in outputs if math.prod(y.shape) and not any(x.holds(y) for x in inputs)]
+    arrays = (y for y in outputs if not np.isscalar(y) and math.prod(y.shape))
+    own = [y for y in arrays if not any(x.holds(y) for x in inputs)]
     before = list(map(bits_of, own))
     for each, values in zip(inputs, later):
         each.refill(values)
@@ -263,7 +276,7 @@ def as_list(returned: Any) -> list[Any]:
 
 
 def bits_of(array: Any) -> bytes:
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, np.ndarray):
         return array.tobytes()
     integers = getattr(sys.modules["torch"], f"int{8 * array.element_size()}")
     return array.detach().view(integers).cpu().numpy().tobytes()

@@ -17,8 +17,6 @@ from jaxval.core.quantized import HostTensor, values_of, with_values
 from jaxval.targets import guards
 from jaxval.targets.direct import Target, fetch, to_device
 
-_PLAIN = Handover()
-
 
 def viewed_inputs(
     operator: Operator, handover: Handover, shapes: Shapes, in_place: bool = False
@@ -63,20 +61,23 @@ def as_handed(operator: Operator, call: Call, handover: Handover, in_place: bool
 
 def earlier_values(operator: Operator, inputs: Sequence[HostTensor]) -> list[np.ndarray]:
     """What the buffers held before they were reused. The result for these is not judged."""
-    found = []
-    for i, tensor in enumerate(inputs):
-        values = values_of(tensor)
-        if i not in operator.given_inputs:
-            values = np.asarray(
-                np.flip(values) / 2 if is_float(values.dtype) else np.flip(values), values.dtype
-            )
-        found.append(values)
-    return found
+    given = operator.given_inputs
+    return [x if i in given else _other(x) for i, x in enumerate(map(values_of, inputs))]
+
+
+@np.errstate(all="ignore")
+def _other(values: np.ndarray) -> np.ndarray:
+    """Within the range of `values` if they vary. Floats get another sum and other extremes too."""
+    other = np.flip(values)
+    if is_float(values.dtype) and values.size:
+        first = values.flat[0]
+        other = other.astype(np.float64) / 2 + (float(first) / 2 if np.any(values != first) else 0)
+    return np.asarray(other, values.dtype)
 
 
 @np.errstate(all="ignore")
 def call_directly(
-    target: Target, call: Call, in_place: bool = False, handover: Handover = _PLAIN
+    target: Target, call: Call, in_place: bool = False, handover: Handover = ways.PLAIN
 ) -> Any:
     """The kernel's output on the host. It gets copies, so `call` stays as it is."""
     inputs = target.interface.widened(call.inputs)
@@ -124,7 +125,7 @@ def _call_guarded(
     handover: Handover,
 ) -> Any:
     operator, kind, values = target.operator, handover.kind, list(map(values_of, inputs))
-    device = target.device.handle if target.device.library == "torch" else None
+    device = _torch_device(target)
     shapes, written = tuple(x.shape for x in values), written_inputs(operator, in_place)
     layouts = layouts_of(operator, handover, shapes, in_place)
     if kind == ways.FAR:
@@ -149,7 +150,7 @@ def _call_far_apart(
     layouts: list[Layout],
     far: set[int],
 ) -> Any:
-    device = target.device.handle if target.device.library == "torch" else None
+    device = _torch_device(target)
     make = functools.partial(guards.far_apart, device=device)
     try:
         arrays = (
@@ -161,6 +162,10 @@ def _call_far_apart(
         return fetch(run(*arrays))
     finally:
         release_memory(target)
+
+
+def _torch_device(target: Target) -> Any:
+    return target.device.handle if target.device.library == "torch" else None
 
 
 def release_memory(target: Target) -> None:

@@ -189,6 +189,54 @@ class FaultTest(reproducers.TestCase):
         jaxval.check("neg", ignores_strides, assume="contiguous", **options).assert_ok()
 
 
+class CauseTest(parameterized.TestCase):
+    def test_a_fault_on_equal_rows_is_not_put_down_to_strides(self):
+        report = check(lambda x: -x + np.float32(x.any() and (x == x[0]).all() and np.ptp(x) > 0))
+        self.assertIn("where rows are equal", report.groups[0].leader.cause)
+        self.assertNotIn("assume=", str(report))
+
+    def test_a_fault_that_shows_once_is_not_put_down_to_strides(self):
+        views = itertools.count()
+        report = check(lambda x: -x + np.float32(not x.flags.c_contiguous and next(views) == 0))
+        self.assertIn("changes from call to call", report.groups[0].leader.cause)
+
+    def test_reused_buffers_keep_to_the_limits_and_a_scalar_may_be_returned(self):
+        def kernel(x):
+            assert 1 <= x.min() <= x.max() <= 2
+            return np.max(x)
+
+        report = check(kernel, Input((6, 10), within=(1, 2)), spec=jnp.max)
+        report.assert_ok()
+        self.assertNotIn("raises", str(report))
+
+    def test_drawn_rows_are_not_repeated(self):
+        def kernel(x):
+            return -x + np.float32(np.any(np.diff(x) < 0))
+
+        ordered = Input(("n",), draw=lambda rng, shape: np.sort(rng.normal(size=shape)))
+        check(kernel, ordered).assert_ok()
+
+    @needs_torch
+    def test_a_resized_tensor_is_no_stray_write(self):
+        check(lambda x: torch.empty(1).resize_(x.shape).copy_(-x), arrays="torch").assert_ok()
+
+    @parameterized.parameters(3, 128, 256)
+    def test_sizes_keep_to_the_blocks_of_a_spec(self, block):
+        sizes = set()
+
+        def spec(x):
+            return -x.reshape(-1, block)
+
+        def kernel(x):
+            sizes.add(x.size)
+            return spec(x)
+
+        report = check(kernel, Input(("n",)), spec=spec)
+        report.assert_ok()
+        self.assertIn(block, sizes)
+        self.assertEqual({result.status for result in report.results}, {"pass"})
+
+
 class FineTest(parameterized.TestCase):
     def test_a_kernel_may_raise_on_views(self):
         def kernel(x):
