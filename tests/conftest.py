@@ -15,7 +15,7 @@ SLOW = """
     reference/test_against_onnx reproducer runner/test_cluster runner/test_crashes
     runner/test_process runner/test_runs sweeps targets/test_cache targets/test_identity
     targets/test_runtimes testing verdict/test_arithmetics verdict/test_corpus_verdicts
-    verdict/test_second_judge verdict/test_trades
+    verdict/test_blind_verdicts verdict/test_second_judge verdict/test_trades
     test_bootstrap test_docs test_notebooks
 """
 

@@ -10,10 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-SHAPES = ((1,), (7,), (33,), (4099,), (131075,), (3, 5), (513, 2), (2, 3, 5, 7), (2, 1, 3, 2, 3))
+# They fill three batches.
+_OF_X = (
+    *((size,) for size in (1, 2, 7, 16, 33, 64, 259, 1031, 4099, 131075)),
+    *((rows, 5) for rows in (1, 3, 8, 17, 65)),
+    *((513, 2), (2, 3, 4), (2, 3, 5, 7), (2, 1, 3, 2, 3)),
+)
+SHAPES = tuple((shape,) for shape in _OF_X)
 SELECTION = (
     *("--op", "abs", "--dtype", "float32"),
-    *(f"--shape={'x'.join(map(str, shape))}" for shape in SHAPES),
+    *(f"--shape={'x'.join(map(str, shape))}" for shape in _OF_X),
 )
 
 
@@ -95,7 +101,7 @@ def victims(*troubles):
     fitting = (
         i
         for i in range(len(cases) // 2, len(cases))
-        if inputs[i].size <= 1000 and sums.count(sums[i]) == 1
+        if 30 < inputs[i].size <= 1000 and sums.count(sums[i]) == 1
     )
     chosen = list(itertools.islice(fitting, len(troubles)))
     words = [f"{sums[i]}={trouble}" for i, trouble in zip(chosen, troubles, strict=True)]

@@ -178,6 +178,9 @@ def enclose_power(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
         # Narrowing may make an exponent whole, and so give a negative base a power.
         is_narrowed = radius_of(narrowed(Ball(exponent), model)) > 0
         power = power.also(-np.inf, np.inf, (base < 0) & is_narrowed)
+        # If it makes it odd, the power of -0 changes its sign.
+        is_signed = (base == 0) & np.signbit(base) & is_narrowed
+        power = power.also(-power.value, -power.value, is_signed)
         flushed = flushable(base, model)
         if flushed is not None:
             # A flush inside the C library's powf leaves a base of 2^-150, not zero.

@@ -162,6 +162,8 @@ def _shapes(transposed: bool, point: Point) -> Shapes:
     The channels and the filters are those of one group, but a depthwise one has all the channels.
     """
     layout, groups = point["layout"], point["groups"] if len(point["layout"]) == 4 else 1
+    # With one channel, a depthwise filter would be a plain one, and a grouped one depthwise.
+    require(point.get("grouping", 1) == 1 or point["channels"] > 1, "it needs more channels")
     if groups is None or point.get("grouping") == _DEPTHWISE:
         groups, inputs, outputs = point["channels"], 1, point["multiplier"]
     else:

@@ -125,11 +125,17 @@ def _shapes(point: Point) -> Shapes:
     return (windows.input_shape(point, point["channels"], *geometry),)
 
 
+def _with_overhang(point: Point) -> bool:
+    require(point["spare"] and max(point["stride"]) > 1, "no cell is left over")
+    return True
+
+
 def _space(rank: int, *more_windows: Class, **others: tuple[object, ...]) -> Space:
     window = (*windows.window_sizes(rank), windows.long_window(rank), *more_windows)
     factors = {**windows.image(rank), "window": window, **windows.sliding(rank, "window")}
     paths = ("window", "stride", "padding", "kind", "ceil_mode", "exclude_padding", "layout")
-    return Space(_shapes, factors | {"ceil_mode": FLAG, **others}, paths, windows.TYPICAL)
+    factors["ceil_mode"] = (*FLAG, one(_with_overhang, "True, with cells left over"))
+    return Space(_shapes, factors | others, paths, windows.TYPICAL)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,7 @@ _MODE_PROGRAMS, _MODE_FILLS = {"quick": 1, "full": 2}, 2
 _RUNTIME_PROGRAMS = 4
 # The values of the symbolic dimensions, repeated along the axes.
 _GROWTHS = ((1,), (2, 1, 3), (1, 4))
+_Dealers = defaultdict[tuple[str, ...], Dealer[str]]
 
 
 def list_series(operator: Operator, interface: Interface, scope: Scope) -> list[Series]:
@@ -67,7 +69,7 @@ class _Generated:
             yield from self._of_dtype(dtype, sketches[has_channels])
 
     def _of_dtype(self, dtype: str, sketches: list[Sketch]) -> Iterator[Series]:
-        interface, scope, fills = self.interface, self.scope, Dealer[str]()
+        interface, scope, fills = self.interface, self.scope, _Dealers(Dealer)
         chosen = [each for place, each in enumerate(sketches) if self._is_turn(dtype, place, each)]
         if interface.own and element_type(dtype).is_quantized and "arithmetic" not in scope.pins:
             chosen = list(self._with_arithmetics(chosen))
@@ -143,10 +145,10 @@ class _Generated:
             program = replace(program, mode=IN_PLACE)
         return program
 
-    def _series(self, dtype: str, sketch: Sketch, dealer: Dealer[str]) -> Series:
-        names = self._dealt(
-            self.operator.fills_of(dtype, sketch.shapes, sketch.attrs), sketch, dealer
-        )
+    def _series(self, dtype: str, sketch: Sketch, dealers: _Dealers) -> Series:
+        fills = tuple(self.operator.fills_of(dtype, sketch.shapes, sketch.attrs))
+        # Where an attribute chooses other fills, such as a pool's kind, it chooses other code too.
+        names = self._dealt(fills, sketch, dealers[() if self.is_sampled else fills])
         return Series(self._program(dtype, sketch), tuple(map(Fill, names)))
 
     def _dealt(self, fills: Sequence[str], sketch: Sketch, dealer: Dealer[str]) -> Sequence[str]:
@@ -159,7 +161,10 @@ class _Generated:
         if not self.is_sampled:
             leading = _LEADING_FILLS if most < len(fills) else 1
             most += _LEADING_FILLS * bool(most)
-            return dealer.deal(fills, sketch.traits, leading, max(leading, 2), most)
+            # A window or a sum of one term hides faults, so it does not stand for longer ones.
+            is_single = self.operator.terms(sketch.shapes, sketch.attrs) == 1
+            traits = [(trait, is_single) for trait in sketch.traits]
+            return dealer.deal(fills, traits, leading, max(leading, 2), most)
         # A sample is too small to pair each fill with each class. It goes where it says most.
         outputs = math.prod(self.operator.output_shape(*sketch.shapes, **sketch.attrs))
         is_trivial = sketch.classes.get("length") is ONE  # as a softmax of one score is

@@ -49,7 +49,7 @@ class ListingTest(absltest.TestCase):
     def test_details_give_each_attribute_and_its_choices(self):
         output = runs.in_process("list", "--op", ",".join(op.name for op in OPERATORS))[1]
         self.assertLessEqual(max(map(len, output.splitlines())), 80)
-        for operator, text in zip(OPERATORS, output.split("\n\n"), strict=True):
+        for operator, text in zip(OPERATORS, re.split(r"\n\n(?=\S)", output), strict=True):
             wanted = [*operator.attribute_names, *operator.dtypes, *operator.layouts]
             self.assertContainsSubset(wanted, re.findall(r"\w+", text))
 

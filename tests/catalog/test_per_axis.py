@@ -53,7 +53,7 @@ class PerAxisTest(support.TestCase):
         jaxval.check(op, make(), opt_in="per_channel").assert_ok()
         for fault in ({"axis_of": lambda axis: -1}, {"zero_of": lambda zero: zero.flat[0]}):
             self.assertTrue(jaxval.check(op, make(**fault)).ok)
-            report = jaxval.check(op, make(**fault), opt_in="per_channel")
+            report = jaxval.check(op, make(**fault), opt_in="per_channel", shapes=[(5, 5)])
             first = next(result for result in report.failures if result.status == "fail")
             path = self.folder() / "case.npz"
             report.shrunk(first).save(path)

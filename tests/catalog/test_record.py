@@ -13,8 +13,8 @@ from jaxval.cases.space import Space
 from jaxval.catalog.record.cases import CaseSpace, Wording
 from jaxval.catalog.record.computation import Computation
 from jaxval.catalog.record.contract import Contract
-from jaxval.suites.generated import list_series
 from jaxval.suites.scope import Scope
+from jaxval.suites.sketches import Sketcher
 from jaxval.targets.interface import Interface
 
 
@@ -59,8 +59,10 @@ class RecordTest(parameterized.TestCase):
 
     def test_cases_are_listed_without_a_bound(self):
         space = CaseSpace(reference=row_max, dtypes=("float32",))
-        series = list_series(space, Interface(frozenset(), "numpy"), Scope("quick", space.dtypes))
-        self.assertEqual(series[0].cases(0)[0].id, "row_max/float32/2x259/normal")
+        sketcher = Sketcher(space, Interface(frozenset()), Scope("quick", space.dtypes), False)
+        self.assertContainsSubset(
+            [1, 2, 3, 4], {len(each.shapes[0]) for each in sketcher.sketches()}
+        )
 
     def test_a_real_result_takes_the_bias_in_steps_of_both_scales(self):
         x = QArray(np.uint8([[3, 5]]), QuantInfo(0.5, 1))

@@ -130,7 +130,7 @@ class BroughtFilesTest(FolderTest):
     def setUpClass(cls):
         super().setUpClass()
         cls.whole = Path(cls.enter_context(tempfile.TemporaryDirectory()))
-        command("export", cls.whole, "--op", "neg", "--dtype", "float32")
+        command("export", cls.whole, "--op", "neg", "--dtype", "float32", "--shape", "2x3x5x7")
 
     def setUp(self):
         super().setUp()

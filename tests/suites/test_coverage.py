@@ -76,9 +76,16 @@ class CoverageTest(parameterized.TestCase):
             "layout": ["NHWC", "NCHW"],
         }
         self.assert_covers(rows, 3, **paths)
-        others = {"bias": [False, True], "dilation": [(1, 1), (2, 2)], "is_long": [False, True]}
-        self.assert_covers(rows, 2, **paths, **others, activation=[None, "relu", "relu6"])
-        self.assert_covers(rows, 2, **paths, channels=SIZES)
+        self.assert_covers(rows, 2, **paths, channels=SIZES[1:4])
+        self.assert_covers(rows, 2, **paths | {"taps": paths["taps"][:3]}, channels=SIZES[1:])
+        others = {
+            "bias": [False, True],
+            "dilation": [(1, 1), (2, 2)],
+            "activation": [None, "relu", "relu6"],
+        }
+        self.assert_covers(rows, 2, **paths, **others)
+        del paths["groups"]  # a depthwise sum is as long as its filter, and no longer
+        self.assert_covers(rows, 2, **paths, **others, is_long=[False, True])
 
     def test_pool2d(self):
         self.assert_covers(

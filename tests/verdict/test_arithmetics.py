@@ -176,10 +176,11 @@ class MatchingTest(support.TestCase):
 
     def test_an_arithmetic_that_defines_only_some_cases_is_told_apart(self):
         def kernel(x, w, bias=None, *, activation, out_qinfo):
-            arithmetic = None if activation else "onnxruntime"
-            return reference.fully_connected(
-                x, w, bias, activation=activation, out_qinfo=out_qinfo, arithmetic=arithmetic
-            )
+            attrs = {"activation": activation, "out_qinfo": out_qinfo}
+            try:
+                return reference.fully_connected(x, w, bias, arithmetic="onnxruntime", **attrs)
+            except jaxval.UsageError:
+                return reference.fully_connected(x, w, bias, **attrs)
 
         report = self.checked(kernel, "fully_connected")
         self.assertEmpty(report.arithmetics)

@@ -97,7 +97,7 @@ class DeepTest(support.TestCase):
 
     def test_its_passes_do_not_stand_for_declined_cases(self):
         def one_size_only(x):
-            if len(x) != 1:
+            if len(x) != 1031:
                 raise NotImplementedError
             return net(x)
 
