@@ -1,8 +1,10 @@
-"""Marks the slow tests. Those that are left take under a minute: `pytest -m "not slow"`."""
+"""Marks the slow tests, which `pytest -m "not slow"` leaves out, and shortens some of them."""
 
 from pathlib import Path
 
 import pytest
+
+from jaxval.suites import sketches
 
 # Whatever starts processes, compiles many programs or scores many kernels. A folder counts whole.
 SLOW = """
@@ -18,13 +20,36 @@ SLOW = """
     verdict/test_blind_verdicts verdict/test_second_judge verdict/test_trades
     test_bootstrap test_docs test_notebooks
 """
+# These run many whole checks to test bounds and verdicts, so each check gets fewer programs.
+SHORTENED = """
+    api/test_check api/test_check_function catalog/test_elementwise_ops catalog/test_fusion
+    catalog/test_normalization_ops catalog/test_per_axis catalog/test_spatial_ops
+    verdict/test_arithmetics verdict/test_trades
+"""
+
+
+def paths(names):
+    listed = {Path(__file__).parent / name for name in names.split()}
+    missing = [path for path in listed if not (path.is_dir() or path.with_suffix(".py").is_file())]
+    if missing:
+        raise pytest.UsageError(f"tests/conftest.py lists what is gone: {missing}")
+    return listed
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fewer_programs(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.with_suffix("") in paths(SHORTENED):
+            less = {"largest": 1.5e5, "total": 1e5}
+            patch.setattr(
+                sketches, "CALLED", sketches.CALLED._replace(programs=100, alone=20, **less)
+            )
+            patch.setattr(sketches, "COMPILED", sketches.COMPILED._replace(programs=16, **less))
+        yield
 
 
 def pytest_collection_modifyitems(items):
-    slow = {Path(__file__).parent / name for name in SLOW.split()}
-    missing = [path for path in slow if not (path.is_dir() or path.with_suffix(".py").is_file())]
-    if missing:
-        raise pytest.UsageError(f"tests/conftest.py lists what is gone: {missing}")
+    slow = paths(SLOW)
     for item in items:
         if item.path.with_suffix("") in slow or item.path.parent in slow:
             item.add_marker(pytest.mark.slow)
