@@ -134,6 +134,7 @@ def _space(rank: int, *more_windows: Class, **others: tuple[object, ...]) -> Spa
     window = (*windows.window_sizes(rank), windows.long_window(rank), *more_windows)
     factors = {**windows.image(rank), "window": window, **windows.sliding(rank, "window")}
     paths = ("window", "stride", "padding", "kind", "ceil_mode", "exclude_padding", "layout")
+    factors["spare"] = factors["spare"][::-1]  # ceil_mode matters only if cells are left over
     factors["ceil_mode"] = (*FLAG, one(_with_overhang, "True, with cells left over"))
     return Space(_shapes, factors | others, paths, windows.TYPICAL)
 
