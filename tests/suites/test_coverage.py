@@ -136,7 +136,9 @@ class CoverageTest(parameterized.TestCase):
         x = jaxval.Input(tuple("abcdef"))
         report = jaxval.check_function(np.negative, jnp.negative, x, arrays="numpy")
         self.assertTrue(report.ok)
-        self.assertLess(sum(result.case.program.elements for result in report.results), 4e7)
+        # The fills of a program are budgeted at 130,000 elements.
+        elements = sum(result.case.program.elements for result in report.results)
+        self.assertLess(elements, CALLED.programs * 130_000)
 
     def test_sizes_follow_what_a_spec_requires(self):
         seen = set()
