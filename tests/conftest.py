@@ -23,8 +23,7 @@ SLOW = """
 # These run many whole checks to test bounds and verdicts, so each check gets fewer programs.
 SHORTENED = """
     api/test_check api/test_check_function catalog/test_elementwise_ops catalog/test_fusion
-    catalog/test_normalization_ops catalog/test_per_axis catalog/test_spatial_ops
-    verdict/test_arithmetics verdict/test_trades
+    catalog/test_per_axis verdict/test_arithmetics verdict/test_trades
 """
 
 
