@@ -18,7 +18,10 @@ from tests import support
 
 LAYERS = ("conv2d", "fully_connected", "pool2d", "reduce_mean", "add", "mul")
 # What the runtimes get wrong in these operators: docs/deviations.md has the particulars.
-NOT_FINITE = ("infinite", "nan", "limits", "special", "special_weights", "pairs", "binades")
+NOT_FINITE = (
+    *("infinite", "nan", "skipped_nan", "special", "special_weights"),
+    *("limits", "pairs", "binades"),
+)
 
 
 def is_deviation(target, result):
