@@ -83,13 +83,18 @@ class _Windows:
         start = np.array(identity, x.dtype)
         if self._global:
             return lax.reshape(lax.reduce(x, start, combine, self._spatial), self.output_shape)
+        pads = [(axis.before, axis.after + axis.overhang) for axis in self._axes]
+        # On the CPU, JAX 0.10.0 can abort if the padding is as long as the axis.
+        if any(isinstance(size, int) and 0 < size <= max(pad) for size, pad in zip(x.shape, pads)):
+            x = lax.optimization_barrier(lax.pad(x, start, [(*pad, 0) for pad in pads]))
+            pads = [(0, 0)] * x.ndim
         reduced = lax.reduce_window(
             x,
             start,
             combine,
             [axis.window for axis in self._axes],
             [axis.stride for axis in self._axes],
-            [(axis.before, axis.after + axis.overhang) for axis in self._axes],
+            pads,
             window_dilation=[axis.dilation for axis in self._axes],
         )
         return lax.slice(reduced, (0,) * x.ndim, self.output_shape)
