@@ -158,8 +158,10 @@ def output_blocks(
         return
     for part, axis, chosen in parts:
         along = positions[axis]
-        # A range cannot be indexed by an array.
-        narrowed = along[chosen] if isinstance(chosen, slice) else np.asarray(along)[chosen]
+        if isinstance(chosen, slice):
+            narrowed = along[chosen]
+        else:  # a range cannot be indexed by an array, and may be too long to turn into one
+            narrowed = along.start + chosen if isinstance(along, range) else along[chosen]
         inner = (*positions[:axis], narrowed, *positions[axis + 1 :])
         yield from output_blocks(operator, part, shape, inner)
 
