@@ -193,6 +193,12 @@ class Covering:
         for each in itertools.chain(of(numbers, 1), of(self._paths, 2)):
             if each.isdisjoint(self._typical.values()):
                 yield _Goal(each, len(each) if each <= common else 3 * len(each), is_alone=True)
+        # A class that is apart covers nothing for others, but it can choose a path of its own.
+        cheap = (n for n, work in self._least_work.items() if work <= self._effort.room)
+        on_paths = [n for n in cheap if self._factor[n] in self._paths]
+        for apart in (n for n in on_paths if self._class[n].is_apart):
+            others = (n for n in on_paths if n in common and self._factor[n] != self._factor[apart])
+            yield from (_Goal(frozenset([apart, n]), 1, is_alone=True) for n in others)
 
     def _shared_classes(self) -> Iterator[list[int]]:
         numbers: dict[Class, list[int]] = defaultdict(list)

@@ -31,7 +31,7 @@ class Class:
     is_least: bool = False
     """Whether its factor takes it when other factors need the room."""
     is_apart: bool = False
-    """Whether it would hide what other classes show, and so is combined with none."""
+    """Whether it would hide what other classes show, and so counts for none of them."""
     goes_together: bool = False
     """Whether one program gives it to all the factors that have it."""
 
