@@ -42,7 +42,7 @@ def audit(
     convention = Convention.of(args, _is_array, False)
     arrays = [jax.device_put(x, chosen.handle) for x in jax.tree.leaves(args) if _is_array(x)]
     with jax.default_device(chosen.handle):
-        output = run_in_steps(lambda *xs: function(*convention.arguments(xs)), arrays, run.visit)
+        output = run_in_steps(lambda *xs: convention.apply(function, xs), arrays, run.visit)
     run.finish(jax.tree.leaves(output))
     report = Audit(run.header, run.results(), run.saved, partial(run.saved, may_shrink=False))
     report.output = output

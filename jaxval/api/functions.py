@@ -1,7 +1,7 @@
 """`check_function`"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,13 @@ from jaxval.frontends.calling import ROOT, Convention, FlatKernel
 from jaxval.frontends.spec import Spec
 from jaxval.report.report import Report
 from jaxval.runner.known import KnownSource
-from jaxval.runner.settings import DEFAULT_TIMEOUT, listed, parse_shapes, settings_from_arguments
+from jaxval.runner.settings import (
+    DEFAULT_TIMEOUT,
+    Settings,
+    listed,
+    parse_shapes,
+    settings_from_arguments,
+)
 from jaxval.targets.libraries import library_used_by
 from jaxval.targets.naming import Kernel, kernel_address
 
@@ -34,6 +40,7 @@ def check_function(
     kernel: Kernel,
     spec: Callable[..., object],
     *inputs: object,
+    kwargs: Mapping[str, object] | None = None,
     gradients: bool = False,
     arrays: str | None = None,
     seed: int = 0,
@@ -57,6 +64,7 @@ def check_function(
     Args:
         inputs: pytrees of `jax.ShapeDtypeStruct`s or `jaxval.Input`s, which jaxval fills, and of
             arrays and plain Python values, which are used as they are.
+        kwargs: more inputs, which the kernel and the spec get by keyword.
         gradients: also judges the kernel's VJP for every float input.
         opt_in: "nonfinite" adds inputs with NaN and infinities, "overflow" adds inputs near
             overflow, and "jit" compiles the kernel.
@@ -64,10 +72,29 @@ def check_function(
 
     The other options are those of `jaxval.check`.
     """
-    for name, function in (("kernel", kernel), ("spec", spec)):
-        require(callable(function), f"{name} must be callable, got {type(function).__name__}")
-    choose("suite", suite, ("quick", "full"))
-    opted = [choose("opt_in", name, _OPT_INS) for name in listed(opt_in)]
+    require(callable(kernel), f"kernel must be callable, got {type(kernel).__name__}")
+    return run_to_report(function_settings(kernel, spec, inputs, locals()), isolate)
+
+
+def function_settings(
+    kernel: Kernel | str,
+    spec: Callable[..., object],
+    inputs: Sequence[object],
+    options: Mapping[str, Any],
+    refilled: Collection[int] = (),
+) -> Settings:
+    """What `check_function` runs. A kernel that is given by name needs `arrays`.
+
+    Args:
+        options: all the keywords of `check_function`.
+        refilled: the positions, among the arrays, of given ones that get every fill as well.
+    """
+    require(callable(spec), f"spec must be callable, got {type(spec).__name__}")
+    arrays, gradients, assume = options["arrays"], options["gradients"], options["assume"]
+    suite = choose("suite", options["suite"], ("quick", "full"))
+    opted = [choose("opt_in", name, _OPT_INS) for name in listed(options["opt_in"])]
+    keywords = options["kwargs"] or {}
+    inputs = (*inputs, *keywords.values())
     leaves = _array_leaves(inputs)
     is_torch = any(str(leaf.dtype).startswith("torch.") for leaf in leaves)
     arrays = arrays or library_used_by(kernel, "torch" if is_torch else None)
@@ -75,30 +102,33 @@ def check_function(
     described, given = _described(leaves)
     mutable = tuple(i for i, each in enumerate(described) if each.mutable)
     require(not (mutable and gradients), "gradients cannot be judged with mutable inputs")
-    convention = replace(Convention.of(inputs, _is_array, gradients), mutable=mutable)
+    convention = Convention.of(inputs, _is_array, gradients)
+    convention = replace(convention, mutable=mutable, keywords=tuple(keywords))
     is_finite = FINITE in listed(assume)
     require(
         not (is_finite and "nonfinite" in opted), "assume='finite' rules out opt_in='nonfinite'"
     )
-    for entry in parse_shapes(shapes):
+    for entry in parse_shapes(options["shapes"]):
         require(
             len(entry) == len(leaves), f"shapes has {entry}, but there are {len(leaves)} arrays"
         )
     keeps_views = arrays != "jax" and CONTIGUOUS not in listed(assume)
     strides = {i: s for i in given if keeps_views and (s := _strides(leaves[i], arrays))}
     extras = [name for name in opted if name != JIT]
-    if subnormals == "keep":
+    if options["subnormals"] == "keep":
         extras.append("subnormal")
-    model = Model.of(locals())
+    model = Model.of(options)
     narrowed = [i for i, x in enumerate(leaves) if _is_int64(x) and not _is_int64(described[i])]
-    traced = Spec(spec, convention, described, given, model, suite, extras, narrowed, (), strides)
+    examples = {i: given.pop(i) for i in refilled}
+    traced = Spec(
+        spec, convention, described, given, model, suite, extras, narrowed, (), strides, examples
+    )
     # The spec has taken the other opt-ins, which are fills.
-    arguments = locals() | {"opt_in": [JIT] if JIT in opted else []}
+    arguments = {**options, "arrays": arrays, "opt_in": [JIT] if JIT in opted else []}
     address, omitted = kernel_address(kernel), tuple(_left_out(leaves, traced))
-    settings = settings_from_arguments(
+    return settings_from_arguments(
         [traced.record()], _adapted(kernel, traced), arguments, address=address, left_out=omitted
     )
-    return run_to_report(settings, isolate)
 
 
 def _left_out(leaves: list[Leaf], spec: Spec) -> Iterator[str]:
@@ -117,7 +147,7 @@ def _strides(array: Any, library: str) -> Shape | None:
     return array.stride() if hasattr(array, "stride") and not array.is_contiguous() else None
 
 
-def _adapted(kernel: Kernel, spec: Spec) -> Kernel:
+def _adapted(kernel: Kernel | str, spec: Spec) -> Kernel | str:
     """A kernel from arrays to one array needs no adapter, so a reproducer can copy its source."""
     convention = spec.kernel_convention
     if convention.is_flat and convention.outputs == (ROOT,) and not convention.mutable:

@@ -112,6 +112,8 @@ class Convention:
     """The places of the spec's outputs, once they are known."""
     mutable: tuple[int, ...] = ()
     """The positions of the arrays that are updated in place. The spec returns them last."""
+    keywords: tuple[str, ...] = ()
+    """The names of the last arguments, which go by keyword."""
 
     @classmethod
     def of(cls, args: PyTree, is_array: Callable[[object], bool], gradients: bool) -> "Convention":
@@ -125,12 +127,15 @@ class Convention:
     @property
     def is_flat(self) -> bool:
         """Whether the arrays are simply the arguments."""
-        return not self.gradients and self.tree == jax.tree.structure((0,) * self.count)
+        is_plain = not (self.gradients or self.keywords)
+        return is_plain and self.tree == jax.tree.structure((0,) * self.count)
 
-    def arguments(self, arrays: Sequence[Array]) -> PyTree:
+    def apply(self, function: Kernel, arrays: Sequence[Array]) -> PyTree:
         remaining = iter(arrays)
         leaves = [next(remaining) if isinstance(x, _Array) else x for x in self.leaves]
-        return jax.tree.unflatten(self.tree, leaves)
+        arguments = jax.tree.unflatten(self.tree, leaves)
+        first = len(arguments) - len(self.keywords)
+        return function(*arguments[:first], **dict(zip(self.keywords, arguments[first:])))
 
     def input_names(self, function: Kernel) -> list[str]:
         """For each array, its parameter of `function` and its place within that."""
@@ -141,6 +146,7 @@ class Convention:
             names = []
         arguments = jax.tree.unflatten(self.tree, self.leaves)
         names += [f"input {i}" for i in range(len(names), len(arguments))]
+        names[len(arguments) - len(self.keywords) :] = self.keywords
         pairs = (pair for name, x in zip(names, arguments) for pair in placed(x, Place((name,))))
         return [str(place) for place, leaf in pairs if isinstance(leaf, _Array)]
 
@@ -148,7 +154,7 @@ class Convention:
         """The leaves of the result, then the gradient of each float input if asked for."""
 
         def flat(*inputs: Array) -> list[Array]:
-            returned = function(*self.arguments(inputs))
+            returned = self.apply(function, inputs)
             if self.mutable and self.outputs and not isinstance(inputs[0], jax.Array):
                 return [*self._others(returned, inputs), *(inputs[i] for i in self.mutable)]
             return arranged(returned, self.outputs)
@@ -176,7 +182,7 @@ class Convention:
         except TypeError:
             return None
         described = {"gradients": self.gradients, "outputs": self.outputs, "mutable": self.mutable}
-        return {"arguments": arguments, **described}
+        return {"arguments": arguments, "keywords": self.keywords, **described}
 
     @classmethod
     def from_json(cls, data: Json) -> "Convention":
@@ -188,7 +194,8 @@ class Convention:
         leaves, tree = jax.tree.flatten(_decoded(data["arguments"]))
         places = data.get("outputs")  # format 1 has none, and went by order
         outputs = places and tuple(Place(tuple(path), flag) for path, flag in places)
-        return cls(tree, tuple(leaves), data["gradients"], outputs, tuple(data.get("mutable", ())))
+        mutable, keywords = (tuple(data.get(name, ())) for name in ("mutable", "keywords"))
+        return cls(tree, tuple(leaves), data["gradients"], outputs, mutable, keywords)
 
 
 class FlatKernel:

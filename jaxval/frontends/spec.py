@@ -87,6 +87,8 @@ class Spec:
     """The names of the inputs, if they are not those that `function` gives them."""
     strides: Mapping[int, Shape] = field(default_factory=dict)
     """Those of the `given` inputs that are views."""
+    examples: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """By position, values for one case, of inputs that are filled in the others."""
     _untraced: dict[str, None] = field(default_factory=dict)
     _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Graph] = field(default_factory=dict)
@@ -226,6 +228,7 @@ class Spec:
                     deviation /= 2  # or a stack with no norms outgrows its activations
                 draw = replace(draw, span=(mean - deviation, mean + deviation))
             tensors[i] = filled(fill, draw, described.limits(sizes), bits.get(i, 0))
+        tensors |= self.examples if request.fill == GIVEN else {}
         for i in sorted(self._drawn):
             tensors[i] = self.inputs[i].drawn(self._labels.inputs[i], request.draw.rng, sizes)
         return tuple(tensors[i] for i in range(len(shapes)))
@@ -319,8 +322,8 @@ class Spec:
     def _drawn(self) -> frozenset[int]:
         return frozenset(i for i, x in enumerate(self.inputs) if x.draw)
 
-    def _noting_places(self, *arguments: PyTree) -> PyTree:
-        returned = self.function(*arguments)
+    def _noting_places(self, /, *arguments: PyTree, **keywords: PyTree) -> PyTree:
+        returned = self.function(*arguments, **keywords)
         self._places = tuple(place for place, _ in placed(returned))
         return returned
 
@@ -384,6 +387,7 @@ class Spec:
             chosen += (f"normal.{i}" for i in range(1, max(_FEWEST_FILLS - len(chosen), 1)))
         later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
         return (
+            *([GIVEN] if self.examples else []),
             *dict.fromkeys(chosen),
             *later,
             *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]),
