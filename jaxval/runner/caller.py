@@ -15,12 +15,17 @@ from jaxval.targets.direct import Target, fetch
 from jaxval.targets.giant import Giant, giants
 from jaxval.targets.handing import call_directly, in_jax
 
+Turn = Callable[[], contextlib.AbstractContextManager[object]]
+"""Is entered for as long as the kernel runs."""
+
 
 class Caller:
     """It compiles when first needed, and then only once."""
 
-    def __init__(self, target: Target, program: Program, health: Health) -> None:
-        self.target, self.health, self._program = target, health, program
+    def __init__(
+        self, target: Target, program: Program, health: Health, turn: Turn = contextlib.nullcontext
+    ) -> None:
+        self.target, self.health, self._program, self._turn = target, health, program, turn
         self.is_in_place = program.mode == IN_PLACE
         self.subject = f"a case of {program.id}"
         """What is blamed if a call leaves the process unusable."""
@@ -54,13 +59,14 @@ class Caller:
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        try:
-            yield
-        except (NotImplementedError, Violation):
-            raise
-        except KERNEL_ERRORS as error:
-            self.health.has_raised(error, self.subject)
-            raise
+        with self._turn():
+            try:
+                yield
+            except (NotImplementedError, Violation):
+                raise
+            except KERNEL_ERRORS as error:
+                self.health.has_raised(error, self.subject)
+                raise
 
     def _output(self, call: Call, handover: Handover) -> object:
         if not self._is_jitted and handover.kind != DONATED:

@@ -15,9 +15,10 @@ from jaxval.core.encoding import check_format
 from jaxval.core.errors import UsageError, require
 from jaxval.core.privacy import public
 from jaxval.core.result import KNOWN, Result
+from jaxval.runner.text_files import numbered_lines
 
 FORMAT = 1
-_LARGEST_FILE = 2**20
+_MOST_MEBIBYTES = 1
 _VERSION_LINE = re.compile(r"#\s*format:?\s*(\d{1,9})", re.IGNORECASE)
 _PATTERN = re.compile(r"[^\s\"'`;|\\]+")
 # In a file that sets its reasons off by a tab or several spaces, a single space before is suspect.
@@ -104,7 +105,7 @@ def load_known(source: KnownSource) -> tuple[KnownFailure, ...]:
         f"known must be a file or a dict of patterns and reasons, got {type(source).__name__}",
     )
     entries = []
-    for number, line in enumerate(map(str.strip, _read(Path(source)).splitlines()), 1):
+    for number, line in numbered_lines(Path(source), "known failures", _MOST_MEBIBYTES):
         if version := _VERSION_LINE.fullmatch(line):
             check_format(int(version[1]), FORMAT, source)
         if line and not line.startswith("#"):
@@ -114,18 +115,6 @@ def load_known(source: KnownSource) -> tuple[KnownFailure, ...]:
                 raise UsageError(f"{place}: {_stray_space(pattern, words[1])}")
             entries.append(_entry(pattern, "".join(rest), place))
     return tuple(dict.fromkeys(entries))
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
-        require(len(content) <= _LARGEST_FILE, f"{path} is over 1 MiB, the most for known failures")
-        return content.decode("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read the known failures in {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}): save it so") from None
 
 
 def _entry(pattern: str, reason: str, place: str) -> KnownFailure:

@@ -3,6 +3,8 @@
 import math
 import os
 import subprocess
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -37,6 +39,28 @@ def worker_memory_limit() -> int:
         return int(_SHARE_OF_MEMORY * _usable_memory())
     require(megabytes.isdecimal(), f"JAXVAL_WORKER_MB must be a whole number, got {megabytes!r}")
     return int(megabytes) * 2**20
+
+
+def worker_variables(
+    device: str | None, gpus: Sequence[str] = (), index: int = 0, threads: int = 1
+) -> dict[str, str]:
+    """What the worker of that index has in its environment. Workers take turns at `gpus`."""
+    # Workers share the cores and the GPU's memory. The user's own values win over these.
+    defaults = {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "OPENBLAS_NUM_THREADS": str(threads),
+        "OMP_NUM_THREADS": str(threads),
+    }
+    variables = {name: os.getenv(name, value) for name, value in defaults.items()}
+    jax = sys.modules.get("jax")
+    if jax and (platforms := jax.config.jax_platforms):
+        variables["JAX_PLATFORMS"] = platforms
+    if device == "cpu":
+        variables["JAX_PLATFORMS"] = "cpu"
+    elif gpus:
+        variables["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+    return variables
 
 
 def gpus_to_share() -> list[str]:

@@ -5,7 +5,6 @@ The pool hands out batches and replaces the workers that die. `process.py` contr
 """
 
 import itertools
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ import cloudpickle
 from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
 from jaxval.runner import tasks
+from jaxval.runner.machine import worker_variables
 from jaxval.runner.plan import Batch
 from jaxval.runner.process import Crash, WorkerProcess, wait_for_any
 from jaxval.runner.settings import Settings
@@ -26,15 +26,8 @@ from jaxval.targets.device import Environment
 from jaxval.verdict.agreement import reconciled
 from jaxval.verdict.outcomes import pending
 
-_START_SECONDS = 300
+START_SECONDS = 300
 """The least time that a worker gets to import the kernel and open the device."""
-# Workers share the cores and the GPU's memory. The user's own values win over these.
-_DEFAULT_VARIABLES = {
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "TF_CPP_MIN_LOG_LEVEL": "2",
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
-}
 
 
 class Job(NamedTuple):
@@ -172,19 +165,11 @@ class Pool:
         self._descriptions.pop(index, None)
         process = WorkerProcess(self._variables(index))
         arguments = sys.argv, self._settings.switches, self._pickled_settings
-        process.begin(max(self._settings.timeout, _START_SECONDS), tasks.open_session, *arguments)
+        process.begin(max(self._settings.timeout, START_SECONDS), tasks.open_session, *arguments)
         return process
 
     def _variables(self, index: int) -> dict[str, str]:
-        variables = {name: os.getenv(name, value) for name, value in _DEFAULT_VARIABLES.items()}
-        jax = sys.modules.get("jax")
-        if jax and (platforms := jax.config.jax_platforms):
-            variables["JAX_PLATFORMS"] = platforms
-        if self._settings.device == "cpu":
-            variables["JAX_PLATFORMS"] = "cpu"
-        elif self._gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = self._gpus[index % len(self._gpus)]
-        return variables
+        return worker_variables(self._settings.device, self._gpus, index)
 
 
 def pickled_settings(settings: Settings) -> bytes:

@@ -1,10 +1,11 @@
 """One worker process, as its parent sees it. `worker.py` is the other side.
 
-It is a plain subprocess. Unlike those of `multiprocessing`, it does not run the user's script
-again, and its parent may be a daemon, as a Dask worker is. Three pipes lead to it:
+It is a plain subprocess, unless `forking.py` starts it. Unlike those of `multiprocessing`, it does
+not run the user's script again, and its parent may be a daemon, as a Dask worker is. Three pipes
+lead to it:
 
 - the channel carries each call there, and its answer back;
-- progress has the index of each case as the worker takes it up;
+- progress has the index of each case as the worker takes it up, and the kernel's turns;
 - last words are the Python frames that `faulthandler` writes on a fatal signal.
 """
 
@@ -21,7 +22,7 @@ from collections.abc import Callable, Iterable
 from io import FileIO
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -40,7 +41,7 @@ try:
     _FIRST_FOLDER = os.getcwd()
 except FileNotFoundError:
     _FIRST_FOLDER = ""
-# This shell joins the worker's process group and waits on a pipe, the lifeline, that closes when
+# This shell leads the worker's process group and waits on a pipe, the lifeline, that closes when
 # the parent ends in any way. It then kills the group, even if a hung kernel holds the GIL.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 _lifelines: weakref.WeakSet[FileIO] = weakref.WeakSet()
@@ -54,16 +55,49 @@ class Crash(Exception):
         self.reason = reason
 
 
-class WorkerProcess:
-    """Makes one call at a time: `begin` it, then take its `outcome`."""
+class Child(Protocol):
+    """What is needed of a `subprocess.Popen`."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def wait(self, timeout: float | None = None) -> int: ...
+    def kill(self) -> None: ...
+
+
+Starter = Callable[[tuple[int, ...], dict[str, str], int, int | None], Child]
+"""Takes the descriptors for `worker.serve`, more variables, a process group and any output."""
+
+
+def spawned(
+    descriptors: tuple[int, ...], environment: dict[str, str], group: int, output: int | None
+) -> Child:
+    return subprocess.Popen(
+        _command(descriptors),
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        env=os.environ | environment,
+        pass_fds=descriptors,
+        process_group=group,
+    )
+
+
+class WorkerProcess:
+    """Makes one call at a time: `begin` it, then take its `outcome`.
+
+    What it prints goes to the descriptor `output`, or else where this process prints.
+    """
+
+    def __init__(
+        self, environment: dict[str, str], start: Starter = spawned, output: int | None = None
+    ) -> None:
         require(os.name == "posix", "worker processes need Linux or macOS")
         self.is_busy = False
         """Whether the outcome of a call has yet to be taken."""
         self.case: int | None = None
         """The index of the last case that this call has announced."""
-        self._timeout = self._last_heard = 0.0
+        self._timeout = self._kernel_seconds = self._last_heard = 0.0
         self._memory_limit = worker_memory_limit()
         self._why_killed: Crash | None = None
         self.channel, their_channel = Pipe()
@@ -73,16 +107,18 @@ class WorkerProcess:
         _lifelines.add(self._lifeline)
         with their_channel, their_progress, their_last_words, watched:
             theirs = their_channel.fileno(), their_progress.fileno(), their_last_words.fileno()
-            self._process = subprocess.Popen(
-                _command(theirs),
-                stdin=subprocess.DEVNULL,
-                env=os.environ | environment,
-                pass_fds=theirs,
-                process_group=0,  # a new one, which whatever the kernel starts will be in too
-            )
-            self._watchdog = subprocess.Popen(
-                _WATCHDOG, stdin=watched, process_group=self._process.pid
-            )
+            # A new group, which whatever the kernel starts will be in too.
+            self._watchdog = subprocess.Popen(_WATCHDOG, stdin=watched, process_group=0)
+            self._process = start(theirs, environment, self._watchdog.pid, output)
+
+    @property
+    def is_in_kernel(self) -> bool:
+        """Whether the last that was heard of this call is the start of a `kernel_turn`."""
+        return self._kernel_seconds > 0
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
 
     def begin(self, timeout: float, function: Callable[..., object], *args: object) -> None:
         """Starts a call, which has `timeout` seconds for each case that it announces."""
@@ -92,14 +128,16 @@ class WorkerProcess:
         self._progress.read()
         with contextlib.suppress(ConnectionError):  # it is dead, as `outcome` will say
             self.channel.send((function, args))
-        self.is_busy, self.case = True, None
+        self.is_busy, self.case, self._kernel_seconds = True, None, 0.0
         self._timeout, self._last_heard = timeout, time.monotonic()
 
     def is_done(self) -> bool:
         """Whether it has answered or died. Kills it if it has taken too much time or memory."""
         is_done = self.channel.poll() or self._process.poll() is not None
-        if announced := self._progress.read():
-            (self.case,) = worker.CASE_INDEX.unpack(announced[-worker.CASE_INDEX.size :])
+        # Once it has been killed, what it was doing when its time ran out stands.
+        if not self._why_killed and (announced := self._progress.read()):
+            case, self._kernel_seconds = worker.PROGRESS.unpack(announced[-worker.PROGRESS.size :])
+            self.case = None if case == worker.NO_CASE else case
             self._last_heard = time.monotonic()
         if not is_done and not self._why_killed and (excess := self._excess()):
             self._why_killed = excess
@@ -134,7 +172,7 @@ class WorkerProcess:
                 descendants = psutil.Process(self._process.pid).children(recursive=True)
         self._process.kill()
         with contextlib.suppress(OSError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
         self._lifeline.close()
         for process in descendants:
             with contextlib.suppress(psutil.Error):
@@ -148,8 +186,9 @@ class WorkerProcess:
             pipe.close()
 
     def _excess(self) -> Crash | None:
-        if time.monotonic() - self._last_heard > self._timeout:
-            return Crash(TIMEOUT, f"timed out: no answer within {self._timeout:g} s")
+        seconds = self._kernel_seconds or self._timeout
+        if time.monotonic() - self._last_heard > seconds:
+            return Crash(TIMEOUT, f"timed out: no answer within {seconds:g} s")
         with contextlib.suppress(psutil.Error):
             if psutil.Process(self._process.pid).memory_info().rss > self._memory_limit:
                 limit = f"{self._memory_limit // 2**20} MB (JAXVAL_WORKER_MB)"

@@ -13,7 +13,7 @@ from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import KERNEL_ERRORS
 from jaxval.core.result import Result
-from jaxval.runner.caller import Caller
+from jaxval.runner.caller import Caller, Turn
 from jaxval.runner.health import Health
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
@@ -56,6 +56,7 @@ class Session:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.kernel_turn: Turn = contextlib.nullcontext
         self.operators = settings.operators()
         self._kernels = {name: _loaded(settings.kernel_for(name)) for name in self.operators}
         self.interfaces = kernel_interfaces(settings)
@@ -86,7 +87,7 @@ class Session:
         settings, target = self.settings, self.target(program.op)
         is_users = not (target.interface.own or settings.target)
         is_unasked = is_users and not settings.dtypes and element_type(program.dtype).is_quantized
-        caller = Caller(target, program, self.health)
+        caller = Caller(target, program, self.health, self.kernel_turn)
         model = settings.model_for(program.op, program.dtype)
         return Trial(caller, model, leads, matcher, has_unasked_codes=is_unasked)
 

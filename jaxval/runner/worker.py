@@ -11,16 +11,19 @@ import pickle
 import signal
 import struct
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxval.core.errors import UsageError
 
-CASE_INDEX = struct.Struct("i")
-"""What goes through the progress pipe."""
+PROGRESS = struct.Struct("qd")
+"""What goes through the progress pipe: the index of a case, and any seconds of a `kernel_turn`."""
+NO_CASE = -1
 _FIRST_TO_BE_KILLED = "1000"
 _progress_pipe: int
+_case = NO_CASE
 
 
 class Raised(NamedTuple):
@@ -51,10 +54,33 @@ def serve(channel_fd: int, progress_fd: int, last_words_fd: int) -> None:
 
 def announce_case(index: int) -> None:
     """Tells the parent which case to blame for a crash, and restarts its clock."""
-    os.write(_progress_pipe, CASE_INDEX.pack(index))
+    global _case
+    _case = index
+    _announce(0)
+
+
+@contextlib.contextmanager
+def kernel_turn(seconds: float, *handled: type[BaseException]) -> Iterator[None]:
+    """Tells the parent that the kernel's code runs, and for how long it may.
+
+    An exception that is not `handled` leaves the turn open, so that the kernel is blamed for it.
+    """
+    _announce(seconds)
+    try:
+        yield
+    except handled:
+        _announce(0)
+        raise
+    _announce(0)
+
+
+def _announce(seconds: float) -> None:
+    os.write(_progress_pipe, PROGRESS.pack(_case, seconds))
 
 
 def _answer(request: bytes) -> bytes:
+    global _case
+    _case = NO_CASE
     try:
         function, arguments = pickle.loads(request)
         return pickle.dumps(function(*arguments))

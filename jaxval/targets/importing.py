@@ -1,27 +1,42 @@
 """Imports the user's modules, by name or by file. A file is always that very file, as it is now."""
 
+import contextlib
 import importlib.util
 import os
 import sys
 import sysconfig
 import traceback
 import zlib
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 from jaxval.core.errors import UsageError, require
 
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _versions: dict[Path, tuple[int, int]] = {}
 """The time and size of each of the user's files when a kernel was last loaded from beside it."""
+
+
+class MissingModule(UsageError):
+    """The name leads to no code, so no code is at fault."""
 
 
 def load_module(source: str) -> ModuleType:
     """A module by name, the working directory included, or by the path of its file."""
     is_file = source.endswith(".py")
-    require(not is_file or Path(source).is_file(), f"there is no file {source}")
-    try:
+    if is_file and not Path(source).is_file():
+        raise MissingModule(f"there is no file {source}")
+    with attempt_to(f"import {source}"):
         return _from_file(Path(source).resolve()) if is_file else _by_name(source)
+
+
+@contextlib.contextmanager
+def attempt_to(action: str) -> Iterator[None]:
+    """Turns what the user's code raises into a UsageError that tells the place."""
+    try:
+        yield
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
@@ -29,13 +44,19 @@ def load_module(source: str) -> ModuleType:
         frames = [f for f in stack if "importlib" not in f.filename and f.filename != __file__]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         cause = f"{type(error).__name__}: {error}{place}"
-        raise UsageError(f"cannot import {source}: {cause}") from error
+        raise UsageError(f"cannot {action}: {cause}") from error
 
 
 def _by_name(name: str) -> ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    module, local = import_module(name), Path(*name.split(".")).with_suffix(".py")
+    try:
+        module = import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise MissingModule(f"cannot import {name}: ModuleNotFoundError: {error}") from None
+        raise
+    local = Path(*name.split(".")).with_suffix(".py")
     require(
         not local.is_file() or file_of(module) == local.resolve(),
         f"{name} is the name of another module too: write {local} for yours",
@@ -87,7 +108,8 @@ def _loaded_from(folder: Path) -> dict[str, Path]:
     for name, module in [*sys.modules.items()]:
         is_exempt = name.partition(".")[0] in ("__main__", "jaxval", *sys.builtin_module_names)
         # To resolve the path of each of the thousands of installed modules would be slow.
-        if is_exempt or "-packages" in str(getattr(module, "__dict__", {}).get("__file__")):
+        written = str(getattr(module, "__dict__", {}).get("__file__"))
+        if is_exempt or "-packages" in written or written.startswith(_STANDARD_LIBRARY):
             continue
         if (file := file_of(module)) and file.is_relative_to(folder) and not is_installed(file):
             loaded[name] = file
@@ -133,4 +155,4 @@ def file_of(module: object) -> Path | None:
 def is_installed(path: Path) -> bool:
     """Whether a file belongs to Python or to an installed package, and not to the user."""
     in_packages = {"site-packages", "dist-packages"} & {*path.parts}
-    return bool(in_packages) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    return bool(in_packages) or path.is_relative_to(Path(_STANDARD_LIBRARY).resolve())

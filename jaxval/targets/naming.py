@@ -44,6 +44,12 @@ def split_name(name: str) -> tuple[str, str, dict[str, object]]:
     raise UsageError(f"kernel must be given as MODULE:FUNCTION, got {name!r}")
 
 
+def with_member(name: str, default: str) -> str:
+    """`MODULE:FUNCTION`, where `name` may also be a module or a file alone."""
+    is_bare = name.endswith(".py") or all(map(str.isidentifier, name.split(".")))
+    return f"{name}:{default}" if is_bare else name
+
+
 def kernel_name(kernel: Kernel | str) -> str:
     """For people to read. It need not lead back to the kernel."""
     if isinstance(kernel, str):
