@@ -42,6 +42,7 @@ _RENAMED = {
     "empty2": "empty",
     "fmuladd": "fma",
     "platform_index": "constant_index",
+    "ragged_dot_general": "ragged_dot",
     "rev": "reverse",
     "select_n": "select",
     "squeeze": "reshape",
@@ -200,10 +201,20 @@ def _conv(equation: _Equation) -> Params:
 
 
 def _dot(equation: _Equation) -> Params:
+    return _matrix_product(equation, *equation.take("dimension_numbers"))
+
+
+def _ragged_dot(equation: _Equation) -> Params:
+    numbers = equation.take("ragged_dot_dimension_numbers")
+    (ragged,) = numbers.lhs_ragged_dimensions
+    groups = {"ragged": ragged, "grouped": numbers.rhs_group_dimensions}
+    return {**_matrix_product(equation, *numbers.dot_dimension_numbers), **groups}
+
+
+def _matrix_product(equation: _Equation, contracted: object, batched: object) -> Params:
     _take_result_type(equation)
-    contracted, batched = equation.take("dimension_numbers")
     given, dtype = equation.take("precision"), equation.outputs[0].dtype
-    left, right = (element_type(x.dtype) for x in equation.inputs)
+    left, right = (element_type(x.dtype) for x in equation.inputs[:2])
     if _is_algorithm(given):
         precision = _algorithm(given, left.storage, right.storage)
     else:
@@ -243,6 +254,7 @@ _TRANSLATIONS: dict[str, Callable[[_Equation], Params]] = {
     "dot": _dot,
     "gather": _gather,
     "mul": _mul,
+    "ragged_dot": _ragged_dot,
     "round": lambda equation: {
         "ties_to_even": equation.take("rounding_method").name == "TO_NEAREST_EVEN"
     },

@@ -1,5 +1,6 @@
 """From a JAX function to a graph: calls are inlined, and steps that lead nowhere are dropped."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from jaxval.frontends.block_scaling import EXPANSIONS
 from jaxval.frontends.primitives import Untranslatable, translated
 from jaxval.graph.building import Builder
 from jaxval.graph.program import Graph, Slot, Step
@@ -51,6 +53,8 @@ class _Tracer:
         self.equations: dict[Step, JaxprEqn] = {}
         self._with_effects: set[Step] = set()
         """These do more than give results, as a write to a reference does."""
+        self._ones: set[Slot] = set()
+        """JAX fills in a missing scale by casting ones, which must not count as a rounding."""
 
     def graph(self, builder: Builder, called: Jaxpr | ClosedJaxpr, source: str) -> Graph:
         inputs = [_slot(builder, var) for var in _opened(called)[0].invars]
@@ -58,11 +62,16 @@ class _Tracer:
         return builder.finish(inputs, outputs, kept=self._with_effects)
 
     def _inline(
-        self, builder: Builder, called: Jaxpr | ClosedJaxpr, inputs: Sequence[Slot], caller: str
+        self,
+        builder: Builder,
+        called: Jaxpr | ClosedJaxpr,
+        inputs: Sequence[Slot],
+        caller: str,
+        is_ours: bool = False,
     ) -> tuple[Slot, ...]:
         """`caller` is the line of the call, for the steps that have none of their own."""
         jaxpr, constants = _opened(called)
-        is_library = _is_library(jaxpr) and caller
+        is_library = (is_ours or _is_library(jaxpr)) and caller
         slots = {var: _constant(builder, x, var) for var, x in zip(jaxpr.constvars, constants)}
         slots.update(zip(jaxpr.invars, inputs, strict=True))
 
@@ -71,20 +80,24 @@ class _Tracer:
 
         for eqn in jaxpr.eqns:
             source = caller if is_library else source_info_util.summarize(eqn.source_info) or caller
-            add = self._add_call if eqn.primitive.name in _CALLS else self._add_step
-            slots.update(zip(eqn.outvars, add(builder, eqn, tuple(map(read, eqn.invars)), source)))
+            outputs = self._add(builder, eqn, tuple(map(read, eqn.invars)), source)
+            slots.update(zip(eqn.outvars, outputs))
         return tuple(map(read, jaxpr.outvars))
 
-    def _add_call(
+    def _add(
         self, builder: Builder, eqn: JaxprEqn, inputs: tuple[Slot, ...], source: str
     ) -> tuple[Slot, ...]:
-        called = next(eqn.params[key] for key in _CALLED if key in eqn.params)
-        jaxpr, _ = _opened(called)
-        plain = _PLAIN_FORMS.get(jaxpr.debug_info.func_name)
-        if plain and self._is_spec and _is_library(jaxpr):
+        if self._is_spec and (plain := _plain_form(eqn)):
             structs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-            called = jax.make_jaxpr(plain)(*structs)
-        return self._inline(builder, called, inputs, source)
+            expanded = jax.make_jaxpr(plain)(*structs)
+            operands = [
+                builder.constant(np.ones(x.shape, x.dtype)) if x in self._ones else x
+                for x in inputs
+            ]
+            return self._inline(builder, expanded, operands, source, is_ours=True)
+        if eqn.primitive.name in _CALLS:
+            return self._inline(builder, _called(eqn), inputs, source)
+        return self._add_step(builder, eqn, inputs, source)
 
     def _add_step(
         self, builder: Builder, eqn: JaxprEqn, inputs: tuple[Slot, ...], source: str
@@ -101,10 +114,28 @@ class _Tracer:
         step = Step(name, inputs, outputs, normalized, bodies, source)
         builder.add(step)
         self.equations[step] = eqn
+        if name in ("broadcast", "cast") and (inputs[0] in self._ones or _is_one(eqn.invars[0])):
+            self._ones.update(outputs)
         inner = (each in self._with_effects for body in bodies for each in body.steps)
         if any(inner) if bodies else eqn.effects and primitive not in _PRINTS:
             self._with_effects.add(step)
         return outputs
+
+
+def _is_one(var: Var | Literal) -> bool:
+    return isinstance(var, Literal) and bool(np.all(np.asarray(var.val) == 1))
+
+
+def _called(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr:
+    return next(eqn.params[key] for key in _CALLED if key in eqn.params)
+
+
+def _plain_form(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
+    if expansion := EXPANSIONS.get(eqn.primitive.name):
+        return functools.partial(expansion, **eqn.params)
+    if eqn.primitive.name in _CALLS and _is_library(jaxpr := _opened(_called(eqn))[0]):
+        return _PLAIN_FORMS.get(jaxpr.debug_info.func_name)
+    return None
 
 
 def _slot(builder: Builder, var: Var) -> Slot:

@@ -80,7 +80,7 @@ def leeways(
                 is_stored=step in stored,
                 is_last=slot in last,
                 is_first=not is_body and computed.isdisjoint(step.inputs),
-                is_on_float8=from_float8.issuperset(step.inputs),
+                is_on_float8=from_float8.issuperset(step.inputs[:2]),
             ),
         )
         for body in step.bodies:

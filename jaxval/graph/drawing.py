@@ -14,6 +14,7 @@ from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure
 from jaxval.bounds.grid import Array
 from jaxval.bounds.noise import Noise, rounding_spread
 from jaxval.bounds.operands import flushable
+from jaxval.bounds.sums import Combine
 from jaxval.core.dtypes import FLOAT32, TF32, is_float
 from jaxval.core.memory import fits_in_memory
 from jaxval.graph import jumps
@@ -26,6 +27,7 @@ from jaxval.graph.rounding import safe_ceiling, settled
 from jaxval.graph.rules.casts import literal
 from jaxval.graph.rules.common import sum_accumulator
 from jaxval.graph.rules.elementary import FUNCTIONS
+from jaxval.graph.rules.grouped import Groups, fit_within, ragged_length
 from jaxval.graph.values import Value, ends
 from jaxval.graph.vocabulary import MOVES, PRODUCTS, Precision, longest_sum, loop_parts
 
@@ -99,7 +101,10 @@ class _Evaluation:
             return self._followed(step, operands)
         function = plain(step, self._context)
         if step.is_float and step.name in SUMS:
-            results = [self._summed(step, function, operands)]
+            count = max(longest_sum(step), 1)
+            results = [self._summed(step, lambda *xs: function(*xs)[0], operands, count)]
+        elif step.is_float and step.name == "ragged_dot":
+            results = [self._grouped(step, *operands)]
         else:
             results = self._moved(step, function, operands)
         if step.is_float and step.name not in (*MOVES, "select") and not step.format.may_saturate:
@@ -141,7 +146,19 @@ class _Evaluation:
         bias = np.copysign(own.radius / 2, x.value) if step.name in _CURVED else None
         return self._noise.moved(x, spread + own.radius, bias, step.name)
 
-    def _summed(self, step: Step, function: Plain, operands: list[Drawn]) -> Drawn:
+    def _grouped(self, step: Step, a: Drawn, b: Drawn, sizes: Drawn) -> Drawn:
+        if (length := ragged_length(step)) is not None and not fit_within(sizes.value, length):
+            raise UnsteadyError
+        groups = Groups(step, sizes.value)
+        result = self._summed(step, groups.product, [a, b], np.maximum(groups.terms, 1))
+        draws = list(result.each)
+        # A draw in which a router has chosen otherwise has other groups.
+        for i, (x, y, own) in enumerate(zip(a.each, b.each, sizes.each)):
+            if not np.array_equal(own, sizes.value):
+                draws[i] = draws[i] - groups.product(x, y) + Groups(step, own).product(x, y)
+        return Drawn(result.value, draws)
+
+    def _summed(self, step: Step, combine: Combine, operands: list[Drawn], count: Array) -> Drawn:
         precision, noise, model = (
             step.params.get("precision", Precision()),
             self._noise,
@@ -157,9 +174,9 @@ class _Evaluation:
             operands = [noise.narrowed(x, format) if w else x for x, w in zip(operands, is_wider)]
         accumulator = sum_accumulator(step, self._context)
         return noise.summed(
-            lambda *arrays: function(*arrays)[0],
+            combine,
             operands,
-            max(longest_sum(step), 1),
+            count,
             accumulator,
             step.format,
             model,

@@ -121,7 +121,8 @@ def _apply(
 ) -> list[Value]:
     if "precision" in step.params and (dtypes := step.params["precision"].operands):
         triples = zip(operands, step.inputs, dtypes)
-        operands = [converted(x, slot.dtype, dtype, context) for x, slot, dtype in triples]
+        factors = [converted(x, slot.dtype, dtype, context) for x, slot, dtype in triples]
+        operands = [*factors, *operands[len(factors) :]]
     results: Value | list[Value]
     if step.bodies:
         run = functools.partial(_run, context, branches)

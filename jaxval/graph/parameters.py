@@ -76,7 +76,7 @@ def _uses(graph: Graph, given: Mapping[Slot, _Origin]) -> Iterator[tuple[_Origin
         for body in step.bodies:
             yield from _uses(body, _handed_to(body, step, origins))
         if step.name in PRODUCTS:
-            yield from _weights(graph, step, [origins.get(slot) for slot in step.inputs])
+            yield from _weights(graph, step, [origins.get(slot) for slot in step.inputs[:2]])
         elif step.name in PASSING_ON and step.inputs and step.inputs[0] in origins:
             elements = known[0].elements if step.name in ("broadcast", "cast") else whole
             positions = frozenset[int]().union(*(each.positions for each in known))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxval.graph.program import Graph
+from jaxval.graph.rules.grouped import ragged_length
 
 
 def is_scaled_up(small: Graph, large: Graph, times: int) -> bool:
@@ -18,6 +19,8 @@ def is_scaled_up(small: Graph, large: Graph, times: int) -> bool:
         return False
     for step, other in zip(steps, others):
         if step.name == "iota" and step.shape[(axis := step.params["axis"])] != other.shape[axis]:
+            return False
+        if step.name == "ragged_dot" and ragged_length(step) != ragged_length(other):
             return False
         for slot, grown in zip(step.outputs, other.outputs):
             if not all(b in (a, a * times) for a, b in zip(slot.shape, grown.shape)):

@@ -78,6 +78,9 @@ SCATTERS = _each(
 )
 PRODUCTS = {
     "dot": ("contracted", "batched", "precision"),  # the first two have the axes of each operand
+    # A third operand has the sizes of the groups along the left's axis `ragged`. `grouped` has
+    # the right's axis with a matrix for each group, if it has one.
+    "ragged_dot": ("contracted", "batched", "precision", "ragged", "grouped"),
     # `orders` transposes the input, the weights and the result to NC..., OI... and NC....
     "conv": ("orders", "window", "feature_groups", "batch_groups"),
 }
@@ -113,7 +116,7 @@ def summed_terms(step: Step) -> int:
     """How many terms go into each output of a sum, a product of matrices or a convolution."""
     if step.name == "reduce_sum":
         return math.prod(step.inputs[0].shape[axis] for axis in step.params["axes"])
-    if step.name == "dot":
+    if step.name in ("dot", "ragged_dot"):
         return math.prod(step.inputs[0].shape[axis] for axis in step.params["contracted"][0])
     if step.name == "conv":
         return math.prod(step.inputs[1].shape[axis] for axis in step.params["orders"][1][1:])

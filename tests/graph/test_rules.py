@@ -143,6 +143,9 @@ FUNCTIONS = {
     "batched_dot": lambda x, y: dot("abcd,aecd->eab", image(x), image(y)),
     "outer": lambda x, y: dot("i,j->ij", x[0], y[:, 0]),
     "int_dot": lambda x, y: jnp.dot(whole(x), whole(y).T),
+    "ragged_dot": lambda x, y: lax.ragged_dot(
+        x, y.reshape(3, 8, 2), np.int32([2, 0, 3]), "highest"
+    ),
     "conv": convolved,
     "conv_dilated": functools.partial(
         convolved,

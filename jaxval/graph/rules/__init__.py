@@ -6,6 +6,7 @@ from jaxval.graph.rules import (
     casts,
     comparisons,
     elementary,
+    grouped,
     indexing,
     movement,
     ordering,
@@ -17,7 +18,7 @@ from jaxval.graph.rules import (
 from jaxval.graph.rules.common import Rule
 
 _FAMILIES = (
-    *(arithmetic, bits, casts, comparisons, elementary, indexing),
+    *(arithmetic, bits, casts, comparisons, elementary, grouped, indexing),
     *(movement, ordering, products, reductions, softmax, windows),
 )
 RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

@@ -24,12 +24,15 @@ from jaxval.graph.values import Value, between, ends, unknown
 from jaxval.graph.vocabulary import Precision, Window, summed_terms
 
 
-def _products(step: Step, context: Context, combine: Combine, a: Value, b: Value) -> Value:
+def sums_of_products(
+    step: Step, context: Context, combine: Combine, a: Value, b: Value, terms: Array = None
+) -> Value:
+    """`terms` counts those of each sum, where some have fewer than the longest."""
     if not step.is_float:
         value = _integer_products(combine, a.value, b.value).astype(step.dtype)
         return Value(value) if a.is_exact and b.is_exact else unknown(value)
     a, b = settled_whole(a, context), settled_whole(b, context)
-    format, most = sum_accumulator(step, context), summed_terms(step)
+    format, most = sum_accumulator(step, context), summed_terms(step) if terms is None else terms
     precision, leeway = step.params.get("precision", Precision()), context.leeway(step)
     if precision.is_tf32 and not context.model.operands:
         context = replace(context, model=replace(context.model, operands="tf32"))
@@ -66,28 +69,30 @@ def _operand(step: Step, context: Context, x: Value) -> Ball:
 
 
 def _dot(step: Step, context: Context, a: Value, b: Value) -> Value:
-    left = a.map(functools.partial(_matrices, step, 0))
-    right = settled_whole(b, context).map(functools.partial(_matrices, step, 1))
+    left = a.map(functools.partial(as_matrices, step, 0))
+    right = settled_whole(b, context).map(functools.partial(as_matrices, step, 1))
     (batch, rows, depth), columns = left.value.shape, right.value.shape[2]
 
     if not are_on_host([left, right]):
-        product = _products(step, context, np.matmul, left, right)
+        product = sums_of_products(step, context, np.matmul, left, right)
         return product.map(lambda array: array.reshape(step.shape))
     result = Assembly((batch, rows, columns))
     for at in _blocks(batch, rows, depth, columns):
         operands = left.map(operator.itemgetter(at)), right.map(operator.itemgetter(at[0]))
-        result.put(at, _products(step, context, np.matmul, *operands))
+        result.put(at, sums_of_products(step, context, np.matmul, *operands))
     return result.whole().map(lambda array: array.reshape(step.shape))
 
 
 def contracted(step: Step, a: Array, b: Array) -> Array:
     """The value of a `dot`."""
-    return (_matrices(step, 0, a) @ _matrices(step, 1, b)).reshape(step.shape)
+    return (as_matrices(step, 0, a) @ as_matrices(step, 1, b)).reshape(step.shape)
 
 
-def _matrices(step: Step, position: int, x: Array) -> Array:
+def as_matrices(step: Step, position: int, x: Array) -> Array:
     """With the axes (batch, free, summed) for the first operand, and the last two swapped after."""
     batched, summed = step.params["batched"][position], step.params["contracted"][position]
+    if position:
+        batched = (*batched, *step.params.get("grouped", ()))
     free = [axis for axis in range(x.ndim) if axis not in (*batched, *summed)]
     sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batched, free, summed)]
     matrices = x.transpose(*batched, *free, *summed).reshape(sizes)
@@ -107,7 +112,7 @@ def _convolution(step: Step, context: Context, x: Value, w: Value) -> Value:
     of_input, of_weights, of_result = step.params["orders"]
     x = settled_whole(x, context).map(lambda array: array.transpose(of_input))
     w = settled_whole(w, context).map(lambda array: array.transpose(of_weights))
-    result = _products(step, context, functools.partial(_correlate, step), x, w)
+    result = sums_of_products(step, context, functools.partial(_correlate, step), x, w)
     if context.model.algorithm and step.is_float:
         result = _transformed(step, context, result, x.value, w.value)
     result = _open_over_padding(step, result, x, w).spread(result.value.shape)
