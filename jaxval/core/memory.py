@@ -1,5 +1,8 @@
 """Refuses work that cannot fit in memory, before any of it is allocated."""
 
+import contextlib
+from collections.abc import Iterator
+
 import psutil
 
 from jaxval.core.errors import UsageError
@@ -17,3 +20,18 @@ def require_memory(what: str, estimate: int) -> None:
             f"{what} needs about {estimate / 2**30:,.1f} GiB, and this machine has "
             f"{total / 2**30:,.1f} GiB"
         )
+
+
+@contextlib.contextmanager
+def growing_at_most(count: int) -> Iterator[None]:
+    """Within it, the process is refused more than `count` further bytes of address space."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    limit = psutil.Process().memory_info().vms + count
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))

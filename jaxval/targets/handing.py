@@ -1,5 +1,6 @@
 """Calls a kernel on arrays of its own library, which lie in memory as a handover says."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from jaxval.core.call import Call, Shapes
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import Violation
 from jaxval.core.handovers import Handover, Layout, dense_strides, layout_of
+from jaxval.core.memory import growing_at_most
 from jaxval.core.quantized import HostTensor, values_of, with_values
 from jaxval.targets import guards
 from jaxval.targets.direct import Target, fetch, to_device
@@ -153,14 +155,18 @@ def _call_far_apart(
     device = _torch_device(target)
     make = functools.partial(guards.far_apart, device=device)
     try:
-        arrays = (
+        arrays = [
             make(x, strides=layout.strides)
             if i in far
             else guards.Guarded("", x, device, *layout).array
             for i, (x, layout) in enumerate(zip(values, layouts))
-        )
-        return fetch(run(*arrays))
+        ]
+        # `torch.slice_scatter`, for one, copies a view's whole storage. That must fail, not kill.
+        is_on_host = target.device.platform == "cpu" or device is None
+        with growing_at_most(ways.FAR_REACH) if is_on_host else contextlib.nullcontext():
+            return fetch(run(*arrays))
     finally:
+        arrays = []
         release_memory(target)
 
 
