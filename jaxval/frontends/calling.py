@@ -3,19 +3,18 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxval.core.dtypes import is_float
 from jaxval.core.encoding import Json
-from jaxval.core.errors import UsageError, Violation
+from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.privacy import public
 from jaxval.core.quantized import Array
+from jaxval.frontends.gradients import with_gradients
+from jaxval.frontends.holdings import Holdings
 from jaxval.targets.interface import is_jitted
 from jaxval.targets.naming import Kernel, kernel_name, load_kernel
 
@@ -114,6 +113,10 @@ class Convention:
     """The positions of the arrays that are updated in place. The spec returns them last."""
     keywords: tuple[str, ...] = ()
     """The names of the last arguments, which go by keyword."""
+    parameters: tuple[str, ...] = ()
+    """The names of tensors that the function holds. Their gradients follow those of the inputs."""
+    has_state: bool = False
+    """Whether the spec updates what it holds, so that each call must start from the same values."""
 
     @classmethod
     def of(cls, args: PyTree, is_array: Callable[[object], bool], gradients: bool) -> "Convention":
@@ -127,7 +130,7 @@ class Convention:
     @property
     def is_flat(self) -> bool:
         """Whether the arrays are simply the arguments."""
-        is_plain = not (self.gradients or self.keywords)
+        is_plain = not (self.gradients or self.keywords or self.mutable or self.has_state)
         return is_plain and self.tree == jax.tree.structure((0,) * self.count)
 
     def apply(self, function: Kernel, arrays: Sequence[Array]) -> PyTree:
@@ -137,10 +140,16 @@ class Convention:
         first = len(arguments) - len(self.keywords)
         return function(*arguments[:first], **dict(zip(self.keywords, arguments[first:])))
 
+    def arrays_among(self, arguments: tuple[PyTree, ...]) -> list[Array]:
+        pairs = zip(self.leaves, self.tree.flatten_up_to(arguments))
+        return [x for leaf, x in pairs if isinstance(leaf, _Array)]
+
     def input_names(self, function: Kernel) -> list[str]:
         """For each array, its parameter of `function` and its place within that."""
         try:
-            parameters = inspect.signature(function).parameters.values()
+            parameters = inspect.signature(
+                getattr(function, "forward", function)
+            ).parameters.values()
             names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         except ValueError:  # a built-in that does not tell
             names = []
@@ -150,8 +159,8 @@ class Convention:
         pairs = (pair for name, x in zip(names, arguments) for pair in placed(x, Place((name,))))
         return [str(place) for place, leaf in pairs if isinstance(leaf, _Array)]
 
-    def call(self, function: Kernel, *arrays: Array) -> list[Array]:
-        """The leaves of the result, then the gradient of each float input if asked for."""
+    def call(self, function: Kernel, *arrays: Array, held: Mapping[str, Array]) -> list[Array]:
+        """The leaves of the result, then any gradients. The function holds the tensors `held`."""
 
         def flat(*inputs: Array) -> list[Array]:
             returned = self.apply(function, inputs)
@@ -161,7 +170,10 @@ class Convention:
 
         if len(arrays) == self.count:
             return flat(*arrays)
-        return _with_gradients(flat, arrays[: self.count], arrays[self.count :])
+        for name in self.parameters:
+            require(name in held, f"the kernel has no parameter {name!r}")
+        parameters = [held[name] for name in self.parameters]
+        return with_gradients(flat, arrays[: self.count], arrays[self.count :], parameters)
 
     def _others(self, returned: PyTree, inputs: Sequence[Array]) -> list[Array]:
         """The outputs that are no mutable inputs. The kernel may have returned those too."""
@@ -181,8 +193,8 @@ class Convention:
             arguments = _encoded(jax.tree.unflatten(self.tree, self.leaves))
         except TypeError:
             return None
-        described = {"gradients": self.gradients, "outputs": self.outputs, "mutable": self.mutable}
-        return {"arguments": arguments, "keywords": self.keywords, **described}
+        plain = {name: x for name, x in vars(self).items() if name not in ("tree", "leaves")}
+        return {"arguments": arguments, **plain}
 
     @classmethod
     def from_json(cls, data: Json) -> "Convention":
@@ -194,8 +206,11 @@ class Convention:
         leaves, tree = jax.tree.flatten(_decoded(data["arguments"]))
         places = data.get("outputs")  # format 1 has none, and went by order
         outputs = places and tuple(Place(tuple(path), flag) for path, flag in places)
-        mutable, keywords = (tuple(data.get(name, ())) for name in ("mutable", "keywords"))
-        return cls(tree, tuple(leaves), data["gradients"], outputs, mutable, keywords)
+        mutable, keywords, parameters = (
+            tuple(data.get(name, ())) for name in ("mutable", "keywords", "parameters")
+        )
+        calling = mutable, keywords, parameters, data.get("has_state", False)
+        return cls(tree, tuple(leaves), data["gradients"], outputs, *calling)
 
 
 class FlatKernel:
@@ -205,13 +220,26 @@ class FlatKernel:
         self._kernel, self.convention, self._outputs = kernel, convention, outputs
         self.__module__, _, self.__name__ = kernel_name(kernel).partition(":")
         self.is_jitted = is_jitted(kernel) and not convention.gradients
+        if not isinstance(kernel, str):
+            self._holdings  # noqa: B018  # so that it travels to a worker
 
     @functools.cached_property
     def _function(self) -> Kernel:
         return load_kernel(self._kernel) if isinstance(self._kernel, str) else self._kernel
 
+    @functools.cached_property
+    def _holdings(self) -> Holdings:
+        return Holdings(self._function, *self.convention.leaves)
+
     def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
-        leaves = self.convention.call(self._function, *arrays)
+        call = functools.partial(self.convention.call, held=self._holdings.tensors)
+        if self.convention.has_state:
+            with self._holdings.kept():  # an output may be a buffer that is about to be put back
+                leaves = [
+                    getattr(y, "clone", lambda y=y: y)() for y in call(self._function, *arrays)
+                ]
+        else:
+            leaves = call(self._function, *arrays)
         if len(leaves) != self._outputs:
             raise Violation("wrong type", f"got {len(leaves)} outputs, expected {self._outputs}")
         return tuple(leaves) if len(leaves) > 1 else leaves[0]
@@ -241,44 +269,3 @@ def _decoded(data: Json) -> PyTree:
     if kind == "array":
         return _Array()
     return float(content) if kind == "float" else content
-
-
-def _with_gradients(flat: Kernel, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Array]:
-    """The outputs of `flat`, then the gradient of each float input, in JAX or in PyTorch."""
-    if not hasattr(inputs[0], "requires_grad"):
-        return _in_jax(flat, inputs, cotangents)
-    torch = sys.modules["torch"]
-    with torch.inference_mode(False), torch.enable_grad():
-        # A tensor that was made under inference_mode can take no part in a backward pass.
-        inputs = [x.clone() if x.is_inference() else x for x in inputs]
-        cotangents = [x.clone() if x.is_inference() else x for x in cotangents]
-        floats = [x.requires_grad_() for x in inputs if x.is_floating_point()]
-        outputs = flat(*inputs)
-        primals = [y for y in outputs if y.is_floating_point()]
-        _require_like(primals, cotangents)
-        linked = [(y, cotangent) for y, cotangent in zip(primals, cotangents) if y.requires_grad]
-        if not linked:
-            return [*outputs, *map(torch.zeros_like, floats)]
-        ys, weights = zip(*linked)
-        return [*outputs, *torch.autograd.grad(ys, floats, weights, materialize_grads=True)]
-
-
-def _in_jax(
-    flat: Kernel, inputs: Sequence[jax.Array], cotangents: Sequence[jax.Array]
-) -> list[Array]:
-    floats = [i for i, x in enumerate(inputs) if is_float(np.dtype(x.dtype))]
-
-    def of_floats(*chosen: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-        traced = dict(zip(floats, chosen))
-        outputs = flat(*(traced.get(i, x) for i, x in enumerate(inputs)))
-        return [y for y in outputs if is_float(np.dtype(y.dtype))], outputs
-
-    primals, pullback, outputs = jax.vjp(of_floats, *(inputs[i] for i in floats), has_aux=True)
-    _require_like(primals, cotangents)
-    return [*outputs, *pullback(list(cotangents))]
-
-
-def _require_like(primals: Sequence[Array], cotangents: Sequence[Array]) -> None:
-    got, expected = ([f"{y.dtype}{list(y.shape)}" for y in ys] for ys in (primals, cotangents))
-    if got != expected:
-        raise Violation("wrong type", f"the float outputs are {got}, expected {expected}")

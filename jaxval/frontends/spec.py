@@ -1,11 +1,11 @@
-"""A plain JAX function as an operator record, so that the runner treats it as any other."""
+"""A plain function as an operator record, so that the runner treats it as any other."""
 
 import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -31,11 +31,12 @@ from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
+from jaxval.core.quantized import Array
 from jaxval.core.result import THE_OUTPUT
-from jaxval.frontends.calling import Convention, Place, PyTree, placed
+from jaxval.frontends.calling import ROOT, Convention, Place, PyTree, placed
+from jaxval.frontends.fronts import Front
 from jaxval.frontends.sizing import Sizing, work_of
 from jaxval.frontends.stored import attachment, flat_record
-from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import Prepared, is_deep, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.drawing import with_draws
@@ -89,10 +90,13 @@ class Spec:
     """Those of the `given` inputs that are views."""
     examples: Mapping[int, np.ndarray] = field(default_factory=dict)
     """By position, values for one case, of inputs that are filled in the others."""
-    _untraced: dict[str, None] = field(default_factory=dict)
+    front: Front = field(default_factory=Front)
+    updates_in_place: bool = False
+    """Whether `function` writes to its mutable inputs, and does not return their new values."""
+    _untraced: dict[str, None] = field(default_factory=dict, init=False)
     _places: tuple[Place, ...] = ()
-    _programs: dict[Shapes, Graph] = field(default_factory=dict)
-    _prepared: dict[tuple[Shapes, object], Prepared] = field(default_factory=dict)
+    _programs: dict[Shapes, Graph] = field(default_factory=dict, init=False)
+    _prepared: dict[tuple[Shapes, object], Prepared] = field(default_factory=dict, init=False)
     _last: tuple[tuple[np.ndarray, ...], Model, tuple[Enclosure, ...]] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -103,7 +107,8 @@ class Spec:
         return kept | {"_programs": {}, "_prepared": {}, "_last": None}
 
     def record(self) -> Operator:
-        name = getattr(self.function, "__name__", "spec")
+        is_module = hasattr(self.function, "named_parameters")
+        name = getattr(type(self.function) if is_module else self.function, "__name__", "spec")
         name = f"spec_{name}" if name.isidentifier() and name != "spec" else "spec"
         first = self.first
         output_dtype = first.outputs[0].dtype.name
@@ -132,10 +137,25 @@ class Spec:
             describe_sizes=self.describe_sizes,
         )
 
+    def traced(self) -> Self:
+        """Raises now whatever keeps the spec from being read."""
+        is_possible = not (self.convention.mutable and self.convention.gradients)
+        require(is_possible, "gradients cannot be judged with mutable inputs")
+        self._require_new_values()
+        return self
+
+    def run(self, call: Call, in_float64: bool = False) -> list[np.ndarray]:
+        """What the real spec returns, in the dtypes of its graph unless `in_float64`."""
+        return self.front.run(self._flat, call.inputs, in_float64)
+
+    @property
+    def has_free_integers(self) -> bool:
+        inputs = (x for i, x in enumerate(self.inputs) if i not in self.given)
+        return any(x.dtype.kind in "iu" and not x.is_confined for x in inputs)
+
     @property
     def kernel_convention(self) -> Convention:
         """How a kernel is called, and how its outputs are paired with the spec's."""
-        self._require_new_values()
         return replace(self.convention, outputs=self._places)
 
     def describe_sizes(self, shapes: Shapes) -> str:
@@ -166,8 +186,11 @@ class Spec:
 
     def outputs(self, call: Call) -> tuple[OutputSpec, ...]:
         described = zip(self.program(call.shapes).outputs, self._labels.outputs, self._labels.axes)
+        narrowed = "int32" if self.front.narrows else None
         return tuple(
-            OutputSpec(y.shape, y.dtype.name, may_be_int64=y.dtype == np.int32, name=n, axes=axes)
+            OutputSpec(
+                y.shape, y.dtype.name, may_be_int64=y.dtype.name == narrowed, name=n, axes=axes
+            )
             for y, n, axes in described
         )
 
@@ -260,6 +283,7 @@ class Spec:
         return self.program(self.completed(self.shapes_at(self.sizing.traces[0][0])))
 
     def left_out(self) -> Iterator[str]:
+        yield from self.front.left_out()
         if untraced := list(self._untraced):
             yield f"{len(untraced)} sizes that the spec refuses, such as {untraced[0]}"
 
@@ -279,6 +303,7 @@ class Spec:
             ys, xs = zip(outputs, first.outputs), zip(inputs, self.inputs)
             cotangents = [f"the cotangent of {name}" for name, y in ys if is_float(y.dtype)]
             gradients = [f"the gradient of {name}" for name, x in xs if is_float(x.dtype)]
+            gradients += (f"the gradient of {name}" for name in self.convention.parameters)
         return _Labels((*inputs, *cotangents), (*outputs, *gradients), self._axis_names())
 
     def _axis_names(self) -> list[tuple[str, ...]]:
@@ -292,6 +317,7 @@ class Spec:
         if self.convention.gradients:
             floats = (x for x in self.inputs if is_float(x.dtype))
             axes += (tuple(n if isinstance(n, str) else "" for n in x.shape) for x in floats)
+            axes += [()] * len(self.convention.parameters)
         return axes
 
     def _completed_if_traced(self, shapes: Shapes) -> Shapes:
@@ -324,16 +350,28 @@ class Spec:
 
     def _noting_places(self, /, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         returned = self.function(*arguments, **keywords)
-        self._places = tuple(place for place, _ in placed(returned))
-        return returned
+        pairs = list(placed(returned))
+        if self.updates_in_place:
+            arrays = self.convention.arrays_among((*arguments, *keywords.values()))
+            updated = [arrays[i] for i in self.convention.mutable]
+            pairs = [(place, y) for place, y in pairs if not any(y is x for x in updated)]
+            pairs += ((ROOT.below(i), x) for i, x in enumerate(updated, len(pairs)))
+        self._places = tuple(place for place, _ in pairs)
+        return [y for _, y in pairs]
+
+    def _flat(self, *arrays: Array) -> list[Array]:
+        held = self.front.holdings.tensors if self.front.holdings else {}
+        return self.convention.call(self._noting_places, *arrays, held=held)
 
     def _traced(self, structs: list[jax.ShapeDtypeStruct]) -> Graph:
         try:
-            flat = functools.partial(self.convention.call, self._noting_places)
-            program = trace(flat, *structs, is_spec=True).graph
+            program = self.front.trace(self._flat, structs)
+        except UsageError:
+            raise
         except Exception as error:
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in structs)
-            message = f"JAX cannot trace the spec on {shapes}: {type(error).__name__}: {error}"
+            cause = f"{type(error).__name__}: {error}"
+            message = f"{self.front.library} cannot trace the spec on {shapes}: {cause}"
             raise UsageError(message) from error
         require(program.outputs, "the spec returns no array")
         require_supported(program)
@@ -341,7 +379,8 @@ class Spec:
 
     def _cotangents(self, shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
         floats = [slot for slot in self.program(shapes).outputs if is_float(slot.dtype)]
-        has_floats = floats and any(is_float(x.dtype) for x in self.inputs)
+        has_inputs = self.convention.parameters or any(is_float(x.dtype) for x in self.inputs)
+        has_floats = floats and has_inputs
         require(has_floats, "gradients need a float input and a float output")
         return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in floats]
 

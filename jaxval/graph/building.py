@@ -15,6 +15,9 @@ class Builder:
         self._numbers = numbers or itertools.count()
         self._steps: list[Step] = []
         self._constants: dict[Slot, np.ndarray] = {}
+        self._makers: dict[Slot, Step] = {}
+        self.source = ""
+        """The line of the steps that `move` and `splice` add."""
         self._scalars: dict[tuple[np.dtype, bytes], Slot] = {}
 
     def for_body(self) -> "Builder":
@@ -36,6 +39,32 @@ class Builder:
         if set(step.params) != set(PARAMETERS[step.name]):
             raise ValueError(f"{step.name} takes {PARAMETERS[step.name]}, not {(*step.params,)}")
         self._steps.append(step)
+        self._makers |= dict.fromkeys(step.outputs, step)
+
+    def maker(self, slot: Slot) -> Step | None:
+        return self._makers.get(slot)
+
+    def move(self, name: str, inputs: Sequence[Slot], shape: Shape, **params: object) -> Slot:
+        """Adds a step whose result has the dtype of its first operand."""
+        result = self.slot(shape, inputs[0].dtype)
+        self.add(Step(name, tuple(inputs), (result,), params, source=self.source))
+        return result
+
+    def splice(self, graph: Graph, inputs: Sequence[Slot]) -> list[Slot]:
+        """Adds a copy of each step of another graph, and gives that graph's outputs."""
+
+        def copied(body: Graph) -> Graph:
+            inner = self.for_body()
+            inner.source, slots = self.source, [inner.slot(*x[1:]) for x in body.inputs]
+            return inner.finish(slots, inner.splice(body, slots))
+
+        def add_copy(step: Step, operands: list[Slot]) -> tuple[Slot, ...]:
+            outputs = tuple(self.slot(y.shape, y.dtype) for y in step.outputs)
+            bodies = tuple(map(copied, step.bodies))
+            self.add(Step(step.name, tuple(operands), outputs, step.params, bodies, self.source))
+            return outputs
+
+        return graph.run(inputs, self.constant, add_copy)
 
     def finish(
         self, inputs: Sequence[Slot], outputs: Sequence[Slot], kept: Collection[Step] = ()

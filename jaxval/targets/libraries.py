@@ -18,15 +18,19 @@ _MOST_OBJECTS = 2000
 """Where the search stops, since a kernel may reach a whole library."""
 
 
-def library_used_by(kernel: object, given: str | None = None) -> str:
-    """JAX, unless the kernel and what it calls mention PyTorch or NumPy and never JAX.
+def library_used_by(kernel: object, given: str | None = None, otherwise: str = "jax") -> str:
+    """The first of JAX, PyTorch and NumPy that the kernel or what it calls mentions.
 
     A kernel that was `given` arrays of PyTorch gets those, unless its code is JAX's alone.
     """
-    found = {library for _, library in reached_from(kernel)}
+    found = libraries_in(kernel)
     if given == "torch" and ("torch" in found or "jax" not in found):
         return given
-    return next((name for name in ("jax", "torch", "numpy") if name in found), "jax")
+    return next((name for name in ("jax", "torch", "numpy") if name in found), otherwise)
+
+
+def libraries_in(function: object) -> set[str]:
+    return {library for _, library in reached_from(function) if library}
 
 
 def reached_from(kernel: object) -> Iterator[tuple[object, str | None]]:

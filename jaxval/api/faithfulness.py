@@ -1,0 +1,59 @@
+"""Holds a PyTorch spec's graph to the real spec, so that a slip of ours is never a verdict."""
+
+import numpy as np
+
+from jaxval.bounds.model import Model
+from jaxval.cases.generate import make_call
+from jaxval.catalog import Operator
+from jaxval.core.call import Call
+from jaxval.core.case import Case, Fill, Program
+from jaxval.core.errors import UsageError
+from jaxval.core.result import ERROR, Result
+from jaxval.frontends.spec import Spec
+from jaxval.verdict.contract import as_returned
+from jaxval.verdict.diagnosis import Diagnoser
+from jaxval.verdict.judge import judge
+
+# The graph has the spec's Python numbers in float32, and a float64 run has them unrounded.
+_AGREEMENT = 2.0**-18
+
+
+class TranslationError(RuntimeError):
+    """jaxval's own fault. It says nothing of the kernel."""
+
+
+def require_faithful(spec: Spec, operator: Operator, seed: int) -> None:
+    """The real spec must not be wrong by its own graph, unless in float64 the two agree."""
+    shapes = tuple(x.shape for x in spec.first.inputs)
+    program = Program(operator.name, operator.dtypes[0], shapes)
+    case = Case(program, Fill(spec.fills(shapes, {})[0]), seed)
+    call = make_call(operator, case)
+    blank = Result(case.id, operator.name, program.dtype, ERROR, ordinary=True, case=case)
+    try:
+        real = as_returned(tuple(spec.run(call)))
+    except Exception as error:
+        hint = " An index needs `Input(..., below=n)`." if spec.has_free_integers else ""
+        message = f"the spec raises on its inputs: {type(error).__name__}: {error}.{hint}"
+        raise UsageError(message) from error
+    if not judge(blank, operator, call, real, spec.model).failed or _agrees_in_float64(spec, call):
+        return
+    result = judge(blank, operator, call, real, spec.model, diagnoser=Diagnoser())
+    if not result.needs:
+        raise TranslationError(
+            "jaxval's reading of the spec gives other values than the spec itself, so the kernel "
+            f"was not judged. Please report it. What the real spec gave:\n{result}"
+        )
+
+
+def _agrees_in_float64(spec: Spec, call: Call) -> bool:
+    """Then it is PyTorch's own kernels that are off, and they are not under test."""
+    try:
+        real = spec.run(call, in_float64=True)
+    except Exception:  # it takes bits apart, say
+        return False
+    for y, bound in zip(real, spec.bound(call, Model()), strict=True):
+        value = np.asarray(bound.value)
+        size = np.max(np.abs(value), initial=0, where=np.isfinite(value))
+        if not np.allclose(y, value, rtol=0, atol=_AGREEMENT * size, equal_nan=True):
+            return False
+    return True

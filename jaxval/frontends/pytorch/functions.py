@@ -1,0 +1,84 @@
+"""Functions that are caught before PyTorch picks a kernel for them, or reads a tensor's values."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch.overrides import TorchFunctionMode
+
+from jaxval.frontends.pytorch.formulas import widened
+from jaxval.frontends.pytorch.memory import Memory
+from jaxval.frontends.pytorch.refusals import LEAVES_PYTORCH, RANDOM, VALUES_DECIDE, Unsupported
+
+_EXPORTS = (Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__)
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if function in _EXPORTS and self._memory.varies(args[0]):
+            raise Unsupported(f"Tensor.{function.__name__}", LEAVES_PYTORCH)
+        return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As all of PyTorch's fused kernels do, it rounds the weights before it applies them."""
+    if dropout_p:
+        raise Unsupported("scaled_dot_product_attention with dropout_p", RANDOM)
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    q, k, v = (widened(x.to(dtype)) for x in (query, key, value))
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    with torch.autocast(device, enabled=False):
+        scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+        if is_causal:
+            earlier = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+            scores = torch.where(earlier, scores, -math.inf)
+        if attn_mask is None:
+            weights = scores.softmax(-1)
+        else:
+            is_mask = attn_mask.dtype == torch.bool
+            scores = torch.where(attn_mask, scores, -math.inf) if is_mask else scores + attn_mask
+            weights = torch.ops.aten._safe_softmax(scores, -1)  # a row that keeps nothing is zero
+        return (widened(weights.to(dtype)) @ v).to(dtype)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        raise Unsupported("one_hot without num_classes", VALUES_DECIDE)
+    return (input[..., None] == torch.arange(num_classes, device=input.device)).long()
+
+
+def _interpolate(*args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch has a formula only for the forward pass, so autograd must see that formula."""
+    with enable_python_dispatcher():
+        return F.interpolate(*args, **kwargs)
+
+
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.scaled_dot_product_attention: _attention,
+    F.one_hot: _one_hot,
+    F.interpolate: _interpolate,
+}
