@@ -56,11 +56,15 @@ class SavedCase:
     input_names: tuple[str, ...] = ()
     description: str = ""
     """The sizes of `call`, by name where they have any, and the attributes that are set."""
+    spec_address: str | None = None
+    """What `--spec` takes, if the kernel is a class that is built as that spec is."""
 
     def save(self, path: Path) -> None:
         tensors = {f"input{i}": tensor for i, tensor in enumerate(self.call.inputs)}
         tensors |= {f"output{i}": tensor for i, tensor in enumerate(self.outputs)}
         tensors = {name: t for name, t in tensors.items() if not values_of(t).dtype.hasobject}
+        # An address with its private parts taken out would lead to another kernel.
+        is_public = all(public(each) == each for each in (self.address, self.spec_address) if each)
         header = {
             "format": FORMAT,
             "result": self.result.to_json(),
@@ -68,8 +72,8 @@ class SavedCase:
             "tensors": {name: describe_tensor(tensor) for name, tensor in tensors.items()},
             "model": self.model.declared(),
             "kernel": self.kernel and public(self.kernel),
-            # An address with its private parts taken out would lead to another kernel.
-            "address": self.address if public(self.address or "") == self.address else None,
+            "address": self.address if is_public else None,
+            "spec_address": self.spec_address if is_public else None,
             "configuration": dict(self.configuration),
             "input_names": self.input_names,
             "description": self.description,
@@ -99,7 +103,8 @@ class SavedCase:
             result, model = Result.from_json(header["result"]), Model(**header["model"])
             texts = [result.id, result.op, result.dtype, result.status, result.detail, result.cause]
             kernel, library, address = header["kernel"], header["arrays"], header["address"]
-            texts += [*result.notes, library, kernel or "", address or ""]
+            spec_address = header.get("spec_address")
+            texts += [*result.notes, library, kernel or "", address or "", spec_address or ""]
             require(all(isinstance(text, str) for text in texts), "a name in it is not text")
             if attachment := header.get("attachment"):
                 arrays = {name: _member(archive, _ATTACHED + name) for name in attachment["arrays"]}
@@ -116,6 +121,7 @@ class SavedCase:
                 configuration=dict(header["configuration"]),
                 input_names=tuple(map(str, header["input_names"])),
                 description=str(header["description"]),
+                spec_address=spec_address,
             )
 
 

@@ -28,8 +28,41 @@ app = Typer(
 
 
 @app.command()
-@options.takes(*options.SHARED)
+@options.takes(*(name for name in options.SHARED if name != "kernel"))
 def run(
+    kernel: Annotated[
+        options.Names,
+        Option(metavar="FILE:NAME", help=f"{options.KERNEL_HELP} Repeatable with --spec."),
+    ] = None,
+    spec: Annotated[
+        str | None,
+        Option(
+            metavar="FILE:NAME",
+            help="A JAX or PyTorch reference to hold the kernel to, or a KernelBench problem.",
+        ),
+    ] = None,
+    input: Annotated[
+        options.Names,
+        Option(
+            metavar="[NAME=]VALUE",
+            help="An argument of the spec: bfloat16[rows,128], int32[5]:below=rows, a Python "
+            "literal or a .npy file. Repeatable.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        str | None,
+        Option(
+            metavar="FILE:NAME",
+            help="A function or a list that gives the arguments. By default, get_inputs.",
+        ),
+    ] = None,
+    gradients: Annotated[
+        bool, Option("--gradients", help="Also judge the gradients against the spec's.")
+    ] = False,
+    pairs: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Grade many: a spec, a kernel and any inputs on each line."),
+    ] = None,
     out: options.Out = None,
     resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
     cluster: Annotated[
@@ -40,9 +73,18 @@ def run(
 ) -> None:
     """Run a suite on jaxval's operators, your kernel or a runtime, and judge every element."""
     started = time.monotonic()
+    if spec is not None or pairs:
+        from jaxval.cli.grading import Request, grade
+
+        selection = spec, kernel or [], input or [], inputs, pairs
+        given = shared | {"gradients": gradients, "cluster": cluster}
+        grade(Request(*selection, given, out, resume, grid, started))
     from jaxval.cli.output import carry_out
 
-    carry_out(options.settings(shared), cluster, out, resume, started, grid)
+    options.refuse({"input": input, "inputs": inputs, "gradients": gradients}, "only with --spec")
+    require(len(kernel or ()) <= 1, "more than one --kernel needs --spec")
+    only = kernel[0] if kernel else None
+    carry_out(options.settings(shared | {"kernel": only}), cluster, out, resume, started, grid)
 
 
 @app.command("list")
@@ -66,6 +108,10 @@ def replay(
     file: Annotated[
         Path, Argument(metavar="FILE", help="A file from the failures folder of a run.")
     ],
+    spec: Annotated[
+        str | None,
+        Option(metavar="FILE:NAME", help="If --kernel is a class, the spec to build it like."),
+    ] = None,
     **shared: str | None,
 ) -> None:
     """Run a saved case again.
@@ -73,11 +119,14 @@ def replay(
     Your own kernel is imported only if --kernel names it. Otherwise the output that it gave is
     judged again.
     """
+    from jaxval.api.grading.replaying import replayed_kernel
     from jaxval.cases.saved import SavedCase
     from jaxval.core.result import INCONCLUSIVE, PASS
     from jaxval.runner.replay import replay_case
 
-    result = replay_case(SavedCase.load(file), shared["kernel"], shared["arrays"], shared["device"])
+    saved, device = SavedCase.load(file), shared["device"]
+    kernel = replayed_kernel(saved, shared["kernel"], spec, device)
+    result = replay_case(saved, kernel, shared["arrays"], device)
     print(result)
     if result.status not in (PASS, INCONCLUSIVE):
         raise Exit(1 if result.failed else 2)

@@ -20,7 +20,7 @@ Names = list[str] | None
 """The values of a repeatable option."""
 
 QINFO = "SCALE,ZERO_POINT"
-_PIN_SPELLINGS = {"true": "True", "false": "False", "none": "None"}
+_SPELLINGS = {"true": "True", "false": "False", "none": "None"}
 
 
 class Shared(NamedTuple):
@@ -30,9 +30,13 @@ class Shared(NamedTuple):
     metavar: str | None = None
 
 
-_OPT_INS = "empty, per_channel, always_per_channel, in_place, jit, dynamic or runtime."
+_OPT_INS = (
+    "empty, per_channel, always_per_channel, in_place, jit, dynamic or runtime. "
+    "With --spec: nonfinite, overflow or jit."
+)
 _TARGETS = "A runtime's kernels: litert, litert-optimized, litert-xnnpack or onnxruntime."
 _TRADES = "bfloat16-steps, float16-steps, float8-sums, fast-math or any-ties. Repeatable."
+KERNEL_HELP = "Your kernel. By default, jaxval's operators."
 _LOAD = "Import this module or file first: it registers operators. Repeatable."
 _ARRAYS = "What the kernel is handed: jax, numpy or torch. By default, what it uses."
 SHARED = {
@@ -47,7 +51,7 @@ SHARED = {
     "seed": Shared(int, 0, "Decides every input."),
     "size": Shared(int, 1, "Cover the space so many times in full."),
     "load": Shared(Names, None, _LOAD, "MODULE"),
-    "kernel": Shared(Word, None, "Your kernel. By default, jaxval's operators.", "MODULE:FUNCTION"),
+    "kernel": Shared(Word, None, KERNEL_HELP, "MODULE:FUNCTION"),
     "target": Shared(Word, None, _TARGETS),
     "arrays": Shared(Word, None, _ARRAYS),
     "device": Shared(Word, None, "cpu or gpu. By default, the best one present."),
@@ -71,10 +75,7 @@ def settings(given: Mapping[str, Any]) -> "Settings":
     """From the `SHARED` options that a command has received. The others have their defaults."""
     from jaxval.runner.settings import settings_from_arguments
 
-    values: dict[str, Any] = {name: option.default for name, option in SHARED.items()}
-    values |= given
-    values |= {name: names(values[name]) for name in ("opt_in", "allow", "assume")}
-    values["shapes"] = list(map(_parse_shapes, values["shape"] or ())) or None
+    values = parsed(given)
     return settings_from_arguments(
         names(values["op"]) or None,
         values["kernel"],
@@ -83,8 +84,24 @@ def settings(given: Mapping[str, Any]) -> "Settings":
         pins=dict(map(_parse_pin, values["pin"] or ())),
         size=values["size"],
         loaded=tuple(values["load"] or ()),
-        shard=None if values["shard"] is None else _parse_shard(values["shard"]),
+        shard=values["shard"],
     )
+
+
+def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """All the `SHARED` options, with those that `jaxval.check` has as it takes them."""
+    values: dict[str, Any] = {name: option.default for name, option in SHARED.items()}
+    values |= given
+    values |= {name: names(values[name]) for name in ("opt_in", "allow", "assume")}
+    values["shapes"] = list(map(_parse_shapes, values["shape"] or ())) or None
+    values["shard"] = None if values["shard"] is None else _parse_shard(values["shard"])
+    return values
+
+
+def refuse(given: Mapping[str, object], why: str) -> None:
+    """Each option of which `given` says that it was used is bad usage."""
+    flags = [f"--{name.replace('_', '-')}" for name, is_used in given.items() if is_used]
+    require(not flags, f"{', '.join(flags)}: {why}")
 
 
 def takes[Command: Callable[..., None]](*shared: str) -> Callable[[Command], Command]:
@@ -142,9 +159,17 @@ def _parse_pin(pin: str) -> tuple[str, object]:
     name, equals, text = (part.strip() for part in pin.partition("="))
     require(equals, f"--pin takes NAME=VALUE, got {pin!r}")
     try:
-        return name, ast.literal_eval(_PIN_SPELLINGS.get(text.lower(), text))
-    except (ValueError, SyntaxError):
+        return name, literal(text)
+    except ValueError:
         return name, text
+
+
+def literal(text: str) -> object:
+    """A Python literal, with true, false and none in any letter case. Or else a ValueError."""
+    try:
+        return ast.literal_eval(_SPELLINGS.get(text.lower(), text))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError(text) from error
 
 
 def parse_qinfo(text: str | None) -> "QuantInfo | None":

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from typer import Exit
 
@@ -20,6 +20,9 @@ from jaxval.runner.journal import Journal, can_resume, require_unused
 from jaxval.runner.run import IsolatedRun, Run
 from jaxval.runner.settings import Settings
 from jaxval.runner.stored import HEADER, StoredRun
+
+if TYPE_CHECKING:
+    from jaxval.api.grading.run import GradedRun
 
 _INTERRUPTED = 130  # as shells report Ctrl-C
 # Seconds between the lines of a log: the shorter pause holds once another tenth is done.
@@ -35,19 +38,26 @@ def carry_out(
     grid: bool,
 ) -> NoReturn:
     """What `jaxval run` does once its options are read."""
-    require(out or not resume, "--resume needs --out, the folder of the run to finish")
     require(not (cluster and settings.workers), "--workers is for this machine, not for --cluster")
+    resume = is_resumed(out, resume)
+    with interruptible(out), _open(settings, cluster) as run:
+        conclude(summed_up(run, out, resume), out, started, grid)
+
+
+def is_resumed(out: Path | None, resume: bool) -> bool:
+    """Whether `out` holds a run to finish. If not, it must be fit for a new one."""
+    require(out or not resume, "--resume needs --out, the folder of the run to finish")
     if out and resume:
-        resume = can_resume(out)
-    elif out:
+        return can_resume(out)
+    if out:
         require_unused(out)
+    return False
+
+
+@contextlib.contextmanager
+def interruptible(out: Path | None) -> Iterator[None]:
     try:
-        with _open(settings, cluster) as run:
-            if out:
-                overview = _journaled(run, out, resume)
-            else:
-                overview = record(run.header, run.results(), None, run.shrunk, run.unshrunk)
-            conclude(overview, out, started, grid)
+        yield
     except KeyboardInterrupt:
         advice = ": add --resume to finish" if out and (out / HEADER).exists() else ""
         print(f"jaxval: interrupted{advice}", file=sys.stderr)
@@ -62,27 +72,32 @@ def _open(settings: Settings, cluster: str | None) -> Run:
     return ClusterRun(settings, cluster)
 
 
-def _journaled(run: Run, out: Path, resume: bool) -> Overview:
-    """Sums up the results that `out` has already, then runs the rest and adds them to it."""
+def summed_up(
+    run: "Run | GradedRun", out: Path | None, resume: bool, is_quiet: bool = False
+) -> Overview:
+    """Sums up any results that `out` has already, then runs the rest and adds them to it."""
     summary, done = Summary(run.header), set[str]()
-    with Journal(out, run.header, resume) as journal:
-        say(text.heading(run.header))
-        for result in StoredRun(out).results():
+    tell = (lambda paragraph: None) if is_quiet else say
+    with Journal(out, run.header, resume) if out else contextlib.nullcontext() as journal:
+        tell(text.heading(run.header))
+        for result in StoredRun(out).results() if out else ():
             summary.add(result)
             done.add(result.id)
         if resume:
             strays = len(done) - sum(case.id in done for case in run.plan.cases())
             refusal = f"cannot resume {out}: it has {text.counted(strays)} of another run"
             require(not strays, refusal)
-            say(f"resuming after {len(done)} of {text.counted(run.plan.size)}")
+            tell(f"resuming after {len(done)} of {text.counted(run.plan.size)}")
         # A batch that was broken off runs whole, so that it compiles to the same pack as before.
         batches = (batch for batch in run.plan.batches() if any(c.id not in done for c in batch))
         remaining, workers = (r for r in run.results(batches) if r.id not in done), 0
-        for result in with_progress(remaining, run.plan.size - len(done)):
-            if len(run.workers) > workers:  # run.json names each as soon as it has a result
-                workers = len(run.workers)
-                journal.amend(run.header)
-            journal.add(result)
+        due = run.plan.size - len(done)
+        for result in remaining if is_quiet else with_progress(remaining, due):
+            if journal:
+                if len(run.workers) > workers:  # run.json names each as soon as it has a result
+                    workers = len(run.workers)
+                    journal.amend(run.header)
+                journal.add(result)
             summary.add(result)
     return Overview(summary, run.shrunk, run.unshrunk)
 
@@ -112,7 +127,12 @@ def record(
 def conclude(
     overview: Overview, out: Path | None, started: float | None = None, grid: bool = False
 ) -> NoReturn:
-    """Completes the folder `out`, prints the rest of the report and exits with its status."""
+    finish(overview, out, started, grid)
+    raise Exit(overview.summary.grounds.exit_status)
+
+
+def finish(overview: Overview, out: Path | None, started: float | None, grid: bool) -> None:
+    """Completes the folder `out`, and prints the rest of the report."""
     try:
         if out:
             overview.write_reports(out, StoredRun(out).records())
@@ -126,7 +146,6 @@ def conclude(
         say(f"report: {out / PAGE}", end="\n")
     took = "" if started is None else f" in {time.monotonic() - started:.1f} s"
     say(overview.summary.last_line + took, end="\n")
-    raise Exit(overview.summary.grounds.exit_status)
 
 
 @contextlib.contextmanager

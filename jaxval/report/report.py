@@ -147,7 +147,7 @@ class Report(Overview, Judged):
     @property
     def resolution(self) -> float | None:
         """About the least relative error that would have failed in every program that passed."""
-        return max((most for _, most in self.summary.resolution.ranges.values()), default=None)
+        return self.summary.resolution.coarsest
 
     @property
     def failures(self) -> list[Result]:

@@ -38,6 +38,10 @@ class Resolution:
         errors = (self._best[1], *self._earlier.get(self._dtype, ()))
         return self._earlier | {self._dtype: (min(errors), max(errors))}
 
+    @property
+    def coarsest(self) -> float | None:
+        return max((most for _, most in self.ranges.values()), default=None)
+
     def lines(self) -> list[str]:
         told = [
             f"{dtype} {' to '.join(dict.fromkeys(map(relative, self.ranges[dtype])))}"

@@ -261,6 +261,7 @@ def commands_for(saved: SavedCase, path: Path, within: Path | None = None) -> Co
     case, source = (str(each.relative_to(within) if within else each) for each in (path, script))
     words = ["jaxval", "replay", case, *catalog.load_options([saved.result.op])]
     words += ["--kernel", saved.address] if saved.address else []
+    words += ["--spec", saved.spec_address] if saved.spec_address else []
     replay = shlex.join(words)
     is_exact = saved.address or saved.kernel is None
     is_private = is_page and public(replay) != replay

@@ -43,8 +43,8 @@ _UNSET = "it reads memory that it has allocated and never set"
 _STRAY_READ = "it reads outside its inputs"
 _RACE = "its result changes from call to call on the same inputs"
 
-Judge = Callable[[Call, object, bool], Result]
-"""Takes a call, its output and whether to diagnose a failure."""
+Judge = Callable[[Call, object, Handover | None], Result]
+"""Takes a call, its output and, if a failure is to be diagnosed, how to hand over more calls."""
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Examiner:
             usual = self._plain
             if call is not self.call:
                 usual = fingerprint(output := self.caller(call))
-                if (found := self.judge(call, output, True)).failed and not found.imprecision:
+                if (found := self.judge(call, output, ways.PLAIN)).failed and not found.imprecision:
                     return replace(found, cause=_EQUAL_ROWS), output
             output = self.caller(call, handover)
         except Violation as violation:
@@ -115,7 +115,7 @@ class Examiner:
             return None, None
         if fingerprint(output) == usual:
             return None, None
-        if (found := self.judge(call, output, True)).failed:
+        if (found := self.judge(call, output, handover)).failed:
             return found, output
         if kind == ways.POISONED:
             notes[BITS_VARY] = None
@@ -126,7 +126,7 @@ class Examiner:
         for elements, samples in self.caller.giants(self.call, ways.REPEATS[kind]):
             for row, output in samples:
                 if fingerprint(output) not in passed:
-                    if (found := self.judge(self.call, output, True)).failed:
+                    if (found := self.judge(self.call, output, ways.PLAIN)).failed:
                         place = f"indices count from row {row:,}, among {elements:,} elements"
                         return found.with_note(place), output
                     passed.add(fingerprint(output))
@@ -169,7 +169,7 @@ class Examiner:
         except KERNEL_ERRORS:
             return False
         if (key := fingerprint(output)) not in self._passing:
-            self._passing[key] = not self.judge(self.call, output, False).failed
+            self._passing[key] = not self.judge(self.call, output, None).failed
         return self._passing[key]
 
 

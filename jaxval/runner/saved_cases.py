@@ -146,9 +146,11 @@ def _last_words(result: Result) -> str:
 
 
 def _arrays(output: object) -> tuple[HostTensor, ...]:
-    """Copies, or nothing if it is not arrays."""
+    """Copies, or nothing if it is not arrays of numbers."""
     outputs = as_tuple(copied(output))
-    return outputs if all(isinstance(each, np.ndarray | QArray) for each in outputs) else ()
+    are_arrays = all(isinstance(each, np.ndarray | QArray) for each in outputs)
+    # To unpickle an object of the kernel's, a worker's parent would import the kernel.
+    return outputs if are_arrays and not any(values_of(y).dtype.hasobject for y in outputs) else ()
 
 
 def _shrink(

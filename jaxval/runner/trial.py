@@ -18,7 +18,7 @@ from jaxval.core.call import Call
 from jaxval.core.case import Case
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import KERNEL_ERRORS, Violation
-from jaxval.core.handovers import CONTIGUOUS, Handover
+from jaxval.core.handovers import CONTIGUOUS, PLAIN, Handover
 from jaxval.core.quantized import Array, HostTensor, QArray, values_of, with_values
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.runner.caller import Caller
@@ -109,10 +109,12 @@ class Trial:
         if plain.status in (ERROR, UNSUPPORTED) or not (handovers or plain.failed):
             return plain, output
 
-        def judged(handed: Call, output: object, with_trades: bool) -> Result:
-            diagnoser = Diagnoser(self.leads, self.caller, seeks_causes=False)
+        def judged(handed: Call, output: object, handover: Handover | None) -> Result:
+            # A view may take a path of its own that rounds more. A broadcast has other values.
+            way = handover if handover and handed is call else PLAIN
+            diagnoser = Diagnoser(self.leads, lambda x: self.caller(x, way), seeks_causes=False)
             is_drawn = self.is_as_generated and handed is call
-            helpers = None, diagnoser if with_trades and diagnose else None
+            helpers = None, diagnoser if handover and diagnose else None
             return judge(blank, self.operator, handed, output, self.model, *helpers, is_drawn)
 
         examiner = Examiner(self.caller, judged, blank, call, copied(output))

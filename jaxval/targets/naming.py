@@ -41,7 +41,7 @@ def split_name(name: str) -> tuple[str, str, dict[str, object]]:
                 node = node.func
             if all(map(str.isidentifier, (path := ast.unparse(node)).split("."))):
                 return name[:at], path, keywords
-    raise UsageError(f"kernel must be given as MODULE:FUNCTION, got {name!r}")
+    raise UsageError(f"a function must be given as MODULE:FUNCTION, got {name!r}")
 
 
 def with_member(name: str, default: str) -> str:
