@@ -1,5 +1,7 @@
 """Holds a PyTorch spec's graph to the real spec, so that a slip of ours is never a verdict."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxval.bounds.model import Model
@@ -22,8 +24,8 @@ class TranslationError(RuntimeError):
     """jaxval's own fault. It says nothing of the kernel."""
 
 
-def require_faithful(spec: Spec, operator: Operator, seed: int) -> None:
-    """The real spec must not be wrong by its own graph, unless in float64 the two agree."""
+def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
+    """`operator`, told how the real spec rounds. In float64 at least, the two must agree."""
     shapes = tuple(x.shape for x in spec.first.inputs)
     program = Program(operator.name, operator.dtypes[0], shapes)
     case = Case(program, Fill(spec.fills(shapes, {})[0]), seed)
@@ -35,14 +37,15 @@ def require_faithful(spec: Spec, operator: Operator, seed: int) -> None:
         hint = " An index needs `Input(..., below=n)`." if spec.has_free_integers else ""
         message = f"the spec raises on its inputs: {type(error).__name__}: {error}.{hint}"
         raise UsageError(message) from error
-    if not judge(blank, operator, call, real, spec.model).failed or _agrees_in_float64(spec, call):
-        return
-    result = judge(blank, operator, call, real, spec.model, diagnoser=Diagnoser())
-    if not result.needs:
+    result = judge(blank, operator, call, real, spec.model, None, Diagnoser(seeks_causes=False))
+    if result.imprecision:
+        return replace(operator, own_excess=result.imprecision.excess)
+    if result.failed and not _agrees_in_float64(spec, call):
         raise TranslationError(
             "jaxval's reading of the spec gives other values than the spec itself, so the kernel "
             f"was not judged. Please report it. What the real spec gave:\n{result}"
         )
+    return operator
 
 
 def _agrees_in_float64(spec: Spec, call: Call) -> bool:

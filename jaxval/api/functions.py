@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxval.api.checking import run_to_report
-from jaxval.api.faithfulness import require_faithful
+from jaxval.api.faithfulness import verified
 from jaxval.bounds.model import Model
 from jaxval.core.case import FINITE, JIT
 from jaxval.core.errors import choose, require
@@ -111,7 +111,7 @@ def function_settings(
     traced, arrays = reading.spec()
     operator, holdings = traced.record(), Holdings(kernel, *traced.convention.leaves)
     if traced.front.holdings:
-        require_faithful(traced, operator, options["seed"])
+        operator = verified(traced, operator, options["seed"])
     # A module can only be called where it lies. The spec has taken the opt-ins that are fills.
     is_on_cpu = arrays == "torch" and holdings.device == "cpu"
     device = options["device"] or ("cpu" if is_on_cpu else None)

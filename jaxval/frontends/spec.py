@@ -35,6 +35,7 @@ from jaxval.core.quantized import Array
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import ROOT, Convention, Place, PyTree, placed
 from jaxval.frontends.fronts import Front
+from jaxval.frontends.group_sizes import dealt_sizes, shared_lengths
 from jaxval.frontends.sizing import Sizing, work_of
 from jaxval.frontends.stored import attachment, flat_record
 from jaxval.graph.analysis import Prepared, is_deep, prepare
@@ -45,6 +46,7 @@ from jaxval.graph.integers import free_bits
 from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
+from jaxval.graph.rules.grouped import fit_within
 from jaxval.graph.scaling import is_scaled_up
 from jaxval.graph.vocabulary import summed_terms
 from jaxval.targets.naming import Kernel
@@ -223,6 +225,7 @@ class Spec:
             low, high = described.limits(sizes)
             values = x.astype(np.float64)
             require(not np.any((values < low) | (values > high)), f"values outside {described}")
+        self._require_fitting_groups(call.shapes, call.inputs)
 
     def is_scaled_up(self, shapes: Shapes, larger: Shapes, attrs: Attrs, times: int) -> bool:
         return is_scaled_up(self.program(shapes), self.program(larger), times)
@@ -252,9 +255,15 @@ class Spec:
                 draw = replace(draw, span=(mean - deviation, mean + deviation))
             tensors[i] = filled(fill, draw, described.limits(sizes), bits.get(i, 0))
         tensors |= self.examples if request.fill == GIVEN else {}
+        rng, lengths = request.draw.rng, shared_lengths(self.program(shapes))
         for i in sorted(self._drawn):
-            tensors[i] = self.inputs[i].drawn(self._labels.inputs[i], request.draw.rng, sizes)
-        return tuple(tensors[i] for i in range(len(shapes)))
+            if self.inputs[i].draw:
+                tensors[i] = self.inputs[i].drawn(self._labels.inputs[i], rng, sizes)
+            elif i not in tensors:
+                tensors[i] = dealt_sizes(rng, shapes[i], self.inputs[i].dtype, lengths.get(i, 0))
+        arrays = tuple(tensors[i] for i in range(len(shapes)))
+        self._require_fitting_groups(shapes, arrays)
+        return arrays
 
     @functools.cached_property
     def sizing(self) -> Sizing:
@@ -346,7 +355,17 @@ class Spec:
 
     @property
     def _drawn(self) -> frozenset[int]:
-        return frozenset(i for i, x in enumerate(self.inputs) if x.draw)
+        """By their own `draw`, or as group sizes of which nothing is said."""
+        dealt = shared_lengths(self.first).keys() - self.given.keys()
+        return frozenset(
+            i for i, x in enumerate(self.inputs) if x.draw or (i in dealt and not x.is_confined)
+        )
+
+    def _require_fitting_groups(self, shapes: Shapes, arrays: Sequence[np.ndarray]) -> None:
+        for i, length in shared_lengths(self.program(shapes)).items():
+            rule = f"none may be negative, and they must add up to at most {length}"
+            message = f"{self._labels.inputs[i]} holds the sizes of groups: {rule}"
+            require(fit_within(arrays[i], length), message)
 
     def _noting_places(self, /, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         returned = self.function(*arguments, **keywords)

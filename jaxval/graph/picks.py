@@ -22,9 +22,7 @@ _KEEPING_ORDER = ("identity", "cast", "reshape", "broadcast")
 def with_picks(
     enclosures: Sequence[Enclosure], prepared: Prepared, inputs: Sequence[Array], context: Context
 ) -> tuple[Enclosure, ...]:
-    """`enclosures`, held under `any-ties` to indices that are distinct and that really tie."""
-    if not context.allows_any_ties:
-        return tuple(enclosures)
+    """`enclosures`, held where ties are open to indices that are distinct and that really tie."""
     pairs = zip(enclosures, prepared.graph.outputs)
     return tuple(replace(x, picks=_picks(slot, prepared, inputs, context)) for x, slot in pairs)
 
@@ -35,6 +33,8 @@ def _picks(
     if is_float(output.dtype) or not (found := _origin(prepared.graph, output)):
         return None
     step, position, axis = found
+    if step.params.get("is_stable", True) and not context.allows_any_ties:
+        return None
     needed = (step.inputs[0], step.inputs[position if step.name == "sort" else 0])
     graph = replace(prepared.graph, outputs=needed)
     key, carried = evaluate(prepared._replace(graph=graph), inputs, context)

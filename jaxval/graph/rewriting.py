@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from jaxval.graph.program import Graph, Step
+import numpy as np
+
+from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.vocabulary import reduced_shape
 
 _CASTS = ("cast",)
@@ -12,16 +14,18 @@ _RESHAPES = ("reshape", "broadcast")
 def rewritten(graph: Graph) -> Graph:
     steps = (replace(s, bodies=tuple(map(rewritten, s.bodies))) for s in graph.steps)
     graph = replace(graph, steps=tuple(steps))
-    for rewrite in (_extreme_test, _extreme_count, _masking, _softmax_shift, _online_exp):
+    for rewrite in _REWRITES:
         graph = replace(graph, steps=tuple(rewrite(graph, step) or step for step in graph.steps))
     return graph
 
 
 def _extreme_test(graph: Graph, step: Step) -> Step | None:
     """The derivative of a maximum asks whether x equals it, and both carry the same error."""
-    if step.name != "eq":
-        return None
-    x, compared = step.inputs
+    orders = (step.inputs, step.inputs[::-1]) if step.name == "eq" else ()
+    return next(filter(None, (_tested_extreme(graph, step, *each) for each in orders)), None)
+
+
+def _tested_extreme(graph: Graph, step: Step, x: Slot, compared: Slot) -> Step | None:
     extreme = graph.maker(compared, _RESHAPES)
     if extreme is None or x not in extreme.inputs:
         return None
@@ -30,9 +34,21 @@ def _extreme_test(graph: Graph, step: Step) -> Step | None:
         return replace(step, name="ge" if extreme.name == "max" else "le", inputs=(x, rival))
     if extreme.name in ("reduce_max", "reduce_min"):
         params = {"axes": extreme.params["axes"], "sign": 1 if extreme.name == "reduce_max" else -1}
-        if compared.shape == reduced_shape(x.shape, extreme.params["axes"]):
+        if compared.shape in ((), reduced_shape(x.shape, extreme.params["axes"])):
             return replace(step, name="is_extreme", inputs=(x,), params=params)
     return None
+
+
+def _floor_test(graph: Graph, step: Step) -> Step | None:
+    """PyTorch derives relu by asking if max(x, 0) is above 0. For x < 0 that is no tie."""
+    if step.name not in ("le", "gt") or step.inputs[1].shape:
+        return None
+    floored, level = graph.maker(step.inputs[0], _CASTS), graph.constants.get(step.inputs[1])
+    if floored is None or floored.name != "max" or floored.inputs[1].shape or level != 0:
+        return None
+    is_rounded = not np.can_cast(floored.dtype, step.inputs[0].dtype)
+    is_same = graph.constants.get(floored.inputs[1]) == 0 and not is_rounded
+    return replace(step, inputs=floored.inputs) if is_same else None
 
 
 def _extreme_count(graph: Graph, step: Step) -> Step | None:
@@ -89,3 +105,6 @@ def _online_exp(graph: Graph, step: Step) -> Step | None:
             if difference.inputs[1].shape in ((), reduced_shape(step.shape, axes)):
                 return replace(step, name="online_exp", params={"axes": axes, "sum": total.format})
     return None
+
+
+_REWRITES = (_extreme_test, _floor_test, _extreme_count, _masking, _softmax_shift, _online_exp)

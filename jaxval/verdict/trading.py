@@ -23,6 +23,8 @@ from jaxval.verdict.comparison import Comparison
 
 # A batch stops searching after so many searches have found nothing, and probing after so many.
 _MOST_WASTED_SEARCHES, _MOST_PROBES = 3, 6
+# Errors within this factor of each other are of one size.
+_ALIKE = 1.5
 
 
 @dataclass
@@ -82,12 +84,15 @@ class Trader:
             return None
         state.ways = ways
         needs_noise = [way for way in ways if any(TRADES[name].is_noise for name in way)]
-        if ways[0] in needs_noise and self._is_a_formula(attempt, found, state):
+        excess = scatter.excess(attempt, found.output)
+        # PyTorch rounds constants too, and so errs steadily. It is no formula to err as it does.
+        if attempt.is_dense and 0 < excess <= _ALIKE * attempt.operator.own_excess:
+            state.is_noisy = True
+        elif ways[0] in needs_noise and self._is_a_formula(attempt, found, state):
             state.give_up()
             return None
         suited = (way for way in ways if state.is_noisy or way not in needs_noise)
         upheld = tuple(way for way in suited if way in state.conclusive)
-        excess = scatter.excess(attempt, found.output)
         return Imprecision(ways, upheld, excess, tuple(attempt.model.allow))
 
     def _is_a_formula(self, attempt: Attempt, found: Comparison, state: TradesSeen) -> bool:

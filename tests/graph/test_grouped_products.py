@@ -163,6 +163,22 @@ def test_sizes_that_do_not_fit_leave_the_result_open(sizes):
     assert not wrong(np.full((ROWS, COLUMNS), 1e9, np.float32), bound(ragged_dot, *arrays)).any()
 
 
+def test_undescribed_sizes_share_out_the_rows():
+    def kernel(x, w, sizes):
+        assert sizes.min() >= 0 and sizes.sum() == len(x)
+        return experts(x, w, sizes)
+
+    inputs = Input(("m", DEPTH)), Input((GROUPS, DEPTH, COLUMNS)), Input((GROUPS,), np.int32)
+    jaxval.check_function(kernel, ragged_dot, *inputs, arrays="numpy").assert_ok()
+    assert check_experts(functools.partial(experts, shift=-1), inputs[2]).failures
+
+
+@pytest.mark.parametrize("sizes", [SIZES - 1, Input((GROUPS,), np.int32, within=(9, 20))])
+def test_an_input_of_sizes_that_do_not_fit_is_refused(sizes):
+    with pytest.raises(jaxval.UsageError, match=f"add up to at most {ROWS}"):
+        check_experts(experts, sizes)
+
+
 def test_a_size_in_doubt_allows_both_groupings():
     def spec(x, w, size):
         first = (size * 0.1 * 10).astype(np.int32)

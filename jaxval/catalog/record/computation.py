@@ -63,6 +63,9 @@ class Computation(Contract):
     has_convolution: Callable[[Call], bool] = lambda call: False
     """Whether `algorithm` means anything for a call."""
 
+    own_excess: float = 0.0
+    """For a PyTorch spec that is itself imprecise, its error over that of a single rounding."""
+
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""
         attrs = {name: value for name, value in call.attrs.items() if name not in QUANTIZATION}

@@ -1,6 +1,7 @@
 """Operators in terms of simpler ones, where PyTorch has no such formula or an unsuitable one."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -138,12 +139,53 @@ def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
+def _bags(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scales_gradient: bool = False,
+    mode: int = 0,
+    is_sparse: bool = False,
+    weights: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding_index: int = -1,
+) -> tuple[Tensor, ...]:
+    """What is not counted goes to one more bag. Only a backward pass reads the other results."""
+    count, rows = len(offsets) - has_last_offset, widened(table)[indices]
+    positions = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(offsets, positions, right=True) - 1
+    bags = bags.masked_fill(indices == padding_index, count)[:, None].expand_as(rows)
+    rows = rows if weights is None else rows * weights[:, None]
+    how, empty = ("sum", "mean", "amax")[mode], rows.new_zeros(count + 1, rows.shape[1])
+    result = empty.scatter_reduce(0, bags, rows, how, include_self=False)[:count]
+    return result.to(table.dtype), *(offsets.new_zeros(0) for _ in range(3))
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+def _masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    mask, size = mask.expand_as(gradient).flatten(), math.prod(shape)
+    places = torch.where(mask, mask.cumsum(0) - 1, size)
+    return gradient.new_zeros(size + 1).index_add(0, places, gradient.flatten())[:size].view(shape)
+
+
+def _ignoring_nan(choose: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, choose(a, b)))
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     "var_mean.correction": _var_mean,
     "var.correction": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
     "index": lambda x, indices: aten._unsafe_index(x, _positions(indices)),
     **dict.fromkeys(("index_put", "_index_put_impl"), _index_put),
     "masked_scatter": _masked_scatter,
+    "masked_scatter_backward": _masked_scatter_backward,
+    "put": _put,
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bags),
+    "fmax": functools.partial(_ignoring_nan, torch.maximum),
+    "fmin": functools.partial(_ignoring_nan, torch.minimum),
     "topk": _top_k,
     "kthvalue": _kth_value,
     "median.dim": _median,

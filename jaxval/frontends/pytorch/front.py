@@ -91,7 +91,7 @@ class TorchFront(Front):
         with torch.inference_mode(False), torch.no_grad(), self.holdings.kept():
             inputs = [in_torch(np.array(x, order="C")).to(self.device) for x in arrays]
             inputs = [x.long() if i in self.int64_inputs else x for i, x in enumerate(inputs)]
-            with _InFloat64() if in_float64 else contextlib.nullcontext():
+            with _widening(self.holdings) if in_float64 else contextlib.nullcontext():
                 returned = flat(*map(_in_float64, inputs) if in_float64 else inputs)
             return [np.array(on_host(y.detach())) for y in returned]
 
@@ -108,6 +108,19 @@ class TorchFront(Front):
     def _narrowed(self, slot: Slot, splicer: Splicer) -> Slot:
         dtype = jax.dtypes.canonicalize_dtype(slot.dtype) if self.narrows else slot.dtype
         return slot if dtype == slot.dtype else splicer.one(lambda x: x.astype(dtype), slot)
+
+
+@contextlib.contextmanager
+def _widening(holdings: Holdings) -> Iterator[None]:
+    originals = [(x, x.data) for x in holdings.tensors.values()]
+    try:
+        for tensor, data in originals:
+            tensor.data = _in_float64(data)
+        with _InFloat64():
+            yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data
 
 
 class _InFloat64(TorchDispatchMode):

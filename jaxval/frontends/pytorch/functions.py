@@ -1,5 +1,6 @@
 """Functions that are caught before PyTorch picks a kernel for them, or reads a tensor's values."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 
 from jaxval.frontends.pytorch.formulas import widened
@@ -71,14 +72,19 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return (input[..., None] == torch.arange(num_classes, device=input.device)).long()
 
 
-def _interpolate(*args: Any, **kwargs: Any) -> Tensor:
-    """PyTorch has a formula only for the forward pass, so autograd must see that formula."""
-    with enable_python_dispatcher():
-        return F.interpolate(*args, **kwargs)
+def _recurrent(name: str, x: Tensor, *args: Any) -> Any:
+    """By its steps, and never by the fused kernel of oneDNN or cuDNN."""
+    operator = getattr(torch.ops.aten, name)
+    is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
+    with torch.backends.mkldnn.flags(enabled=False):
+        return decomposition_table[operator.data if is_packed else operator.input](x, *args)
 
 
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.one_hot: _one_hot,
-    F.interpolate: _interpolate,
+    **{
+        getattr(torch, name): functools.partial(_recurrent, name)
+        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    },
 }

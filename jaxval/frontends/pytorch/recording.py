@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jaxval.frontends.primitives import Untranslatable
+from jaxval.frontends.pytorch.complex_numbers import ON_COMPLEX, TO_COMPLEX
+from jaxval.frontends.pytorch.derivatives import DERIVATIVES
 from jaxval.frontends.pytorch.formulas import FORMULAS, for_each
 from jaxval.frontends.pytorch.memory import Memory, dtype_of
 from jaxval.frontends.pytorch.refusals import RANDOM, VALUES_DECIDE, Unsupported, spec_line
@@ -25,6 +27,7 @@ from jaxval.frontends.pytorch.translations.common import Translation
 Keywords = dict[str, Any]
 # The result shows its dtype, and the others change no value.
 _HARMLESS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_FORMULAS = FORMULAS | DERIVATIVES | TO_COMPLEX
 _DEPENDENT = {Tag.data_dependent_output, Tag.dynamic_output_shape}
 
 
@@ -75,9 +78,11 @@ class Recorder(TorchDispatchMode):
             return self._again(for_each, name, *args, **kwargs)
         if op._schema.is_mutable and (name.endswith("_") or _outs(op)):
             return self._update(op, args, kwargs)
+        if name in ON_COMPLEX and any(x.is_complex() for x in _tensors(args)):
+            return self._again(ON_COMPLEX[name], *args, **kwargs)
         if translation := _listed(TRANSLATIONS, op):
             return self._translate(translation, op, args, kwargs)
-        if formula := _listed(FORMULAS, op):
+        if formula := _listed(_FORMULAS, op):
             return self._again(formula, *args, **kwargs)
         if (result := self._again(op.decompose, *args, **kwargs)) is not NotImplemented:
             return result
@@ -118,7 +123,6 @@ class Recorder(TorchDispatchMode):
         kwargs = {key: value for key, value in kwargs.items() if key not in outs}
         if "dtype" in kwargs and outs:
             kwargs["dtype"] = kwargs["dtype"] or targets[0].dtype
-        plain = getattr(plain, op._overloadname, plain) if not outs else plain
         for target, result in zip(targets, tree_leaves(self._again(plain, *args, **kwargs))):
             if target.shape != result.shape:
                 target.resize_(result.shape)

@@ -28,9 +28,11 @@ def spec_line() -> str:
         file, function = frame.f_code.co_filename, frame.f_code.co_qualname
         if file == _FRONT:
             break
+        if function == "_engine_run_backward":
+            return found or "the backward pass"
         if file.startswith((_TORCH, _OURS)) or frame.f_globals.get("__name__") == "contextlib":
             is_telling = function.endswith(".forward") and not found
             found = f"{file}:{line} ({function})" if is_telling else found
         else:
             return f"{file}:{line} ({function})"
-    return found or "the spec itself, or its backward pass"
+    return found or "the spec itself"

@@ -12,7 +12,9 @@ from jaxval.frontends.pytorch.translations.common import Like, Translation, cast
 _REDUCTIONS = {
     **dict.fromkeys(("add", "sum", "mean"), "add"),
     **dict.fromkeys(("multiply", "prod"), "multiply"),
-    "amax": "max", "amin": "min", None: "set",
+    "amax": "max",
+    "amin": "min",
+    None: "set",
 }
 
 

@@ -15,10 +15,14 @@ _IN_LAX = """
     exp exp2 expm1 log log1p sqrt rsqrt erf erfc sin cos tan asin acos atan sinh cosh tanh asinh
     acosh atanh
 """
-_IN_NUMPY = "log2 log10 atan2 remainder fmod bitwise_and bitwise_or bitwise_xor bitwise_not"
+_IN_NUMPY = "log2 log10 atan2 hypot remainder fmod bitwise_and bitwise_or bitwise_xor bitwise_not"
 _COMPARISONS = {
-    "eq": jnp.equal, "lt": jnp.less, "gt": jnp.greater,
-    "ne": jnp.not_equal, "le": jnp.less_equal, "ge": jnp.greater_equal,
+    "eq": jnp.equal,
+    "lt": jnp.less,
+    "gt": jnp.greater,
+    "ne": jnp.not_equal,
+    "le": jnp.less_equal,
+    "ge": jnp.greater_equal,
 }
 _ROOTS = {0.5: lax.sqrt, -0.5: lax.rsqrt}
 

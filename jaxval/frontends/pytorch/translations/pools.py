@@ -90,7 +90,10 @@ def _winners(x: Array, cells: list[_Cells]) -> Array:
 
 def _max_pool(rank: int, like: Like, x: Array, *geometry: Any) -> tuple[Array, Array]:
     slidings = _slidings(rank, like, x, *geometry[:4])
-    return _slid(x, _lowest(x), lax.max, slidings), _winners(x, [s.cells() for s in slidings])
+    cells = [each.cells() for each in slidings]
+    if any(each.dilation > 1 for each in slidings):  # JAX has no gradient for such a window
+        return _windows(x, cells, _lowest(x)).max(-1), _winners(x, cells)
+    return _slid(x, _lowest(x), lax.max, slidings), _winners(x, cells)
 
 
 def _divided(totals: Array, cells: list[_Cells]) -> Array:
