@@ -1,5 +1,6 @@
 """Holds a PyTorch spec's graph to the real spec, so that a slip of ours is never a verdict."""
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxval.core.call import Call
 from jaxval.core.case import Case, Fill, Program
 from jaxval.core.errors import UsageError
 from jaxval.core.result import ERROR, Result
+from jaxval.frontends.fronts import AS_IT_IS, IN_FLOAT64, ON_VIEWS
 from jaxval.frontends.spec import Spec
 from jaxval.verdict.contract import as_returned
 from jaxval.verdict.diagnosis import Diagnoser
@@ -31,28 +33,38 @@ def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
     case = Case(program, Fill(spec.fills(shapes, {})[0]), seed)
     call = make_call(operator, case)
     blank = Result(case.id, operator.name, program.dtype, ERROR, ordinary=True, case=case)
+
+    def judged(outputs: list[np.ndarray]) -> Result:
+        diagnoser = Diagnoser(seeks_causes=False)
+        return judge(blank, operator, call, as_returned((*outputs,)), spec.model, None, diagnoser)
+
     try:
-        real = as_returned(tuple(spec.run(call)))
+        real = spec.run(call, AS_IT_IS)
     except Exception as error:
         hint = " An index needs `Input(..., below=n)`." if spec.has_free_integers else ""
         message = f"the spec raises on its inputs: {type(error).__name__}: {error}.{hint}"
         raise UsageError(message) from error
-    result = judge(blank, operator, call, real, spec.model, None, Diagnoser(seeks_causes=False))
-    if result.imprecision:
-        return replace(operator, own_excess=result.imprecision.excess)
-    if result.failed and not _agrees_in_float64(spec, call):
+    result = judged(real)
+    if result.failed and not (result.imprecision or _agrees_in_float64(spec, call)):
         raise TranslationError(
             "jaxval's reading of the spec gives other values than the spec itself, so the kernel "
             f"was not judged. Please report it. What the real spec gave:\n{result}"
         )
-    return operator
+    if not result.failed and any(y.dtype.itemsize == 2 for y in real):
+        # PyTorch's paths for views often round more in a half type.
+        result = judged(_if_it_runs(spec, call, ON_VIEWS) or real)
+    return replace(operator, own_excess=result.imprecision.excess if result.imprecision else 0)
+
+
+def _if_it_runs(spec: Spec, call: Call, way: str) -> list[np.ndarray] | None:
+    with contextlib.suppress(Exception):  # it may need its own strides, or take bits apart
+        return spec.run(call, way)
+    return None
 
 
 def _agrees_in_float64(spec: Spec, call: Call) -> bool:
     """Then it is PyTorch's own kernels that are off, and they are not under test."""
-    try:
-        real = spec.run(call, in_float64=True)
-    except Exception:  # it takes bits apart, say
+    if (real := _if_it_runs(spec, call, IN_FLOAT64)) is None:
         return False
     for y, bound in zip(real, spec.bound(call, Model()), strict=True):
         value = np.asarray(bound.value)

@@ -12,6 +12,8 @@ from jaxval.graph.program import Graph
 
 type Flat = Callable[..., list[Any]]
 """A function from arrays to a list of arrays."""
+# The ways to run the real spec.
+AS_IT_IS, ON_VIEWS, IN_FLOAT64 = "as it is", "on views", "in float64"
 
 
 class Front:
@@ -24,7 +26,7 @@ class Front:
     def trace(self, flat: Flat, structs: Sequence[jax.ShapeDtypeStruct]) -> Graph:
         return trace(flat, *structs, is_spec=True).graph
 
-    def run(self, flat: Flat, arrays: Sequence[np.ndarray], in_float64: bool) -> list[np.ndarray]:
+    def run(self, flat: Flat, arrays: Sequence[np.ndarray], way: str) -> list[np.ndarray]:
         """What the real spec returns. Only a front end with `holdings` is asked."""
         raise NotImplementedError
 

@@ -146,9 +146,9 @@ class Spec:
         self._require_new_values()
         return self
 
-    def run(self, call: Call, in_float64: bool = False) -> list[np.ndarray]:
-        """What the real spec returns, in the dtypes of its graph unless `in_float64`."""
-        return self.front.run(self._flat, call.inputs, in_float64)
+    def run(self, call: Call, way: str) -> list[np.ndarray]:
+        """What the real spec returns."""
+        return self.front.run(self._flat, call.inputs, way)
 
     @property
     def has_free_integers(self) -> bool:

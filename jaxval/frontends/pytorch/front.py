@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jaxval.core.errors import require
 from jaxval.core.grounds import listing
 from jaxval.core.quantized import on_host
-from jaxval.frontends.fronts import Flat, Front
+from jaxval.frontends.fronts import IN_FLOAT64, ON_VIEWS, Flat, Front
 from jaxval.frontends.holdings import Holdings
 from jaxval.frontends.pytorch.functions import Interceptor
 from jaxval.frontends.pytorch.memory import Memory
@@ -86,13 +86,15 @@ class TorchFront(Front):
             self.written_inputs.update(changed)
         return splicer.builder.finish(slots, outputs)
 
-    def run(self, flat: Flat, arrays: Sequence[np.ndarray], in_float64: bool) -> list[np.ndarray]:
-        """What the real spec returns."""
+    def run(self, flat: Flat, arrays: Sequence[np.ndarray], way: str) -> list[np.ndarray]:
         with torch.inference_mode(False), torch.no_grad(), self.holdings.kept():
             inputs = [in_torch(np.array(x, order="C")).to(self.device) for x in arrays]
             inputs = [x.long() if i in self.int64_inputs else x for i, x in enumerate(inputs)]
-            with _widening(self.holdings) if in_float64 else contextlib.nullcontext():
-                returned = flat(*map(_in_float64, inputs) if in_float64 else inputs)
+            handed = map(
+                {IN_FLOAT64: _in_float64, ON_VIEWS: _with_gaps}.get(way, torch.clone), inputs
+            )
+            with _widening(self.holdings) if way == IN_FLOAT64 else contextlib.nullcontext():
+                returned = flat(*handed)
             return [np.array(on_host(y.detach())) for y in returned]
 
     def _input(self, position: int, slot: Slot, splicer: Splicer, memory: Memory) -> Tensor:
@@ -137,3 +139,7 @@ class _InFloat64(TorchDispatchMode):
 
 def _in_float64(x: Tensor) -> Tensor:
     return x.double() if x.is_floating_point() else x
+
+
+def _with_gaps(x: Tensor) -> Tensor:
+    return torch.cat([x, x], -1)[..., : x.shape[-1]] if x.dim() else x

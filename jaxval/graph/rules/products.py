@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -139,6 +140,9 @@ def _open_over_padding(step: Step, result: Value, x: Value, w: Value) -> Value:
 def _correlate(step: Step, x: Array, w: Array) -> Array:
     """From (N, C, *spatial) and (O, I, *taps) to (N, O, *spatial), a tap at a time."""
     params, taps = step.params, w.shape[2:]
+    is_transposed = math.prod(params["window"].input_dilation) > 1 and params["batch_groups"] == 1
+    if is_transposed and isinstance(x, np.ndarray) and isinstance(w, np.ndarray):
+        return _spread(step, x, w)
     # The window does not move along the batch and the channels, which come first and last.
     still = Window((1,), (1,), ((0, 0),), (1,), (1,))
     window = Window._make((*edge, *part, *edge) for edge, part in zip(still, params["window"]))
@@ -156,6 +160,33 @@ def _correlate(step: Step, x: Array, w: Array) -> Array:
         weights = np.copy(w[(..., *tap)], order="C").reshape(groups, outputs // groups, depth)
         total += cells @ weights.swapaxes(1, 2)
     return np.moveaxis(total.swapaxes(0, 1).reshape(batch, *spatial, outputs), -1, 1)
+
+
+def _spread(step: Step, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """As `_correlate`, but each cell goes to its outputs, so the gaps in the input cost nothing."""
+    batch, outputs, *spatial = (step.shape[axis] for axis in step.params["orders"][2])
+    groups, depth = step.params["feature_groups"], w.shape[1]
+    cells = np.ascontiguousarray(np.moveaxis(x, 1, -1)).reshape(-1, groups, depth).swapaxes(0, 1)
+    total = np.zeros((groups, batch, *spatial, outputs // groups), x.dtype)
+    for tap in np.ndindex(*w.shape[2:]):
+        weights = np.ascontiguousarray(w[(..., *tap)]).reshape(groups, -1, depth).swapaxes(1, 2)
+        terms = (cells @ weights).reshape(groups, batch, *x.shape[2:], outputs // groups)
+        axes = zip(tap, x.shape[2:], spatial, zip(*step.params["window"][1:]))
+        sources, targets = zip(*(_reach(*each) for each in axes))
+        total[:, :, *targets] += terms[:, :, *sources]
+    return np.moveaxis(np.moveaxis(total, 0, -2).reshape(batch, *spatial, outputs), -1, 1)
+
+
+def _reach(tap: int, inputs: int, outputs: int, window: tuple[Any, ...]) -> tuple[slice, slice]:
+    """Along one axis, the cells that a tap reads and the outputs that they go to."""
+    stride, (before, _), gap, dilation = window
+    places, rest = np.divmod(np.arange(inputs) * gap + before - tap * dilation, stride)
+    (read,) = np.nonzero((rest == 0) & (places >= 0) & (places < outputs))
+    if not read.size:
+        return slice(0), slice(0)
+    common = math.gcd(gap, stride)
+    written = slice(places[read[0]], places[read[-1]] + 1, gap // common)
+    return slice(read[0], read[-1] + 1, stride // common), written
 
 
 def _transformed(step: Step, context: Context, result: Value, x: Array, w: Array) -> Value:
