@@ -1,6 +1,5 @@
 """`jaxval run --spec` and `jaxval run --pairs`."""
 
-import contextlib
 import re
 import sys
 import time
@@ -96,27 +95,23 @@ def _grade_one(task: Task, request: Request) -> int:
         say(f"{fault}\n\nverdict: {found.verdict}", end="\n")
     except _REFUSALS as error:
         found = _refused(error)
-    found.print(*_names(task), time.monotonic() - request.started)
+    _print(found, task, request.started)
     return found.exit_status
 
 
 def _grade_many(tasks: list[Task], request: Request) -> int:
     """Prints only the lines. A failure outweighs a refusal in the exit status, as in any run."""
 
-    def job(index: int, site: Site) -> tuple[int, Task, Path | None, Grade, float]:
-        number, task = index + 1, tasks[index]
-        started, label = time.monotonic(), re.sub(r"\W+", "_", Path(task.kernel or "").name)
-        folder = f"{number:0{len(str(len(tasks)))}}_{label[:_LONGEST_LABEL]}"
-        out = request.out and request.out / folder
+    def job(index: int, site: Site) -> int:
+        task, number, started = tasks[index], index + 1, time.monotonic()
+        label = re.sub(r"\W+", "_", Path(task.kernel or task.spec).name)[:_LONGEST_LABEL]
+        out = request.out and request.out / f"{number:0{len(str(len(tasks)))}}_{label}"
         found = _graded_quietly(task, site, out, request.resume)
-        return number, task, out, found, time.monotonic() - started
+        folder = str(out) if out and out.exists() else None
+        _print(found, task, started, number=number, out=folder)
+        return found.exit_status
 
-    statuses = set()
-    with contextlib.closing(side_by_side(job, tasks)) as ended:
-        for number, task, out, found, seconds in ended:
-            folder = str(out) if out and out.exists() else None
-            found.print(*_names(task), seconds, number=number, out=folder)
-            statuses.add(found.exit_status)
+    statuses = side_by_side(job, tasks)
     return 1 if 1 in statuses else max(statuses)
 
 
@@ -137,6 +132,5 @@ def _refused(error: Exception) -> Grade:
     return Grade.of_error(error)
 
 
-def _names(task: Task) -> tuple[str | None, str]:
-    """The kernel and the spec, as the user wrote them."""
-    return task.kernel or task.spec, task.spec
+def _print(found: Grade, task: Task, started: float, **more: object) -> None:
+    found.print(task.kernel or task.spec, task.spec, time.monotonic() - started, **more)

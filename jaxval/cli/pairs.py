@@ -18,8 +18,8 @@ def listed_tasks(path: Path, usual: Task) -> Iterator[Task]:
     for number, line in numbered_lines(path, "pairs", _MOST_MEBIBYTES):
         try:
             if words := shlex.split(line, comments=True):
-                spec, kernel, *inputs = words if words[1:] else words * 2
-                arguments = parse_inputs(inputs) if inputs else usual.inputs
-                yield replace(usual, spec=spec, kernel=kernel, inputs=arguments)
+                kernel = words[1] if words[1:] else None
+                inputs = parse_inputs(words[2:]) if words[2:] else usual.inputs
+                yield replace(usual, spec=words[0], kernel=kernel, inputs=inputs)
         except ValueError as error:
             raise UsageError(f"{path}, line {number}: {error}") from None

@@ -44,13 +44,16 @@ def worker_memory_limit() -> int:
 def worker_variables(
     device: str | None, gpus: Sequence[str] = (), index: int = 0, threads: int = 1
 ) -> dict[str, str]:
-    """What the worker of that index has in its environment. Workers take turns at `gpus`."""
+    """What the worker of that index has in its environment. Workers take turns at `gpus`.
+
+    The `threads` are NumPy's. Those of PyTorch spin as they wait, which is slow on a busy machine.
+    """
     # Workers share the cores and the GPU's memory. The user's own values win over these.
     defaults = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "OPENBLAS_NUM_THREADS": str(threads),
-        "OMP_NUM_THREADS": str(threads),
+        "OMP_NUM_THREADS": "1",
     }
     variables = {name: os.getenv(name, value) for name, value in defaults.items()}
     jax = sys.modules.get("jax")

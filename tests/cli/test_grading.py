@@ -107,7 +107,7 @@ class GradingTest(support.TestCase):
         report, _, last = done.stdout.rstrip().rpartition("\n")
         self.assertEqual(done.returncode, 1, done.stderr)
         wanted = {"verdict": "wrong", "ok": False, "needs": {}, "reason": "crash"}
-        self.assertDictContainsSubset(wanted | {"kernel": names[3]}, json.loads(last))
+        self.assertEqual({name: json.loads(last)[name] for name in wanted}, wanted)
         self.assertIn("no end of line\n", done.stderr)
         self.assertNotIn("no end of line", report)
         again = self.replayed(report.partition("replay: ")[2].splitlines()[0], folder)

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
@@ -36,8 +36,8 @@ def only_site(device: str | None) -> Site:
     return Site(spawned, worker_variables(device, threads=usable_cores()))
 
 
-def side_by_side[T](job: Callable[[int, Site], T], tasks: Sequence[Task]) -> Generator[T]:
-    """What `job` returns for each task's index, as it ends. Closing this stops the rest."""
+def side_by_side[T](job: Callable[[int, Site], T], tasks: Sequence[Task]) -> list[T]:
+    """What `job` returns for each task's index. An exception or an interrupt stops them all."""
     device, workers = (tasks[0].options[name] for name in ("device", "workers"))
     gpus = [] if device == "cpu" else gpus_to_share()
     count = min(workers or max(min(default_workers(), _FEW_WORKERS), len(gpus)), len(tasks))
@@ -57,8 +57,8 @@ def side_by_side[T](job: Callable[[int, Site], T], tasks: Sequence[Task]) -> Gen
 
     executor = ThreadPoolExecutor(count)
     try:
-        for future in as_completed([executor.submit(at_a_free_site, i) for i in range(len(tasks))]):
-            yield future.result()
+        futures = [executor.submit(at_a_free_site, index) for index in range(len(tasks))]
+        return [future.result() for future in as_completed(futures)]
     finally:
         stop.set()
         executor.shutdown(cancel_futures=True)
