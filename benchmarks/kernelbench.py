@@ -30,7 +30,7 @@ def with_one_element_moved(module):
 
 
 def outcome(source, fills):
-    """The two verdicts, and the seconds that the first took."""
+    """The two verdicts, each with the seconds that it took."""
     problem = {}
     exec(source, problem)
     torch.manual_seed(0)
@@ -38,11 +38,9 @@ def outcome(source, fills):
     if fills:
         is_float = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in inputs]
         inputs = [jaxval.Input(x.shape, x.dtype) if f else x for x, f in zip(inputs, is_float)]
-    started = time.perf_counter()
-    own = jaxval.check_function(module, module, *inputs).verdict
-    seconds = time.perf_counter() - started
-    moved = jaxval.check_function(with_one_element_moved(module), module, *inputs).verdict
-    return own, moved, seconds
+    for kernel in (module, with_one_element_moved(module)):
+        started = time.perf_counter()
+        yield jaxval.check_function(kernel, module, *inputs).verdict, time.perf_counter() - started
 
 
 def main():
@@ -55,16 +53,18 @@ def main():
     verdicts, times = Counter(), []
     for problem in (each for each in problems if each["small"] and options.only in each["name"]):
         try:
-            own, moved, seconds = outcome(problem["small"], options.fills)
-        except (jaxval.UsageError, RuntimeError) as error:
-            own, moved, seconds = "refused", str(error)[:150], 0.0
+            found, seconds = zip(*outcome(problem["small"], options.fills))
+        except (jaxval.UsageError, jaxval.TranslationError) as error:
+            found, seconds = ("refused", str(error)[:150]), (0, 0)
         else:
             times.append(seconds)
-        verdicts[own, moved] += 1
-        print(f"{problem['name'][:60]:60} {seconds:5.1f} s  {own}, {moved}", flush=True)
+        verdicts[found] += 1
+        took = " ".join(f"{each:5.1f} s" for each in seconds)
+        print(f"{problem['name'][:60]:60} {took}  {', '.join(found)}", flush=True)
     working = verdicts["right", "wrong"] + verdicts["imprecise", "wrong"]
     print(f"{working} of {verdicts.total()} work, {verdicts['imprecise', 'wrong']} as imprecise")
-    print(f"median {statistics.median(times):.1f} s, longest {max(times):.1f} s")
+    for which, each in zip(("against itself", "moved"), zip(*times)):
+        print(f"{which}: median {statistics.median(each):.1f} s, longest {max(each):.1f} s")
 
 
 if __name__ == "__main__":

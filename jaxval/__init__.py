@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxval.api.sweeping import sweep
     from jaxval.cases.inputs import Input
     from jaxval.catalog import Operator, register
-    from jaxval.core.errors import UsageError
+    from jaxval.core.errors import TranslationError, UsageError
     from jaxval.core.quantized import QArray, QuantInfo
     from jaxval.core.result import Result
     from jaxval.frontends.defining import define
@@ -31,6 +31,7 @@ __all__ = [
     "QuantInfo",
     "Report",
     "Result",
+    "TranslationError",
     "UsageError",
     "audit",
     "check",
@@ -49,6 +50,7 @@ _HOMES = {
     "QuantInfo": "core.quantized",
     "Report": "report.report",
     "Result": "core.result",
+    "TranslationError": "core.errors",
     "UsageError": "core.errors",
     "audit": "api.auditing",
     "check": "api.checking",

@@ -18,12 +18,12 @@ SLOW = """
     runner/test_process runner/test_runs sweeps targets/test_cache targets/test_identity
     targets/test_runtimes testing verdict/test_arithmetics verdict/test_corpus_verdicts
     verdict/test_blind_verdicts verdict/test_second_judge verdict/test_trades
-    test_bootstrap test_docs test_notebooks
+    frontends test_bootstrap test_docs test_notebooks
 """
 # These run many whole checks to test bounds and verdicts, so each check gets fewer programs.
 SHORTENED = """
     api/test_check api/test_check_function catalog/test_elementwise_ops catalog/test_fusion
-    catalog/test_per_axis verdict/test_arithmetics verdict/test_trades
+    frontends/test_torch_specs catalog/test_per_axis verdict/test_arithmetics verdict/test_trades
 """
 
 

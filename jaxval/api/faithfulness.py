@@ -10,7 +10,7 @@ from jaxval.cases.generate import make_call
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.case import Case, Fill, Program
-from jaxval.core.errors import UsageError
+from jaxval.core.errors import TranslationError, UsageError
 from jaxval.core.result import ERROR, Result
 from jaxval.frontends.fronts import AS_IT_IS, IN_FLOAT64, ON_VIEWS
 from jaxval.frontends.spec import Spec
@@ -20,10 +20,6 @@ from jaxval.verdict.judge import judge
 
 # The graph has the spec's Python numbers in float32, and a float64 run has them unrounded.
 _AGREEMENT = 2.0**-18
-
-
-class TranslationError(RuntimeError):
-    """jaxval's own fault. It says nothing of the kernel."""
 
 
 def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
@@ -41,8 +37,7 @@ def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
     try:
         real = spec.run(call, AS_IT_IS)
     except Exception as error:
-        hint = " An index needs `Input(..., below=n)`." if spec.has_free_integers else ""
-        message = f"the spec raises on its inputs: {type(error).__name__}: {error}.{hint}"
+        message = f"the spec raises on its inputs: {type(error).__name__}: {error}"
         raise UsageError(message) from error
     result = judged(real)
     if result.failed and not (result.imprecision or _agrees_in_float64(spec, call)):

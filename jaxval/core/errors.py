@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """A bad argument, configuration or file. The message names the cause."""
 
 
+class TranslationError(RuntimeError):
+    """jaxval has misread a spec. It is jaxval's own fault, and says nothing of the kernel."""
+
+
 def unknown(argument: str, value: object, valid: Iterable[str], meant: str = "") -> UsageError:
     """The error for a name outside `valid`, with the nearest one where it looks like a typo."""
     names = {name.lower(): name for name in valid}

@@ -224,22 +224,20 @@ class FlatKernel:
             self._holdings  # noqa: B018  # so that it travels to a worker
 
     @functools.cached_property
-    def _function(self) -> Kernel:
+    def adapted(self) -> Kernel:
         return load_kernel(self._kernel) if isinstance(self._kernel, str) else self._kernel
 
     @functools.cached_property
     def _holdings(self) -> Holdings:
-        return Holdings(self._function, *self.convention.leaves)
+        return Holdings(self.adapted, *self.convention.leaves)
 
     def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
         call = functools.partial(self.convention.call, held=self._holdings.tensors)
         if self.convention.has_state:
             with self._holdings.kept():  # an output may be a buffer that is about to be put back
-                leaves = [
-                    getattr(y, "clone", lambda y=y: y)() for y in call(self._function, *arrays)
-                ]
+                leaves = [getattr(y, "clone", lambda y=y: y)() for y in call(self.adapted, *arrays)]
         else:
-            leaves = call(self._function, *arrays)
+            leaves = call(self.adapted, *arrays)
         if len(leaves) != self._outputs:
             raise Violation("wrong type", f"got {len(leaves)} outputs, expected {self._outputs}")
         return tuple(leaves) if len(leaves) > 1 else leaves[0]

@@ -56,6 +56,9 @@ class Reading:
                 return spec.traced(), arrays
             except UsageError as refusal:
                 refusals.append(refusal)
+                # Code that does run in a library means what it means there.
+                if not isinstance(refusal.__cause__, AttributeError | TypeError):
+                    break
         raise refusals[0]
 
     def _libraries(self) -> list[str]:

@@ -42,7 +42,7 @@ from jaxval.graph.analysis import Prepared, is_deep, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose, require_supported
-from jaxval.graph.integers import free_bits
+from jaxval.graph.integers import free_bits, is_unbounded_index
 from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
@@ -144,16 +144,16 @@ class Spec:
         is_possible = not (self.convention.mutable and self.convention.gradients)
         require(is_possible, "gradients cannot be judged with mutable inputs")
         self._require_new_values()
+        # JAX defines what an index out of range reads. PyTorch raises, or loses the GPU.
+        for i, x in enumerate(self.inputs if self.front.holdings else ()):
+            is_free = x.dtype.kind in "iu" and not x.is_confined and i not in self.given
+            advice = f"{self._labels.inputs[i]} is an index: give its Input `below=` or `draw=`"
+            require(not (is_free and is_unbounded_index(self.first, i)), advice)
         return self
 
     def run(self, call: Call, way: str) -> list[np.ndarray]:
         """What the real spec returns."""
         return self.front.run(self._flat, call.inputs, way)
-
-    @property
-    def has_free_integers(self) -> bool:
-        inputs = (x for i, x in enumerate(self.inputs) if i not in self.given)
-        return any(x.dtype.kind in "iu" and not x.is_confined for x in inputs)
 
     @property
     def kernel_convention(self) -> Convention:

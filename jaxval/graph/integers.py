@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from jaxval.graph.program import Graph, Slot, Step
-from jaxval.graph.vocabulary import MOVES, longest_sum
+from jaxval.graph.vocabulary import ADDITIONS, MOVES, PASSING_ON, SCATTERS, longest_sum
 
 _ON_BITS = ("and", "or", "xor", "not", "reduce_and", "reduce_or", "reduce_xor")
 _SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
@@ -82,3 +82,15 @@ def _result_bits(step: Step, bits: dict[Slot, float]) -> float:
     if name in ("mul", "dot", "conv"):
         return 2 * largest + math.log2(max(longest_sum(step), 1))
     return math.inf
+
+
+def is_unbounded_index(graph: Graph, position: int) -> bool:
+    """Whether that input says where to gather or scatter, and no step keeps it in range."""
+    reached = {graph.inputs[position]}
+    for step in graph.steps:
+        if step.name in ("gather", *SCATTERS) and step.inputs[1] in reached:
+            return True
+        hands_on = step.name in (*PASSING_ON, *ADDITIONS, "mul") and step.dtype.kind in "iu"
+        if hands_on and not reached.isdisjoint(step.inputs):
+            reached.update(step.outputs)
+    return False

@@ -4,6 +4,7 @@ import functools
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,12 +50,13 @@ class KernelSource:
 
 
 def copied(target: Target, saved: SavedCase) -> KernelSource:
-    if target.interface.own or hasattr(target.kernel, "convention"):
+    if target.interface.own:
         raise Unwritable("jaxval made it")
-    copy, expression = copying.copy_of(target.kernel)
+    kernel = getattr(target.kernel, "adapted", target.kernel)
+    copy, expression = copying.copy_of(kernel)
     if not copy and saved.address:
         raise Unwritable("it has no source of the user's, and its name says it all")
-    bound = target.kernel.keywords if isinstance(target.kernel, functools.partial) else {}
+    bound = kernel.keywords if isinstance(kernel, functools.partial) else {}
     plain = {name: value for name, value in bound.items() if copying.is_plain(value)}
     given = _importing("sys.argv[1]", plain, saved).replace("\n", "\n    ")
     origin = "The kernel's source is copied below. To try another, give MODULE:FUNCTION."
@@ -67,7 +69,7 @@ def by_name(target: Target, saved: SavedCase) -> KernelSource:
     is_in_ops = not (target.operator.implementation or is_chain(target.operator.name))
     if target.interface.own and is_in_ops:
         address = f"jaxval.ops:{target.operator.name}"
-    if address is None or hasattr(target.kernel, "convention"):
+    if address is None:
         raise Unwritable("no name leads to it")
     source, path, keywords = split_name(address)
     if source.endswith(".py") and (Path(source).is_absolute() or public(source) != source):
@@ -167,9 +169,24 @@ def _run(target: Target, saved: SavedCase) -> str:
         return f"under_test({', '.join([*map(spell, args), *named])})"
 
     # The interface calls `spelled` as it would the kernel, which gives the text of that call.
-    text = target.interface.invoke(spelled, target.operator, saved.call)
+    if convention := getattr(target.kernel, "convention", None):
+        text = _flattened(convention.apply(spelled, saved.call.inputs), convention)
+    else:
+        text = target.interface.invoke(spelled, target.operator, saved.call)
     definition = f"def run(*inputs):\n    return {text}"
     if target.device.library != "jax" or mode == CALL:
         return definition
     decorator = "@jax.jit(donate_argnums=0)" if mode == IN_PLACE else "@jax.jit"
     return f"{decorator}\n{definition}"
+
+
+def _flattened(call: str, convention: Any) -> str:
+    """From the text of a call by `check_function` to that of its outputs, where that is simple."""
+    paths = [place.path for place in convention.outputs or ()]
+    is_tuple = len(paths) > 1 and paths == [(str(i),) for i in range(len(paths))]
+    is_plain = not (convention.gradients or convention.has_state or convention.mutable)
+    # An array within a container would be spelled as a literal, and not as one of the inputs.
+    has_all = all(f"inputs[{i}]" in call for i in range(convention.count))
+    if not (is_plain and has_all and (is_tuple or paths == [()])):
+        raise Unwritable("only jaxval can call it")
+    return f"tuple({call})" if is_tuple else call

@@ -41,11 +41,17 @@ def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool |
         change = np.maximum(np.abs(later - first) - spacing, 0.0)
         size = np.maximum(np.abs(later), np.abs(first))
         pairs.append(np.stack(np.broadcast_arrays(change, spacing, size))[:, counts])
-        if sum(each.shape[1] for each in pairs) >= _PAIRS_WANTED:
+        count = sum(each.shape[1] for each in pairs)
+        if count >= _PAIRS_WANTED or (len(pairs) >= _MOST_IF_DEEP and _shown(pairs) is False):
             break
         wrong = compare_outputs(nearby.operator, nearby.call, nearby.outputs, nearby.model)
         if wrong.wrong is not None and wrong.output == found.output:
             first = np.where(wrong.wrong & np.isnan(first), later, first)
+    return _shown(pairs)
+
+
+def _shown(pairs: list[np.ndarray]) -> bool | None:
+    """From the changes of errors, the steps of the grid there, and the errors' sizes."""
     changes, steps, sizes = np.hstack([np.empty((3, 0)), *pairs])
     if sizes.size < _FEWEST_PAIRS:
         return None

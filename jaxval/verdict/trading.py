@@ -3,6 +3,7 @@
 It runs on every failure of an imprecise kernel, so it remembers which trades have fitted so far.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -70,12 +71,21 @@ class Trader:
     ) -> Imprecision | None:
         """For an `attempt` that has failed. None if rounding does not account for it."""
 
+        @functools.cache
         def fits(way: Way) -> bool:
             return self._fits(attempt, way, state) and self._fits_the_passes(way, state)
 
+        is_a_formula = functools.cache(lambda: self._is_a_formula(attempt, found, state))
         ways = tuple(filter(fits, state.ways))
         if not ways and state.wasted_searches < _MOST_WASTED_SEARCHES:
-            ways = _searched(_applicable(attempt), fits)
+            names = _applicable(attempt)
+            # Trying each trade costs far more than the probe, which rules most of them out.
+            if names and fits(names) and is_a_formula():
+                names = tuple(name for name in names if not TRADES[name].is_noise)
+                if not (names and fits(names)):
+                    state.give_up()
+                    return None
+            ways = _searched(names, fits)
             state.wasted_searches += not ways
         if not ways:
             # The kernel is wrong now. For a deep one, what else it rounds is not worth the time.
@@ -84,20 +94,21 @@ class Trader:
             return None
         state.ways = ways
         needs_noise = [way for way in ways if any(TRADES[name].is_noise for name in way)]
-        excess = scatter.excess(attempt, found.output)
-        # PyTorch rounds constants too, and so errs steadily. It is no formula to err as it does.
-        if attempt.is_dense and 0 < excess <= _ALIKE * attempt.operator.own_excess:
-            state.is_noisy = True
-        elif ways[0] in needs_noise and self._is_a_formula(attempt, found, state):
+        if ways[0] in needs_noise and is_a_formula():
             state.give_up()
             return None
         suited = (way for way in ways if state.is_noisy or way not in needs_noise)
         upheld = tuple(way for way in suited if way in state.conclusive)
+        excess = scatter.excess(attempt, found.output)
         return Imprecision(ways, upheld, excess, tuple(attempt.model.allow))
 
     def _is_a_formula(self, attempt: Attempt, found: Comparison, state: TradesSeen) -> bool:
         """Any case may show that the errors are noise, but only a dense one that they are not."""
-        is_dense = attempt.is_dense
+        is_dense, allowed = attempt.is_dense, _ALIKE * attempt.operator.own_excess
+        # PyTorch rounds constants too, and so errs steadily. It is no formula to err as it does.
+        if is_dense and allowed and 0 < scatter.excess(attempt, found.output) <= allowed:
+            state.is_noisy = True
+            return False
         if state.probes[is_dense] >= _MOST_PROBES or (state.is_noisy and not is_dense):
             return False
         state.probes[is_dense] += 1

@@ -23,6 +23,7 @@ from jaxval.frontends.pytorch.refusals import RANDOM, VALUES_DECIDE, Unsupported
 from jaxval.frontends.pytorch.splicing import Splicer
 from jaxval.frontends.pytorch.translations import TRANSLATIONS
 from jaxval.frontends.pytorch.translations.common import Translation
+from jaxval.graph.program import Slot
 
 Keywords = dict[str, Any]
 # The result shows its dtype, and the others change no value.
@@ -140,10 +141,12 @@ class Recorder(TorchDispatchMode):
         likes = [jax.ShapeDtypeStruct(y.shape, dtype_of(y.dtype)) for y in outputs]
         arguments = _completed(op, args, kwargs)
         # One slot is one operand, however often it is passed: x * x is never negative.
-        slots = list(dict.fromkeys(map(self._memory.read, _tensors(arguments))))
-        described = tree_map_only(
-            Tensor, lambda x: _Operand(slots.index(self._memory.read(x))), arguments
-        )
+        operands: dict[Slot, _Operand] = {}
+
+        def operand(x: Tensor) -> _Operand:
+            return operands.setdefault(self._memory.read(x), _Operand(len(operands)))
+
+        described, slots = tree_map_only(Tensor, operand, arguments), list(operands)
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             positional, keywords = tree_map_only(_Operand, lambda at: arrays[at], described)
