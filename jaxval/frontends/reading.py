@@ -19,7 +19,7 @@ from jaxval.frontends.arguments import (
 from jaxval.frontends.calling import Convention
 from jaxval.frontends.holdings import Holdings
 from jaxval.frontends.spec import Spec
-from jaxval.targets.libraries import libraries_in, library_used_by
+from jaxval.targets.libraries import imported_beside, libraries_in, library_used_by
 from jaxval.targets.naming import Kernel
 
 
@@ -62,14 +62,15 @@ class Reading:
         raise refusals[0]
 
     def _libraries(self) -> list[str]:
-        """The likeliest first. Code such as `x.sum(1)` names none, and so the inputs decide."""
+        """The likeliest first. Code such as `x.sum(1)` names none, so what is around it decides."""
         named = libraries_in(self.function)
         if "torch" not in sys.modules and "torch" not in named:
             return ["jax"]
         if len(shown := [name for name in ("jax", "torch") if name in named]) == 1:
             return shown
         is_module = hasattr(self.function, "named_parameters")
-        is_torch = is_module or any(map(is_tensor, self.leaves))
+        is_imported = imported_beside(self.function) & {"jax", "torch"} == {"torch"}
+        is_torch = is_module or is_imported or any(map(is_tensor, self.leaves))
         return ["torch", "jax"] if is_torch else ["jax", "torch"]
 
     def _in_jax(self, arrays: str, narrows: bool = True) -> Spec:

@@ -33,6 +33,13 @@ def libraries_in(function: object) -> set[str]:
     return {library for _, library in reached_from(function) if library}
 
 
+def imported_beside(function: object) -> set[str]:
+    """The libraries that the function's own file has imported."""
+    names = getattr(getattr(function, "func", function), "__globals__", {})
+    packages = (_module_name(value).partition(".")[0] for value in names.values())
+    return {_PACKAGES[package] for package in packages if package in _PACKAGES}
+
+
 def reached_from(kernel: object) -> Iterator[tuple[object, str | None]]:
     """The objects that the kernel's code mentions, each with the array library that it is from."""
     pending = [kernel]
