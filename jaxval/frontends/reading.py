@@ -66,8 +66,8 @@ class Reading:
         named = libraries_in(self.function)
         if "torch" not in sys.modules and "torch" not in named:
             return ["jax"]
-        if len(shown := [name for name in ("jax", "torch") if name in named]) == 1:
-            return shown
+        if len(shown := named - {"numpy"}) == 1:
+            return list(shown)
         is_module = hasattr(self.function, "named_parameters")
         is_imported = imported_beside(self.function) & {"jax", "torch"} == {"torch"}
         is_torch = is_module or is_imported or any(map(is_tensor, self.leaves))

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import sys
 from unittest import mock
 
 import jax
@@ -305,6 +306,16 @@ class ViewsTest(parameterized.TestCase):
         self.assertCountEqual(strides, [*expected, (105, 35, 7, -1), far])
         self.assertBetween(far[0], 2**32 / 3, 2**31)
         self.assertIn(4, misaligned)
+
+    @absltest.skipUnless(sys.platform == "linux", "only Linux enforces the limit")
+    def test_a_far_view_cannot_take_all_memory(self):
+        def kernel(x):
+            np.empty(max(x.strides) * len(x), np.uint8)  # as a copy of its whole storage does
+            return -x
+
+        report = check(kernel)
+        report.assert_ok()
+        self.assertIn("offsets past 2^31 were not judged", str(report))
 
     def test_a_given_view_keeps_its_strides_unless_all_are_assumed_contiguous(self):
         x, seen = np.float32(np.arange(12).reshape(3, 4)).T, set()

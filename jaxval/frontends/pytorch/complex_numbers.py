@@ -23,9 +23,13 @@ def _product(z: Tensor, w: Any) -> Tensor:
     return _joined(a * c - b * d, a * d + b * c)
 
 
+def _copy(z: Tensor, memory_format: object = None) -> Tensor:
+    return _joined(*_parts(z))
+
+
 ON_COMPLEX: dict[str, Callable[..., Tensor]] = {
     "mul": _product,
-    "clone": lambda z, memory_format=None: _joined(*_parts(z)),
+    "clone": _copy,
     "_unsafe_index": lambda z, indices: _joined(
         *(torch.ops.aten._unsafe_index(part, indices) for part in _parts(z))
     ),

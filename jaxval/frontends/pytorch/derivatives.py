@@ -28,7 +28,9 @@ def _differentiated(name: str, forward_name: str, /, *args: Any, **kwargs: Any) 
     gradient, count = args[0], len(backward._schema.returns)
     if "input_size" in given:  # a linear operator's gradient does not depend on its input
         given["self"] = gradient.new_zeros(given["input_size"])
-    arguments = [given.get(each, given.get(f"saved_{each}")) for each in _parameters(forward)]
+    arguments: list[Any] = [
+        given.get(each, given.get(f"saved_{each}")) for each in _parameters(forward)
+    ]
     formula = FORMULAS.get(forward_name) or decomposition_table[forward]
     with torch.overrides.enable_reentrant_dispatch(), torch.enable_grad():
         inputs = [x.detach().requires_grad_() for x in arguments[:count]]

@@ -34,7 +34,7 @@ def for_each(name: str, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
 
 
 def _var_mean(
-    x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
+    x: Tensor, dim: list[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     wide = widened(x)
     mean = wide.mean(dim, keepdim=True)
@@ -92,8 +92,8 @@ def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
     """Of a row that holds a NaN, it is that NaN, which a sort puts last."""
     size, has_nan = x.shape[dim], x.isnan().any(dim, keepdim)
-    pairs = zip(*(_kth_value(x, k, dim, keepdim) for k in (size, (size + 1) // 2)))
-    return tuple(torch.where(has_nan, *pair) for pair in pairs)
+    last, middle = (_kth_value(x, k, dim, keepdim) for k in (size, (size + 1) // 2))
+    return tuple(torch.where(has_nan, a, b) for a, b in zip(last, middle))
 
 
 def _into_view(view: Callable[..., Tensor], x: Tensor, new: Tensor, /, *where: Any) -> Tensor:
@@ -131,7 +131,7 @@ def _scaled_mm(
     return (product if bias is None else product + bias).to(out_dtype or a.dtype)
 
 
-def _add_products(x: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+def _add_products(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 

@@ -103,8 +103,7 @@ class TorchFront(Front):
         dtype = getattr(torch, slot.dtype.name, None)
         require(dtype, f"PyTorch has no {slot.dtype}")
         tensor = torch.empty(slot.shape, dtype=dtype, device=self.device)
-        memory.note_new(tensor)
-        memory.bind(tensor, slot, varies=True)
+        memory.create(tensor, slot, varies=True)
         return tensor
 
     def _narrowed(self, slot: Slot, splicer: Splicer) -> Slot:

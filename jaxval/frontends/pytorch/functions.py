@@ -76,11 +76,12 @@ def _recurrent(name: str, x: Tensor, *args: Any) -> Any:
     """By its steps, and never by the fused kernel of oneDNN or cuDNN."""
     operator = getattr(torch.ops.aten, name)
     is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
-    was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    backend: Any = torch.backends.mkldnn
+    was_enabled, backend.enabled = backend.enabled, False
     try:
         return decomposition_table[operator.data if is_packed else operator.input](x, *args)
     finally:
-        torch.backends.mkldnn.enabled = was_enabled
+        backend.enabled = was_enabled
 
 
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {

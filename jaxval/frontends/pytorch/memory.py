@@ -1,6 +1,5 @@
 """What each of PyTorch's storages holds, as a slot of the graph that is being built."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,18 +63,13 @@ class Memory:
             )
         return contents.views[layout]
 
-    def bind(self, tensor: Tensor, slot: Slot, varies: bool) -> None:
-        """From now on, `tensor` and whatever shares its memory show `slot`."""
-        layout, storage = layout_of(tensor), tensor.untyped_storage()
-        if not layout.fills(length := storage.nbytes() // layout.dtype.itemsize):
-            if math.prod(layout.shape) == 0:
-                return
-            varies |= self.varies(tensor)
-            flat = tensor.as_strided((length,), (1,), 0)
-            operands = self.read(flat), self._addresses(layout), slot
-            slot = self._splicer.one(lambda x, at, new: x.at[at].set(new), *operands)
-            layout = layout_of(flat)
-        self._contents[storage] = _Contents(slot, layout, varies)
+    def create(self, tensor: Tensor, slot: Slot, varies: bool) -> None:
+        """Lets a new tensor show `slot`. If its strides leave gaps, those hold zeros."""
+        self.note_new(tensor)
+        if not (layout := layout_of(tensor)).fills(length := len(flat := _storage_of(tensor))):
+            zero = self._builder.constant(np.zeros((), layout.dtype))
+            self._write(flat, self._builder.move("broadcast", [zero], (length,), axes=()), varies)
+        self._write(tensor, slot, varies)
 
     def overwrite(self, target: Tensor, source: Tensor) -> None:
         """As `target.copy_(source)`, for tensors of one shape and dtype."""
@@ -83,7 +77,7 @@ class Memory:
         if storage not in self._new:
             self._originals.append((target.data, target.clone()))
         if storage in self._contents or source.untyped_storage() in self._contents:
-            self.bind(target, self.read(source), varies)
+            self._write(target, self.read(source), varies)
         if not varies:
             target.data.copy_(source)
             self._copies.pop(storage, None)
@@ -94,6 +88,17 @@ class Memory:
             target.copy_(original)
             self._copies.pop(target.untyped_storage(), None)
         return [target for target, _ in self._originals]
+
+    def _write(self, tensor: Tensor, slot: Slot, varies: bool) -> None:
+        """From now on, `tensor` and whatever shares its memory show `slot`."""
+        layout, flat = layout_of(tensor), _storage_of(tensor)
+        if not tensor.numel():
+            return
+        if not layout.fills(len(flat)):
+            operands = self.read(flat), self._addresses(layout), slot
+            slot = self._splicer.one(lambda x, at, new: x.at[at].set(new), *operands)
+            layout, varies = layout_of(flat), varies or self.varies(tensor)
+        self._contents[tensor.untyped_storage()] = _Contents(slot, layout, varies)
 
     def _constant(self, tensor: Tensor, layout: Layout) -> Slot:
         copies = self._copies.setdefault(tensor.untyped_storage(), {})
@@ -116,6 +121,10 @@ def layout_of(tensor: Tensor) -> Layout:
     shape = tuple(tensor.shape)
     strides = tuple(stride * (size > 1) for size, stride in zip(shape, tensor.stride()))
     return Layout(shape, strides, int(tensor.storage_offset()), dtype_of(tensor.dtype))
+
+
+def _storage_of(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
 
 
 def dtype_of(dtype: torch.dtype) -> np.dtype:

@@ -156,8 +156,7 @@ class Recorder(TorchDispatchMode):
 
         key = repr((op, described, [slot[1:] for slot in slots], likes))
         for output, slot in zip(outputs, self._splicer.add(key, function, slots), strict=True):
-            self._memory.note_new(output)
-            self._memory.bind(output, slot, varies)
+            self._memory.create(output, slot, varies)
         return result
 
     def _varies(self, op: OpOverload, arguments: object) -> bool:

@@ -1,5 +1,6 @@
 """Operators whose indices are tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,8 @@ from jax import Array, lax
 
 from jaxval.frontends.pytorch.translations.common import Like, Translation, cast, working
 
-_REDUCTIONS = {
-    **dict.fromkeys(("add", "sum", "mean"), "add"),
-    **dict.fromkeys(("multiply", "prod"), "multiply"),
-    "amax": "max",
-    "amin": "min",
-    None: "set",
-}
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
+"""Where JAX has another name."""
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
@@ -49,10 +45,10 @@ def _scatter(
     axis: int,
     index: Array,
     source: Any,
-    reduce: str | None = None,
+    reduce: str = "set",
     include_self: bool = True,
 ) -> Array:
-    how = _REDUCTIONS[reduce]
+    how = _REDUCTIONS.get(reduce, reduce)
     dtype = working(x.dtype) if how in ("add", "multiply") else x.dtype
     x, index, new = jnp.atleast_1d(x.astype(dtype), index, cast(source, dtype))
     new = new[tuple(map(slice, index.shape))] if jnp.ndim(source) else new
@@ -93,7 +89,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "_unsafe_index_put": _put,
     "gather": _gather,
     **dict.fromkeys(("scatter", "scatter_reduce"), _scatter),
-    "scatter_add": lambda like, *arguments: _scatter(like, *arguments, "add"),  # type: ignore[call-arg]
+    "scatter_add": functools.partial(_scatter, reduce="add"),
     "searchsorted": _bucket,
     "bucketize": lambda like, x, edges, **options: _bucket(like, edges, x, **options),
 }

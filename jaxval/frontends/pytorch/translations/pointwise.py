@@ -55,13 +55,13 @@ def _adding(combine: Callable[[Array, Array], Array]) -> Translation:
 
 def _divide(a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
     if not is_float(a.dtype):
-        return jnp.floor_divide(a, b) if rounding_mode == "floor" else lax.div(*_alike(a, b))
+        return (
+            jnp.floor_divide(a, b)
+            if rounding_mode == "floor"
+            else lax.div(*jnp.broadcast_arrays(a, b))
+        )
     quotient = jnp.divide(a, b)
     return getattr(jnp, rounding_mode)(quotient) if rounding_mode else quotient
-
-
-def _alike(*operands: Array) -> list[Array]:
-    return jnp.broadcast_arrays(*operands)
 
 
 def _power(like: Like, base: Any, exponent: Any) -> Array:
