@@ -8,7 +8,7 @@ import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from random import Random
 from typing import NamedTuple
@@ -113,6 +113,8 @@ class Covering:
         self.unreached: list[Combination] = []
         """Those that the effort was too small for."""
         self._cover()
+        for layer in space.layers if effort.alone else ():
+            self._add_variations(layer)
 
     def _cover(self) -> None:
         effort, usual = self._effort, self._drafted(self._usual)
@@ -199,6 +201,25 @@ class Covering:
         for apart in (n for n in on_paths if self._class[n].is_apart):
             others = (n for n in on_paths if n in common and self._factor[n] != self._factor[apart])
             yield from (_Goal(frozenset([apart, n]), 1, is_alone=True) for n in others)
+
+    def _add_variations(self, layer: Mapping[str, str]) -> None:
+        """The layer, with each common class of each factor that is no size."""
+        held = {
+            name: {self._class[n].label: n for n in self._numbers[name]}[label]
+            for name, label in layer.items()
+            if name in self._numbers
+        }
+        varied = [
+            number
+            for name, numbers in self._numbers.items()
+            if name not in held and all(self._class[n].smallest is None for n in numbers)
+            for number in numbers[:_COMMON]
+            if number != self._typical[name] and not self._class[number].is_apart
+        ]
+        for own in (Choice(), *(self._of([number]) for number in varied)):
+            combination = frozenset((held | own).values())
+            if combination <= self._enablers.keys():
+                self._add_around(_Goal(combination, 1, is_alone=True), self._effort.largest)
 
     def _shared_classes(self) -> Iterator[list[int]]:
         numbers: dict[Class, list[int]] = defaultdict(list)

@@ -42,10 +42,13 @@ def raise_hidden(q: np.ndarray, k: np.ndarray, sees_last: np.ndarray) -> None:
 
 
 def visibility(draw: Draw, causal: bool) -> np.ndarray:
-    """A mask that hides keys at random and in a leading run, but leaves every query one."""
+    """Keys are hidden at random and in a leading run, or outside a band. Every query sees one."""
     queries, keys = draw.shape[-2:]
     seen = draw.rng.random(draw.shape) < 0.7
     seen &= np.arange(keys) >= math.ceil(keys * draw.rng.random() ** 2) - 1
+    if queries > 1 and draw.rng.random() < 1 / 3:  # a sliding window
+        behind = np.arange(queries)[:, None] - np.arange(keys)
+        seen[...] = np.abs(behind) <= draw.rng.integers(1, 2 + keys // 4)
     if causal and queries > 1:
         seen[..., np.arange(queries), np.minimum(np.arange(queries), keys - 1)] = True
     else:

@@ -18,7 +18,7 @@ BESIDE = among("next to a power of two", 17, 33, 9, 31, 65, 15, 129, 63, goes_to
 PAST_A_TILE = among("257 to 513", 259, 257, 263, 300, 383, 513, 270, goes_together=True)
 WIDTHS = each("a model's width", 1024, 768, 4096, 5120)
 LONG = each("1,031 to 8,195", 4099, 1031, 8195)
-VOCABULARIES = among("32,000 to 65,536", 65536, 32000, 50257)
+VOCABULARIES = each("32,000 to 65,536", 65536, 50257, 32000)
 HUGE = among("past 2^16 or 2^17", 2**17 + 3, 2**16 + 3)
 EMPTY = one(0, needs="empty", is_apart=True)
 

@@ -1,7 +1,7 @@
 """A space of programs: the factors that may vary, and the classes that each falls into."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,8 @@ class Space:
         paths: the factors by which kernels choose a path. Every triple of these is covered.
         typical: the classes of a real model's programs, where those are not the usual ones.
         work: estimates the cost of a program, if its shapes cannot be checked cheaply.
+        layers: the commonest layers of real models, for which kernels have code of their own.
+            Each gives the label of a class for some factors, and is tried with each attribute.
     """
 
     def __init__(
@@ -95,7 +97,9 @@ class Space:
         paths: tuple[str, ...] = (),
         typical: Mapping[str, Class] | None = None,
         work: Callable[["Point"], float] | None = None,
+        layers: Sequence[Mapping[str, str]] = (),
     ) -> None:
+        self.layers = layers
         self.shapes, self.paths, self.typical, self.work = shapes, paths, typical or {}, work
         self.factors = {
             name: tuple(item if isinstance(item, Class) else one(item) for item in items)

@@ -30,6 +30,12 @@ from jaxval.reference.convolution import output_shape, transposed_output_shape
 from jaxval.reference.products import over_channels
 
 _DEPTHWISE = "depthwise"
+_LAYERS = (
+    {"taps": "1", "padding": "none"},
+    {"taps": "3", "stride": "2"},
+    {"taps": "3", "stride": "1", "grouping": _DEPTHWISE},
+    {"taps": "3", "stride": "2", "grouping": _DEPTHWISE},
+)
 _GEOMETRY = ("stride", "padding", "output_padding", "dilation", "groups", "layout")
 
 
@@ -216,7 +222,8 @@ def _space(rank: int, transposed: bool) -> Space:
     if rank == 3:  # it is Arm Compute Library's operator
         factors["activation"] = (None, *OF_ACL)
     paths = ("taps", "stride", "padding", "grouping", "layout", "output_padding", "channels")
-    return Space(functools.partial(_shapes, transposed), factors, paths, windows.TYPICAL)
+    shapes = functools.partial(_shapes, transposed)
+    return Space(shapes, factors, paths, windows.TYPICAL, layers=_LAYERS)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:

@@ -130,13 +130,21 @@ def _with_overhang(point: Point) -> bool:
     return True
 
 
+_LAYERS = (
+    {"kind": "max", "window": "2", "stride": "2", "padding": "none"},
+    {"kind": "avg", "window": "2", "stride": "2", "padding": "none"},
+    {"kind": "max", "window": "3", "stride": "2"},
+    {"kind": "avg", "window": "3", "stride": "2", "exclude_padding": "False"},
+)
+
+
 def _space(rank: int, *more_windows: Class, **others: tuple[object, ...]) -> Space:
     window = (*windows.window_sizes(rank), windows.long_window(rank), *more_windows)
     factors = {**windows.image(rank), "window": window, **windows.sliding(rank, "window")}
     paths = ("window", "stride", "padding", "kind", "ceil_mode", "exclude_padding", "layout")
     factors["spare"] = factors["spare"][::-1]  # ceil_mode matters only if cells are left over
     factors["ceil_mode"] = (*FLAG, one(_with_overhang, "True, with cells left over"))
-    return Space(_shapes, factors | others, paths, windows.TYPICAL)
+    return Space(_shapes, factors | others, paths, windows.TYPICAL, layers=_LAYERS)
 
 
 def _split(call: Call, pieces: int) -> list[blocks.Block]:

@@ -123,6 +123,8 @@ _SPACE = Space(
         **common.MIXED_PRECISION,
     },
     ("ratio", "method", "coordinates", "rounding", "size", "layout"),
+    windows.TYPICAL,
+    layers=[{"ratio": "2", "method": method} for method in ("nearest", "bilinear")],
 )
 _X = ((1, 4, 4, 2),)
 OPERATORS = [

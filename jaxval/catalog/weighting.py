@@ -123,6 +123,11 @@ _ATTENTION_SPACE = Space(
     },
     ("queries", "keys", "causal", "sharing", "mask_dtype", "softcap"),
     typical={"queries": _AS_KEYS, "keys": _TWO_TILES, "heads": ONE, "batch": ONE},
+    layers=(
+        {"causal": "True", "depth": "128"},
+        {"queries": "1", "depth": "128", "sharing": "2 to 8"},
+        {"mask": "BHQK", "mask_dtype": "float", "depth": "64"},
+    ),
 )
 
 
@@ -145,6 +150,8 @@ def _inputs(request: Request) -> tuple[HostTensor, ...]:
             tensors[0], tensors[1], sees_last & (masks[0][..., -1] if masks else True)
         )
     if _FLOAT_MASK in request.variants:
+        if not is_towering and request.draw.rng.random() < 1 / 3:  # a bias, which hides no key
+            masks = list(map(np.ones_like, masks))
         masks = [row_fills.additive(seen, request.draw) for seen in masks]
     laid_out = (np.moveaxis(x, 1, layout.index("H")) for x in tensors)
     return tuple(map(np.ascontiguousarray, (*laid_out, *masks)))

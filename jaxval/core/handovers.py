@@ -16,8 +16,8 @@ GIVEN, CONTIGUOUS = "as given", "contiguous"
 POISONED, GUARDS_CLEARED, CLEARED = "poisoned", "guards cleared", "cleared"
 REUSED, DONATED = "reused", "donated"
 TRANSPOSED, BROADCAST, REVERSED, FAR = "transposed", "broadcast", "reversed", "far"
-LARGE, GIANT = "large", "giant"
-REPEATS = {LARGE: (2**21,), GIANT: (2**24, 2**31, 2**32)}
+MEDIUM, LARGE, GIANT = "medium", "large", "giant"
+REPEATS = {MEDIUM: (2**18,), LARGE: (2**21,), GIANT: (2**24, 2**31, 2**32)}
 """These repeat the rows of a case, until a tensor has more than so many elements."""
 
 FAR_REACH = 2**32 + 2**26

@@ -22,6 +22,7 @@ _WORK_ON_VIEWS = 1e5
 _RARE = {"quick": 2, "full": 6}
 _MORE_FAR_VIEWS = 3
 _LARGEST_REPEATED, _CANDIDATES_TO_REPEAT = 2**15, 24
+_MOST_WORK_TO_VARY = 2e4
 
 
 class Dealer[Card: Hashable]:
@@ -65,30 +66,36 @@ class HandoverDealer:
         self._times.update({each.kind for each in chosen})
         return Series(program, (first._replace(handovers=chosen), *others))
 
-    def with_large_tensor(self, listed: list[Series]) -> list[Series]:
-        """It is made of the program with the widest rows that can be repeated."""
+    def with_large_tensors(self, listed: list[Series], sketches: list[Sketch]) -> list[Series]:
+        """The largest is made of the program with the widest rows that can be repeated."""
+        fit = sorted(filter(_width, listed), key=_width, reverse=True)
+        widest = next(filter(self._can_repeat, fit[:_CANDIDATES_TO_REPEAT]), None)
+        if widest is None:
+            return listed
+        kinds = {widest.program: ways.GIANT if self.scope.suite == "full" else ways.LARGE}
+        if self.interface.arrays != "jax":
+            kinds = dict.fromkeys(self._varied(listed, sketches), ways.MEDIUM) | kinds
+        return [
+            _with(each, kinds[each.program]) if each.program in kinds else each for each in listed
+        ]
 
-        def width(series: Series) -> float:
-            rows, *others = max(series.program.shapes, key=len) or (1,)
-            # If a repeat held a power of two of elements, a wrapped offset would find equal values.
-            is_fit = rows & (rows - 1) and series.program.elements <= _LARGEST_REPEATED
-            is_plain = series.program.mode in (CALL, JIT)
-            return math.prod(others) if is_fit and is_plain else 0
+    def _varied(self, listed: list[Series], sketches: list[Sketch]) -> Iterator[Program]:
+        """Libraries take a threaded path from some size on, so each class must meet that size."""
+        unmet = {
+            each: set(sketch.traits)
+            for each, sketch in zip(listed, sketches)
+            if self.operator.attribute_names and _width(each) and sketch.work <= _MOST_WORK_TO_VARY
+        }
+        for _ in range(_CANDIDATES_TO_REPEAT):
+            best = max(unmet, key=lambda each: len(unmet[each]), default=None)
+            if best is None or not (met := unmet.pop(best)):
+                return
+            if self._can_repeat(best):
+                unmet = {each: traits - met for each, traits in unmet.items()}
+                yield best.program
 
-        for series in sorted(filter(width, listed), key=width, reverse=True)[
-            :_CANDIDATES_TO_REPEAT
-        ]:
-            if repeatable_inputs(self.operator, make_call(self.operator, series.cases(0)[0])):
-                program, (first, *others) = series
-                first = first._replace(
-                    handovers=(
-                        *first.handovers,
-                        Handover(ways.GIANT if self.scope.suite == "full" else ways.LARGE),
-                    )
-                )
-                changed = Series(program, (first, *others))
-                return [changed if each is series else each for each in listed]
-        return listed
+    def _can_repeat(self, series: Series) -> bool:
+        return bool(repeatable_inputs(self.operator, make_call(self.operator, series.cases(0)[0])))
 
     def _in_jax(self, program: Program) -> Iterator[Handover]:
         most = 1 if self.interface.own else _RARE[self.scope.suite]
@@ -139,3 +146,16 @@ class HandoverDealer:
             return ()
         in_place = program.mode == IN_PLACE
         return tuple(viewed_inputs(self.operator, handover, program.shapes, in_place))
+
+
+def _width(series: Series) -> float:
+    """The size of a row, or 0 if the program is unfit to be repeated."""
+    rows, *others = max(series.program.shapes, key=len) or (1,)
+    # If a repeat held a power of two of elements, a wrapped offset would find equal values.
+    is_fit = rows & (rows - 1) and series.program.elements <= _LARGEST_REPEATED
+    return math.prod(others) if is_fit and series.program.mode in (CALL, JIT) else 0
+
+
+def _with(series: Series, kind: str) -> Series:
+    program, (first, *others) = series
+    return Series(program, (first._replace(handovers=(*first.handovers, Handover(kind))), *others))

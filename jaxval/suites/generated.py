@@ -79,7 +79,7 @@ class _Generated:
             handing = HandoverDealer(self.operator, interface, scope)
             listed = list(map(handing.added_to, listed, chosen))
             if not (interface.own or scope.shapes):
-                listed = handing.with_large_tensor(listed)
+                listed = handing.with_large_tensors(listed, chosen)
         yield from listed
         if interface.arrays == "jax" and (is_first or not self.is_sampled):
             plain = (each for each in sketches if each.is_core and not each.needs)

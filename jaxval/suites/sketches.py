@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from jaxval.cases.covering import Covering, Effort
@@ -34,6 +35,8 @@ class Sketch(NamedTuple):
     work: float
     is_core: bool = True
     """Whether `quick` has it too."""
+    values: Mapping[str, object] = MappingProxyType({})
+    """Of the factors."""
 
     @property
     def needs(self) -> set[str]:
@@ -47,7 +50,7 @@ class Sketch(NamedTuple):
     def traits(self) -> list[tuple[str, object]]:
         """Its classes. Where every value of a class is tried, each counts for itself."""
         return [
-            (name, self.attrs.get(name, each) if each.programs > 1 else each)
+            (name, self.attrs.get(name, self.values.get(name)) if each.programs > 1 else each)
             for name, each in self.classes.items()
         ]
 
@@ -109,7 +112,7 @@ class Sketcher:
             for name, classes in space.factors.items()
             if name not in self._fixed
         }
-        return Space(space.shapes, factors, space.paths, space.typical, space.work)
+        return Space(space.shapes, factors, space.paths, space.typical, space.work, space.layers)
 
     def _program(self, point: Point) -> tuple[Shapes, Attrs]:
         shapes = self._space.shapes(point)[: self.interface.most_inputs]
@@ -138,7 +141,8 @@ class Sketcher:
     def _covering(self, effort: Effort, turn: int) -> Iterator[Sketch]:
         """If nothing is valid, the usual program stands in, so that its refusal can be told."""
         rows = self.cover(effort, turn).rows
-        yield from (Sketch(*self._program(point), classes, work) for point, classes, work in rows)
+        for point, classes, work in rows:
+            yield Sketch(*self._program(point), classes, work, values=point)
         if not rows:
             usual = Point(lambda name: (self._space.factors[name][0], 0), self._settled)
             yield Sketch(*self._program(usual), {}, 0)
