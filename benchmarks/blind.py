@@ -1,6 +1,6 @@
 """Scores jaxval on a blind set of faulty kernels, each with its right twin.
 
-python -m benchmarks.blind first|second [--seeds N] [--only TEXT]
+python -m benchmarks.blind first|second|third [--seeds N] [--only TEXT]
 """
 
 import argparse
@@ -22,7 +22,7 @@ def verdicts(job):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("set", choices=["first", "second"])
+    parser.add_argument("set", choices=["first", "second", "third"])
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--only", default="", help="the entries whose name holds this")
     options = parser.parse_args()

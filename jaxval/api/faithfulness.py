@@ -1,7 +1,9 @@
 """Holds a PyTorch spec's graph to the real spec, so that a slip of ours is never a verdict."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,12 +14,15 @@ from jaxval.core.call import Call
 from jaxval.core.case import Case, Fill, Program
 from jaxval.core.errors import TranslationError, UsageError
 from jaxval.core.result import ERROR, Result
-from jaxval.frontends.fronts import AS_IT_IS, IN_FLOAT64, ON_VIEWS
 from jaxval.frontends.spec import Spec
 from jaxval.verdict.contract import as_returned
 from jaxval.verdict.diagnosis import Diagnoser
 from jaxval.verdict.judge import judge
 
+if TYPE_CHECKING:
+    from jaxval.frontends.pytorch.front import TorchFront
+
+_FAILS_ITSELF = "PyTorch's own result for the spec, which is out of bounds but right in float64"
 # The graph has the spec's Python numbers in float32, and a float64 run has them unrounded.
 _AGREEMENT = 2.0**-18
 
@@ -34,32 +39,35 @@ def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
         diagnoser = Diagnoser(seeks_causes=False)
         return judge(blank, operator, call, as_returned((*outputs,)), spec.model, None, diagnoser)
 
+    real = cast("TorchFront", spec.front).real(spec.flat, call.inputs)
     try:
-        real = spec.run(call, AS_IT_IS)
+        outputs = real.as_it_is()
     except Exception as error:
         message = f"the spec raises on its inputs: {type(error).__name__}: {error}"
         raise UsageError(message) from error
-    result = judged(real)
-    if result.failed and not (result.imprecision or _agrees_in_float64(spec, call)):
+    result = judged(outputs)
+    if result.failed and not result.imprecision:
+        if _agree(_if_it_runs(real.in_float64), spec, call):
+            return replace(operator, left_out=lambda: (*operator.left_out(), _FAILS_ITSELF))
         raise TranslationError(
             "jaxval's reading of the spec gives other values than the spec itself, so the kernel "
             f"was not judged. Please report it. What the real spec gave:\n{result}"
         )
-    if not result.failed and any(y.dtype.itemsize == 2 for y in real):
+    if not result.failed and any(y.dtype.itemsize == 2 for y in outputs):
         # PyTorch's paths for views often round more in a half type.
-        result = judged(_if_it_runs(spec, call, ON_VIEWS) or real)
+        result = judged(_if_it_runs(real.on_views) or outputs)
     return replace(operator, own_excess=result.imprecision.excess if result.imprecision else 0)
 
 
-def _if_it_runs(spec: Spec, call: Call, way: str) -> list[np.ndarray] | None:
-    with contextlib.suppress(Exception):  # it may need its own strides, or take bits apart
-        return spec.run(call, way)
+def _if_it_runs(run: Callable[[], list[np.ndarray]]) -> list[np.ndarray] | None:
+    with contextlib.suppress(Exception):  # the spec may need its own strides, or take bits apart
+        return run()
     return None
 
 
-def _agrees_in_float64(spec: Spec, call: Call) -> bool:
-    """Then it is PyTorch's own kernels that are off, and they are not under test."""
-    if (real := _if_it_runs(spec, call, IN_FLOAT64)) is None:
+def _agree(real: list[np.ndarray] | None, spec: Spec, call: Call) -> bool:
+    """If they do in float64, it is PyTorch's own kernels that are off."""
+    if real is None:
         return False
     for y, bound in zip(real, spec.bound(call, Model()), strict=True):
         value = np.asarray(bound.value)

@@ -15,6 +15,7 @@ from jaxval.core.handovers import CONTIGUOUS
 from jaxval.frontends.arguments import Leaf
 from jaxval.frontends.calling import ROOT, FlatKernel
 from jaxval.frontends.holdings import Holdings
+from jaxval.frontends.pairing import counterparts
 from jaxval.frontends.reading import Reading
 from jaxval.frontends.spec import Spec
 from jaxval.report.report import Report
@@ -26,6 +27,7 @@ from jaxval.runner.settings import (
     parse_shapes,
     settings_from_arguments,
 )
+from jaxval.targets.libraries import needs_a_gpu
 from jaxval.targets.naming import Kernel, kernel_address
 
 _OPT_INS = ("nonfinite", "overflow", JIT)
@@ -100,6 +102,7 @@ def function_settings(
         gradients=options["gradients"],
         kernel=kernel,
         arrays=options["arrays"],
+        device=options["device"],
         keeps_views=CONTIGUOUS not in assumed,
         model=Model.of(options),
         suite=choose("suite", options["suite"], ("quick", "full")),
@@ -110,18 +113,29 @@ def function_settings(
         require(len(entry) == count, f"shapes has {entry}, but there are {count} arrays")
     traced, arrays = reading.spec()
     operator, holdings = traced.record(), Holdings(kernel, *traced.convention.leaves)
-    if traced.front.holdings:
+    if traced.front.library == "PyTorch":
         operator = verified(traced, operator, options["seed"])
-    # A module can only be called where it lies. The spec has taken the opt-ins that are fills.
-    is_on_cpu = arrays == "torch" and holdings.device == "cpu"
-    device = options["device"] or ("cpu" if is_on_cpu else None)
-    decided = {"arrays": arrays, "device": device, "opt_in": [JIT] if JIT in opted else []}
+    is_on_cpu = arrays == "torch" and _is_for_the_cpu(kernel, holdings, reading, traced)
+    decided = {
+        "arrays": arrays,
+        "device": options["device"] or ("cpu" if is_on_cpu else None),
+        "opt_in": [JIT] if JIT in opted else [],  # the spec has taken the others, which are fills
+    }
     return settings_from_arguments(
         [operator],
         _adapted(kernel, holdings, traced, bool(options.get("isolate"))),
         {**options, **decided},
         address=kernel_address(kernel),
         left_out=tuple(_left_out(reading.leaves, traced)),
+    )
+
+
+def _is_for_the_cpu(kernel: object, holdings: Holdings, reading: Reading, spec: Spec) -> bool:
+    """Whether all that a PyTorch kernel would meet lies there. A JAX spec's arrays say nothing."""
+    given = reading.given_device
+    is_telling = given != "cpu" or spec.front.library == "PyTorch"
+    return {holdings.device, given if is_telling else None} - {None} == {"cpu"} and not needs_a_gpu(
+        kernel
     )
 
 
@@ -134,8 +148,9 @@ def _left_out(leaves: list[Leaf], spec: Spec) -> Iterator[str]:
 def _adapted(kernel: Kernel | str, holdings: Holdings, spec: Spec, travels: bool) -> Kernel | str:
     """A kernel from arrays to one array needs no adapter, so a reproducer can copy its source."""
     convention = spec.kernel_convention
-    if spec.front.holdings and convention.parameters and not isinstance(kernel, str):
-        convention = replace(convention, parameters=holdings.counterparts(spec.front.holdings))
+    if convention.parameters and not isinstance(kernel, str):
+        paired = counterparts(spec.front.holdings.parameters, holdings.tensors)
+        convention = replace(convention, parameters=paired)
     is_plain = convention.is_flat and convention.outputs == (ROOT,)
     if is_plain and not (travels and holdings.tensors):
         return kernel

@@ -204,11 +204,11 @@ class Covering:
 
     def _add_variations(self, layer: Mapping[str, str]) -> None:
         """The layer, with each common class of each factor that is no size."""
-        held = {
-            name: {self._class[n].label: n for n in self._numbers[name]}[label]
-            for name, label in layer.items()
-            if name in self._numbers
-        }
+        held = self._of(
+            n for n, c in enumerate(self._class) if layer.get(self._factor[n]) == c.label
+        )
+        if held.keys() != layer.keys() & self._numbers.keys():
+            return  # this kernel does not take one of its classes
         varied = [
             number
             for name, numbers in self._numbers.items()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -39,10 +39,12 @@ class Input:
     below: int | str | None = None
     mutable: bool = False
     draw: Callable[[np.random.Generator, Shape], ArrayLike] | None = None
+    _has_torch_dtype: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require(isinstance(self.shape, tuple | list), f"shape must be a tuple, got {self.shape!r}")
         object.__setattr__(self, "shape", tuple(map(_dimension, self.shape)))
+        object.__setattr__(self, "_has_torch_dtype", str(self.dtype).startswith("torch."))
         object.__setattr__(self, "dtype", _dtype(self.dtype))
         is_confined = self.positive or self.within is not None or self.below is not None
         parse_flag("mutable", self.mutable)

@@ -26,7 +26,11 @@ def is_int64(leaf: Leaf) -> bool:
 
 
 def is_tensor(leaf: Leaf) -> bool:
-    return str(leaf.dtype).startswith("torch.")
+    return str(leaf.dtype).startswith("torch.") and hasattr(leaf, "device")
+
+
+def has_torch_dtype(leaf: Leaf) -> bool:
+    return is_tensor(leaf) or getattr(leaf, "_has_torch_dtype", False)
 
 
 def array_leaves(inputs: object) -> list[Leaf]:

@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxval.core.encoding import Json
 from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.privacy import public
-from jaxval.core.quantized import Array
+from jaxval.core.quantized import Array, on_host
 from jaxval.frontends.gradients import with_gradients
 from jaxval.frontends.holdings import Holdings
 from jaxval.targets.interface import is_jitted
@@ -89,6 +91,10 @@ def arranged(returned: PyTree, wanted: Sequence[Place] | None) -> list[Array]:
         got, expected = (", ".join(map(str, each)) for each in (places, wanted))
         raise Violation("wrong type", f"the outputs are {got}, and the spec's are {expected}")
     return leaves
+
+
+def _have_equal_values(y: object, x: Array) -> bool:
+    return hasattr(y, "dtype") and np.array_equal(on_host(y), on_host(x), equal_nan=True)  # type: ignore[call-overload]
 
 
 def _names(place: Place) -> tuple[str, ...]:
@@ -180,12 +186,20 @@ class Convention:
         assert self.outputs
         count = len(self.outputs) - len(self.mutable)
         leaves = [leaf for _, leaf in placed(returned)]
-        others = [y for y in leaves if not any(y is inputs[i] for i in self.mutable)]
         if len(leaves) == count:
             return arranged(returned, self.outputs[:count])
-        if len(leaves) == len(self.outputs) and len(others) != count:
-            return arranged(returned, self.outputs)[:count]
-        return others
+        updated = [inputs[i] for i in self.mutable]
+        for is_updated in (operator.is_, _have_equal_values):
+            for i in reversed(range(len(leaves))):
+                if len(leaves) > count and any(is_updated(leaves[i], x) for x in updated):
+                    del leaves[i]
+        if len(leaves) > count:
+            detail = "what the kernel returns for a mutable input is not what it left in that input"
+            raise Violation("wrong type", detail)
+        pairs = [(place, y) for place, y in placed(returned) if any(y is kept for kept in leaves)]
+        by_path = {place.path: y for place, y in pairs}
+        is_named = all(place.path in by_path and _names(place) for place in self.outputs[:count])
+        return [by_path[place.path] for place in self.outputs[:count]] if is_named else leaves
 
     def to_json(self) -> Json:
         """None if an argument is private, or an object that only its own class could rebuild."""
@@ -220,18 +234,15 @@ class FlatKernel:
         self._kernel, self.convention, self._outputs = kernel, convention, outputs
         self.__module__, _, self.__name__ = kernel_name(kernel).partition(":")
         self.is_jitted = is_jitted(kernel) and not convention.gradients
-        if not isinstance(kernel, str):
-            self._holdings  # noqa: B018  # so that it travels to a worker
+        # Made now, the holdings take their present state to a worker.
+        self._holdings = None if isinstance(kernel, str) else Holdings(kernel, *convention.leaves)
 
     @functools.cached_property
     def adapted(self) -> Kernel:
         return load_kernel(self._kernel) if isinstance(self._kernel, str) else self._kernel
 
-    @functools.cached_property
-    def _holdings(self) -> Holdings:
-        return Holdings(self.adapted, *self.convention.leaves)
-
     def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
+        self._holdings = self._holdings or Holdings(self.adapted, *self.convention.leaves)
         call = functools.partial(self.convention.call, held=self._holdings.tensors)
         if self.convention.has_state:
             with self._holdings.kept():  # an output may be a buffer that is about to be put back

@@ -1,104 +1,143 @@
-"""The parameters and buffers of PyTorch's that a function holds. It never imports PyTorch."""
+"""The modules and tensors of PyTorch's that a function holds. It never imports PyTorch."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Iterator
+from types import MethodType
 from typing import Any
 
-from jaxval.core.errors import UsageError
-from jaxval.targets.libraries import reached_from
+from jaxval.targets.libraries import is_module, reached_from
 
 type Tensor = Any
 # `torch.compile` puts this into the names.
 _WRAPPER = "_orig_mod."
+_PLAIN = (bool, int, float, str, type(None))
 
 
 class Holdings:
-    """Those of the modules that the `roots` are or mention, and the tensors that they mention."""
+    """What the `roots` are, mention or contain."""
 
     def __init__(self, *roots: object) -> None:
         self._roots = roots
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker may import a function anew, and must then give its tensors these values."""
-        return {"roots": self._roots, "values": self.tensors}
+        """A worker may import a function anew, and must then put what it holds into this state."""
+        plain = [{k: v for k, v in vars(m).items() if type(v) in _PLAIN} for m in self._modules]
+        return {"roots": self._roots, "tensors": self.tensors, "plain": plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._roots = state["roots"]
+        for module, plain in zip(self._modules, state["plain"]):
+            vars(module).update(plain)
         for name, own in self.tensors.items():
-            sent = state["values"].get(name, own)
-            if sent is not own and (sent.shape, sent.dtype) == (own.shape, own.dtype):
-                own.data = sent.data
+            own.data = state["tensors"].get(name, own).data
 
     @functools.cached_property
-    def _reached(self) -> tuple[list[Any], list[Tensor]]:
-        if (torch := sys.modules.get("torch")) is None:
-            return [], []
-        items = {id(x): x for root in self._roots for x, _ in reached_from(root)}.values()
-        modules = [x for x in items if isinstance(x, torch.nn.Module)]
-        return modules, [x for x in items if isinstance(x, torch.Tensor)]
+    def _reached(self) -> list[Any]:
+        """In an order that only the code decides, with each module before its parts."""
+        if "torch" not in sys.modules:
+            return []
+        return [item for item, _ in reached_from(self._roots, opened=_contents)]
+
+    @functools.cached_property
+    def _modules(self) -> list[Any]:
+        tops = filter(is_module, self._reached)
+        return list({id(inner): inner for top in tops for inner in top.modules()}.values())
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """By name. Those of several modules have the module's number in front."""
-        modules, loose = self._reached
+        """By name. Those of a second module, and of later ones, end in its number: `bias #2`."""
         named: dict[int, tuple[str, Tensor]] = {}
         owners = 0
-        for module in modules:
+        for module in filter(is_module, self._reached):
             pairs = [*module.named_parameters(), *module.named_buffers()]
-            if new := [(name, x) for name, x in pairs if id(x) not in named]:
-                prefix, owners = f"{owners}." if owners else "", owners + 1
-                named |= {id(x): (prefix + name.replace(_WRAPPER, ""), x) for name, x in new}
-        loose = [x for x in loose if id(x) not in named]
-        return dict(named.values()) | {f"tensor {i}": x for i, x in enumerate(loose)}
+            if new := [(name.replace(_WRAPPER, ""), x) for name, x in pairs if id(x) not in named]:
+                owners += 1
+                named |= {id(x): (f"{name} #{owners}".removesuffix(" #1"), x) for name, x in new}
+        loose = [x for x in self._reached if id(x) not in named and _is_tensor(x)]
+        return dict(named.values()) | {f"tensor #{i}": x for i, x in enumerate(loose, 1)}
 
     @property
-    def parameters(self) -> tuple[str, ...]:
-        return tuple(name for name, x in self.tensors.items() if x.requires_grad and x.is_leaf)
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.tensors.items() if x.requires_grad and x.is_leaf}
 
     @property
     def device(self) -> str | None:
-        """A scalar on the CPU goes with tensors on any device."""
+        """A GPU if any tensor lies on one. A scalar on the CPU goes with any device."""
         devices = (x.device for x in self.tensors.values() if x.dim() or x.device.type != "cpu")
         return max(map(str, devices), default=None)
 
-    def names_of(self, views: Iterable[Tensor]) -> list[str]:
-        addresses = {x.untyped_storage().data_ptr() for x in views}
-        return [n for n, x in self.tensors.items() if x.untyped_storage().data_ptr() in addresses]
-
-    def counterparts(self, spec: "Holdings") -> tuple[str, ...]:
-        """For each parameter of the `spec`, the name of the tensor here that stands for it."""
-        return tuple(self._counterpart(name, spec.tensors[name]) for name in spec.parameters)
-
-    def _counterpart(self, name: str, wanted: Tensor) -> str:
-        alike = {n: x for n, x in self.tensors.items() if x.shape == wanted.shape}
-        for is_match in (
-            lambda n, x: x is wanted,
-            lambda n, x: n == name,
-            lambda n, x: x.dtype == wanted.dtype and x.cpu().equal(wanted.cpu()),
-        ):
-            if len(found := [n for n, x in alike.items() if is_match(n, x)]) == 1:
-                return found[0]
-        raise UsageError(
-            f"the gradient of the spec's parameter {name!r} cannot be judged, as the kernel holds "
-            "no tensor of that name, nor just one of those values. Give it that name, or turn "
-            "off `requires_grad` in the spec"
-        )
+    def name_of(self, view: Tensor) -> str | None:
+        return next((n for n, x in self.tensors.items() if _address(x) == _address(view)), None)
 
     @contextlib.contextmanager
-    def kept(self, values: bool = True) -> Iterator[None]:
-        """Afterwards each module has its old attributes, and each tensor its old `values`."""
-        modules = [inner for module in self._reached[0] for inner in module.modules()]
-        tables = [each for m in modules for each in (vars(m), m._buffers, m._parameters)]
-        before = [(table, dict(table)) for table in tables]
-        copies = [(x, x.detach().clone()) for x in self.tensors.values() if values]
+    def kept(self, values: bool = True) -> Iterator[set[str]]:
+        """Afterwards each module has its old attributes, and each tensor its old memory.
+
+        That memory has its old `values` too, if asked. The set that it gives then has the names of
+        what was bound anew.
+        """
+        tables = [("", vars(module)) for module in self._modules]
+        tables += [pair for _, table in tables for pair in table.items() if _is_table(pair[1])]
+        entries = [table.copy() for _, table in tables]
+        memory = {name: x.data for name, x in self.tensors.items()}
+        copies = [(x, x.clone()) for x in memory.values() if values]
+        rebound: set[str] = set()
         try:
-            yield
+            yield rebound
         finally:
-            for table, entries in before:
-                table.clear()
-                table.update(entries)
-            for tensor, copy in copies:
-                if not tensor.equal(copy):  # a broadcast view cannot even be written to
-                    tensor.data.copy_(copy)
+            for (name, table), old in zip(tables, entries):
+                rebound.update(_put_back(name, table, old))
+            for name, data in memory.items():
+                if _address(self.tensors[name]) != _address(data):
+                    self.tensors[name].data = data
+                    rebound.add(name)
+            for data, copy in copies:
+                if not data.equal(copy):  # a broadcast view cannot even be written to
+                    data.copy_(copy)
+
+
+def _contents(item: object) -> Iterable[object]:
+    """What a search for code would pass over."""
+    if isinstance(item, MethodType):
+        return [item.__self__]
+    if is_module(item):
+        # Its own tables would spend the search on what `named_parameters` lists anyway.
+        parts = [vars(inner) for inner in item.modules()]  # type: ignore[attr-defined]
+        return [x for each in parts for name, x in each.items() if name not in _own_attributes()]
+    if not isinstance(item, dict | list | tuple):
+        return ()
+    members = item.values() if isinstance(item, dict) else item
+    return [x for x in members if type(x) not in _PLAIN]
+
+
+@functools.cache
+def _own_attributes() -> frozenset[str]:
+    return frozenset(vars(sys.modules["torch"].nn.Module()))
+
+
+def _is_tensor(item: object) -> bool:
+    torch = sys.modules["torch"]
+    return isinstance(item, torch.Tensor) and item.layout == torch.strided
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, dict | list)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _put_back(name: str, table: Any, old: Any) -> list[str]:
+    """The names of the entries that had changed. A list has the `name` of its attribute."""
+    if isinstance(table, list):
+        changed = [name] if [*map(id, table)] != [*map(id, old)] else []
+        table[:] = old
+        return changed
+    changed = [str(key) for key in {*table, *old} if table.get(key, table) is not old.get(key, old)]
+    if changed:
+        table.clear()
+        table.update(old)
+    return changed

@@ -5,12 +5,16 @@ import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import jax
+import numpy as np
+
 from jaxval.bounds.model import Model
 from jaxval.core.errors import UsageError, require
 from jaxval.frontends.arguments import (
     Leaf,
     array_leaves,
     described,
+    has_torch_dtype,
     is_array,
     is_int64,
     is_tensor,
@@ -19,8 +23,11 @@ from jaxval.frontends.arguments import (
 from jaxval.frontends.calling import Convention
 from jaxval.frontends.holdings import Holdings
 from jaxval.frontends.spec import Spec
-from jaxval.targets.libraries import imported_beside, libraries_in, library_used_by
+from jaxval.graph.integers import is_unbounded_index
+from jaxval.targets.libraries import imported_beside, is_module, libraries_in, library_used_by
 from jaxval.targets.naming import Kernel
+
+_NO_GRADIENTS = "gradients need a JAX or a PyTorch kernel"
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Reading:
     gradients: bool
     kernel: Kernel | str
     arrays: str | None
+    device: str | None
     keeps_views: bool
     model: Model
     suite: str
@@ -44,21 +52,26 @@ class Reading:
     def leaves(self) -> list[Leaf]:
         return array_leaves(self.arguments)
 
+    @property
+    def given_device(self) -> str | None:
+        """A GPU if any tensor among the inputs lies on one."""
+        return max((str(x.device) for x in self.leaves if is_tensor(x)), default=None)  # type: ignore[union-attr]
+
     def spec(self) -> tuple[Spec, str]:
         """With the library whose arrays the kernel gets."""
         refusals = []
         for library in self._libraries():
-            given = "torch" if any(map(is_tensor, self.leaves)) else None
+            given = "torch" if self.given_device else None
             arrays = self.arrays or library_used_by(self.kernel, given, otherwise=library)
             require(not self.gradients or arrays != "numpy", _NO_GRADIENTS)
             try:
-                spec = self._in_jax(arrays) if library == "jax" else self._in_torch(arrays)
+                spec = self._spec(arrays, True) if library == "jax" else self._in_torch(arrays)
                 return spec.traced(), arrays
             except UsageError as refusal:
-                refusals.append(refusal)
                 # Code that does run in a library means what it means there.
                 if not isinstance(refusal.__cause__, AttributeError | TypeError):
-                    break
+                    raise
+                refusals.append(refusal)
         raise refusals[0]
 
     def _libraries(self) -> list[str]:
@@ -68,12 +81,11 @@ class Reading:
             return ["jax"]
         if len(shown := named - {"numpy"}) == 1:
             return list(shown)
-        is_module = hasattr(self.function, "named_parameters")
         is_imported = imported_beside(self.function) & {"jax", "torch"} == {"torch"}
-        is_torch = is_module or is_imported or any(map(is_tensor, self.leaves))
+        is_torch = is_module(self.function) or is_imported or any(map(has_torch_dtype, self.leaves))
         return ["torch", "jax"] if is_torch else ["jax", "torch"]
 
-    def _in_jax(self, arrays: str, narrows: bool = True) -> Spec:
+    def _spec(self, arrays: str, narrows: bool) -> Spec:
         leaves = self.leaves
         inputs, given = described(leaves, narrows)
         convention = replace(
@@ -98,21 +110,38 @@ class Reading:
     def _in_torch(self, arrays: str) -> Spec:
         from jaxval.frontends.pytorch.front import TorchFront
 
-        spec = self._in_jax(arrays, narrows=arrays == "jax")
+        # PyTorch takes a NumPy scalar for a Python number.
+        arguments = jax.tree.map(
+            lambda x: x.item() if isinstance(x, np.generic) else x, self.arguments
+        )
+        spec = replace(self, arguments=arguments)._spec(arrays, narrows=arrays == "jax")
         holdings = Holdings(self.function, *spec.convention.leaves)
-        devices = (str(x.device) for x in self.leaves if is_tensor(x) and hasattr(x, "device"))
-        device = holdings.device or max(devices, default="cpu")
+        device = (
+            holdings.device
+            or self.given_device
+            or {"gpu": "cuda"}.get(self.device or "", self.device)
+        )
         front = TorchFront(holdings, device, arrays == "jax", spec.int64_inputs, self.gradients)
         spec = replace(spec, front=front)
-        # Only a trace shows what it updates. If it does nothing else, that trace is refused.
+        # Only a trace shows what the spec updates. Until then, it may seem to return nothing.
         with contextlib.suppress(UsageError):
-            spec.sizing  # noqa: B018
-        mutable = tuple(sorted({*spec.convention.mutable, *front.written_inputs}))
-        convention = replace(spec.convention, mutable=mutable, parameters=front.parameters)
-        convention = replace(convention, has_state=bool(front.written_state))
-        if convention == spec.convention and not front.written_inputs:
-            return spec
-        return replace(spec, convention=convention, updates_in_place=bool(front.written_inputs))
+            spec.traced()
+        front.is_settled = True
+        convention = replace(
+            spec.convention,
+            mutable=tuple(sorted({*spec.convention.mutable, *front.written_inputs})),
+            parameters=front.parameters,
+            has_state=bool(front.written_state),
+        )
+        if convention != spec.convention or front.written_inputs:
+            spec = replace(spec, convention=convention, updates_in_place=bool(front.written_inputs))
+        _require_confined_indices(spec.traced())
+        return spec
 
 
-_NO_GRADIENTS = "gradients need a JAX or a PyTorch kernel"
+def _require_confined_indices(spec: Spec) -> None:
+    """JAX defines what an index out of range reads. PyTorch raises, or loses the GPU."""
+    for i, (x, name) in enumerate(zip(spec.inputs, spec.input_names)):
+        is_free = x.dtype.kind in "iu" and not x.is_confined and i not in spec.given
+        advice = f"{name} is an index: give its Input `below=` or `draw=`"
+        require(not (is_free and is_unbounded_index(spec.first, i)), advice)

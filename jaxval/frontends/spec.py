@@ -34,7 +34,7 @@ from jaxval.core.memory import require_memory
 from jaxval.core.quantized import Array
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import ROOT, Convention, Place, PyTree, placed
-from jaxval.frontends.fronts import Front
+from jaxval.frontends.fronts import Front, JaxFront
 from jaxval.frontends.group_sizes import dealt_sizes, shared_lengths
 from jaxval.frontends.sizing import Sizing, work_of
 from jaxval.frontends.stored import attachment, flat_record
@@ -42,13 +42,14 @@ from jaxval.graph.analysis import Prepared, is_deep, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose, require_supported
-from jaxval.graph.integers import free_bits, is_unbounded_index
+from jaxval.graph.integers import free_bits
 from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
 from jaxval.graph.rules.grouped import fit_within
 from jaxval.graph.scaling import is_scaled_up
 from jaxval.graph.vocabulary import summed_terms
+from jaxval.targets.libraries import is_module
 from jaxval.targets.naming import Kernel
 
 HEADROOM = 2.0**20
@@ -92,7 +93,7 @@ class Spec:
     """Those of the `given` inputs that are views."""
     examples: Mapping[int, np.ndarray] = field(default_factory=dict)
     """By position, values for one case, of inputs that are filled in the others."""
-    front: Front = field(default_factory=Front)
+    front: Front = field(default_factory=JaxFront)
     updates_in_place: bool = False
     """Whether `function` writes to its mutable inputs, and does not return their new values."""
     _untraced: dict[str, None] = field(default_factory=dict, init=False)
@@ -109,8 +110,8 @@ class Spec:
         return kept | {"_programs": {}, "_prepared": {}, "_last": None}
 
     def record(self) -> Operator:
-        is_module = hasattr(self.function, "named_parameters")
-        name = getattr(type(self.function) if is_module else self.function, "__name__", "spec")
+        named = type(self.function) if is_module(self.function) else self.function
+        name = getattr(named, "__name__", "spec")
         name = f"spec_{name}" if name.isidentifier() and name != "spec" else "spec"
         first = self.first
         output_dtype = first.outputs[0].dtype.name
@@ -141,19 +142,17 @@ class Spec:
 
     def traced(self) -> Self:
         """Raises now whatever keeps the spec from being read."""
-        is_possible = not (self.convention.mutable and self.convention.gradients)
-        require(is_possible, "gradients cannot be judged with mutable inputs")
+        if self.convention.gradients and (mutable := self.convention.mutable):
+            updated = listing(self.input_names[i] for i in mutable)
+            raise UsageError(
+                f"gradients cannot be judged with mutable inputs: the spec updates {updated}"
+            )
         self._require_new_values()
-        # JAX defines what an index out of range reads. PyTorch raises, or loses the GPU.
-        for i, x in enumerate(self.inputs if self.front.holdings else ()):
-            is_free = x.dtype.kind in "iu" and not x.is_confined and i not in self.given
-            advice = f"{self._labels.inputs[i]} is an index: give its Input `below=` or `draw=`"
-            require(not (is_free and is_unbounded_index(self.first, i)), advice)
         return self
 
-    def run(self, call: Call, way: str) -> list[np.ndarray]:
-        """What the real spec returns."""
-        return self.front.run(self._flat, call.inputs, way)
+    @property
+    def input_names(self) -> Sequence[str]:
+        return self.names or self.convention.input_names(self.function)
 
     @property
     def kernel_convention(self) -> Convention:
@@ -303,7 +302,7 @@ class Spec:
     @functools.cached_property
     def _labels(self) -> _Labels:
         """The cotangents follow the function's own inputs, and the gradients its outputs."""
-        first, inputs = self.first, self.names or self.convention.input_names(self.function)
+        first, inputs = self.first, self.input_names
         outputs = [f"output {place}" if place.path else THE_OUTPUT for place in self._places]
         if mutable := self.convention.mutable:
             outputs[-len(mutable) :] = (f"the new value of {inputs[i]}" for i in mutable)
@@ -378,13 +377,14 @@ class Spec:
         self._places = tuple(place for place, _ in pairs)
         return [y for _, y in pairs]
 
-    def _flat(self, *arrays: Array) -> list[Array]:
-        held = self.front.holdings.tensors if self.front.holdings else {}
+    def flat(self, *arrays: Array) -> list[Array]:
+        """The function as the runner calls a kernel."""
+        held = self.front.holdings.tensors
         return self.convention.call(self._noting_places, *arrays, held=held)
 
     def _traced(self, structs: list[jax.ShapeDtypeStruct]) -> Graph:
         try:
-            program = self.front.trace(self._flat, structs)
+            program = self.front.trace(self.flat, structs)
         except UsageError:
             raise
         except Exception as error:

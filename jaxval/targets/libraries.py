@@ -4,7 +4,8 @@ import contextlib
 import dis
 import functools
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 
 LIBRARIES = ("jax", "numpy", "torch")
@@ -30,7 +31,19 @@ def library_used_by(kernel: object, given: str | None = None, otherwise: str = "
 
 
 def libraries_in(function: object) -> set[str]:
-    return {library for _, library in reached_from(function) if library}
+    """Code in JAX may read its weights from tensors or modules, and is still JAX's alone."""
+    reached = [(item, library) for item, library in reached_from(function) if library]
+    in_code = {name for x, name in reached if not (is_module(x) or hasattr(x, "requires_grad"))}
+    return in_code if "jax" in in_code else {library for _, library in reached}
+
+
+def is_module(item: object) -> bool:
+    """Whether it is one of PyTorch's."""
+    return "torch" in sys.modules and isinstance(item, sys.modules["torch"].nn.Module)
+
+
+def needs_a_gpu(kernel: object) -> bool:
+    return any(_module_name(x).partition(".")[0] == "triton" for x, _ in reached_from(kernel))
 
 
 def imported_beside(function: object) -> set[str]:
@@ -40,12 +53,17 @@ def imported_beside(function: object) -> set[str]:
     return {_PACKAGES[package] for package in packages if package in _PACKAGES}
 
 
-def reached_from(kernel: object) -> Iterator[tuple[object, str | None]]:
-    """The objects that the kernel's code mentions, each with the array library that it is from."""
-    pending = [kernel]
+def reached_from(
+    kernel: object, opened: Callable[[object], Iterable[object]] = lambda item: ()
+) -> Iterator[tuple[object, str | None]]:
+    """The objects that the kernel's code mentions, each with the array library that it is from.
+
+    The nearest come first. `opened` gives more objects to follow from each.
+    """
+    pending = deque([kernel])
     seen: dict[int, object] = {}  # holds each object, so that no id is reused
     while pending and len(seen) < _MOST_OBJECTS:
-        item = pending.pop()
+        item = pending.popleft()
         if id(item) in seen:
             continue
         seen[id(item)] = item
@@ -53,6 +71,7 @@ def reached_from(kernel: object) -> Iterator[tuple[object, str | None]]:
         submodule = rest.partition(".")[0]
         library = _OWN_MODULES.get(submodule) if package == "jaxval" else _PACKAGES.get(package)
         yield item, library
+        pending += opened(item)
         members = getattr(item, "__dict__", {})
         if library:
             if "__wrapped__" in members:  # a wrapper, as `jax.jit` makes, holds the user's function
@@ -87,7 +106,7 @@ def _mentioned_by(item: object) -> Iterator[object]:
 
 
 def _mentioned_by_function(function: FunctionType) -> Iterator[object]:
-    uses = set(names_in(function.__code__))
+    uses = dict.fromkeys(names_in(function.__code__))
     values: list[object] = []
     for operation, name in uses:
         # The operation matters: `torch.softmax` is no use of a global that is called `softmax`.

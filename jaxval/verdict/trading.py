@@ -105,7 +105,7 @@ class Trader:
     def _is_a_formula(self, attempt: Attempt, found: Comparison, state: TradesSeen) -> bool:
         """Any case may show that the errors are noise, but only a dense one that they are not."""
         is_dense, allowed = attempt.is_dense, _ALIKE * attempt.operator.own_excess
-        # PyTorch rounds constants too, and so errs steadily. It is no formula to err as it does.
+        # PyTorch rounds constants too, which looks like a wrong formula. A kernel may do the same.
         if is_dense and allowed and 0 < scatter.excess(attempt, found.output) <= allowed:
             state.is_noisy = True
             return False

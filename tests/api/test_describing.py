@@ -123,7 +123,7 @@ class MutableTest(parameterized.TestCase):
 
     def test_an_update_that_is_only_returned_is_wrong(self):
         report = self.check(steps_a_copy)
-        self.assertIn("in the new value of p", str(report))
+        self.assertIn("is not what it left in that input", str(report))
         saved = report.shrunk(report.groups[0].leader)
         self.assertTrue(replay_case(saved, steps_and_returns_the_norm, "numpy").ok)
 

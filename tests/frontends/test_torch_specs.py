@@ -69,7 +69,7 @@ def test_named_dimensions_shrink_and_replay():
     [
         (lambda x: x.var(-1), ROWS.shape, 1),  # on tensors, code of no library is PyTorch's
         (lambda x: x.astype(np.float32).var(-1), ROWS.shape, 0),
-        (lambda x: x.var(-1), None, 0),
+        (lambda x: x.var(-1), None, 1),
         (lambda x: x.float().var(dim=-1), None, 1),
         (lambda x: torch.var(x, -1), None, 1),
     ],
@@ -246,11 +246,12 @@ def test_attention_may_round_its_weights():
 
 
 def test_isolated_with_weights_that_an_import_would_draw_anew(tmp_path, monkeypatch):
-    source = "import torch\nLAYER = torch.nn.Linear(40, 3)\ndef kernel(x):\n    return LAYER(x)\n"
-    (tmp_path / "drawn_anew.py").write_text(source)
+    lines = ["import torch", "LAYER = torch.nn.BatchNorm1d(40)", "LAYER.weight.data.normal_()"]
+    (tmp_path / "drawn_anew.py").write_text("\n".join([*lines, "def kernel(x): return LAYER(x)"]))
     monkeypatch.syspath_prepend(tmp_path)
     import drawn_anew
 
+    drawn_anew.LAYER.eval()
     options = {"isolate": True, "workers": 1, "gradients": True}
     assert verdict(drawn_anew.kernel, drawn_anew.LAYER, ROWS, **options) == "right"
 
@@ -264,6 +265,7 @@ def test_isolated_with_weights_that_an_import_would_draw_anew(tmp_path, monkeypa
         (lambda x: torch.abs(x[x > 0]), "aten.nonzero.*decide a shape"),
         (lambda x: torch.abs(x) / x.max().item(), "aten._local_scalar_dense"),
         (lambda x: torch.from_numpy(x.numpy() * 2), "Tensor.numpy.*out of PyTorch"),
+        (lambda x: torch.tensor([x.sum(), x.mean()]), "tensor of a list of tensors"),
         (lambda x: torch.lgamma(x), "aten.lgamma"),
     ],
 )
@@ -286,7 +288,8 @@ def test_a_fault_in_pytorchs_own_kernel_does_not_stop_the_check():
             y * 1.1 if x.dtype == torch.float32 and not torch._C._len_torch_dispatch_stack() else y
         )
 
-    assert verdict(torch.tanh, off_in_float32, ROWS) == "right"
+    report = check_function(torch.tanh, off_in_float32, ROWS)
+    assert report.ok and "right in float64" in str(report)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -324,3 +327,78 @@ class ReproducerTest(reproducers.TestCase):
         script = report.shrunk(report.groups[0].leader).reproducer
         self.assertIn("under_test(inputs[0], 0.5, dim=1)", script)
         self.assert_shows_wrong_values(script, reproducers.COPIED)
+
+
+def test_several_modules_and_modules_in_containers():
+    def layered(layers, is_linked=True):
+        def function(x):
+            bias = layers["up"].bias if is_linked else layers["up"].bias.detach()
+            return layers["down"](F.linear(x, layers["up"].weight, bias).tanh())
+
+        return function
+
+    layers = {"up": nn.Linear(40, 40), "down": nn.Linear(40, 40)}
+    turned, x = dict(reversed(copy.deepcopy(layers).items())), torch.randn(6, 40)
+    assert verdict(layered(turned), layered(layers), x, gradients=True) == "right"
+    assert verdict(layered(turned, False), layered(layers), x, gradients=True) == "wrong"
+    norms = nn.Sequential(nn.LayerNorm(40), nn.Tanh(), nn.LayerNorm(40))
+    assert verdict(nn.Sequential(copy.deepcopy(norms)), norms.forward, x, gradients=True) == "right"
+
+
+def test_state_that_is_bound_anew():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.seen, self.scale = [], nn.Parameter(torch.ones(40))
+
+        def forward(self, x):
+            self.seen.append(x.mean(0))
+            self.scale.data = self.scale.data / 2
+            return x * self.scale + torch.stack(self.seen).sum(0)
+
+    module = Averaging()
+    assert verdict(copy.deepcopy(module), module, ROWS) == verdict(module, module, ROWS) == "right"
+    assert not module.seen and module.scale.min() == 1
+
+
+def test_an_updated_input_that_is_returned_must_be_the_new_one():
+    def spec(x, residual):
+        return torch.tanh(residual.add_(x)), residual
+
+    def stale(x, residual):
+        old = residual.clone()
+        return spec(x, residual)[0], old
+
+    assert verdict(lambda x, r: (spec(x, r)[0], r.clone()), spec, ROWS, ROWS) == "right"
+    assert verdict(stale, spec, ROWS, ROWS) == "wrong"
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        lambda x: x > torch.tensor(0.999),
+        lambda x: x * torch.arange(1000, 1040),
+        lambda x: x + torch.tensor(0.3001),
+        torch.compile(lambda x: torch.tanh(x), backend="eager"),
+    ],
+)
+def test_passes_against_itself_in_bfloat16(spec):
+    assert verdict(spec, spec, Input((6, 40), torch.bfloat16)) == "right"
+
+
+def test_scaled_products():
+    a, b = Input((16, 32), torch.float8_e4m3fn), Input((48, 32), torch.float8_e4m3fn)
+    scale = torch.tensor(0.37)
+
+    def private(a, b):
+        return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
+
+    def public(a, b):
+        return F.scaled_mm(a, b.T, scale, F.ScalingType.TensorWise, scale, F.ScalingType.TensorWise)
+
+    def plain(factor):
+        return lambda a, b: (torch.mm(a.float(), b.float().T) * factor).bfloat16()
+
+    for spec in (private, public):
+        assert verdict(plain(scale * scale), spec, a, b) == "right"
+        assert verdict(plain(scale), spec, a, b) == "wrong"

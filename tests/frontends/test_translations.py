@@ -6,7 +6,6 @@ import pytest
 from jaxval import UsageError
 from jaxval.bounds.model import Model
 from jaxval.core.call import Call
-from jaxval.frontends.fronts import AS_IT_IS
 from jaxval.frontends.reading import Reading
 
 torch = pytest.importorskip("torch")
@@ -28,7 +27,7 @@ WITH_A_FLOAT32_SIXTH = ("blocks/squeeze_excite", "elementwise/hard_gates")
 
 
 def read(function, inputs, gradients):
-    options = {"keywords": (), "refilled": (), "keeps_views": False, "extras": ()}
+    options = {"keywords": (), "device": None, "refilled": (), "keeps_views": False, "extras": ()}
     reading = Reading(
         function, inputs, gradients=gradients, kernel=function, arrays="torch", model=Model(),
         suite="quick", **options,
@@ -47,7 +46,9 @@ def test_values_and_gradients(name):
     # Some specs cast to a narrower type themselves, and the exact value leaves that out.
     unit = max((step.format.unit for step in steps if step.is_float), default=0)
     unit = 2.0**-24 if name in WITH_A_FLOAT32_SIXTH else unit
-    pairs = zip(spec.bound(call, Model()), spec.run(call, AS_IT_IS), strict=True)
+    pairs = zip(
+        spec.bound(call, Model()), spec.front.real(spec.flat, call.inputs).as_it_is(), strict=True
+    )
     for (bound, real), slot in zip(pairs, spec.first.outputs, strict=True):
         assert (slot.shape, slot.dtype) == (real.shape, real.dtype)
         real = real.astype(np.float64)

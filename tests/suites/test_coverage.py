@@ -55,6 +55,16 @@ class CoverageTest(parameterized.TestCase):
             due = set(itertools.product(*(wanted[name] for name in names)))
             self.assertEmpty(due - found, names)
 
+    def test_each_common_layer_names_classes_of_its_space(self):
+        spaces = [catalog.lookup(name).space for name in OPERATORS]
+        named = [
+            (space, pair) for space in spaces for each in space.layers for pair in each.items()
+        ]
+        self.assertNotEmpty(named)
+        for space, (factor, label) in named:
+            if factor in space.factors:
+                self.assertIn(label, [each.label for each in space.factors[factor]])
+
     def test_conv2d(self):
         rows = []
         for (x, w, *bias), attrs in received("conv2d"):

@@ -131,6 +131,15 @@ def _scaled_mm(
     return (product if bias is None else product + bias).to(out_dtype or a.dtype)
 
 
+def _scaled_mm_v2(a: Tensor, b: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Each operand has lists of scales, of recipes and of swizzles. Recipes above 1 have blocks."""
+    scales_a, recipes_a, _, scales_b, recipes_b, _, bias, out_dtype, *rest = arguments
+    summed = options.get("contraction_dim", rest[0] if rest else ())
+    if max(recipes_a + recipes_b) > 1 or len(scales_a + scales_b) > 2 or summed:
+        raise Untranslatable(" with blocks or with contraction_dim")
+    return _scaled_mm(a, b, scales_a[0], scales_b[0], bias, None, out_dtype)
+
+
 def _add_products(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
@@ -195,6 +204,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
         for view in ("slice", "select", "diagonal", "as_strided")
     },
     "_scaled_mm": _scaled_mm,
+    "_scaled_mm_v2": _scaled_mm_v2,
     "addbmm": _add_products,
     "_cdist_forward": _distances,
 }

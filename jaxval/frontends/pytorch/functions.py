@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from jaxval.frontends.pytorch.formulas import widened
 from jaxval.frontends.pytorch.memory import Memory
 from jaxval.frontends.pytorch.refusals import LEAVES_PYTORCH, RANDOM, VALUES_DECIDE, Unsupported
 
 _EXPORTS = (Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__)
+_COPYING_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Interceptor(TorchFunctionMode):
@@ -31,6 +33,10 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         if function in _EXPORTS and self._memory.varies(args[0]):
             raise Unsupported(f"Tensor.{function.__name__}", LEAVES_PYTORCH)
+        if function in _COPYING_LISTS:
+            listed = tree_leaves([each for each in args if isinstance(each, list | tuple)])
+            if any(isinstance(x, Tensor) and self._memory.varies(x) for x in listed):
+                raise Unsupported(f"{function.__name__} of a list of tensors", LEAVES_PYTORCH)
         return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
 
 

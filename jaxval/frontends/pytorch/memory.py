@@ -42,6 +42,9 @@ class Memory:
         contents = self._contents.get(tensor.untyped_storage())
         return bool(contents and contents.varies)
 
+    def is_new(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._new
+
     def note_new(self, tensor: Tensor) -> None:
         """The spec has made it, so what the spec writes to it can stay."""
         self._new[tensor.untyped_storage()] = True

@@ -40,6 +40,8 @@ class Recorder(TorchDispatchMode):
         self._splicer, self._memory = splicer, memory
         self._open: list[OpOverload] = []
         """The operator that the spec has called, and those that it is being broken up into."""
+        self.parameters: list[Tensor] = []
+        """The older tensors that it has read and that require a gradient."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -53,6 +55,8 @@ class Recorder(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Keywords | None = None,
     ) -> Any:
+        leaves = (x for x in _tensors(args) if x.requires_grad and x.is_leaf)
+        self.parameters += (x for x in leaves if not self._memory.is_new(x))
         with self._within(op):
             return self._run(op, args, kwargs or {})
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxval.frontends.pytorch.translations.common import Like, Translation, cast, each, working
 
 
 def _filled(like: Like, *arguments: Any) -> Array:
-    """The value is the last argument."""
-    return cast(arguments[-1], like.dtype)
+    """The value is the last argument. A float that a short integer cannot hold wraps around."""
+    is_short = like.dtype.kind in "iu" and like.dtype.itemsize < 4
+    return cast(cast(arguments[-1], np.dtype(np.int32)) if is_short else arguments[-1], like.dtype)
 
 
 def _range(like: Like, *ends: float) -> Array:
@@ -36,8 +38,8 @@ def _padded(like: Like, x: Array, margins: Sequence[int], value: float) -> Array
 
 
 TRANSLATIONS: dict[str, Translation] = {
-    **each("clone _to_copy lift_fresh_copy", lambda like, x: x),
-    **each("copy fill full full_like new_full scalar_tensor", _filled),
+    **each("clone lift_fresh_copy", lambda like, x: x),
+    **each("_to_copy copy fill full full_like new_full scalar_tensor", _filled),
     **each("zero zeros zeros_like new_zeros", lambda like, *_: cast(0, like.dtype)),
     **each("ones ones_like new_ones", lambda like, *_: cast(1, like.dtype)),
     **each(

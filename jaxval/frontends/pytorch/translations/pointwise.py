@@ -38,9 +38,30 @@ def _in(choose: Callable[..., np.dtype], function: Callable[..., Array]) -> Tran
     return translation
 
 
-_computing = functools.partial(_in, lambda like, *operands: working(like.dtype))
+def _computing(function: Callable[..., Array]) -> Translation:
+    """A tensor of another dtype first takes that of the result, which may round it."""
+
+    def translation(like: Like, *operands: Any, **options: Any) -> Array:
+        promoted = {id(x): cast(x, like.dtype) if isinstance(x, Array) else x for x in operands}
+        widening = _in(lambda *_: working(like.dtype), function)
+        return widening(like, *(promoted[id(x)] for x in operands), **options)
+
+    return translation
+
+
+def _common_dtype(like: Like, *operands: Any) -> np.dtype:
+    """An operand with no axes counts only if it is of a higher kind, and a Python number least."""
+
+    def rank(x: Any) -> tuple[int, int]:
+        dtype = jnp.result_type(x)
+        return 2 if is_float(dtype) else dtype.kind != "b", isinstance(x, Array) + bool(np.ndim(x))
+
+    deciding = [x for x in operands if rank(x) == max(map(rank, operands))]
+    return np.dtype(np.float32) if type(deciding[0]) is float else jnp.result_type(*deciding)
+
+
 _exact = functools.partial(_in, lambda like, *operands: like.dtype)
-_comparing = functools.partial(_in, lambda like, *operands: jnp.result_type(*operands))
+_comparing = functools.partial(_in, _common_dtype)
 _logical = functools.partial(_in, lambda like, *operands: np.dtype(bool))
 
 
