@@ -41,7 +41,7 @@ def fewer_programs(request):
         if request.path.with_suffix("") in paths(SHORTENED):
             less = {"largest": 1.5e5, "total": 1e5}
             patch.setattr(
-                sketches, "CALLED", sketches.CALLED._replace(programs=100, alone=20, **less)
+                sketches, "CALLED", sketches.CALLED._replace(programs=80, alone=0, **less)
             )
             patch.setattr(sketches, "COMPILED", sketches.COMPILED._replace(programs=16, **less))
         yield

@@ -59,20 +59,31 @@ class Reading:
 
     def spec(self) -> tuple[Spec, str]:
         """With the library whose arrays the kernel gets."""
-        refusals = []
-        for library in self._libraries():
-            given = "torch" if self.given_device else None
-            arrays = self.arrays or library_used_by(self.kernel, given, otherwise=library)
-            require(not self.gradients or arrays != "numpy", _NO_GRADIENTS)
+        first, *others = self._libraries()
+        try:
+            spec, arrays = self._read(first)
+        except UsageError as refusal:
+            # Code that does run in a library means what it means there.
+            if not (others and _lacks_a_method(refusal)):
+                raise
             try:
-                spec = self._spec(arrays, True) if library == "jax" else self._in_torch(arrays)
-                return spec.traced(), arrays
-            except UsageError as refusal:
-                # Code that does run in a library means what it means there.
-                if not isinstance(refusal.__cause__, AttributeError | TypeError):
-                    raise
-                refusals.append(refusal)
-        raise refusals[0]
+                return self._read(others[0])
+            except UsageError as later:
+                raise refusal if _lacks_a_method(later) else later from None
+        # Beside JAX, a bare `x.max(1)` is likelier to mean the maxima than PyTorch's pair.
+        places = spec.kernel_convention.outputs or ()
+        has_pairs = any(place.path[-1:] == ("indices",) for place in places)
+        if has_pairs and others == ["jax"] and "jax" in imported_beside(self.function):
+            with contextlib.suppress(UsageError):
+                return self._read("jax")
+        return spec, arrays
+
+    def _read(self, library: str) -> tuple[Spec, str]:
+        given = "torch" if self.given_device else None
+        arrays = self.arrays or library_used_by(self.kernel, given, otherwise=library)
+        require(not self.gradients or arrays != "numpy", _NO_GRADIENTS)
+        spec = self._spec(arrays, narrows=True) if library == "jax" else self._in_torch(arrays)
+        return spec.traced(), arrays
 
     def _libraries(self) -> list[str]:
         """The likeliest first. Code such as `x.sum(1)` names none, so what is around it decides."""
@@ -145,3 +156,7 @@ def _require_confined_indices(spec: Spec) -> None:
         is_free = x.dtype.kind in "iu" and not x.is_confined and i not in spec.given
         advice = f"{name} is an index: give its Input `below=` or `draw=`"
         require(not (is_free and is_unbounded_index(spec.first, i)), advice)
+
+
+def _lacks_a_method(refusal: UsageError) -> bool:
+    return isinstance(refusal.__cause__, AttributeError | TypeError)

@@ -388,7 +388,8 @@ def test_passes_against_itself_in_bfloat16(spec):
 
 def test_scaled_products():
     a, b = Input((16, 32), torch.float8_e4m3fn), Input((48, 32), torch.float8_e4m3fn)
-    scale = torch.tensor(0.37)
+    scale = torch.tensor(0.37, device="cuda" if torch.cuda.is_available() else "cpu")
+    has_public = scale.is_cuda or torch.__version__ >= "2.16"
 
     def private(a, b):
         return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
@@ -399,6 +400,6 @@ def test_scaled_products():
     def plain(factor):
         return lambda a, b: (torch.mm(a.float(), b.float().T) * factor).bfloat16()
 
-    for spec in (private, public):
+    for spec in (private, public) if has_public else [private]:
         assert verdict(plain(scale * scale), spec, a, b) == "right"
         assert verdict(plain(scale), spec, a, b) == "wrong"

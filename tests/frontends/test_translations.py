@@ -22,6 +22,7 @@ REFUSED_GRADIENTS = {
     "layers/embedding_bag": "aten._embedding_bag_backward",
     "losses/multi_margin": "aten.multi_margin_loss_backward",
 }
+NEEDING_A_RECENT_TORCH = ("products/bilinear", "reductions/aminmax")
 # PyTorch's float64 gradient of hardsigmoid has that constant.
 WITH_A_FLOAT32_SIXTH = ("blocks/squeeze_excite", "elementwise/hard_gates")
 
@@ -37,6 +38,8 @@ def read(function, inputs, gradients):
 
 @pytest.mark.parametrize("name", sorted(SPECS.keys() - REFUSED.keys()))
 def test_values_and_gradients(name):
+    if name in NEEDING_A_RECENT_TORCH and torch.__version__ < "2.16":
+        pytest.skip("this PyTorch has no formula or no gradient for it")
     gradients = SPECS[name].has_gradients and name not in REFUSED_GRADIENTS
     spec = read(*SPECS[name].make(torch.float64), gradients)
     rng, slots = np.random.default_rng(0), spec.first.inputs

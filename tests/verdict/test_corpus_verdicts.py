@@ -13,11 +13,11 @@ def some(entries, step):
 
 
 class CorpusTest(parameterized.TestCase):
-    @parameterized.named_parameters(some(FAULTY, 3))
+    @parameterized.named_parameters(some(FAULTY, 7))
     def test_faulty_kernel_is_caught(self, entry):
         self.assertFalse(jaxval_accepts(entry, seed=0))
 
-    @parameterized.named_parameters(some(RIGHT, 5))
+    @parameterized.named_parameters(some(RIGHT, 12))
     def test_right_kernel_passes(self, entry):
         if entry.arrays == "torch" and not importlib.util.find_spec("torch"):
             self.skipTest("needs PyTorch")

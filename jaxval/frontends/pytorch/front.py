@@ -7,14 +7,13 @@ import jax
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxval.core.errors import require
 from jaxval.core.grounds import listing
 from jaxval.frontends.fronts import Flat
 from jaxval.frontends.holdings import Holdings
-from jaxval.frontends.pytorch.functions import Interceptor
+from jaxval.frontends.pytorch.functions import Interceptor, without_fused_kernels
 from jaxval.frontends.pytorch.memory import Memory
 from jaxval.frontends.pytorch.recording import Recorder
 from jaxval.frontends.pytorch.running import RealSpec, plainly
@@ -88,7 +87,7 @@ class TorchFront:
         # Autograd's own threads would have no line of the spec to name.
         with (
             torch.autograd.set_multithreading_enabled(False),
-            sdpa_kernel(SDPBackend.MATH),
+            without_fused_kernels(),
             Interceptor(memory),
             Recorder(splicer, memory) as recorder,
         ):

@@ -1,14 +1,16 @@
 """Functions that are caught before PyTorch picks a kernel for them, or reads a tensor's values."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -38,6 +40,18 @@ class Interceptor(TorchFunctionMode):
             if any(isinstance(x, Tensor) and self._memory.varies(x) for x in listed):
                 raise Unsupported(f"{function.__name__} of a list of tensors", LEAVES_PYTORCH)
         return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def without_fused_kernels() -> Iterator[None]:
+    """PyTorch then picks operators that are the same on every device."""
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for backend in backends:
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
+        yield
 
 
 def _attention(
@@ -79,20 +93,37 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _recurrent(name: str, x: Tensor, *args: Any) -> Any:
-    """By its steps, and never by the fused kernel of oneDNN or cuDNN."""
+    """By its steps. On a GPU, PyTorch would fuse those of a cell."""
     operator = getattr(torch.ops.aten, name)
     is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
-    backend: Any = torch.backends.mkldnn
-    was_enabled, backend.enabled = backend.enabled, False
-    try:
-        return decomposition_table[operator.data if is_packed else operator.input](x, *args)
-    finally:
-        backend.enabled = was_enabled
+    y, *states = decomposition_table[operator.data if is_packed else operator.input](x, *args)
+    # In PyTorch 2.11, the formula gives an LSTM's states one more axis than the operator does.
+    return y, *(new.view(old.shape) for new, old in zip(states, tree_leaves(args[is_packed])))
+
+
+def _lstm_cell(
+    x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
+) -> tuple[Tensor, Tensor]:
+    gates = F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h)
+    admit, forget, new, show = gates.chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(
+    x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
+) -> Tensor:
+    of_x, of_h = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(h, w_h, b_h).chunk(3, -1)
+    reset, keep = (of_x[0] + of_h[0]).sigmoid(), (of_x[1] + of_h[1]).sigmoid()
+    new = (of_x[2] + reset * of_h[2]).tanh()
+    return new + keep * (h - new)
 
 
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.one_hot: _one_hot,
+    torch.lstm_cell: _lstm_cell,
+    torch.gru_cell: _gru_cell,
     **{
         getattr(torch, name): functools.partial(_recurrent, name)
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
