@@ -32,6 +32,8 @@ class Class:
     """Whether its factor takes it when other factors need the room."""
     is_apart: bool = False
     """Whether it would hide what other classes show, and so counts for none of them."""
+    is_for_floats: bool = False
+    """Whether no other dtype can take it."""
     goes_together: bool = False
     """Whether one program gives it to all the factors that have it."""
 
@@ -60,14 +62,14 @@ def equal_to(factor: str) -> Class:
     return one(lambda point: point[factor], f"as {factor}")
 
 
-def only_with(factor: str, wanted: Any, *values: Any) -> list[Class]:
+def only_with(factor: str, wanted: Any, *values: Any, **traits: Any) -> list[Class]:
     """A class for each of the `values`, which mean nothing unless `factor` is as `wanted`."""
 
     def checked(value: Any, point: "Point") -> Any:
         require(point[factor] == wanted, f"{value!r} is only for {factor}={wanted!r}")
         return value
 
-    return [one(functools.partial(checked, value), compact(value)) for value in values]
+    return [one(functools.partial(checked, value), compact(value), **traits) for value in values]
 
 
 FLAG = (False, True)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -36,7 +37,9 @@ def _shape(point: Point, per_axis: str) -> Shape:
 def _space(per_axis: str, classes: tuple[object, ...], **others: tuple[object, ...]) -> Space:
     factors = {**AROUND_AN_AXIS, "length": ANY, per_axis: classes, **others}
     paths = (per_axis, "rank", *others) if others else (per_axis, "length", "rows")
-    return Space(lambda point: (_shape(point, per_axis),), factors, paths)
+    # A pair of classes says little if it is met on axes of one cell.
+    layers = [{per_axis: each.label} for each in classes if others and isinstance(each, Class)]
+    return Space(lambda point: (_shape(point, per_axis),), factors, paths, layers=layers)
 
 
 def _require_one_each(name: str, shapes: Shapes, attrs: Attrs) -> None:
@@ -301,7 +304,11 @@ OPERATORS = [
             "padding",
             _PADDINGS,
             mode=_MODES,
-            value=(0.0, *only_with("mode", "constant", -3.0, 7.0)),
+            value=(
+                0.0,
+                *only_with("mode", "constant", -3.0, 7.0),
+                *only_with("mode", "constant", -math.inf, is_apart=True, is_for_floats=True),
+            ),
         ),
         split=_untouched(lambda attrs, axis: not any(attrs["padding"][axis])),
     ),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from jaxval.cases.sizes import ONE
 from jaxval.catalog import Operator
 from jaxval.core.case import DYNAMIC, FITTED, IN_PLACE, RUNTIME, Fill, Program, Series
-from jaxval.core.dtypes import element_type
+from jaxval.core.dtypes import FLOATS, element_type
 from jaxval.suites.acl import acl_series
 from jaxval.suites.dealing import Dealer, HandoverDealer
 from jaxval.suites.scope import Scope
@@ -93,6 +93,8 @@ class _Generated:
         dtypes = self.operator.dtypes
         if "per_channel" in sketch.needs:
             dtypes = tuple(filter(self._has_codes, dtypes))
+        if any(each.is_for_floats for each in sketch.classes.values()):
+            dtypes = tuple(name for name in dtypes if name in FLOATS)
         if self.interface.own and place and (self.is_sampled or not sketch.is_core):
             return dtype == dtypes[place % len(dtypes)]
         return dtype in dtypes

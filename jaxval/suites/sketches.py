@@ -73,7 +73,8 @@ class Sketcher:
         for turn in range(self.scope.size if self.scope.suite == "full" else 0):
             more = self._covering(_COMPILED_IN_FULL if is_compiled else _CALLED_IN_FULL, turn + 1)
             found += (sketch._replace(is_core=False) for sketch in more)
-        return self._valid(found)
+        is_called = not (is_compiled or self.interface.own)
+        return self._valid([*found, *(_twins(found) if is_called else ())])
 
     def cover(self, effort: Effort, turn: int = 0) -> Covering:
         seed = f"{self.operator.name}{turn}"
@@ -203,6 +204,17 @@ class Sketcher:
             f"{', '.join(map(operator.input_name, range(least)))} need one each"
             + (f", and there are no more than {most}" if len(shapes) > most else ""),
         )
+
+
+def _twins(sketches: list[Sketch]) -> Iterator[Sketch]:
+    """The first, with each attribute changed in turn. A cache may leave one out of its key."""
+    first = sketches[0]
+    for name, usual in first.attrs.items():
+        others = (each for each in sketches if each.attrs[name] != usual and not each.needs)
+        if other := next(others, None):
+            classes = {n: each for n, each in first.classes.items() if n != name}
+            classes |= {n: each for n, each in other.classes.items() if n == name}
+            yield first._replace(attrs=first.attrs | {name: other.attrs[name]}, classes=classes)
 
 
 def _most_varied(sketches: list[Sketch]) -> list[Sketch]:
