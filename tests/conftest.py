@@ -23,6 +23,8 @@ SLOW = """
 # These run many whole checks to test bounds and verdicts, so each check gets fewer programs.
 SHORTENED = """
     api/test_check api/test_check_function catalog/test_elementwise_ops catalog/test_fusion
+    api/test_grounds api/test_own_operator catalog/test_reduction_ops targets/test_handing
+    reproducer/test_reproducer_kernel targets/test_identity
     frontends/test_torch_specs catalog/test_per_axis verdict/test_arithmetics verdict/test_trades
 """
 

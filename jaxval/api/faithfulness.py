@@ -31,7 +31,7 @@ def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
     """`operator`, told how the real spec rounds. In float64 at least, the two must agree."""
     shapes = tuple(x.shape for x in spec.first.inputs)
     program = Program(operator.name, operator.dtypes[0], shapes)
-    case = Case(program, Fill(spec.fills(shapes, {})[0]), seed)
+    case = Case(program, Fill(spec.filler.names(shapes, {})[0]), seed)
     call = make_call(operator, case)
     blank = Result(case.id, operator.name, program.dtype, ERROR, ordinary=True, case=case)
 

@@ -48,9 +48,11 @@ AROUND_AN_AXIS = {
     "columns": (FEW, ONE, VECTORS, BESIDE, PAST_A_TILE),
 }
 """The factors that `shape_around` reads."""
+# Many elementwise kernels take only vectors, and pairs of classes would give those few programs.
+_FLAT = one(1, programs=12)
 # Each value counts for itself here, so even the usual tensor has room for many.
 ELEMENTWISE = {
-    "rank": (*RANKS, one(0, needs="empty", is_apart=True)),
+    "rank": (2, 3, 4, _FLAT, RANKS[-1], one(0, needs="empty", is_apart=True)),
     "length": (PAST_A_TILE, *(other for other in ANY if other is not PAST_A_TILE)),
     "rows": (SMALL, ONE, VECTORS, PAST_A_TILE, _SQUARE, EMPTY),
     "columns": (FEW, ONE, VECTORS),

@@ -1,7 +1,6 @@
 """A plain function as an operator record, so that the runner treats it as any other."""
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,18 +11,8 @@ import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
-from jaxval.cases.generate import BALANCED, GIVEN, Request
 from jaxval.cases.inputs import Input, Sizes, named_sizes
-from jaxval.cases.registry import FILLS, find
 from jaxval.cases.space import Space
-from jaxval.cases.spec_inputs import (
-    LARGE_INTEGERS,
-    OPTIONAL_FILLS,
-    SCORE_FILLS,
-    SPEC_FILLS,
-    Roles,
-    filled,
-)
 from jaxval.catalog.record import Attrs, Operator, Shapes
 from jaxval.catalog.record.computation import enclosed
 from jaxval.core.call import Attachment, Call, OutputSpec, Shape
@@ -34,19 +23,16 @@ from jaxval.core.memory import require_memory
 from jaxval.core.quantized import Array
 from jaxval.core.result import THE_OUTPUT
 from jaxval.frontends.calling import ROOT, Convention, Place, PyTree, placed
+from jaxval.frontends.filling import Filler
 from jaxval.frontends.fronts import Front, JaxFront
-from jaxval.frontends.group_sizes import dealt_sizes, shared_lengths
-from jaxval.frontends.sizing import Sizing, work_of
+from jaxval.frontends.sizing import Sizing
 from jaxval.frontends.stored import attachment, flat_record
-from jaxval.graph.analysis import Prepared, is_deep, prepare
+from jaxval.graph.analysis import Prepared, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.drawing import with_draws
 from jaxval.graph.evaluate import enclose, require_supported
-from jaxval.graph.integers import free_bits
-from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph
-from jaxval.graph.rules.grouped import fit_within
 from jaxval.graph.scaling import is_scaled_up
 from jaxval.graph.vocabulary import summed_terms
 from jaxval.targets.libraries import is_module
@@ -54,11 +40,6 @@ from jaxval.targets.naming import Kernel
 
 HEADROOM = 2.0**20
 """A kernel may rearrange a spec, so what comes within this factor of overflow may overflow."""
-# In elements computed: what all of a program's fills may cost, and the later phases of its combs.
-_WORK = {"quick": (1.5e9, 3e7), "full": (2e10, 1e9)}
-_FEWEST_FILLS, _MOST_PHASES = 12, 64
-# A few elements say little, and it takes several dense cases to tell a loss from a constant.
-_FEW_ELEMENTS, _CASES_FOR_FEW_ELEMENTS = 32, 6
 # Value and radius in float64, for an operand, a result, and a copy of each.
 _BYTES_PER_ELEMENT = 64
 
@@ -66,7 +47,7 @@ _BYTES_PER_ELEMENT = 64
 _STEPS_PER_ELEMENT = 3
 
 
-class _Labels(NamedTuple):
+class Labels(NamedTuple):
     """What a report calls the inputs, the outputs, and the axes of each output."""
 
     inputs: tuple[str, ...]
@@ -120,23 +101,23 @@ class Spec:
             output_shape=lambda *shapes: self.program(shapes).outputs[0].shape,
             output_dtype=lambda dtype, attrs: output_dtype,
             check=self.check,
-            check_values=self.check_values,
+            check_values=self.filler.check_values,
             space=self.space(),
             completed=self._completed_if_traced,
             is_scaled_up=self.is_scaled_up,
-            fills_at=self.fills,
+            fills_at=self.filler.names,
             left_out=self.left_out,
             strides=self.strides,
             mutable_inputs=frozenset(self.convention.mutable),
             given_inputs=self._given_inputs,
-            drawn_inputs=self._drawn,
-            inputs=self.fill,
+            drawn_inputs=self.filler.drawn,
+            inputs=self.filler.arrays,
             terms=self.terms,
             attachment=self._attachment,
             has_convolution=self.has_convolution,
             int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
-            input_labels=self._labels.inputs,
-            describe_fill=self.describe_fill,
+            input_labels=self.labels.inputs,
+            describe_fill=self.filler.describe,
             describe_sizes=self.describe_sizes,
         )
 
@@ -151,6 +132,10 @@ class Spec:
         return self
 
     @property
+    def filler(self) -> Filler:
+        return Filler(self)
+
+    @property
     def input_names(self) -> Sequence[str]:
         return self.names or self.convention.input_names(self.function)
 
@@ -162,17 +147,6 @@ class Spec:
     def describe_sizes(self, shapes: Shapes) -> str:
         sizes = named_sizes(self.inputs, shapes)
         return ", ".join(f"{name}={size}" for name, size in sizes.items())
-
-    def describe_fill(self, fill: str, shapes: Shapes, dtype: str) -> str:
-        if fill in (GIVEN, LARGE_INTEGERS):
-            return find(fill).description
-        if fill.partition(".")[0] not in FILLS:  # an earlier release has stored the case
-            return ""
-        alike: dict[str, list[str]] = {}
-        for i, each in self._roles(shapes).assigned(fill).items():
-            if i >= len(self.inputs) or is_float(self.inputs[i].dtype):
-                alike.setdefault(find(each).description, []).append(self._labels.inputs[i])
-        return "; ".join(f"for {listing(names)}, {words}" for words, names in alike.items())
 
     def program(self, shapes: Shapes) -> Graph:
         """The spec traced at `shapes`, with its gradients if those include the cotangents'."""
@@ -186,7 +160,7 @@ class Spec:
         return self._programs[shapes]
 
     def outputs(self, call: Call) -> tuple[OutputSpec, ...]:
-        described = zip(self.program(call.shapes).outputs, self._labels.outputs, self._labels.axes)
+        described = zip(self.program(call.shapes).outputs, self.labels.outputs, self.labels.axes)
         narrowed = "int32" if self.front.narrows else None
         return tuple(
             OutputSpec(
@@ -200,7 +174,7 @@ class Spec:
         # evaluation serves both, and the output alone tells whether they were.
         model = replace(model, subnormals="any") if self.model.subnormals == "any" else model
         if self._last is None or self._last[0] is not call.inputs or self._last[1] != model:
-            is_roomy = "overflow" not in self.extras and not self._is_all_given
+            is_roomy = "overflow" not in self.extras and not self.is_all_given
             headroom = HEADROOM if is_roomy else 1.0
             context = Context(model, headroom, self.convention.gradients, grades_branches=True)
             if (key := (call.shapes, model.steps)) not in self._prepared:
@@ -216,16 +190,6 @@ class Spec:
         slots = [*program.inputs, *(slot for step in program.all_steps() for slot in step.outputs)]
         require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
 
-    def check_values(self, call: Call) -> None:
-        sizes = named_sizes(self.inputs, call.shapes)
-        for i, (described, x) in enumerate(zip(self.inputs, call.inputs)):
-            if x.dtype == bool and x.ndim and i not in self.given and not described.draw:
-                require(x.any(-1).all(), "a row of a mask keeps nothing")
-            low, high = described.limits(sizes)
-            values = x.astype(np.float64)
-            require(not np.any((values < low) | (values > high)), f"values outside {described}")
-        self._require_fitting_groups(call.shapes, call.inputs)
-
     def is_scaled_up(self, shapes: Shapes, larger: Shapes, attrs: Attrs, times: int) -> bool:
         return is_scaled_up(self.program(shapes), self.program(larger), times)
 
@@ -234,35 +198,6 @@ class Spec:
 
     def has_convolution(self, call: Call) -> bool:
         return any(step.name == "conv" for step in self.program(call.shapes).all_steps())
-
-    def fill(self, request: Request) -> tuple[np.ndarray, ...]:
-        shapes, name = request.shapes, "normal" if request.fill == GIVEN else request.fill
-        sizes, phase = named_sizes(self.inputs, shapes), int(name.partition(".")[2] or 0)
-        slots, tensors = self.program(shapes).inputs, dict(self.given)
-        is_balanced = name.partition(".")[0] == BALANCED
-        parameters = self._parameters(shapes) if is_balanced else {}
-        bits = self._free_bits(shapes) if name == LARGE_INTEGERS else {}
-        for i, fill in self._roles(shapes).assigned(name).items():
-            described = self.inputs[i] if i < len(self.inputs) else Input(shapes[i], slots[i].dtype)
-            draw = replace(request.draw, shape=shapes[i], dtype=described.dtype.name, phase=phase)
-            if is_balanced:
-                # A variance is added to epsilon as a bias would be, but it is near 1.
-                is_variance = i in parameters and described.positive
-                mean, deviation = GAIN if is_variance else parameters.get(i, USUAL)
-                if phase % 2 and i in parameters and not mean:
-                    deviation /= 2  # or a stack with no norms outgrows its activations
-                draw = replace(draw, span=(mean - deviation, mean + deviation))
-            tensors[i] = filled(fill, draw, described.limits(sizes), bits.get(i, 0))
-        tensors |= self.examples if request.fill == GIVEN else {}
-        rng, lengths = request.draw.rng, shared_lengths(self.program(shapes))
-        for i in sorted(self._drawn):
-            if self.inputs[i].draw:
-                tensors[i] = self.inputs[i].drawn(self._labels.inputs[i], rng, sizes)
-            elif i not in tensors:
-                tensors[i] = dealt_sizes(rng, shapes[i], self.inputs[i].dtype, lengths.get(i, 0))
-        arrays = tuple(tensors[i] for i in range(len(shapes)))
-        self._require_fitting_groups(shapes, arrays)
-        return arrays
 
     @functools.cached_property
     def sizing(self) -> Sizing:
@@ -296,11 +231,11 @@ class Spec:
             yield f"{len(untraced)} sizes that the spec refuses, such as {untraced[0]}"
 
     @property
-    def _is_all_given(self) -> bool:
+    def is_all_given(self) -> bool:
         return len(self.given) == len(self.inputs)
 
     @functools.cached_property
-    def _labels(self) -> _Labels:
+    def labels(self) -> Labels:
         """The cotangents follow the function's own inputs, and the gradients its outputs."""
         first, inputs = self.first, self.input_names
         outputs = [f"output {place}" if place.path else THE_OUTPUT for place in self._places]
@@ -312,7 +247,7 @@ class Spec:
             cotangents = [f"the cotangent of {name}" for name, y in ys if is_float(y.dtype)]
             gradients = [f"the gradient of {name}" for name, x in xs if is_float(x.dtype)]
             gradients += (f"the gradient of {name}" for name in self.convention.parameters)
-        return _Labels((*inputs, *cotangents), (*outputs, *gradients), self._axis_names())
+        return Labels((*inputs, *cotangents), (*outputs, *gradients), self._axis_names())
 
     def _axis_names(self) -> list[tuple[str, ...]]:
         """An output's axis has the name of the dimension whose size it has in every program."""
@@ -350,21 +285,7 @@ class Spec:
 
     @property
     def _given_inputs(self) -> frozenset[int]:
-        return frozenset(self.given) | self._drawn
-
-    @property
-    def _drawn(self) -> frozenset[int]:
-        """By their own `draw`, or as group sizes of which nothing is said."""
-        dealt = shared_lengths(self.first).keys() - self.given.keys()
-        return frozenset(
-            i for i, x in enumerate(self.inputs) if x.draw or (i in dealt and not x.is_confined)
-        )
-
-    def _require_fitting_groups(self, shapes: Shapes, arrays: Sequence[np.ndarray]) -> None:
-        for i, length in shared_lengths(self.program(shapes)).items():
-            rule = f"none may be negative, and they must add up to at most {length}"
-            message = f"{self._labels.inputs[i]} holds the sizes of groups: {rule}"
-            require(fit_within(arrays[i], length), message)
+        return frozenset(self.given) | self.filler.drawn
 
     def _noting_places(self, /, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         returned = self.function(*arguments, **keywords)
@@ -402,54 +323,6 @@ class Spec:
         has_floats = floats and has_inputs
         require(has_floats, "gradients need a float input and a float output")
         return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in floats]
-
-    def _roles(self, shapes: Shapes) -> Roles:
-        free = [i for i in range(len(shapes)) if i not in self.given and i not in self._drawn]
-        return Roles.of(self.inputs, shapes, free)
-
-    def _parameters(self, shapes: Shapes) -> dict[int, Size]:
-        free = [i for i in self._roles(shapes).free if i < len(self.inputs)]
-        return parameter_sizes(
-            self.program(shapes), [i for i in free if is_float(self.inputs[i].dtype)]
-        )
-
-    def _free_bits(self, shapes: Shapes) -> dict[int, int]:
-        """For each integer input that may be larger than it is in most fills, how large."""
-        unconfined = [
-            i
-            for i, x in enumerate(self.inputs)
-            if x.dtype.kind in "iu" and x.dtype.itemsize > 1 and not x.is_confined
-            if i not in self.given
-        ]
-        return free_bits(self.program(shapes), unconfined)
-
-    def fills(self, shapes: Shapes, attrs: Attrs) -> tuple[str, ...]:
-        if self._is_all_given:
-            return (GIVEN,)
-        roles, work = self._roles(shapes), max(work_of(self.program(shapes)), 1)
-        count, phases = (int(budget / work) for budget in _WORK[self.suite])
-        chosen = roles.distinct(SPEC_FILLS)[: max(count, _FEWEST_FILLS)]
-        program = self.program(shapes)
-        if (is_deep(program) or may_saturate(program)) and self._parameters(shapes):
-            chosen.insert(1, BALANCED)
-        if is_deep(program):
-            is_small = math.prod(program.outputs[0].shape) < _FEW_ELEMENTS
-            dense, usual = (BALANCED, 2) if BALANCED in chosen else ("normal", 1)
-            cases = _CASES_FOR_FEW_ELEMENTS if is_small else usual
-            chosen += (f"{dense}.{i}" for i in range(1, cases))
-        if has_softmax(program) and roles.main:
-            chosen += SCORE_FILLS if has_softmax(program, of_products=True) else SCORE_FILLS[:1]
-        if self._free_bits(shapes):
-            chosen[1:1] = [LARGE_INTEGERS]
-        if self._drawn or not roles.main:  # no fill varies these, so they are drawn again
-            chosen += (f"normal.{i}" for i in range(1, max(_FEWEST_FILLS - len(chosen), 1)))
-        later = itertools.islice(roles.later_phases(shapes), min(phases, _MOST_PHASES))
-        return (
-            *([GIVEN] if self.examples else []),
-            *dict.fromkeys(chosen),
-            *later,
-            *(name for extra in self.extras for name in OPTIONAL_FILLS[extra]),
-        )
 
     def _attachment(self, call: Call, model: Model, draws: int) -> Attachment:
         specs = self.outputs(call)

@@ -153,7 +153,9 @@ def _width(series: Series) -> float:
     rows, *others = max(series.program.shapes, key=len) or (1,)
     # If a repeat held a power of two of elements, a wrapped offset would find equal values.
     is_fit = rows & (rows - 1) and series.program.elements <= _LARGEST_REPEATED
-    return math.prod(others) if is_fit and series.program.mode in (CALL, JIT) else 0
+    # A scale for each channel may be a scale for each row.
+    is_plain = series.program.mode in (CALL, JIT) and not series.program.per_channel
+    return math.prod(others) if is_fit and is_plain else 0
 
 
 def _with(series: Series, kind: str) -> Series:

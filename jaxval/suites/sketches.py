@@ -1,6 +1,7 @@
 """From an operator's space to the shapes and attributes that one kernel gets."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -207,14 +208,13 @@ class Sketcher:
 
 
 def _twins(sketches: list[Sketch]) -> Iterator[Sketch]:
-    """The first, with each attribute changed in turn. A cache may leave one out of its key."""
+    """The first, with each real number changed in turn. A cache may leave one out of its key."""
     first = sketches[0]
     for name, usual in first.attrs.items():
-        others = (each for each in sketches if each.attrs[name] != usual and not each.needs)
-        if other := next(others, None):
-            classes = {n: each for n, each in first.classes.items() if n != name}
-            classes |= {n: each for n, each in other.classes.items() if n == name}
-            yield first._replace(attrs=first.attrs | {name: other.attrs[name]}, classes=classes)
+        values = (each.attrs[name] for each in sketches)
+        others = (x for x in values if type(x) is float and math.isfinite(x) and x != usual)
+        for other in itertools.islice(others, 1):
+            yield first._replace(attrs=first.attrs | {name: other})
 
 
 def _most_varied(sketches: list[Sketch]) -> list[Sketch]:
