@@ -181,6 +181,9 @@ def enclose_power(x: HostTensor, y: HostTensor, model: Model) -> Enclosure:
         # If it makes it odd, the power of -0 changes its sign.
         is_signed = (base == 0) & np.signbit(base) & is_narrowed
         power = power.also(-power.value, -power.value, is_signed)
+        # Narrowing may also make a base 1, whose every power is 1, even that to NaN.
+        may_be_one = np.abs(base - 1) <= radius_of(narrowed(Ball(base), model))
+        power = power.also(1.0, 1.0, may_be_one & np.isnan(exponent))
         flushed = flushable(base, model)
         if flushed is not None:
             # A flush inside the C library's powf leaves a base of 2^-150, not zero.

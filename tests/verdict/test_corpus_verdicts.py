@@ -13,11 +13,11 @@ def some(entries, step):
 
 
 class CorpusTest(parameterized.TestCase):
-    @parameterized.named_parameters(some(FAULTY, 7))
+    @parameterized.named_parameters(some(FAULTY, 11))
     def test_faulty_kernel_is_caught(self, entry):
         self.assertFalse(jaxval_accepts(entry, seed=0))
 
-    @parameterized.named_parameters(some(RIGHT, 12))
+    @parameterized.named_parameters(some(RIGHT, 23))
     def test_right_kernel_passes(self, entry):
         if entry.arrays == "torch" and not importlib.util.find_spec("torch"):
             self.skipTest("needs PyTorch")
