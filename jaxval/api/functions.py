@@ -75,13 +75,13 @@ def check_function(
 
 
 def function_settings(
-    kernel: Kernel | str,
+    kernel: Kernel,
     spec: Callable[..., object],
     inputs: Sequence[object],
     options: Mapping[str, Any],
     refilled: Collection[int] = (),
 ) -> Settings:
-    """What `check_function` runs. A kernel that is given by name needs `arrays`.
+    """What `check_function` runs.
 
     Args:
         options: all the keywords of `check_function`.
@@ -145,10 +145,10 @@ def _left_out(leaves: list[Leaf], spec: Spec) -> Iterator[str]:
         yield "float64, as such arrays are narrowed to float32 unless jax_enable_x64 is on"
 
 
-def _adapted(kernel: Kernel | str, holdings: Holdings, spec: Spec, travels: bool) -> Kernel | str:
+def _adapted(kernel: Kernel, holdings: Holdings, spec: Spec, travels: bool) -> Kernel:
     """A kernel from arrays to one array needs no adapter, so a reproducer can copy its source."""
     convention = spec.kernel_convention
-    if convention.parameters and not isinstance(kernel, str):
+    if convention.parameters:
         paired = counterparts(spec.front.holdings.parameters, holdings.tensors)
         convention = replace(convention, parameters=paired)
     is_plain = convention.is_flat and convention.outputs == (ROOT,)

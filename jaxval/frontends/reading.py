@@ -40,7 +40,7 @@ class Reading:
     """The names of the last arguments."""
     refilled: Collection[int]
     gradients: bool
-    kernel: Kernel | str
+    kernel: Kernel
     arrays: str | None
     device: str | None
     keeps_views: bool

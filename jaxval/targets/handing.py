@@ -166,7 +166,7 @@ def _call_far_apart(
         with growing_at_most(ways.FAR_REACH) if is_on_host else contextlib.nullcontext():
             return fetch(run(*arrays))
     finally:
-        arrays = []
+        arrays = []  # or their memory could not be released
         release_memory(target)
 
 

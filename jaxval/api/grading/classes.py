@@ -4,7 +4,6 @@ import importlib.util
 import inspect
 import random
 import sys
-from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxval.api.grading.task import GET_INIT_INPUTS, Task
 from jaxval.core.errors import require
 from jaxval.targets.device import find_device
 from jaxval.targets.importing import attempt_to, load_module
+from jaxval.targets.libraries import is_module
 from jaxval.targets.naming import Kernel, load_kernel
 
 # The same in every run, so that a replay gets the parameters that the failure was found with.
@@ -34,7 +34,7 @@ def imported(source: str) -> ModuleType:
 
 def needs_building(found: object) -> bool:
     """Whether `built` may give something else than its name alone would."""
-    return _is_class(found) or _is_torch(found, "nn.Module")
+    return _is_class(found) or is_module(found)
 
 
 def load_spec(name: str, problem: object, device: str | None) -> Kernel:
@@ -57,7 +57,7 @@ def built(found: Any, problem: object, device: str | None, like: object = None) 
         arguments = [on_device(each, device) for each in given]
         seed_everything(_SEED_OF_PARAMETERS)
         found = found(*arguments)
-        if _is_torch(found, "nn.Module") and _is_torch(like, "nn.Module"):
+        if is_module(found) and is_module(like):
             _copy_state(like, found)
     return on_device(found, device)
 
@@ -74,18 +74,18 @@ def _is_class(found: object) -> bool:
     return inspect.isclass(getattr(found, "func", found))
 
 
-def _is_torch(value: object, kind: str) -> bool:
+def _is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, attrgetter(kind)(torch))
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def on_device(value: Any, device: str | None) -> Any:
-    is_movable = _is_torch(value, "nn.Module") or _is_torch(value, "Tensor")
+    is_movable = is_module(value) or _is_tensor(value)
     return value.to(find_device(device, "torch").handle) if is_movable else value
 
 
 def _copy_state(source: Any, target: Any) -> None:
-    shapes = {name: x.shape for name, x in target.state_dict().items() if _is_torch(x, "Tensor")}
+    shapes = {name: x.shape for name, x in target.state_dict().items() if _is_tensor(x)}
     state = source.state_dict().items()
-    shared = {n: x for n, x in state if _is_torch(x, "Tensor") and shapes.get(n) == x.shape}
+    shared = {n: x for n, x in state if _is_tensor(x) and shapes.get(n) == x.shape}
     target.load_state_dict(shared, strict=False)
