@@ -264,7 +264,15 @@ class FailuresTest(absltest.TestCase):
         )
         self.assertEqual({f.case.program.shapes[0][1] > 64 for f in report.failures}, {True})
         self.assertEqual(report.shrunk(report.groups[0].leader).call.shapes, ((1, 65),))
-        self.assertRegex(str(report), r"(sizes:|shrunk to) rows=1, n=65\n")
+        # The suite may hold the least case itself, and then there is nothing to shrink.
+        report = jaxval.check_function(
+            whole_tiles_only,
+            lambda x: x.sum(-1),
+            Input(("rows", "n")),
+            shapes=[(5, 100)],
+            arrays="numpy",
+        )
+        self.assertRegex(str(report), r"(?s)sizes: rows=\d+, n=\d+\n.*shrunk to rows=1, n=65")
 
     def test_a_failure_names_its_gradient_and_dimension_and_shows_a_tiny_case(self):
         def kernel(x, gain):
