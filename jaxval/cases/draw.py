@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxval.core.attributes import Attrs
+from jaxval.core.boxes import Box, whole
 from jaxval.core.call import Shape, Shapes
 from jaxval.core.dtypes import ElementType, FloatFormat, element_type
 from jaxval.core.quantized import QuantInfo
@@ -41,6 +42,23 @@ class Draw:
     """A spec does not tell which elements it sums, so a fill must guess."""
     phase: int = 0
     """How many times the same fill has been drawn for this program."""
+    part_of: tuple[Shape, Box] | None = None
+    """A large tensor is drawn a few rows at a time: its shape, and where these rows lie."""
+
+    @property
+    def whole_shape(self) -> Shape:
+        return self.part_of[0] if self.part_of else self.shape
+
+    @property
+    def box(self) -> Box:
+        return self.part_of[1] if self.part_of else whole(self.shape)
+
+    @property
+    def ends(self) -> list[int]:
+        """The flat positions of the whole tensor's first and last elements, if they lie here."""
+        is_first = all(line.start == 0 for line in self.box)
+        is_last = all(line.stop == size for line, size in zip(self.box, self.whole_shape))
+        return [0] * is_first + [-1] * is_last
 
     @property
     def size(self) -> int:
@@ -90,8 +108,8 @@ class Draw:
 
     def strewn(self, per_line: float, background: float = 0.0) -> np.ndarray:
         """About so many normal values along the longest axis, and at most half of any."""
-        mask = self.rng.random(self.shape) < min(per_line / max(self.shape), 0.5)
-        mask.flat[[0, -1]] = True
+        mask = self.rng.random(self.shape) < min(per_line / max(self.whole_shape), 0.5)
+        mask.flat[self.ends] = True
         return np.where(mask, self.normal(), background)
 
     def balanced(self, values: np.ndarray, remainder: int) -> np.ndarray:

@@ -102,7 +102,8 @@ def _rising_keys(draw: Draw, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale:
 
 def _abyss(draw: Draw) -> np.ndarray:
     values = _ABYSS + SCORE_SPREAD * draw.normal()
-    if draw.size > _ONE_ROW_DEEPER * _rows(draw, values).shape[-1]:
+    has_rows = math.prod(draw.whole_shape) > _ONE_ROW_DEEPER * _rows(draw, values).shape[-1]
+    if has_rows and -1 in draw.ends:
         _rows(draw, values)[(-1,) * (values.ndim - 1)] *= _ONE_ROW_DEEPER
     return np.maximum(values, -0.95 * draw.format.max)
 

@@ -3,6 +3,8 @@
 Nothing is known of what a spec does with each input, so they are tried in turn.
 """
 
+import collections
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,8 +19,10 @@ from jaxval.cases.generate import BALANCED
 from jaxval.cases.inputs import Input
 from jaxval.cases.registry import FillRule, Form, Mix, alike, declare, declare_mix, find, float_fill
 from jaxval.cases.row_fills import TOWERING
+from jaxval.core.boxes import Box, index_of, shape_of, tiles
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import BFLOAT16, is_float
+from jaxval.core.threads import in_threads
 
 SPEC_FILLS = (
     *("normal", "integers", "positive", "peaked", "amplified", "opposed", "slight", "plateau"),
@@ -38,6 +42,8 @@ OPTIONAL_FILLS = {
 # These fills work by chance, row by row, so they are drawn again until there have been 8 rows.
 _BY_CHANCE, _LUCKY_ROWS = ("plateau", "peaked"), 8
 _TEETH = 16
+# A tensor of more elements than the first is drawn in threads, so many at a time.
+_LARGE, _SLAB = 2**20, 2**16
 
 
 class Roles(NamedTuple):
@@ -88,9 +94,44 @@ def filled(fill: str, draw: Draw, limits: tuple[float, float], bits: int = 0) ->
         return _mask(draw).reshape(shape)
     if not draw.type.is_float:
         return (_large_integers(draw, bits) if bits else _integers(draw, *limits)).reshape(shape)
+    if draw.size <= _LARGE or fill not in _drawn_by_rows():
+        return _floats(fill, draw, limits).reshape(shape)
+    result = np.empty(shape, storage)
+
+    def fill_rows(job: tuple[Box, np.random.Generator]) -> None:
+        box, rng = job
+        rows = replace(draw, rng=rng, shape=shape_of(box), part_of=(shape, box))
+        result[index_of(box)] = _floats(fill, rows, limits)
+
+    slabs = list(tiles(shape, _slab(shape)))
+    collections.deque(in_threads(fill_rows, list(zip(slabs, draw.rng.spawn(len(slabs))))), 0)
+    return result
+
+
+@functools.cache
+def _drawn_by_rows() -> set[str]:
+    """Their forms know where in a tensor they are."""
+    return {part for name in (*SPEC_FILLS, *SCORE_FILLS, BALANCED) for part in find(name).parts}
+
+
+def _slab(shape: Shape) -> Shape:
+    """Whole rows, and about as many as stay in the CPU's cache."""
+    sizes = [shape[-1]]
+    for length in shape[-2::-1]:
+        sizes.insert(0, min(max(_SLAB // math.prod(sizes), 1), length))
+    return tuple(sizes)
+
+
+def _floats(fill: str, draw: Draw, limits: tuple[float, float]) -> np.ndarray:
     values, largest = real_values(fill, draw), draw.format.max
-    values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
-    return _confined(values.astype(np.float64), draw, *limits).astype(storage).reshape(shape)
+    if not np.abs(values).max() <= largest:
+        values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
+    if any(map(math.isfinite, limits)):
+        values = _confined(values.astype(np.float64), draw, *limits)
+    # ml_dtypes narrows float32 several times as fast as float64.
+    return values.astype(np.float32 if draw.type.bits < 32 else values.dtype).astype(
+        draw.type.storage
+    )
 
 
 def _confined(values: np.ndarray, draw: Draw, low: float, high: float) -> np.ndarray:
@@ -98,8 +139,6 @@ def _confined(values: np.ndarray, draw: Draw, low: float, high: float) -> np.nda
     outside = ~((low <= values) & (values <= high))
     if math.isfinite(low) and math.isfinite(high):
         return np.where(outside, draw.uniform(low, high), values)
-    if math.isinf(low) and math.isinf(high):
-        return values
     edge, sign = (low, 1) if math.isfinite(low) else (high, -1)
     distance = np.where(np.abs(values) > 0, np.abs(values), draw.uniform(0, 1))
     return np.where(outside, edge + sign * distance, values)
@@ -134,9 +173,10 @@ def _pitch(length: int) -> int:
 
 def _along_longest(draw: Draw) -> tuple[np.ndarray, np.ndarray]:
     """Each element's position along the longest axis, and the number of its line."""
-    axis = len(draw.shape) - 1 - int(np.argmax(draw.shape[::-1]))
-    lines = (*draw.shape[:axis], 1, *draw.shape[axis + 1 :])
-    return np.indices(draw.shape, sparse=True)[axis], np.arange(math.prod(lines)).reshape(lines)
+    shape, places = draw.whole_shape, list(np.ix_(*draw.box))
+    axis = len(shape) - 1 - int(np.argmax(shape[::-1]))
+    position, places[axis] = places[axis], np.zeros(1, int)
+    return position, np.ravel_multi_index(places, (*shape[:axis], 1, *shape[axis + 1 :]))
 
 
 def _each_row(draw: Draw) -> tuple[int, ...]:
@@ -147,11 +187,12 @@ def _each_row(draw: Draw) -> tuple[int, ...]:
 def _comb(draw: Draw) -> np.ndarray:
     """A line has a few equal teeth, so one that is dropped or masked stands out."""
     position, line = _along_longest(draw)
-    turn = line + draw.phase * line.size
+    length = max(draw.whole_shape)
+    turn = line + draw.phase * (math.prod(draw.whole_shape) // length)
     # The ends of the axis come first.
-    shift = np.where(turn % 2, turn // 2, position.size - 1 - turn // 2)
+    shift = np.where(turn % 2, turn // 2, length - 1 - turn // 2)
     # As a score, a tooth outweighs e^12 of the zeros.
-    return ((position - shift) % _pitch(position.size) == 0) * draw.uniform(11.5, 12.5)
+    return ((position - shift) % _pitch(length) == 0) * draw.uniform(11.5, 12.5)
 
 
 @float_fill("plateau", "a high level with a few small steps")
@@ -182,7 +223,7 @@ def _row_means(draw: Draw) -> np.ndarray:
 def _ramp(draw: Draw) -> np.ndarray:
     """The running maximum keeps moving."""
     position = _along_longest(draw)[0]
-    return 4 * position / position.size + draw.normal() / 8
+    return 4 * position / max(draw.whole_shape) + draw.normal() / 8
 
 
 @float_fill(
@@ -209,8 +250,9 @@ def _with_columns(value: float, share: float) -> Form:
 
 def _one_high_row(draw: Draw) -> np.ndarray:
     values = _with_columns(0, 1 / 2)(draw)
-    last = values[..., -1, :] if values.ndim > 1 else values
-    last[last == 0] = TOWERING
+    if values.ndim == 1 or draw.box[-2].stop == draw.whole_shape[-2]:
+        last = values[..., -1, :] if values.ndim > 1 else values
+        last[last == 0] = TOWERING
     return values
 
 

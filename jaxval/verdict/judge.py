@@ -14,11 +14,15 @@ from jaxval.core.errors import Violation
 from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import QArray
 from jaxval.core.result import ERROR, INCONCLUSIVE, Result
+from jaxval.core.threads import in_threads
 from jaxval.verdict.assessment import Attempt, named_specs
 from jaxval.verdict.contract import Arrays, checked_arrays
 from jaxval.verdict.diagnosis import Diagnoser
 from jaxval.verdict.matching import Matcher
 from jaxval.verdict.outcomes import from_exception
+
+_CHUNK = 2**23
+"""In bytes. A larger output is digested in threads."""
 
 
 def judge(
@@ -79,5 +83,9 @@ def fingerprint(output: object) -> object:
 def _digest(outputs: Arrays) -> str:
     crc = 0
     for array in outputs:
-        crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        if len(data) > _CHUNK:
+            chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
+            data = np.array(list(in_threads(zlib.crc32, chunks)), "<u4").data
+        crc = zlib.crc32(data, crc)
     return f"{crc:08x}"
