@@ -38,30 +38,31 @@ class Guarded:
         # A kernel that ignores the strides reads as far as a contiguous array would reach.
         end = start + (offset + max(above + 1, values.size)) * itemsize + guard
         self._where = start, values.dtype, values.shape, strides, offset
-        self._expected = poisoned_bytes(end, poison, None)
-        self._elements = viewed(self._expected, *self._where)
-        self._elements[...] = values
-        self._memory = poisoned_bytes(end, None, device)
-        self._memory[:] = self._expected if device is None else in_torch(self._expected)
+        self._memory = poisoned_bytes(end, poison, device)
         self.array = viewed(self._memory, *self._where)
+        self.refill(values)
 
     def refill(self, values: np.ndarray) -> None:
         """As a program would, so that PyTorch counts a new version of the tensor."""
-        self._elements[...] = values
         copy_into(self.array, values)
+        self._expected = self._memory.copy() if self.device is None else self._memory.clone()
 
     def holds(self, array: Any) -> bool:
         return lies_within(array, self._memory)
 
     def check(self) -> None:
-        found = self._memory if self.device is None else self._memory.cpu().numpy()
-        if not self.is_mutable and np.array_equal(found, self._expected):
+        """It compares where the memory lies, so nothing leaves a GPU."""
+        if not self.is_mutable and are_equal(self._memory, self._expected):
             return
-        self._elements[...] = viewed(found, *self._where)
-        if not np.array_equal(found, self._expected):
+        copy_into(viewed(self._expected, *self._where), viewed(self._memory, *self._where))
+        if not are_equal(self._memory, self._expected):
             raise Violation("stray write", f"the kernel wrote outside its input {self.name}")
         if not self.is_mutable:
             raise Violation("changed its input", f"the kernel changed its input {self.name}")
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    return np.array_equal(a, b) if str(a.device) == "cpu" else a.equal(b)
 
 
 def guard_bytes(tensor_bytes: int) -> int:
@@ -131,11 +132,15 @@ def in_torch(values: np.ndarray) -> Any:
     return bits.view(getattr(torch, values.dtype.name))
 
 
-def copy_into(array: Any, values: np.ndarray) -> None:
+def copy_into(array: Any, values: Any) -> None:
     if isinstance(array, np.ndarray):
         array[...] = values
-    else:
-        array.detach().copy_(in_torch(np.array(values, order="C")))
+        return
+    if isinstance(values, np.ndarray):
+        values = in_torch(np.require(values, requirements=("C", "W")))
+    # PyTorch writes to no view whose elements share memory, as those of a broadcast do.
+    distinct = tuple(slice(None if stride else 1) for stride in array.stride())
+    array.detach()[distinct].copy_(values[distinct])
 
 
 def address(array: Any) -> int:

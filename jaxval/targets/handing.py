@@ -73,7 +73,9 @@ def _other(values: np.ndarray) -> np.ndarray:
     other = np.flip(values)
     if is_float(values.dtype) and values.size:
         first = values.flat[0]
-        other = other.astype(np.float64) / 2 + (float(first) / 2 if np.any(values != first) else 0)
+        other = other.astype(np.float32 if values.itemsize < 4 else np.float64)
+        other /= 2
+        other += float(first) / 2 if np.any(values != first) else 0
     return np.asarray(other, values.dtype)
 
 
