@@ -36,7 +36,8 @@ def _along(index: Array, axis: int) -> tuple[Array, ...]:
 
 def _gather(like: Like, x: Array, axis: int, index: Array, *, sparse_grad: bool) -> Array:
     x, index = jnp.atleast_1d(x, index)
-    return _take(like, x, _along(index, axis))
+    read = (slice(None) if i == axis % x.ndim else slice(n) for i, n in enumerate(index.shape))
+    return jnp.take_along_axis(x[*read], index, axis, mode="clip")
 
 
 def _scatter(
