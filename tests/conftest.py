@@ -12,13 +12,13 @@ SLOW = """
     api/test_describing api/test_memory suites/test_coverage
     api/test_grounds api/test_own_operator bounds/test_strategies catalog/test_elementwise_ops
     catalog/test_fusion catalog/test_normalization_ops catalog/test_per_axis
-    catalog/test_spatial_ops cli core/test_privacy graph/test_narrow_floats graph/test_on_device
+    catalog/test_spatial_ops cli core/test_privacy graph/test_narrow_floats
     graph/test_random_programs graph/test_rules ops reference/test_acl_goldens
     reference/test_against_onnx reproducer runner/test_cluster runner/test_crashes
     runner/test_process runner/test_runs sweeps targets/test_cache targets/test_identity
     targets/test_runtimes testing verdict/test_arithmetics verdict/test_corpus_verdicts
     verdict/test_blind_verdicts verdict/test_second_judge verdict/test_trades
-    frontends test_bootstrap test_docs test_notebooks
+    frontends large test_bootstrap test_docs test_notebooks
 """
 # These run many whole checks to test bounds and verdicts, so each check gets fewer programs.
 SHORTENED = """

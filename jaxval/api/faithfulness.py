@@ -15,6 +15,8 @@ from jaxval.core.case import Case, Fill, Program
 from jaxval.core.errors import TranslationError, UsageError
 from jaxval.core.result import ERROR, Result
 from jaxval.frontends.spec import Spec
+from jaxval.graph.work import work_of
+from jaxval.targets.screeners import LEAST_WORK, screeners_for
 from jaxval.verdict.contract import as_returned
 from jaxval.verdict.diagnosis import Diagnoser
 from jaxval.verdict.judge import judge
@@ -27,7 +29,7 @@ _FAILS_ITSELF = "PyTorch's own result for the spec, which is out of bounds but r
 _AGREEMENT = 2.0**-18
 
 
-def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
+def verified(spec: Spec, operator: Operator, seed: int, may_use_gpu: bool) -> Operator:
     """`operator`, told how the real spec rounds. In float64 at least, the two must agree."""
     shapes = tuple(x.shape for x in spec.first.inputs)
     program = Program(operator.name, operator.dtypes[0], shapes)
@@ -35,11 +37,18 @@ def verified(spec: Spec, operator: Operator, seed: int) -> Operator:
     call = make_call(operator, case)
     blank = Result(case.id, operator.name, program.dtype, ERROR, ordinary=True, case=case)
 
+    front, is_large = (
+        cast("TorchFront", spec.front),
+        work_of(spec.first) >= LEAST_WORK and may_use_gpu,
+    )
+    platform = "gpu" if is_large and front.devices(is_large)[0] != "cpu" else "cpu"
+    screened = operator.screened_by(screeners_for(platform))
+
     def judged(outputs: list[np.ndarray]) -> Result:
         diagnoser = Diagnoser(seeks_causes=False)
-        return judge(blank, operator, call, as_returned((*outputs,)), spec.model, None, diagnoser)
+        return judge(blank, screened, call, as_returned((*outputs,)), spec.model, None, diagnoser)
 
-    real = cast("TorchFront", spec.front).real(spec.flat, call.inputs)
+    real = front.real(spec.flat, call.inputs, is_large)
     try:
         outputs = real.as_it_is()
     except Exception as error:

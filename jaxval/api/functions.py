@@ -114,7 +114,7 @@ def function_settings(
     traced, arrays = reading.spec()
     operator, holdings = traced.record(), Holdings(kernel, *traced.convention.leaves)
     if traced.front.library == "PyTorch":
-        operator = verified(traced, operator, options["seed"])
+        operator = verified(traced, operator, options["seed"], options["device"] != "cpu")
     is_on_cpu = arrays == "torch" and _is_for_the_cpu(kernel, holdings, reading, traced)
     decided = {
         "arrays": arrays,

@@ -27,7 +27,12 @@ class Drawn(NamedTuple):
     @property
     def errors(self) -> np.ndarray:
         """How far each draw is from the value, along a new first axis."""
-        return np.subtract(self.each, self.value, dtype=np.float64)
+        return np.stack(self.each).astype(np.float64, copy=False) - self.value
+
+    @property
+    def width(self) -> Array:
+        """The spread of the draws."""
+        return np.sqrt(np.mean(np.square(self.errors), 0))
 
     def map(self, function: Callable[[Array], Array]) -> "Drawn":
         return Drawn.combined(function, [self])
@@ -39,6 +44,25 @@ class Drawn(NamedTuple):
         if all(x.draws is None for x in operands):
             return Drawn(value)
         return Drawn(value, list(map(function, *(x.each for x in operands))))
+
+
+class Drawing(NamedTuple):
+    """What the second judge needs of an enclosure, whose fields these are."""
+
+    drawn: Callable[[int], Drawn | None] | None
+    has_choices: bool
+    is_deep: bool
+
+    def draws(self, count: int) -> Drawn | None:
+        """At least so many. None if they cannot be made."""
+        each: list[Array] = []
+        for seed in itertools.count():
+            if not (self.drawn and (more := self.drawn(seed))):
+                break
+            each += more.each
+            if len(each) >= count:
+                return Drawn(more.value, each)
+        return None
 
 
 class Picks(NamedTuple):
@@ -97,22 +121,27 @@ class Enclosure:
     def also_nan(self, where: Array) -> "Enclosure":
         return self.also(np.nan, np.nan, where)
 
-    def draws(self, count: int) -> Drawn | None:
-        """At least so many, for the second judge. None if they cannot be made."""
-        each: list[Array] = []
-        for seed in itertools.count():
-            if not (self.drawn and (more := self.drawn(seed))):
-                break
-            each += more.each
-            if len(each) >= count:
-                return Drawn(more.value, each)
-        return None
+    @property
+    def drawing(self) -> Drawing:
+        return Drawing(self.drawn, self.has_choices, self.is_deep)
+
+    def at(self, index: tuple[int, ...]) -> "Enclosure":
+        """The spans of one element, on the host."""
+
+        def element(x: Array) -> np.ndarray:
+            pairs = zip(reversed(index), reversed(np.shape(x)))
+            return np.asarray(as_array(x)[*[i if size > 1 else 0 for i, size in pairs][::-1]])
+
+        value = element(self.value)
+        main, *others = (Span(*map(element, span)) for span in self.spans)
+        low, high = (value, value) if self.is_exact else main[:2]
+        return Enclosure(value, low, high, tuple(others))
 
     def as_finite_as(self, other: "Enclosure", largest: float) -> "Enclosure":
         """This, but within ±`largest` and without NaN wherever `other` is well within that."""
         stays = np.True_
         for low, high, where in other.spans:
-            stays = stays & (~np.asarray(where) | (low > -largest / 2) & (high < largest / 2))
+            stays = stays & (~as_array(where) | (low > -largest / 2) & (high < largest / 2))
         low = np.where(stays, np.fmax(self.low, -largest), self.low)
         high = np.where(stays, np.fmin(self.high, largest), self.high)
         others = (

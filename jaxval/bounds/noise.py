@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 
 from jaxval.bounds.enclosure import DRAWS, Drawn
-from jaxval.bounds.grid import Array, is_finite_everywhere
+from jaxval.bounds.grid import Array, as_array, is_finite_everywhere
 from jaxval.bounds.model import STEPS, Model
 from jaxval.bounds.sums import FLOAT8_ACCUMULATOR, Combine, running_roundings
 from jaxval.bounds.transforms import WINOGRAD_GROWTH
@@ -37,10 +37,12 @@ def _leaning(kind: str, seed: int) -> np.ndarray:
     return amounts / np.sqrt(np.mean(amounts**2))
 
 
-def hashed(x: Array, factor: int) -> np.ndarray:
+def hashed(x: Array, factor: int) -> Array:
     """A place in the table for each value, by multiply-shift hashing of its float32 bits."""
-    bits = np.asarray(x, np.float32).view(np.uint32)
-    return (np.multiply(bits, np.uint32(factor | 1)) >> (32 - _TABLE_BITS)).astype(np.intp)
+    product = np.multiply(
+        as_array(x, np.float32).view(np.int32), np.uint32(factor | 1).view(np.int32)
+    )
+    return (product >> (32 - _TABLE_BITS) & 2**_TABLE_BITS - 1).astype(np.intp)
 
 
 def rounding_spread(x: Array, format: FloatFormat, model: Model) -> Array:
@@ -52,8 +54,8 @@ def rounding_spread(x: Array, format: FloatFormat, model: Model) -> Array:
 class Noise:
     """The random errors of one evaluation. As in rounding, a step's equal values err alike."""
 
-    def __init__(self, seed: int) -> None:
-        self.seed, self._random = seed, Random(seed)
+    def __init__(self, seed: int, step: int = 0) -> None:
+        self.seed, self._random = seed, Random(seed + (step << 32))
 
     def leaning(self, kind: str) -> np.ndarray:
         """For each draw, how far all errors of one `kind` lean the same way."""
@@ -66,9 +68,9 @@ class Noise:
         """
         spread, bias = _finite(spread), None if bias is None else _finite(bias)
         places = hashed(x.value + spread, self._random.getrandbits(32))
-        results = []
-        for draw, row, lean in zip(x.each, _table(), self.leaning(kind)):
-            result = row.take(places, mode="clip")
+        table, results = np.asarray(_table(), like=as_array(places)), []
+        for i, (draw, lean) in enumerate(zip(x.each, self.leaning(kind))):
+            result = table[i].take(places, mode="clip")
             result *= spread
             result += draw if bias is None else draw + lean * bias
             results.append(result)
@@ -144,7 +146,8 @@ def _has_runs(x: Array) -> bool:
     """Whether signs seldom change along some line, so that a partial sum may dwarf the total."""
     signs = np.signbit(x)
     long_axes = (axis for axis, size in enumerate(np.shape(x)) if size >= 4 * _LONG_RUN)
-    return any(np.diff(signs, axis=axis).mean(axis).min() < 1 / _LONG_RUN for axis in long_axes)
+    lines = (np.moveaxis(signs, axis, 0) for axis in long_axes)
+    return any((each[1:] != each[:-1]).mean(0).min() < 1 / _LONG_RUN for each in lines)
 
 
 def _truncating_accumulation(

@@ -18,7 +18,7 @@ def chance_of(errors: np.ndarray) -> float:
     if np.sum((first - 3.1 / (count - 2) * others) / floored(others)) <= 0:
         return 1.0
     rows = rows / np.sqrt(floored(first + others))  # a weight must treat all rows alike
-    gram = rows @ rows.T
+    gram = np.asarray(rows @ rows.T)
     excess = np.linalg.eigvalsh(gram) - gram[0, 0]
     if excess.sum() >= 0:
         return 1.0
@@ -49,9 +49,12 @@ def unexplained(error: np.ndarray, draws: np.ndarray, chance: float) -> np.ndarr
         # A flip is rare and large, so a part must also be far above that of any draw anywhere.
         if energy[0].size > 1 and energy[0].max() <= 16 * energy[1:].max():
             continue
-        worst = np.arange(energy[0].size).reshape(energy[0].shape) == energy[0].argmax()
-        part = np.broadcast_to(worst, error.shape)
-        if chance_of(errors[:, part]) < chance / len(poolings) / worst.size:
-            is_worst = squares[0] == squares[0][part].max()
-            return np.asarray(part & (is_worst | (squares[0] > 4 * squares[1:].mean(0))))
+        worst = np.unravel_index(energy[0].argmax(), energy[0].shape)
+        part = tuple(
+            slice(None) if i in pooled else slice(at, at + 1) for i, at in zip(axes, worst)
+        )
+        if chance_of(errors[:, *part]) < chance / len(poolings) / energy[0].size:
+            found, wrong = squares[:, *part], np.zeros(error.shape, bool)
+            wrong[part] = (found[0] == found[0].max()) | (found[0] > 4 * found[1:].mean(0))
+            return wrong
     return np.zeros(error.shape, bool)

@@ -53,9 +53,9 @@ class Sample(NamedTuple):
 
 
 def picked(array: Array, shape: Shape, at: Array) -> Array:
-    """The elements at the flat positions `at`, which is None for all."""
+    """The elements at the flat positions `at`, which is None for all, on the host."""
     whole = array if np.shape(array) == shape else np.broadcast_to(array, shape)
-    return np.ravel(whole) if at is None else whole.flat[at]
+    return np.asarray(np.ravel(whole) if at is None else whole.flat[at])
 
 
 def spaced(size: int, count: int) -> Array:

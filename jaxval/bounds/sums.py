@@ -144,7 +144,7 @@ def _spoiled(error: Array, combine: Combine, operands: Sequence[Ball]) -> Array:
     """`error`, but infinite wherever `combine` reads an element of which nothing is known."""
     for position, ball in enumerate(operands):
         if ball.radius is not None and not is_finite_everywhere(ball.radius):
-            marks = [np.ones(np.shape(each.value)) for each in operands]
+            marks = [np.ones(np.shape(each.value), like=as_array(each.value)) for each in operands]
             marks[position] = marks[position] * np.isinf(ball.radius)
             error = np.where(combine(*marks) > 0, np.inf, error)
     return error
@@ -152,7 +152,7 @@ def _spoiled(error: Array, combine: Combine, operands: Sequence[Ball]) -> Array:
 
 def _quantum(sizes: Sequence[Array], accumulator: FloatFormat) -> float:
     """A power of two that divides every term, or zero where a sample rules out an exact sum."""
-    samples = [size.flat[:_SAMPLE] for size in sizes]
+    samples = [np.asarray(size.flat[:_SAMPLE]) for size in sizes]
     span = math.prod(np.max(sample, initial=0) / common_quantum(sample) for sample in samples)
     return 0.0 if span > 2.0**accumulator.precision else math.prod(map(common_quantum, sizes))
 

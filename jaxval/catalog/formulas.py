@@ -19,9 +19,10 @@ from jaxval.core.dtypes import FLOAT32, FloatFormat, element_type
 from jaxval.core.quantized import QArray, dtype_of
 from jaxval.graph.analysis import Prepared
 from jaxval.graph.context import Context
-from jaxval.graph.drawing import drawn, with_draws
+from jaxval.graph.drawing import Draws, with_draws
 from jaxval.graph.evaluate import enclosure, evaluate
 from jaxval.graph.formula import Symbol, prepared_formula
+from jaxval.graph.tiling import Part
 from jaxval.graph.values import Value, combined, unknown
 from jaxval.reference import weighting
 from jaxval.reference.normalization import channel_axis, grouped, trailing_axes
@@ -135,11 +136,9 @@ def attention_bound(call: Call, model: Model) -> Enclosure:
 
     def draw(seed: int) -> Drawn | None:
         """A query that sees nothing has NaN here, so the second judge leaves it out."""
-        found = (
-            drawn(each, [x.value for x in inputs], context, seed) for each, inputs, _ in blocks()
-        )
-        parts = list(found)
-        return Drawn.combined(joined, [x[0] for x in parts if x]) if all(parts) else None
+        found = (Draws(each, [x.value for x in inputs], context) for each, inputs, _ in blocks())
+        parts = [draws.drawn(Part(0), seed) for draws in found]
+        return Drawn.combined(joined, [x for x in parts if x]) if all(parts) else None
 
     parts = []
     for prepared, inputs, is_hidden in blocks():

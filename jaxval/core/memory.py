@@ -1,6 +1,7 @@
 """Refuses work that cannot fit in memory, before any of it is allocated."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import psutil
@@ -13,8 +14,13 @@ def fits_in_memory(estimate: int) -> bool:
     return estimate <= psutil.virtual_memory().available / 2
 
 
+@functools.cache
+def total_memory() -> int:
+    return psutil.virtual_memory().total
+
+
 def require_memory(what: str, estimate: int) -> None:
-    total = psutil.virtual_memory().total
+    total = total_memory()
     if estimate > total:
         raise UsageError(
             f"{what} needs about {estimate / 2**30:,.1f} GiB, and this machine has "

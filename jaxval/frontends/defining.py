@@ -65,6 +65,7 @@ def define(
         reference=with_signature(reference, signature.parameters.values()),
         implementation=implementation,
         bound=defined.bound,
+        instance=lambda call, model: defined.at(call.attrs, call.dtype).instance(call, model),
         output_shape=lambda *shapes, **attrs: defined.at(attrs).program(shapes).outputs[0].shape,
         outputs=lambda call: defined.at(call.attrs, call.dtype).outputs(call),
         dtypes=names,

@@ -25,11 +25,11 @@ from jaxval.core.dtypes import is_float
 from jaxval.core.errors import require
 from jaxval.core.grounds import listing
 from jaxval.frontends.group_sizes import dealt_sizes, shared_lengths
-from jaxval.frontends.sizing import work_of
 from jaxval.graph.analysis import is_deep
 from jaxval.graph.integers import free_bits
 from jaxval.graph.parameters import GAIN, USUAL, Size, has_softmax, may_saturate, parameter_sizes
 from jaxval.graph.rules.grouped import fit_within
+from jaxval.graph.work import work_of
 
 if TYPE_CHECKING:
     from jaxval.frontends.spec import Spec
@@ -121,8 +121,9 @@ class Filler:
             if x.dtype == bool and x.ndim and i not in self._spec.given and not described.draw:
                 require(x.any(-1).all(), "a row of a mask keeps nothing")
             low, high = described.limits(sizes)
-            values = x.astype(np.float64)
-            require(not np.any((values < low) | (values > high)), f"values outside {described}")
+            if math.isfinite(low) or math.isfinite(high):
+                values = x.astype(np.float64)
+                require(not np.any((values < low) | (values > high)), f"values outside {described}")
         self._require_fitting_groups(call.shapes, call.inputs)
 
     @property

@@ -1,7 +1,7 @@
 """The space of a spec's named dimensions, and what its programs cost without tracing each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jaxval.cases import sizes as classes
@@ -9,32 +9,12 @@ from jaxval.cases.inputs import Sizes
 from jaxval.cases.space import Class, Point, equal_to
 from jaxval.core.errors import UsageError
 from jaxval.graph.program import Graph
-from jaxval.graph.vocabulary import summed_terms
+from jaxval.graph.work import work_terms
 
 # Matrix products run so much faster than the other steps.
-_PRODUCTS_PER_ELEMENT = 64
-# A step costs as much as so many elements, however small it is.
-_OVERHEAD = 1500
 # The spec is first traced with each name at one of these, and then with each in turn a bit larger.
 _BASES = (16, 64, 128, 6, 256, 1024)
 _INCREASES = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024)
-
-
-def work_of(program: Graph) -> float:
-    """About how many elements it takes to bound `program` once."""
-    return sum(_terms(program))
-
-
-def _terms(program: Graph) -> Iterator[float]:
-    """Each is a product of sizes."""
-    yield from (math.prod(slot.shape) for slot in program.inputs)
-    for step in program.steps:
-        size = math.prod(step.shape)
-        yield _OVERHEAD
-        yield 0 if step.name in ("broadcast", "reshape", "transpose") else size
-        yield size * summed_terms(step) / _PRODUCTS_PER_ELEMENT
-        for body in step.bodies:
-            yield from (step.params.get("length", 1) * term for term in _terms(body))
 
 
 @dataclass(frozen=True)
@@ -51,7 +31,7 @@ class Sizing:
     @classmethod
     def of(cls, names: Sequence[str], trace: Callable[[Sizes], Graph]) -> "Sizing":
         base, program = _first_traced([dict.fromkeys(names, size) for size in _BASES], trace)
-        traces, multiples, terms = [(base, program)], {}, list(_terms(program))
+        traces, multiples, terms = [(base, program)], {}, list(work_terms(program))
         exponents = []
         for name in names:
             larger = [{**base, name: base[name] + more} for more in _INCREASES]
@@ -63,7 +43,7 @@ class Sizing:
                 continue
             sizes, grown = traces[-1]
             multiples[name], ratio = sizes[name] - base[name], sizes[name] / base[name]
-            others = list(_terms(grown))
+            others = list(work_terms(grown))
             if len(others) != len(terms):  # a loop over it was unrolled
                 others = [term * ratio for term in terms]
             exponents.append(

@@ -1,6 +1,7 @@
 """A plain function as an operator record, so that the runner treats it as any other."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,27 +22,27 @@ from jaxval.core.errors import UsageError, require
 from jaxval.core.grounds import listing
 from jaxval.core.memory import require_memory
 from jaxval.core.quantized import Array
-from jaxval.core.result import THE_OUTPUT
+from jaxval.core.result import THE_OUTPUT, Result
 from jaxval.frontends.calling import ROOT, Convention, Place, PyTree, placed
 from jaxval.frontends.filling import Filler
 from jaxval.frontends.fronts import Front, JaxFront
 from jaxval.frontends.sizing import Sizing
-from jaxval.frontends.stored import attachment, flat_record
+from jaxval.frontends.stored import attachment, flat_record, saved_patches
 from jaxval.graph.analysis import Prepared, prepare
 from jaxval.graph.context import Context
-from jaxval.graph.drawing import with_draws
-from jaxval.graph.evaluate import enclose, require_supported
-from jaxval.graph.picks import with_picks
+from jaxval.graph.evaluate import BYTES_PER_ELEMENT, require_supported
+from jaxval.graph.instance import Instance
 from jaxval.graph.program import Graph
 from jaxval.graph.scaling import is_scaled_up
+from jaxval.graph.tiling import is_large, room_for
 from jaxval.graph.vocabulary import summed_terms
 from jaxval.targets.libraries import is_module
 from jaxval.targets.naming import Kernel
 
 HEADROOM = 2.0**20
 """A kernel may rearrange a spec, so what comes within this factor of overflow may overflow."""
-# Value and radius in float64, for an operand, a result, and a copy of each.
-_BYTES_PER_ELEMENT = 64
+# Of each input and output: ours, the kernel's, and one to check the guards by.
+_COPIES = 3
 
 # A step of a spec costs about a third of what an element of an operator's case does.
 _STEPS_PER_ELEMENT = 3
@@ -81,7 +82,7 @@ class Spec:
     _places: tuple[Place, ...] = ()
     _programs: dict[Shapes, Graph] = field(default_factory=dict, init=False)
     _prepared: dict[tuple[Shapes, object], Prepared] = field(default_factory=dict, init=False)
-    _last: tuple[tuple[np.ndarray, ...], Model, tuple[Enclosure, ...]] | None = None
+    _last: Instance | None = None
 
     def __getstate__(self) -> dict[str, object]:
         """Graphs are traced again where they are needed."""
@@ -113,6 +114,7 @@ class Spec:
             drawn_inputs=self.filler.drawn,
             inputs=self.filler.arrays,
             terms=self.terms,
+            instance=self.instance,
             attachment=self._attachment,
             has_convolution=self.has_convolution,
             int64_inputs=lambda library: () if library == "jax" else self.int64_inputs,
@@ -170,25 +172,31 @@ class Spec:
         )
 
     def bound(self, call: Call, model: Model) -> tuple[Enclosure, ...]:
+        return self.instance(call, model).enclosures
+
+    def instance(self, call: Call, model: Model) -> Instance:
         # The judge first tries a model that keeps subnormals. Where they may be flushed, one
         # evaluation serves both, and the output alone tells whether they were.
         model = replace(model, subnormals="any") if self.model.subnormals == "any" else model
-        if self._last is None or self._last[0] is not call.inputs or self._last[1] != model:
+        last = self._last
+        if last is None or last.inputs is not call.inputs or last.context.model != model:
             is_roomy = "overflow" not in self.extras and not self.is_all_given
             headroom = HEADROOM if is_roomy else 1.0
             context = Context(model, headroom, self.convention.gradients, grades_branches=True)
-            if (key := (call.shapes, model.steps)) not in self._prepared:
-                self._prepared[key] = prepare(self.program(call.shapes), model.allow)
-            self._last = None  # frees its memory first
-            evaluation = self._prepared[key], call.inputs, context
-            bounds = with_picks(enclose(*evaluation), *evaluation)
-            self._last = call.inputs, model, with_draws(bounds, *evaluation)
-        return self._last[2]
+            last = self._last = Instance(self._prepare(call.shapes, model), call.inputs, context)
+        return last
 
     def check(self, shapes: Shapes, attrs: Attrs) -> None:
-        program = self.program(shapes)
-        slots = [*program.inputs, *(slot for step in program.all_steps() for slot in step.outputs)]
-        require_memory("the spec", _BYTES_PER_ELEMENT * max(math.prod(x.shape) for x in slots))
+        if is_large(program := self.program(shapes)):
+            plan = self._prepare(shapes, self.model).plan(room_for(BYTES_PER_ELEMENT, None))
+            slots = (*program.inputs, *program.outputs)
+            arrays = sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in slots)
+            require_memory("the spec", _COPIES * arrays + BYTES_PER_ELEMENT * plan.footprint)
+
+    def _prepare(self, shapes: Shapes, model: Model) -> Prepared:
+        if (key := (shapes, model.steps)) not in self._prepared:
+            self._prepared[key] = prepare(self.program(shapes), model.allow)
+        return self._prepared[key]
 
     def is_scaled_up(self, shapes: Shapes, larger: Shapes, attrs: Attrs, times: int) -> bool:
         return is_scaled_up(self.program(shapes), self.program(larger), times)
@@ -324,10 +332,14 @@ class Spec:
         require(has_floats, "gradients need a float input and a float output")
         return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in floats]
 
-    def _attachment(self, call: Call, model: Model, draws: int) -> Attachment:
+    def _attachment(self, call: Call, model: Model, failure: Result) -> Attachment:
         specs = self.outputs(call)
-        enclosures = enclosed(self.bound, call, specs, model)
-        convention, wide = self.kernel_convention, self.int64_inputs
-        return attachment(
-            convention, specs, enclosures, wide, draws, self.strides, self._given_inputs
-        )
+        patches = saved_patches(specs, failure) if self.instance(call, model).can_be_cut else ()
+
+        def in_patches(call: Call, model: Model) -> tuple[Enclosure, ...]:
+            parts = itertools.starmap(self.instance(call, model).narrowed, enumerate(patches))
+            return tuple(part.enclosures[0] for part in parts)
+
+        enclosures = enclosed(in_patches if patches else self.bound, call, specs, model)
+        given = self.int64_inputs, failure.draws, self.strides, self._given_inputs
+        return attachment(self.kernel_convention, specs, enclosures, *given, patches)

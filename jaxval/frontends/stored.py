@@ -1,6 +1,7 @@
 """A saved case holds its bound, so that it can be replayed without the spec."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -12,11 +13,15 @@ from jaxval.bounds.enclosure import Drawn, Enclosure, Picks, Span
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
+from jaxval.core.boxes import Box, patch_around
 from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError
+from jaxval.core.result import Result
 from jaxval.frontends.calling import Convention, FlatKernel
 from jaxval.targets.naming import Kernel
+
+_MOST_ELEMENTS_SAVED = 2**23
 
 
 def with_signature(function: Kernel, parameters: Iterable[inspect.Parameter]) -> Kernel:
@@ -50,6 +55,20 @@ def flat_record(
     )
 
 
+def saved_patches(specs: Sequence[OutputSpec], failure: Result) -> tuple[Box, ...]:
+    """The whole bound of a large output would take gigabytes. Empty if it is small enough."""
+    elements = sum(math.prod(spec.shape) for spec in specs)
+    if elements * (1 + failure.draws) <= _MOST_ELEMENTS_SAVED:
+        return ()
+    worst = failure.mismatch.index if failure.mismatch else ()
+
+    def patch(shape: Shape) -> Box:
+        is_inside = len(worst) == len(shape) and all(at < size for at, size in zip(worst, shape))
+        return patch_around(worst if is_inside else (0,) * len(shape), shape)
+
+    return tuple(patch(spec.shape) for spec in specs)
+
+
 def attachment(
     convention: Convention,
     specs: Sequence[OutputSpec],
@@ -58,6 +77,7 @@ def attachment(
     draws: int,
     strides: Mapping[int, Shape] = MappingProxyType({}),
     given_inputs: Collection[int] = (),
+    patches: Sequence[Box] = (),
 ) -> Attachment:
     arrays, outputs = {}, []
     for i, (spec, enclosure) in enumerate(zip(specs, enclosures)):
@@ -66,7 +86,7 @@ def attachment(
             arrays[f"integers{i}"] = np.asarray(enclosure.integers)
         if enclosure.picks:
             arrays[f"keys{i}"], arrays[f"axis{i}"] = map(np.asarray, enclosure.picks)
-        if draws and (drawn := enclosure.draws(draws)):
+        if draws and (drawn := enclosure.drawing.draws(draws)):
             arrays[f"exact{i}"], arrays[f"draws{i}"] = drawn.value, np.stack(drawn.each)
         for j, span in enumerate(enclosure.spans):
             arrays |= {f"{part}{i}_{j}": np.asarray(x) for part, x in span._asdict().items()}
@@ -74,6 +94,8 @@ def attachment(
         outputs.append(about | {"spans": len(enclosure.spans)})
     header = {"convention": convention.to_json(), "int64_inputs": sorted(int64_inputs)}
     header |= {"strides": list(strides.items()), "given_inputs": sorted(given_inputs)}
+    if patches:
+        header["patches"] = [[(line.start, line.stop) for line in box] for box in patches]
     return Attachment(header | {"outputs": outputs}, arrays)
 
 
@@ -104,6 +126,7 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         enclosures = tuple(enclosure(i, y["spans"]) for i, y in enumerate(header["outputs"]))
         strides = {i: tuple(map(int, each)) for i, each in header.get("strides", ())}
         given = frozenset(header.get("given_inputs", ()))
+        patches = tuple(tuple(range(*ends) for ends in box) for box in header.get("patches", ()))
         convention = Convention.from_json(header["convention"]) if kernel else None
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"the saved case has no valid bound: {error!r}") from None
@@ -113,6 +136,7 @@ def revived(saved: SavedCase, kernel: Kernel | str | None) -> tuple[Operator, Ke
         operator,
         int64_inputs=lambda library: () if library == "jax" else wide,
         strides=strides,
+        patches=patches,
         given_inputs=given,
         mutable_inputs=frozenset(convention.mutable if convention else ()),
         input_labels=saved.input_names,

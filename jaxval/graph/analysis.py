@@ -1,20 +1,24 @@
 """Finds the ways in which a right kernel may depart from each step of a graph."""
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
 
 from jaxval.bounds.grid import is_power_of_two
 from jaxval.bounds.model import Model
 from jaxval.bounds.sums import Scaling
+from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOAT32, element_type, is_float
 from jaxval.graph.context import Leeway
 from jaxval.graph.narrowing import narrowed
 from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rewriting import rewritten
-from jaxval.graph.streaming import streamed
+from jaxval.graph.stages import Plan, Room, planned
 from jaxval.graph.vocabulary import ADDITIONS, MOVES, PASSING_ON, PRODUCTS, summed_terms
+from jaxval.graph.work import work_of
 
 _ADDITIONS = (*ADDITIONS, "softmax_shift")
 _MULTIPLICATIONS = ("mul", "mask")
@@ -30,19 +34,30 @@ _KEEPING_FLOAT8 = ("mul", "div", "abs", "neg", "max", "min", "clamp", "select")
 _DEEP = 3
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Prepared:
     """A graph as it is evaluated."""
 
     graph: Graph
     leeways: Mapping[int, Leeway]
     """By the number of a step's first output."""
     is_deep: bool
+    _plans: dict[Room, Plan] = field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def work(self) -> float:
+        return work_of(self.graph)
+
+    def plan(self, room: Room) -> Plan:
+        if room not in self._plans:
+            self._plans[room] = planned(self.graph, room)
+        return self._plans[room]
 
 
 def prepare(graph: Graph, allow: tuple[str, ...] = ()) -> Prepared:
     graph = narrowed(rewritten(graph), Model(allow=allow))
     by_number = MappingProxyType(dict(leeways(graph, graph.outputs)))
-    return Prepared(streamed(graph), by_number, is_deep(graph))
+    return Prepared(graph, by_number, is_deep(graph))
 
 
 def is_deep(graph: Graph) -> bool:
@@ -81,12 +96,24 @@ def leeways(
                 is_last=slot in last,
                 is_first=not is_body and computed.isdisjoint(step.inputs),
                 is_on_float8=from_float8.issuperset(step.inputs[:2]),
+                repeats=tuple(_is_repeated(graph, x, step.shape) for x in step.inputs),
             ),
         )
         for body in step.bodies:
             pairs = zip(body.outputs, step.outputs) if step.name in ("scan", "cond") else ()
             handed_on = (inner for inner, outer in pairs if outer in seen)
             yield from leeways(body, handed_on, is_body=True)
+
+
+def _is_repeated(graph: Graph, slot: Slot, shape: Shape) -> bool:
+    maker = graph.maker(slot, ("reshape", "transpose", "slice", "reverse", "cast", "identity"))
+    if slot.shape != shape or not maker or maker.name not in ("broadcast", "iota"):
+        return slot.shape != shape
+    source = maker.inputs[0] if maker.inputs else None
+    distinct = math.prod(source.shape) if source else maker.shape[maker.params["axis"]]
+    return distinct < math.prod(maker.shape) or bool(
+        source and _is_repeated(graph, source, source.shape)
+    )
 
 
 def _scalings(graph: Graph) -> dict[Step, Scaling]:

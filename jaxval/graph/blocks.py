@@ -1,15 +1,11 @@
 """Applies a rule a block at a time, so that its many temporaries stay in the CPU's cache."""
 
-import contextlib
 import math
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from jaxval.bounds.grid import is_on_host
+from jaxval.bounds.grid import as_array, is_on_host
 from jaxval.core.call import Shape
 from jaxval.graph.values import Ends, Value, ends
 
@@ -21,37 +17,6 @@ Index = tuple[slice, ...]
 np.empty(32 * BLOCK)
 
 
-_spare: ContextVar[dict[int, list[np.ndarray]] | None] = ContextVar("spare", default=None)
-
-
-@contextlib.contextmanager
-def recycling() -> Iterator[None]:
-    """Large tensors take over the memory of dead ones, which saves a page fault for each page."""
-    spare: dict[int, list[np.ndarray]] = {}
-    token = _spare.set(spare)
-    try:
-        yield
-    finally:
-        _spare.reset(token)
-        for buffers in spare.values():
-            buffers.clear()
-
-
-def _empty(shape: Shape, dtype: DTypeLike = np.float64) -> np.ndarray:
-    spare, size = _spare.get(), math.prod(shape)
-    if spare is None or size <= BLOCK or dtype != np.float64:
-        return np.empty(shape, dtype)
-    buffers = spare.setdefault(size, [])
-    if not buffers:
-        for others in spare.values():
-            others.clear()
-    memory = buffers.pop() if buffers else np.empty(size)
-    # Every view of `owner` keeps it alive, so it dies only when nothing can reach the memory.
-    owner = np.frombuffer(memory.data)
-    weakref.finalize(owner, buffers.append, memory)
-    return owner.reshape(shape)
-
-
 class Assembly:
     """A tensor that is put together from its blocks."""
 
@@ -61,10 +26,11 @@ class Assembly:
 
     def put(self, at: Index, piece: Value) -> None:
         value, radius, pending, _ = self._whole
-        value = _empty(self._shape, piece.value.dtype) if value is None else value
+        like = as_array(piece.value)
+        value = np.empty(self._shape, like.dtype, like=like) if value is None else value
         value[at] = piece.value
         if radius is None and piece.radius is not None:
-            radius = _empty(self._shape) if self._whole.value is None else np.zeros(self._shape)
+            radius = np.zeros(self._shape, like=like)
         if radius is not None:
             radius[at] = 0.0 if piece.radius is None else piece.radius
         if piece.limits is not None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.bounds.grid import Array, as_array
+from jaxval.bounds.grid import Array
 from jaxval.bounds.sharpness import CANCELLED, picked, spaced
 from jaxval.core.privacy import without_paths
 from jaxval.core.result import SHOWN, WIDE, Grade
+from jaxval.graph.context import Context
 from jaxval.graph.program import Step
 from jaxval.graph.values import Value
 from jaxval.graph.vocabulary import ADDITIONS, PRODUCTS
@@ -41,13 +42,13 @@ class Branches:
     """Watches the sums and the matrix products of one evaluation."""
 
     def __init__(self) -> None:
-        self._grades: dict[_Branch, str | None] = {}
+        self._marks: dict[_Branch, set[str]] = {}
 
-    def watch(self, step: Step, terms: list[Value], total: Value) -> None:
+    def watch(self, step: Step, terms: list[Value], total: Value, context: Context) -> None:
         if not (step.is_float and total.value.size):
             return
         if step.name in ADDITIONS:
-            self._watch_sum(step, terms, total)
+            self._watch_sum(step, terms, total, context.leeway(step).repeats)
         elif step.name in PRODUCTS:
             self._watch_product(step, total)
 
@@ -61,12 +62,14 @@ class Branches:
             key, size, is_lost=(size <= radius) & (size > CANCELLED * radius), shows=size > radius
         )
 
-    def _watch_sum(self, step: Step, terms: list[Value], total: Value) -> None:
+    def _watch_sum(
+        self, step: Step, terms: list[Value], total: Value, repeats: tuple[bool, ...]
+    ) -> None:
         shape, at = step.shape, spaced(math.prod(step.shape), _SAMPLE)
         least = max(2 * step.format.unit, _NEGLIGIBLE) * np.abs(picked(total.value, shape, at))
-        for side, term in zip(("left", "right"), terms):
+        for side, term, is_repeated in zip(("left", "right"), terms, repeats):
             key = _Branch(step.source, step.outputs[0].number, side)
-            if not _is_whole(term, shape):
+            if is_repeated:  # as a row's mean is, which makes it no branch
                 continue
             size = np.abs(picked(term.value, shape, at))
             matters = size > least
@@ -81,23 +84,18 @@ class Branches:
         A branch is lost if most of its elements are. It shows if a quarter of them do, since a
         gate such as relu may hide half.
         """
-        nonzero = np.count_nonzero(size)
+        nonzero, marks = np.count_nonzero(size), self._marks.setdefault(key, set())
         if np.count_nonzero(is_lost) > nonzero / 2:
-            self._grades[key] = WIDE
-        elif self._grades.get(key) is None:
-            self._grades[key] = SHOWN if np.count_nonzero(shows) > nonzero / 4 else None
+            marks.add(WIDE)
+        elif np.count_nonzero(shows) > nonzero / 4:
+            marks.add(SHOWN)
 
     def graded(self) -> tuple[Grade, ...]:
         """Names that stay the same at other sizes, each with WIDE, SHOWN or no mark."""
         turns: Counter[tuple[str, str]] = Counter()
         grades = []
-        for part, mark in self._grades.items():
+        for part in sorted(self._marks):
+            mark = next((each for each in (WIDE, SHOWN) if each in self._marks[part]), "")
             turns[part.source, part.side] += 1
-            grades.append(Grade(part.name(turns[part.source, part.side]), mark or ""))
+            grades.append(Grade(part.name(turns[part.source, part.side]), mark))
         return tuple(grades)
-
-
-def _is_whole(term: Value, shape: tuple[int, ...]) -> bool:
-    """A term that is broadcast, such as a row's mean, is no branch."""
-    array = as_array(term.value)
-    return array.shape == shape and all(s or n == 1 for s, n in zip(array.strides, shape))

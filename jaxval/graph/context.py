@@ -26,6 +26,8 @@ class Leeway(NamedTuple):
     """The operands are inputs or constants, with no arithmetic on the way."""
     is_on_float8: bool = False
     """The operands are float8 values, at most widened and scaled."""
+    repeats: tuple[bool, ...] = ()
+    """Whether each operand is broadcast."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from jaxval.bounds.grid import Array
 from jaxval.core.dtypes import is_float
 from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.rules.windows import window_view
-from jaxval.graph.streaming import run_stream
 from jaxval.graph.values import Value, combined, ends, hull, unknown
 from jaxval.graph.vocabulary import loop_parts
 
@@ -145,7 +144,6 @@ def _joined(chosen: list[Value], others: list[list[Value]]) -> list[Value]:
 
 
 RULES: dict[str, Callable[..., list[Value]]] = {
-    "stream": run_stream,
     "scan": _scan,
     "while": _while,
     "cond": _cond,

@@ -5,16 +5,20 @@ docs/second-judge.md has the reasons.
 """
 
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure
-from jaxval.bounds.grid import Array
+from jaxval.bounds.enclosure import DRAWS, Drawing, Drawn, Enclosure
+from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.noise import Noise, rounding_spread
 from jaxval.bounds.operands import flushable
 from jaxval.bounds.sums import Combine
+from jaxval.core.accelerator import Accelerator
+from jaxval.core.boxes import Box, index_of
+from jaxval.core.call import Shape
 from jaxval.core.dtypes import FLOAT32, TF32, is_float
 from jaxval.core.memory import fits_in_memory
 from jaxval.graph import jumps
@@ -28,6 +32,7 @@ from jaxval.graph.rules.casts import literal
 from jaxval.graph.rules.common import sum_accumulator
 from jaxval.graph.rules.elementary import FUNCTIONS
 from jaxval.graph.rules.grouped import Groups, fit_within, ragged_length
+from jaxval.graph.tiling import Part, Tiling, room_for
 from jaxval.graph.values import Value, ends
 from jaxval.graph.vocabulary import MOVES, PRODUCTS, Precision, longest_sum, loop_parts
 
@@ -38,65 +43,101 @@ _CURVED = {**dict.fromkeys((*FUNCTIONS, "online_exp"), 0), "div": 1}
 """With the operand in which each is not linear."""
 # A rule's radius for a half type adds up several roundings, each at its worst.
 _HALF_SPREAD = 1 / 3
+_BYTES_PER_ELEMENT = 8 * (DRAWS + 1)
 
 
 class UnsteadyError(Exception):
     """Rounding does more to this evaluation than to move it a little."""
 
 
+class Draws:
+    """The draws of one call. One evaluation for each seed serves all the outputs."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        context: Context,
+        accelerator: Accelerator | None = None,
+    ) -> None:
+        self._prepared, self._inputs, self._accelerator = prepared, inputs, accelerator
+        self._context = replace(context, leeways=prepared.leeways)
+        self._tilings: dict[int, Tiling[Drawn] | None] = {}
+        self._lock = threading.Lock()
+
+    def drawing(self, part: Part) -> Drawing:
+        has_choices = any(map(jumps.is_choice, self._prepared.graph.all_steps()))
+        drawn = functools.cache(functools.partial(self.drawn, part))
+        return Drawing(drawn, has_choices, self._prepared.is_deep)
+
+    def drawn(self, part: Part, seed: int) -> Drawn | None:
+        """As it is stored. None if no spread describes it, or if memory is short."""
+        with self._lock:
+            if seed not in self._tilings:
+                self._tilings[seed] = self._tiling(seed)
+        try:
+            return tiling.part(part) if (tiling := self._tilings[seed]) else None
+        except UnsteadyError:
+            self._tilings[seed] = None
+            return None
+
+    def _tiling(self, seed: int) -> Tiling[Drawn] | None:
+        evaluation, accelerator = _Evaluation(self._context, seed), self._accelerator
+        room = room_for(_BYTES_PER_ELEMENT, accelerator)
+        tiling = Tiling(self._prepared, room, self._inputs, evaluation, evaluation, accelerator)
+        return (
+            tiling if accelerator or fits_in_memory(_BYTES_PER_ELEMENT * tiling.footprint) else None
+        )
+
+
 def with_draws(
     enclosures: Sequence[Enclosure], prepared: Prepared, inputs: Sequence[Array], context: Context
 ) -> tuple[Enclosure, ...]:
-    """`enclosures`, each of which can also draw its output. One evaluation serves them all."""
-    outputs = functools.cache(functools.partial(drawn, prepared, inputs, context))
-
-    def output(i: int, seed: int) -> Drawn | None:
-        found = outputs(seed)
-        return found[i] if found else None
-
-    is_deep, has_choices = prepared.is_deep, any(map(jumps.is_choice, prepared.graph.all_steps()))
-    return tuple(
-        replace(each, drawn=functools.partial(output, i), is_deep=is_deep, has_choices=has_choices)
-        for i, each in enumerate(enclosures)
-    )
-
-
-@np.errstate(all="ignore")
-def drawn(
-    prepared: Prepared, inputs: Sequence[Array], context: Context, seed: int
-) -> list[Drawn] | None:
-    """The outputs, as they are stored. None if no spread describes them, or memory is short."""
-    if not fits_in_memory(8 * (DRAWS + 1) * prepared.graph.most_elements_held):
-        return None
-    evaluation = _Evaluation(replace(context, leeways=prepared.leeways), Noise(seed))
-    try:
-        return evaluation.run(prepared.graph, list(map(evaluation.given, inputs)))
-    except UnsteadyError:
-        return None
+    """`enclosures`, each of which can also draw its output."""
+    draws = Draws(prepared, inputs, context)
+    return tuple(replace(x, **draws.drawing(Part(i))._asdict()) for i, x in enumerate(enclosures))
 
 
 class _Evaluation:
-    def __init__(self, context: Context, noise: Noise) -> None:
-        self._context, self._model, self._noise = context, context.model, noise
+    """A step's noise follows from its number and its values, so all tiles agree on it."""
+
+    def __init__(self, context: Context, seed: int) -> None:
+        self._context, self._model, self._seed = context, context.model, seed
 
     def run(self, graph: Graph, inputs: Sequence[Drawn]) -> list[Drawn]:
-        return graph.run(inputs, self._constant, self._apply)
+        return graph.run(inputs, self.constant, self.apply)
 
     def given(self, array: Array) -> Drawn:
         """An input. It is exact, unless it holds subnormals that a kernel may read as zero."""
         x = Drawn(_widened(array))
         flushed = flushable(x.value, self._model) if is_float(array.dtype) else None
-        return x if flushed is None else self._noise.moved(x, np.where(flushed, np.abs(x.value), 0))
+        if flushed is None:
+            return x
+        return Noise(self._seed).moved(x, np.where(flushed, np.abs(x.value), 0))
 
-    def _constant(self, array: np.ndarray) -> Drawn:
+    def constant(self, array: np.ndarray) -> Drawn:
         if array.shape:
             return self.given(array)
         x = literal(array)
         if x.is_exact:
             return Drawn(x.value)
-        return self._noise.moved(Drawn(x.value), x.radius * _HALF_SPREAD)
+        return Noise(self._seed).moved(Drawn(x.value), x.radius * _HALF_SPREAD)
 
-    def _apply(self, step: Step, operands: list[Drawn]) -> list[Drawn]:
+    def joined(self, shape: Shape, pieces: Iterable[tuple[Box, Drawn]]) -> Drawn:
+        boxes, parts = zip(*pieces)
+
+        def whole(*arrays: Array) -> Array:
+            result = np.empty(shape, arrays[0].dtype, like=arrays[0])
+            for box, array in zip(boxes, arrays):
+                result[index_of(box)] = array
+            return result
+
+        return Drawn.combined(whole, parts)
+
+    def _noise(self, step: Step) -> Noise:
+        return Noise(self._seed, step.outputs[0].number)
+
+    def apply(self, step: Step, operands: list[Drawn]) -> list[Drawn]:
         if step.bodies:
             return self._followed(step, operands)
         function = plain(step, self._context)
@@ -119,8 +160,8 @@ class _Evaluation:
             _require_defined(settled(own[0], self._context) if step.format.may_saturate else own[0])
         if jumps.is_jump(step, self._context):
             if any(not x.is_exact for x in own):
-                operands = jumps.without_ties(step, operands, self._noise)
-            return jumps.drawn(step, function, operands, values, self._noise)
+                operands = jumps.without_ties(step, operands, self._noise(step))
+            return jumps.drawn(step, function, operands, values, self._noise(step))
         results = [Drawn(value) for value in values]
         if any(x.draws is not None for x in operands):
             if step.name in _CURVED and step.is_float:
@@ -134,17 +175,18 @@ class _Evaluation:
         if x.value.dtype != np.float64 or (own.is_exact and not own.pending):
             return x
         spread: Array = 0.0
+        noise = self._noise(step)
         if own.pending:
-            x = self._noise.flushed(x, own.pending, self._model)
+            x = noise.flushed(x, own.pending, self._model)
             spread = rounding_spread(x.value, own.pending, self._model)
         if own.is_exact:
-            return self._noise.moved(x, spread)
+            return noise.moved(x, spread)
         if step.format.unit > FLOAT32.unit:
             spread = np.sqrt(spread**2 + (_HALF_SPREAD * own.radius) ** 2)
-            return self._noise.moved(x, spread)
+            return noise.moved(x, spread)
         # The error of an approximation may be the same for all elements.
         bias = np.copysign(own.radius / 2, x.value) if step.name in _CURVED else None
-        return self._noise.moved(x, spread + own.radius, bias, step.name)
+        return noise.moved(x, spread + own.radius, bias, step.name)
 
     def _grouped(self, step: Step, a: Drawn, b: Drawn, sizes: Drawn) -> Drawn:
         if (length := ragged_length(step)) is not None and not fit_within(sizes.value, length):
@@ -161,7 +203,7 @@ class _Evaluation:
     def _summed(self, step: Step, combine: Combine, operands: list[Drawn], count: Array) -> Drawn:
         precision, noise, model = (
             step.params.get("precision", Precision()),
-            self._noise,
+            self._noise(step),
             self._model,
         )
         if precision.operands:
@@ -186,8 +228,6 @@ class _Evaluation:
         )
 
     def _followed(self, step: Step, operands: list[Drawn]) -> list[Drawn]:
-        if step.name == "stream":
-            return self.run(step.bodies[0], operands)
         if step.name == "cond":
             index = np.clip(_agreed(operands[0]), 0, len(step.bodies) - 1)
             return self.run(step.bodies[index], operands[1:])
@@ -246,5 +286,5 @@ def _agreed(choice: Drawn) -> int:
     return int(choice.value)
 
 
-def _widened(x: Array) -> np.ndarray:
-    return np.asarray(x, np.float64 if is_float(x.dtype) else None)
+def _widened(x: Array) -> Array:
+    return as_array(x, np.float64 if is_float(x.dtype) else None)

@@ -1,8 +1,9 @@
 """Runs a graph on exact inputs, and gives what a right kernel may return."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,15 @@ from jaxval.bounds import balls, budgets
 from jaxval.bounds.enclosure import Enclosure, finite_only
 from jaxval.bounds.grid import Array, as_array
 from jaxval.bounds.operands import Ball, flushable
+from jaxval.core.accelerator import Accelerator
+from jaxval.core.boxes import Box, index_of
+from jaxval.core.call import Shape
 from jaxval.core.dtypes import element_type, is_float
 from jaxval.core.errors import UsageError
+from jaxval.core.result import Grade
 from jaxval.graph import control
 from jaxval.graph.analysis import Prepared
-from jaxval.graph.blocks import blockwise, recycling
+from jaxval.graph.blocks import Assembly, blockwise
 from jaxval.graph.branches import Branches
 from jaxval.graph.context import Context
 from jaxval.graph.program import Graph, Step, format_of
@@ -22,8 +27,11 @@ from jaxval.graph.rounding import overflows_to_nan, settled, with_overflows
 from jaxval.graph.rules import RULES
 from jaxval.graph.rules.casts import converted, literal
 from jaxval.graph.rules.elementary import FUNCTIONS
+from jaxval.graph.tiling import Part, Tiling, room_for
 from jaxval.graph.values import Value, is_unknown
 
+BYTES_PER_ELEMENT = 24
+"""A value and a radius in float64, and some room for the two ends of an interval."""
 _FLOAT64_BITS = 64
 _FUNCTIONS = {*FUNCTIONS, "online_exp"}
 
@@ -35,35 +43,64 @@ def require_supported(graph: Graph) -> None:
             raise UsageError(f"jaxval has no error model for {why}, from {step.source}")
 
 
-@np.errstate(all="ignore")
-@recycling()
+class Bounds:
+    """The bounds of one call. Those of a large graph are computed a part at a time, on demand."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array | Value],
+        context: Context,
+        accelerator: Accelerator | None = None,
+    ) -> None:
+        self._graph, self._context = prepared.graph, replace(context, leeways=prepared.leeways)
+        self._branches = Branches() if context.grades_branches else None
+        room = room_for(BYTES_PER_ELEMENT, accelerator)
+
+        def tiling(context: Context, branches: Branches | None) -> Tiling[Value]:
+            interpreters = _Bounding(context, branches), _Bounding(context, None)
+            return Tiling(prepared, room, inputs, *interpreters, accelerator)
+
+        self.tiling = tiling(self._context, self._branches)
+        steps = list(prepared.graph.all_steps())
+        self._has_nan_overflows = any(s.is_float and overflows_to_nan(s.format) for s in steps)
+        self._saturating = tiling(replace(self._context, saturates=True), None)
+        functions = (self._context.leeway(step) for step in steps if step.name in _FUNCTIONS)
+        self._has_inner_functions = not all(leeway.is_last for leeway in functions)
+
+    @property
+    def branches(self) -> tuple[Grade, ...]:
+        """Of all that has been computed so far."""
+        return self._branches.graded() if self._branches else ()
+
+    def value(self, part: Part, saturating: bool = False) -> Value:
+        x = (self._saturating if saturating else self.tiling).part(part)
+        return _within_a_budget(x) if self._has_inner_functions else x
+
+    @np.errstate(all="ignore")
+    def enclosure(self, part: Part) -> Enclosure:
+        dtype, context = self._graph.outputs[part.output].dtype, self._context
+        with_nan = enclosure(self.value(part), dtype, context)
+        if not (with_nan.others and self._has_nan_overflows):
+            return with_nan
+        # Some hardware saturates a float8 overflow, and some gives NaN. No interval holds both.
+        saturating = enclosure(self.value(part, True), dtype, replace(context, saturates=True))
+        return _either(saturating, with_nan, dtype)
+
+
 def enclose(
     prepared: Prepared, inputs: Sequence[Array | Value], context: Context
 ) -> tuple[Enclosure, ...]:
     """What each output may hold before its last rounding. An input that is an array is exact."""
-    with_nan = _enclosures(prepared, inputs, context)
-    formats = (step.format for step in prepared.graph.all_steps() if step.is_float)
-    if not any(each.others for each in with_nan) or not any(map(overflows_to_nan, formats)):
-        return with_nan
-    # Some hardware saturates a float8 overflow, and some gives NaN. No interval holds both.
-    saturating = _enclosures(prepared, inputs, replace(context, saturates=True))
-    return tuple(map(_either, saturating, with_nan, (y.dtype for y in prepared.graph.outputs)))
+    bounds = Bounds(prepared, inputs, context)
+    first, *others = (bounds.enclosure(Part(i)) for i in range(len(prepared.graph.outputs)))
+    return replace(first, branches=bounds.branches), *others
 
 
-def evaluate(
-    prepared: Prepared,
-    inputs: Sequence[Array | Value],
-    context: Context,
-    branches: Branches | None = None,
-) -> list[Value]:
+def evaluate(prepared: Prepared, inputs: Sequence[Array | Value], context: Context) -> list[Value]:
     """What is known of each output. `enclosure` finishes one."""
-    context = replace(context, leeways=prepared.leeways)
-    values = [x if isinstance(x, Value) else _given(x, context) for x in inputs]
-    results = _run(context, branches, prepared.graph, values)
-    functions = (step for step in prepared.graph.all_steps() if step.name in _FUNCTIONS)
-    if any(not context.leeway(step).is_last for step in functions):
-        return list(map(_within_a_budget, results))
-    return results
+    bounds = Bounds(prepared, inputs, context)
+    return [bounds.value(Part(i)) for i in range(len(prepared.graph.outputs))]
 
 
 def enclosure(x: Value, dtype: np.dtype, context: Context) -> Enclosure:
@@ -85,15 +122,6 @@ def enclosure(x: Value, dtype: np.dtype, context: Context) -> Enclosure:
     return replace(result, integers=x.value) if needs_all_bits else result
 
 
-def _enclosures(
-    prepared: Prepared, inputs: Sequence[Array | Value], context: Context
-) -> tuple[Enclosure, ...]:
-    branches = Branches() if context.grades_branches else None
-    results = zip(evaluate(prepared, inputs, context, branches), prepared.graph.outputs)
-    first, *others = (enclosure(x, slot.dtype, context) for x, slot in results)
-    return replace(first, branches=branches.graded()) if branches else first, *others
-
-
 def _either(saturating: Enclosure, with_nan: Enclosure, dtype: np.dtype) -> Enclosure:
     """In `with_nan`, an element of which nothing is known is one that the NaN may have reached."""
     low, high = as_array(with_nan.low), as_array(with_nan.high)
@@ -107,33 +135,43 @@ def _either(saturating: Enclosure, with_nan: Enclosure, dtype: np.dtype) -> Encl
     return joined.also(-np.inf, np.inf, is_reached)
 
 
-def _run(
-    context: Context, branches: Branches | None, graph: Graph, inputs: Sequence[Value]
-) -> list[Value]:
-    def constant(array: np.ndarray) -> Value:
-        return _given(array, context) if array.shape else literal(array)
+class _Bounding(NamedTuple):
+    """Interprets a graph by the rules."""
 
-    return graph.run(inputs, constant, functools.partial(_apply, context, branches))
+    context: Context
+    branches: Branches | None
 
+    def given(self, array: Array | Value) -> Value:
+        return array if isinstance(array, Value) else _given(array, self.context)
 
-def _apply(
-    context: Context, branches: Branches | None, step: Step, operands: list[Value]
-) -> list[Value]:
-    if "precision" in step.params and (dtypes := step.params["precision"].operands):
-        triples = zip(operands, step.inputs, dtypes)
-        factors = [converted(x, slot.dtype, dtype, context) for x, slot, dtype in triples]
-        operands = [*factors, *operands[len(factors) :]]
-    results: Value | list[Value]
-    if step.bodies:
-        run = functools.partial(_run, context, branches)
-        results = control.RULES[step.name](step, run, *operands)
-    else:
-        results = RULES[step.name](step, context, *operands)
-    results = [results] if isinstance(results, Value) else results
-    results = [x.map(as_array).spread(slot.shape) for x, slot in zip(results, step.outputs)]
-    if branches:
-        branches.watch(step, operands, results[0])
-    return results
+    def constant(self, array: np.ndarray) -> Value:
+        return self.given(array) if array.shape else literal(array)
+
+    def apply(self, step: Step, operands: list[Value]) -> list[Value]:
+        context = self.context
+        if "precision" in step.params and (dtypes := step.params["precision"].operands):
+            triples = zip(operands, step.inputs, dtypes)
+            factors = [converted(x, slot.dtype, dtype, context) for x, slot, dtype in triples]
+            operands = [*factors, *operands[len(factors) :]]
+        results: Value | list[Value]
+        if step.bodies:
+            results = control.RULES[step.name](step, self._run, *operands)
+        else:
+            results = RULES[step.name](step, context, *operands)
+        results = [results] if isinstance(results, Value) else results
+        results = [x.map(as_array).spread(slot.shape) for x, slot in zip(results, step.outputs)]
+        if self.branches:
+            self.branches.watch(step, operands, results[0], context)
+        return results
+
+    def joined(self, shape: Shape, pieces: Iterable[tuple[Box, Value]]) -> Value:
+        assembly = Assembly(shape)
+        for box, piece in pieces:
+            assembly.put(index_of(box), piece)
+        return assembly.whole()
+
+    def _run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        return graph.run(inputs, self.constant, self.apply)
 
 
 def _given(tensor: Array, context: Context) -> Value:

@@ -27,17 +27,22 @@ def with_picks(
     return tuple(replace(x, picks=_picks(slot, prepared, inputs, context)) for x, slot in pairs)
 
 
+def open_choice(output: Slot, graph: Graph, context: Context) -> tuple[Step, int, int] | None:
+    """As `_origin`, for an output of indices whose ties may go either way."""
+    if is_float(output.dtype) or not (found := _origin(graph, output)):
+        return None
+    return found if context.allows_any_ties or not found[0].params.get("is_stable", True) else None
+
+
 def _picks(
     output: Slot, prepared: Prepared, inputs: Sequence[Array], context: Context
 ) -> Picks | None:
-    if is_float(output.dtype) or not (found := _origin(prepared.graph, output)):
+    if not (found := open_choice(output, prepared.graph, context)):
         return None
     step, position, axis = found
-    if step.params.get("is_stable", True) and not context.allows_any_ties:
-        return None
     needed = (step.inputs[0], step.inputs[position if step.name == "sort" else 0])
     graph = replace(prepared.graph, outputs=needed)
-    key, carried = evaluate(prepared._replace(graph=graph), inputs, context)
+    key, carried = evaluate(replace(prepared, graph=graph), inputs, context)
     # Of keys that rounding may reorder, only the repeats can be checked.
     is_exact = settled_whole(key, context).is_exact
     keys = np.asarray(key.value, np.float64) if is_exact else np.zeros(needed[0].shape)

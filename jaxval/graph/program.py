@@ -120,6 +120,12 @@ class Graph:
         return [held[slot.number] for slot in self.outputs]
 
     @functools.cached_property
+    def largest(self) -> int:
+        """The size of its largest tensor."""
+        slots = (*self.inputs, *(slot for step in self.all_steps() for slot in step.outputs))
+        return max((math.prod(slot.shape) for slot in slots), default=0)
+
+    @functools.cached_property
     def most_elements_held(self) -> int:
         """By `run` at any one time, in the results of steps. A view counts as a copy."""
         sizes: dict[int, int] = {}

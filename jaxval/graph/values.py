@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxval.bounds.enclosure import finite_only
 from jaxval.bounds.grid import Array, as_array, is_finite_everywhere
-from jaxval.bounds.operands import Ball
+from jaxval.bounds.operands import Ball, radius_of
 from jaxval.core.call import Shape
 from jaxval.core.dtypes import FloatFormat
 
@@ -35,6 +35,11 @@ class Value(NamedTuple):
     @property
     def is_exact(self) -> bool:
         return self.radius is None
+
+    @property
+    def width(self) -> Array:
+        rounding = self.pending.unit * np.abs(self.value) if self.pending else 0.0
+        return radius_of(self.ball) + rounding
 
     def map(self, function: Callable[[Array], Array]) -> "Value":
         """The same rearrangement of each array."""
@@ -117,7 +122,7 @@ def hull(chosen: Value, other: Value, where: Array) -> Value:
 
 
 def unknown(value: Array, where: Array = True) -> Value:
-    return Value(value, np.where(where, np.inf, np.zeros(np.shape(value))))
+    return Value(value, np.where(where, np.inf, np.broadcast_to(0.0, np.shape(value))))
 
 
 def combined(function: Callable[..., Array], operands: Sequence[Value]) -> Value:

@@ -55,7 +55,8 @@ MOVES = {
     "slice": ("starts", "stops", "strides"),
     "tile": ("repeats",),
     "pad": ("padding",),  # before, after and between, for each axis
-    **_each("concatenate stack split iota", "axis"),
+    **_each("concatenate stack split", "axis"),
+    "iota": ("axis",),  # a part of one also has a `start`
     "empty": (),
     "constant_index": ("index",),
 }

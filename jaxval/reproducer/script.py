@@ -30,7 +30,7 @@ from jaxval.reproducer.literals import array_source, comment, dtype_source, valu
 from jaxval.reproducer.syntax import Unwritable
 from jaxval.targets import configuration, guards
 from jaxval.targets.device import Device, describe_environment
-from jaxval.verdict.comparison import enclosures
+from jaxval.verdict.blocks import enclosures
 from jaxval.verdict.elements import allowed_ranges, compare_elements
 from jaxval.verdict.second import false_alarm_share
 
@@ -155,7 +155,7 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: 
     fields = [f"dtypes=[{dtypes}]", f"expected={expected}", f"allowed=[{listed}]"]
     if np.any(signs := _zero_signs(enclosure, spec, saved)):
         fields.append(f"zero_sign={source(signs, np.int8)}")
-    if saved.result.draws and (drawn := enclosure.draws(saved.result.draws)):
+    if saved.result.draws and (drawn := enclosure.drawing.draws(saved.result.draws)):
         chance = false_alarm_share(outputs, spec, math.prod(spec.shape))
         errors = f"y - {source(drawn.value, np.float64)}, {array_source(drawn.errors)}"
         fields.append(f"stands_out=lambda y: unexplained({errors}, {chance})")

@@ -35,7 +35,8 @@ from jaxval.targets import configuration
 from jaxval.targets.device import Device, describe_environment
 from jaxval.targets.direct import Target
 from jaxval.targets.interface import Interface
-from jaxval.verdict.comparison import enclosures, relative_error
+from jaxval.verdict.blocks import enclosures
+from jaxval.verdict.comparison import relative_error
 from jaxval.verdict.contract import Arrays, as_returned, checked_arrays
 from jaxval.verdict.diagnosis import Leads
 

@@ -29,7 +29,7 @@ from jaxval.targets.direct import Target, copied, own_kernel
 from jaxval.targets.handing import as_handed
 from jaxval.targets.interface import Interface
 from jaxval.targets.naming import kernel_name
-from jaxval.verdict.comparison import as_tuple
+from jaxval.verdict.blocks import as_tuple
 from jaxval.verdict.diagnosis import Leads
 
 _ATTEMPTS, _SECONDS = 400, 4.0
@@ -126,7 +126,7 @@ def _described(saved: SavedCase, operator: Operator) -> SavedCase:
             words.append(f"{name}={compact(value)}")
     return replace(
         saved,
-        attachment=operator.attachment(call, saved.model, saved.result.draws),
+        attachment=operator.attachment(call, saved.model, saved.result),
         input_names=tuple(map(operator.input_name, range(len(call.inputs)))),
         description=", ".join(words),
     )

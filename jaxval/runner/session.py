@@ -12,9 +12,11 @@ from jaxval.core.call import Call
 from jaxval.core.case import CALL, IN_PLACE, Case, Program
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import KERNEL_ERRORS
+from jaxval.core.progress import listening
 from jaxval.core.result import Result
 from jaxval.runner.caller import Caller, Turn
 from jaxval.runner.health import Health
+from jaxval.runner.pace import Pace
 from jaxval.runner.plan import Batch
 from jaxval.runner.settings import Settings
 from jaxval.runner.trial import Trial
@@ -25,6 +27,7 @@ from jaxval.targets.direct import Target, forget_compiled, own_kernel
 from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
 from jaxval.targets.runtimes import load_runtime
+from jaxval.targets.screeners import screeners_for
 from jaxval.verdict.agreement import reconciled
 from jaxval.verdict.diagnosis import Leads
 from jaxval.verdict.matching import Matcher
@@ -61,6 +64,8 @@ class Session:
         self._kernels = {name: _loaded(settings.kernel_for(name)) for name in self.operators}
         self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
+        screener = screeners_for(self.device.platform)
+        self.operators = {name: x.screened_by(screener) for name, x in self.operators.items()}
         self.health = Health(self.device)
         if self.device.library == "torch":
             forget_compiled()
@@ -139,15 +144,18 @@ class Session:
     ) -> Iterator[Result]:
         """The results in order, up to a case that leaves the process unusable."""
         indices, leads = itertools.count(), Leads()
-        for program, cases in itertools.groupby(batch, _PROGRAM):
+        for program, group in itertools.groupby(batch, _PROGRAM):
             # Our own operators are not matched, since they are told which arithmetic to follow.
             trial = self.trial(program, leads, None if self.interfaces[program.op].own else matcher)
-            results = []
+            results, cases = [], list(group)
+            pace = Pace(program, len(cases))
             for case in cases:
+                pace.next_case()
                 if starting:
                     starting(next(indices))
                 call, output = packed.get(case) or (make_call(trial.operator, case), None)
-                results.append(trial.result(case, call, output))
+                with listening(pace.blocks_done):
+                    results.append(trial.result(case, call, output))
                 if self.health.was_lost_before:
                     self.health.require()
                 if self.health.is_lost:

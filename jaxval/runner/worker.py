@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxval.core.errors import UsageError
+from jaxval.core.progress import listening
 
 PROGRESS = struct.Struct("qd")
 """What goes through the progress pipe: the index of a case, and any seconds of a `kernel_turn`."""
@@ -47,7 +48,8 @@ def serve(channel_fd: int, progress_fd: int, last_words_fd: int) -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a terminal may stop a background printer
     with contextlib.suppress(OSError):  # if memory runs out, Linux should spare the parent
         Path("/proc/self/oom_score_adj").write_text(_FIRST_TO_BE_KILLED)
-    with contextlib.suppress(EOFError, ConnectionError):
+    # Each block of a large case restarts the clock, or the kernel would be blamed for our time.
+    with contextlib.suppress(EOFError, ConnectionError), listening(lambda *_: _announce(0)):
         while True:
             channel.send_bytes(_answer(channel.recv_bytes()))
 

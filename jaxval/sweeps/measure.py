@@ -11,7 +11,7 @@ from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
 from jaxval.core.quantized import QuantInfo, values_of
-from jaxval.verdict.comparison import enclosures
+from jaxval.verdict.blocks import enclosures
 from jaxval.verdict.elements import compare_elements
 
 FAILURES_KEPT = 5

@@ -28,8 +28,9 @@ from jaxval.core.result import (
     Result,
 )
 from jaxval.verdict import second
-from jaxval.verdict.comparison import Comparison, Rounding, compare_outputs, is_valid
+from jaxval.verdict.comparison import Rounding, compare_outputs, is_valid
 from jaxval.verdict.contract import Arrays, checked_arrays
+from jaxval.verdict.findings import Comparison
 from jaxval.verdict.location import describe_location, picture_of
 
 Rerun = Callable[[Call], object]
@@ -124,10 +125,16 @@ class Attempt:
         strict, result = replace(self.model, subnormals="keep"), self.blank
         found = compare(strict, sample=True)
         may_flush = self.model != strict and not element_type(self.call.dtype).is_quantized
-        if found.wrong is not None and may_flush:
+        if found.wrong is not None and may_flush and self._may_be_flushing(found, strict):
             found = compare(self.model, sample=True)
             result = result.with_note(FLUSHED) if found.wrong is None else result
         return replace(result, share=found.worst.share), found
+
+    def _may_be_flushing(self, found: Comparison, strict: Model) -> bool:
+        """Where one bound serves both models, flushing can excuse nothing but a zero."""
+        instance, call = self.operator.instance, self.call
+        is_shared = instance and instance(call, strict) is instance(call, self.model)
+        return not is_shared or not np.all(self.outputs[found.output][found.wrong] != 0)
 
 
 def _sharpened(sound: Comparison, drawn: Comparison) -> Comparison:

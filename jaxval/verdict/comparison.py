@@ -1,70 +1,26 @@
 """Compares whole outputs with the reference and its bound, a block at a time."""
 
-import functools
-import math
-from collections import defaultdict
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from types import EllipsisType
 
 import numpy as np
 
-from jaxval.bounds.codes import in_codes
-from jaxval.bounds.enclosure import Enclosure, exactly
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.grid import Array
 from jaxval.bounds.model import Model
-from jaxval.bounds.sharpness import Sample, sampled
+from jaxval.bounds.sharpness import sampled
 from jaxval.catalog import Operator
-from jaxval.catalog.blocks import BLOCK_ELEMENTS
-from jaxval.catalog.record.computation import enclosed
+from jaxval.core.boxes import patch_around
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.errors import UsageError
-from jaxval.core.quantized import values_of
-from jaxval.core.result import Grade
+from jaxval.graph.tiling import each_tile, is_large
+from jaxval.verdict.blocks import Batch, Block, Index, Tiles, block_index, enclosures, split_blocks
 from jaxval.verdict.contract import Arrays
-from jaxval.verdict.elements import NO_ELEMENT, BlockComparison, Element, compare_elements
+from jaxval.verdict.elements import compare_elements
+from jaxval.verdict.findings import Comparison, Examine, Finding
+from jaxval.verdict.screening import screened
 
 Rounding = Callable[[Enclosure, OutputSpec], Enclosure]
-Positions = tuple[range | np.ndarray, ...]
-"""For each axis of the output, the indices that a block covers."""
-Index = EllipsisType | tuple[slice | np.ndarray, ...]
-
-
-@dataclass
-class Comparison:
-    """What the blocks of all the outputs show. Of several wrong outputs, it keeps the first."""
-
-    worst: Element = NO_ELEMENT
-    wrong: np.ndarray | None = None
-    """A mask of the elements out of bounds, or None if there are none."""
-    output: int = 0
-    """Which of the outputs `worst` and `wrong` belong to."""
-    saturated: bool = True
-    rejecting_zeros: set[int] = field(default_factory=set)
-    """The outputs in which all zeros would fail."""
-    samples: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
-    """By output, a few elements of each block, by which its bound is graded."""
-    branches: tuple[Grade, ...] = ()
-    can_draw: bool = False
-    is_deep: bool = False
-
-    @functools.cached_property
-    def joined_samples(self) -> list[Sample]:
-        """One for each output."""
-        return list(map(Sample.joined, self.samples.values()))
-
-    def add(self, block: BlockComparison, output: int, shape: Shape, at: Positions | None) -> None:
-        if not block.zero_passes:
-            self.rejecting_zeros.add(output)
-        self.saturated &= block.saturated
-        if self.wrong is not None and (block.wrong is None or output != self.output):
-            return
-        is_first_wrong = block.wrong is not None and self.wrong is None
-        if is_first_wrong or block.worst.share > self.worst.share:
-            index = tuple(int(p[i]) for p, i in zip(at, block.worst.at)) if at else block.worst.at
-            self.worst, self.output = block.worst._replace(at=index), output
-        if block.wrong is not None:
-            self.wrong = np.zeros(shape, bool) if self.wrong is None else self.wrong
-            self.wrong[block_index(at)] = block.wrong
 
 
 @np.errstate(all="ignore")
@@ -78,44 +34,57 @@ def compare_outputs(
 ) -> Comparison:
     """`outputs` have the right shapes and dtypes. `rounding` stands in for rounding to nearest."""
     specs, found = operator.output_specs(call), Comparison()
-    for i, at, enclosure in block_enclosures(operator, call, outputs, model):
-        spec, output = specs[i], outputs[i][block_index(at)]
-        found.can_draw, found.is_deep = bool(enclosure.drawn), enclosure.is_deep
-        enclosure = rounding(enclosure, spec) if rounding else enclosure
-        found.add(compare_elements(output, enclosure, spec, model), i, spec.shape, at)
-        if sample and found.wrong is None:
-            found.samples[i].append(sampled(enclosure, output.shape, spec))
-            found.branches += enclosure.branches
+
+    def examine(block: Block, output: Array) -> Finding:
+        spec, enclosure = specs[block.output], block.enclosure()
+        rounded = rounding(enclosure, spec) if rounding else enclosure
+        comparison = compare_elements(output, rounded, spec, model)
+        few = sampled(rounded, output.shape, spec) if sample and comparison.wrong is None else None
+        traits = enclosure.branches, bool(enclosure.drawn), enclosure.is_deep
+        return Finding(block.output, block.at, comparison, few, *traits)
+
+    for finding in findings(operator, call, outputs, model, examine):
+        found.add(finding, specs[finding.output].shape)
     return found
 
 
-def block_enclosures(
-    operator: Operator, call: Call, outputs: Arrays, model: Model
-) -> Iterator[tuple[int, Positions | None, Enclosure]]:
-    """Each with the number of its output, and the part of that which it is for."""
-    specs = operator.output_specs(call)
-    # An algorithm's bound is on the norm of the whole image, so it cannot be cut.
-    is_whole = model.algorithm or len({output.shape for output in outputs}) > 1
-    blocks = [(call, None)] if is_whole else output_blocks(operator, call, outputs[0].shape, None)
+def findings(
+    operator: Operator, call: Call, outputs: Arrays, model: Model, examine: Examine
+) -> Iterator[Finding]:
+    """What `examine` finds in each block, on whichever device is fastest."""
+
+    def on_host(block: Block) -> Finding:
+        return examine(block, outputs[block.output][block_index(block.at)])
+
+    def of_batch(batch: Batch) -> list[Finding]:
+        return list(map(on_host, batch()))
+
     is_finite = bool(model.steps) and all(np.isfinite(output).all() for output in outputs)
-    for block, at in blocks:
-        for i, enclosure in enumerate(enclosures(operator, block, specs, model, is_finite)):
-            yield i, at, enclosure
+    tiles = Tiles.of(operator, call, model, is_finite)
+    screener = tiles and operator.screener(tiles.instance.prepared.work)
+    if tiles and screener and (found := screened(tiles, outputs, examine, screener)):
+        yield from found
+    elif tiles and is_large(tiles.instance.prepared.graph):
+        found = list(each_tile(lambda part: on_host(tiles.block(part)), tiles.parts))
+        yield from (found[0]._replace(branches=tiles.instance.bounds.branches), *found[1:])
+    else:
+        batches = split_blocks(operator, call, model, is_finite)
+        yield from itertools.chain.from_iterable(each_tile(of_batch, batches))
 
 
-def enclosures(
-    operator: Operator,
-    call: Call,
-    specs: tuple[OutputSpec, ...],
-    model: Model,
-    for_finite_outputs: bool = False,
-) -> list[Enclosure]:
-    """What each output may hold before its last rounding, in units of codes if it has any."""
-    if call.attrs.get("arithmetic"):
-        codes = as_tuple(operator.reference(*call.inputs, **call.attrs))
-        return [exactly(values_of(each)) for each in codes]
-    reals = enclosed(operator.bound, call, specs, model, for_finite_outputs)
-    return [in_codes(real, spec.affine) if spec.qinfo else real for real, spec in zip(reals, specs)]
+@np.errstate(all="ignore")
+def exact_near(
+    operator: Operator, call: Call, model: Model, output: int, position: Shape
+) -> tuple[Index, np.ndarray]:
+    """The exact values of an output, or of a part of a large one, and where those lie."""
+    if operator.patches:
+        (block,) = (x for x in split_blocks(operator, call, model, True)[0]() if x.output == output)
+        return block_index(block.at), block.enclosure().value
+    tiles = Tiles.of(operator, call, model, is_finite=True)
+    if not (tiles and is_large(tiles.instance.prepared.graph)):
+        return ..., exact_output(operator, call, model, output)
+    block = tiles.from_the_inputs(output, patch_around(position, tiles.specs[output].shape))
+    return block_index(block.at), block.enclosure().value
 
 
 @np.errstate(all="ignore")
@@ -140,33 +109,3 @@ def is_valid(operator: Operator, call: Call) -> bool:
     except UsageError:
         return False
     return True
-
-
-def as_tuple[T](value: T | tuple[T, ...]) -> tuple[T, ...]:
-    return value if isinstance(value, tuple) else (value,)
-
-
-def output_blocks(
-    operator: Operator, call: Call, shape: Shape, at: Positions | None
-) -> Iterator[tuple[Call, Positions | None]]:
-    """Cuts `call`, which gives the part `at` of the output, until each piece is small enough."""
-    positions = at or tuple(map(range, shape))
-    pieces = (call.elements + math.prod(map(len, positions))) // BLOCK_ELEMENTS
-    parts = list(operator.split(call, pieces)) if pieces > 1 else []
-    if len(parts) < 2:
-        yield call, at
-        return
-    for part, axis, chosen in parts:
-        along = positions[axis]
-        if isinstance(chosen, slice):
-            narrowed = along[chosen]
-        else:  # a range cannot be indexed by an array, and may be too long to turn into one
-            narrowed = along.start + chosen if isinstance(along, range) else along[chosen]
-        inner = (*positions[:axis], narrowed, *positions[axis + 1 :])
-        yield from output_blocks(operator, part, shape, inner)
-
-
-def block_index(at: Positions | None) -> Index:
-    if at is None:
-        return ...
-    return tuple(slice(p.start, p.stop) if isinstance(p, range) else p for p in at)

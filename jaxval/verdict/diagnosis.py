@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from jaxval.core.result import Result
 from jaxval.core.trades import as_cause
 from jaxval.verdict.assessment import Attempt, Rerun
-from jaxval.verdict.comparison import Comparison
+from jaxval.verdict.findings import Comparison
 from jaxval.verdict.suspects import FEWEST_TELLING, Evidence
 from jaxval.verdict.trading import Trader, TradesSeen
 

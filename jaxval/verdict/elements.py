@@ -5,7 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxval.bounds.enclosure import Enclosure, Span
-from jaxval.bounds.grid import Array, FloatGrid, Grid, grid_of, nearest_above, nearest_below
+from jaxval.bounds.grid import (
+    Array,
+    FloatGrid,
+    Grid,
+    as_array,
+    grid_of,
+    nearest_above,
+    nearest_below,
+)
 from jaxval.bounds.model import Model
 from jaxval.bounds.picks import mispicked
 from jaxval.core.call import OutputSpec
@@ -21,6 +29,7 @@ class Element(NamedTuple):
 
 
 NO_ELEMENT = Element(0.0, (), 0.0, 0.0, 0.0)
+_MANY = 2**11
 
 
 class BlockComparison(NamedTuple):
@@ -38,8 +47,35 @@ def compare_elements(
     """`output` has the dtype of `spec`. For codes, `enclosure` is in units of codes."""
     if not output.size:
         return BlockComparison(None, NO_ELEMENT, zero_passes=True, saturated=False)
-    grid = grid_of(spec.storage)
     actual = output.astype(np.float64)
+    if at := _closest_call(actual, enclosure, grid_of(spec.storage)):
+        # All are right. This one element nearly always settles what else there is to tell.
+        found = _compared(output[at], np.asarray(actual[at]), enclosure.at(at), spec, model)
+        if not (found.zero_passes or found.saturated):
+            return found._replace(worst=found.worst._replace(at=at))
+    return _compared(output, actual, enclosure, spec, model)
+
+
+def _closest_call(actual: Array, enclosure: Enclosure, grid: Grid) -> tuple[int, ...]:
+    """Its index, if a few passes over a large block show that no element is wrong."""
+    has_rules = enclosure.signed_zero or enclosure.picks or enclosure.integers is not None
+    if actual.size < _MANY or has_rules:
+        return ()
+    nearest = np.minimum(np.maximum(actual, enclosure.low), enclosure.high)
+    spacing = grid.spacing(nearest)
+    if not np.max(np.abs(actual - nearest) / spacing) <= 1 / 2:
+        return ()
+    shares = np.abs(actual - enclosure.value) / (enclosure.high - enclosure.low + spacing)
+    at = np.unravel_index(np.argmax(shares), actual.shape)
+    return tuple(
+        map(int, at if shares[at] else np.unravel_index(np.argmax(actual != 0), actual.shape))
+    )
+
+
+def _compared(
+    output: Array, actual: Array, enclosure: Enclosure, spec: OutputSpec, model: Model
+) -> BlockComparison:
+    grid = grid_of(spec.storage)
     ranges = allowed_ranges(enclosure, grid, model)
     right = _inside(actual, ranges)
     if enclosure.signed_zero:
@@ -51,7 +87,7 @@ def compare_elements(
     wrong = None if right.all() else ~right
     zero = grid.limit(np.float64(spec.affine.zero_point)) if spec.qinfo else 0.0
     return BlockComparison(
-        wrong,
+        None if wrong is None else np.asarray(wrong),
         _worst(actual, enclosure, grid, wrong),
         zero_passes=bool(_inside(zero, ranges).all()),
         saturated=_saturated(enclosure.value, grid, spec),
@@ -82,7 +118,7 @@ def _inside(actual: Array, ranges: list[Span]) -> np.ndarray:
         inside = hit if inside is None else inside | hit
         if inside.all():
             break
-    return np.asarray(inside)
+    return as_array(inside)
 
 
 def _wrong_zero(actual: Array, enclosure: Enclosure) -> np.ndarray:

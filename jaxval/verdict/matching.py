@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
-from jaxval.verdict.comparison import block_index, is_valid, output_blocks
+from jaxval.verdict.blocks import block_index, output_blocks
+from jaxval.verdict.comparison import is_valid
 
 
 class Matcher:

@@ -10,7 +10,9 @@ from jaxval.bounds.grid import grid_of, nearest_above
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import HostTensor, QArray, dtype_of
 from jaxval.verdict.assessment import Attempt, Rerun
-from jaxval.verdict.comparison import Comparison, compare_outputs, exact_output, is_valid
+from jaxval.verdict.blocks import Index
+from jaxval.verdict.comparison import compare_outputs, exact_near, is_valid
+from jaxval.verdict.findings import Comparison
 
 # Enough to change how a value rounds to bfloat16, and too little to change what a formula does.
 _NUDGE = 2.0**-7
@@ -25,15 +27,15 @@ _LEAST_FOR_NOISE, _MOST_FOR_A_FORMULA = 1 / 10, 1 / 40
 def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool | None:
     """Rounding errs afresh on nearby inputs, and a wrong formula alike. None if neither shows."""
     assert found.wrong is not None
-    error, exact = _errors(attempt, found.output)
+    index, error, exact = _errors(attempt, found)
     if rerun is None:
-        return _go_both_ways((error * exact)[found.wrong]) or None
-    first, pairs = np.where(found.wrong, error, np.nan), list[np.ndarray]()
+        return _go_both_ways((error * exact)[found.wrong[index]]) or None
+    first, pairs = np.where(found.wrong[index], error, np.nan), list[np.ndarray]()
     spacing = grid_of(attempt.outputs[found.output].dtype).spacing(exact)
     for nearby in itertools.islice(
         _nearby(attempt, rerun), _MOST_IF_DEEP if found.is_deep else _MOST_NUDGES
     ):
-        later, moved = _errors(nearby, found.output)
+        _, later, moved = _errors(nearby, found)
         if not _norm(moved - exact) <= _NEAR * _norm(exact):
             return None
         # A fault that needs a special value is gone, and the last rounding explains one step.
@@ -46,7 +48,7 @@ def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool |
             break
         wrong = compare_outputs(nearby.operator, nearby.call, nearby.outputs, nearby.model)
         if wrong.wrong is not None and wrong.output == found.output:
-            first = np.where(wrong.wrong & np.isnan(first), later, first)
+            first = np.where(wrong.wrong[index] & np.isnan(first), later, first)
     return _shown(pairs)
 
 
@@ -84,20 +86,20 @@ def _norm(x: np.ndarray) -> float:
 
 
 @np.errstate(all="ignore")
-def excess(attempt: Attempt, output: int) -> float:
-    """The norm of an output's error, over that of the exact value rounded once. Zero for none."""
-    error, exact = _errors(attempt, output)
-    ideal = attempt.outputs[output].astype(np.float64) - error - exact
+def excess(attempt: Attempt, found: Comparison) -> float:
+    """The norm of the error, over that of the exact value rounded once. Zero for none."""
+    index, error, exact = _errors(attempt, found)
+    ideal = attempt.outputs[found.output][index].astype(np.float64) - error - exact
     return float(f"{_norm(error + ideal) / _norm(ideal):.2g}") if 0 < _norm(ideal) < np.inf else 0.0
 
 
-def _errors(attempt: Attempt, output: int) -> tuple[np.ndarray, np.ndarray]:
-    """How far an output is from the exact value rounded once, and that exact value."""
-    exact, got = (
-        exact_output(attempt.operator, attempt.call, attempt.model, output),
-        attempt.outputs[output],
-    )
-    return np.asarray(got.astype(np.float64) - nearest_above(exact, grid_of(got.dtype))), exact
+def _errors(attempt: Attempt, found: Comparison) -> tuple[Index, np.ndarray, np.ndarray]:
+    """Near the worst element: how far the output is from the exact value rounded once, and that."""
+    where = found.output, found.worst.at
+    index, exact = exact_near(attempt.operator, attempt.call, attempt.model, *where)
+    got = attempt.outputs[found.output][index]
+    error = got.astype(np.float64) - nearest_above(exact, grid_of(got.dtype))
+    return index, np.asarray(error), exact
 
 
 def _nudged(x: HostTensor, rng: np.random.Generator) -> HostTensor:

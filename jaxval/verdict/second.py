@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.bounds.enclosure import DRAWS, Drawn, Enclosure
+from jaxval.bounds.enclosure import DRAWS, Drawing, Drawn
 from jaxval.bounds.grid import Array, FloatGrid, grid_of
 from jaxval.bounds.model import Model
 from jaxval.bounds.rotation import chance_of, unexplained
@@ -18,9 +18,11 @@ from jaxval.bounds.sharpness import Sample, picked, resolution, sample_positions
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.result import SHARP, TIGHT, WIDE, Grade
-from jaxval.verdict.comparison import Comparison, block_enclosures, block_index
+from jaxval.verdict.blocks import Block
+from jaxval.verdict.comparison import findings
 from jaxval.verdict.contract import Arrays
-from jaxval.verdict.elements import BlockComparison, Element
+from jaxval.verdict.elements import NO_ELEMENT, BlockComparison, Element
+from jaxval.verdict.findings import Comparison, Finding
 
 FALSE_ALARM_RATE = 1e-9
 """For each case."""
@@ -76,38 +78,62 @@ def second_opinion(
     operator: Operator, call: Call, outputs: Arrays, specs: tuple[OutputSpec, ...], model: Model
 ) -> Opinion | None:
     """None if no spread describes what rounding does to this call."""
-    found, most = Comparison(), 0.0
-    for i, at, enclosure in block_enclosures(operator, call, outputs, model):
-        found.is_deep = enclosure.is_deep
-        output = outputs[i][block_index(at)].astype(np.float64)
-        chance = false_alarm_share(len(specs), specs[i], output.size)
-        if not (drawn := _enough_draws(enclosure, output, chance)):
+
+    def examine(block: Block, output: Array) -> Finding:
+        spec = specs[block.output]
+        return _examined(block, output, spec, false_alarm_share(len(specs), spec, output.size))
+
+    found, ratio, draws = Comparison(), 0.0, DRAWS
+    for finding in findings(operator, call, outputs, model, examine):
+        if found.wrong is not None and not finding.is_wrong:
+            continue
+        if finding.comparison is None:
             return None
-        error, errors = output - drawn.value, drawn.errors
-        ratio = float(_norm(error, errors) / _norm(errors, errors))
-        if (wrong := unexplained(error, errors, chance)).any():
-            worst = _worst(output, drawn.value, _spread(errors), wrong)
-            found.add(BlockComparison(wrong, worst, False, False), i, specs[i].shape, at)
-            return Opinion(found, ratio, len(errors))
-        sample = _sampled(drawn.value, errors[:DRAWS], specs[i], chance)
-        is_marginal = _MARGINAL[0] < resolution(sample, specs[i]) < _MARGINAL[1]
-        # An error of that size would have got the second look, so its draws give the resolution.
-        if is_marginal and (more := enclosure.draws(_MORE_DRAWS)):
-            sample = _sampled(more.value, more.errors, specs[i], chance)
-        found.samples[i].append(sample)
-        most = max(most, ratio)
-    return Opinion(found, most, DRAWS)
+        if found.wrong is None:
+            ratio, draws = (
+                (finding.ratio, finding.draws)
+                if finding.is_wrong
+                else (max(ratio, finding.ratio), DRAWS)
+            )
+        found.add(finding._replace(branches=()), specs[finding.output].shape)
+    return Opinion(found, ratio, draws)
 
 
-def _enough_draws(enclosure: Enclosure, output: np.ndarray, chance: float) -> Drawn | None:
+def _examined(block: Block, output: Array, spec: OutputSpec, chance: float) -> Finding:
+    output, drawing = output.astype(np.float64), block.drawing()
+    finding = Finding(block.output, block.at, None, is_deep=drawing.is_deep)
+    if not (drawn := _enough_draws(drawing, output, chance)):
+        return finding
+    error, errors = output - drawn.value, drawn.errors
+    ratio = float(_norm(error, errors) / _norm(errors, errors))
+    wrong = unexplained(error, errors, chance)
+    finding = finding._replace(ratio=ratio, draws=len(errors))
+    if wrong.any():
+        worst = _worst(output, drawn.value, _spread(errors), np.abs(error), wrong)
+        return finding._replace(comparison=BlockComparison(np.asarray(wrong), worst, True, False))
+    sample = _sampled(drawn.value, errors[:DRAWS], spec, chance)
+    is_marginal = _MARGINAL[0] < resolution(sample, spec) < _MARGINAL[1]
+    # An error of that size would have got the second look, so its draws give the resolution.
+    if is_marginal and (more := drawing.draws(_MORE_DRAWS)):
+        sample = _sampled(more.value, more.errors, spec, chance)
+    spread = _spread(errors)
+    closest = (
+        _worst(output, drawn.value, spread, np.abs(error) / spread, spread > 0)
+        if output.size
+        else NO_ELEMENT
+    )
+    return finding._replace(comparison=BlockComparison(None, closest, True, False), sample=sample)
+
+
+def _enough_draws(drawing: Drawing, output: Array, chance: float) -> Drawn | None:
     """A few draws settle most cases. More of them can tell a smaller error from bad luck."""
-    if not (few := enclosure.draws(DRAWS)):
+    if not (few := drawing.draws(DRAWS)):
         return None
     stands_out = functools.partial(unexplained, output - few.value, few.errors)
     is_open = stands_out(_SUSPICIOUS).any() and (
-        enclosure.has_choices or not stands_out(chance).any()
+        drawing.has_choices or not stands_out(chance).any()
     )
-    return (is_open and enclosure.draws(_MORE_DRAWS)) or few
+    return (is_open and drawing.draws(_MORE_DRAWS)) or few
 
 
 def _spread(errors: np.ndarray) -> Array:
@@ -118,25 +144,29 @@ def _norm(x: np.ndarray, errors: np.ndarray) -> np.floating:
     return np.sqrt(np.sum(x * x, where=np.isfinite(errors).all(0)) / x.size)
 
 
-def _worst(output: np.ndarray, value: Array, spread: Array, wrong: np.ndarray) -> Element:
+def _worst(output: Array, value: Array, spread: Array, scores: Array, among: Array) -> Element:
     """Its bound is two spreads, past which an element counts as standing out."""
-    error = np.abs(output - value)
-    at = np.unravel_index(np.argmax(np.where(wrong, error, -1.0)), wrong.shape)
+    at = np.unravel_index(np.argmax(np.where(among, scores, -1.0)), output.shape)
     bound = 2 * spread[at]
-    share = np.nan_to_num(error[at] / bound, nan=np.inf, posinf=np.inf)
+    share = np.nan_to_num(np.abs(output[at] - value[at]) / bound, nan=np.inf, posinf=np.inf)
     return Element(float(share), tuple(map(int, at)), *map(float, (output[at], value[at], bound)))
 
 
 def _sampled(exact: Array, errors: np.ndarray, spec: OutputSpec, chance: float) -> Sample:
     """The reach is the least multiple of the spread at which an error of scale would fail."""
     shape = errors.shape[1:]
-    at = sample_positions(exact, shape, spec)
+    at = sample_positions(exact, shape, spec._replace(shape=shape))
     value = picked(exact, shape, at).astype(np.float64)
-    draws = np.stack([picked(each, shape, at) for each in errors])
+    rows = errors.reshape(len(errors), -1)
+    draws = np.asarray(rows if at is None else rows[:, at])
     spread = _spread(draws)
     is_known = np.isfinite(spread)
+    # The block has only its share of the output's sample.
+    kept = slice(math.ceil(value.size * math.prod(shape) / max(math.prod(spec.shape), 1)))
     if not spread[is_known].any():
-        return Sample(value, np.where(is_known, 0.0, np.inf))
+        return Sample(
+            value, np.where(is_known, 0.0, np.inf), is_pooled=kept.stop < value.size
+        ).where(kept)
     moves = np.copysign(spread, value - np.median(value[is_known]))[is_known]
 
     def fails(multiple: float) -> bool:
@@ -144,4 +174,4 @@ def _sampled(exact: Array, errors: np.ndarray, spec: OutputSpec, chance: float) 
         return chance_of(np.vstack([multiple * moves, draws[:, is_known]])) < chance / 8
 
     least = [*_MULTIPLES, np.inf][bisect.bisect(_MULTIPLES, False, key=fails)]
-    return Sample(value, np.where(is_known, least * spread, np.inf), is_pooled=True)
+    return Sample(value, np.where(is_known, least * spread, np.inf), is_pooled=True).where(kept)

@@ -20,7 +20,7 @@ from jaxval.core.result import WIDE, Result
 from jaxval.core.trades import TRADES, Imprecision, Way, keywords
 from jaxval.verdict import scatter
 from jaxval.verdict.assessment import Attempt, Rerun
-from jaxval.verdict.comparison import Comparison
+from jaxval.verdict.findings import Comparison
 
 # A batch stops searching after so many searches have found nothing, and probing after so many.
 _MOST_WASTED_SEARCHES, _MOST_PROBES = 3, 6
@@ -99,14 +99,14 @@ class Trader:
             return None
         suited = (way for way in ways if state.is_noisy or way not in needs_noise)
         upheld = tuple(way for way in suited if way in state.conclusive)
-        excess = scatter.excess(attempt, found.output)
+        excess = scatter.excess(attempt, found)
         return Imprecision(ways, upheld, excess, tuple(attempt.model.allow))
 
     def _is_a_formula(self, attempt: Attempt, found: Comparison, state: TradesSeen) -> bool:
         """Any case may show that the errors are noise, but only a dense one that they are not."""
         is_dense, allowed = attempt.is_dense, _ALIKE * attempt.operator.own_excess
         # PyTorch rounds constants too, which looks like a wrong formula. A kernel may do the same.
-        if is_dense and allowed and 0 < scatter.excess(attempt, found.output) <= allowed:
+        if is_dense and allowed and 0 < scatter.excess(attempt, found) <= allowed:
             state.is_noisy = True
             return False
         if state.probes[is_dense] >= _MOST_PROBES or (state.is_noisy and not is_dense):

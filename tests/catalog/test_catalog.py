@@ -17,7 +17,7 @@ from jaxval.core.quantized import values_of
 from jaxval.runner.plan import make_plan
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import own_interface
-from jaxval.verdict import comparison
+from jaxval.verdict import blocks, comparison
 from jaxval.verdict.judge import judge
 from jaxval.verdict.outcomes import pending
 
@@ -41,7 +41,7 @@ def small_cases(name, most=5000):
 
 @np.errstate(all="ignore")
 def rounded_reference(operator, call):
-    results = comparison.as_tuple(operator.reference(*call.inputs, **call.attrs))
+    results = blocks.as_tuple(operator.reference(*call.inputs, **call.attrs))
     specs = operator.output_specs(call)
     return tuple(np.asarray(values_of(y)).astype(spec.storage) for y, spec in zip(results, specs))
 
@@ -93,7 +93,7 @@ class OperatorTest(parameterized.TestCase):
             spoiled.flat[rng.integers(spoiled.size, size=3)] = 101
             whole = comparison.compare_outputs(operator, call, (spoiled, *outputs[1:]), Model())
             with (
-                mock.patch("jaxval.verdict.comparison.BLOCK_ELEMENTS", 24),
+                mock.patch("jaxval.verdict.blocks.BLOCK_ELEMENTS", 24),
                 mock.patch("jaxval.catalog.blocks.BLOCK_ELEMENTS", 24),
             ):
                 cut = comparison.compare_outputs(operator, call, (spoiled, *outputs[1:]), Model())

@@ -240,7 +240,7 @@ class PrimitivesTest(parameterized.TestCase):
             *("empty", "fma", "exp2m1", "log2p1", "log2", "one_minus_square", "tile", "stack"),
             *("lt_to", "le_to", "eq_to", "polynomial"),
         }
-        self.assertEmpty({*RULES, *control.RULES} - tried - optional - {"stream"})
+        self.assertEmpty({*RULES, *control.RULES} - tried - optional)
 
     @parameterized.parameters(
         (jnp.linalg.cholesky, "'cholesky'"),

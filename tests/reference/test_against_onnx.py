@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 import jaxval
 from jaxval import catalog, ops, reference
 from jaxval.core.quantized import values_of
-from jaxval.verdict.comparison import as_tuple
+from jaxval.verdict.blocks import as_tuple
 from tests import onnx_cases
 
 _CASES_IN_A_PACK = 64

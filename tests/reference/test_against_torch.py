@@ -18,7 +18,7 @@ from jaxval.core.quantized import values_of
 from jaxval.runner.plan import make_plan
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
-from jaxval.verdict.comparison import as_tuple
+from jaxval.verdict.blocks import as_tuple
 
 HAS_TORCH = find_spec("torch") is not None
 if HAS_TORCH:

@@ -1,8 +1,8 @@
 """The values that an operator may return: its exact result, and the bound around that."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,9 +10,13 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import STEP_FORMATS, Model
 from jaxval.catalog.blocks import Block
 from jaxval.catalog.record.contract import QUANTIZATION, Contract
+from jaxval.core.accelerator import Screener
+from jaxval.core.boxes import Box
 from jaxval.core.call import Attachment, Call, OutputSpec
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray
+from jaxval.core.result import Result
+from jaxval.graph.instance import Instance
 from jaxval.reference.quantization import real_values
 
 Bound = Callable[[Call, Model], Enclosure | tuple[Enclosure, ...]]
@@ -38,11 +42,12 @@ def enclosed(
     if not model.steps or for_finite_outputs:
         return each(model)
     untraded = each(model.without(STEP_FORMATS))
-    formats = (element_type(spec.dtype).format for spec in specs)
-    return tuple(
-        wide.as_finite_as(narrow, format.max) if format else wide
-        for wide, narrow, format in zip(each(model), untraded, formats)
-    )
+    return tuple(map(without_new_overflows, each(model), untraded, specs))
+
+
+def without_new_overflows(traded: Enclosure, untraded: Enclosure, spec: OutputSpec) -> Enclosure:
+    format = element_type(spec.dtype).format
+    return traded.as_finite_as(untraded, format.max) if format else traded
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,14 +62,23 @@ class Computation(Contract):
     """Those of its arithmetics that give the same codes, so that one is computed for all."""
     split: Callable[[Call, int], Iterable[Block]] = lambda call, pieces: ()
     """Cuts a call into at most the given number of calls, each for a part of the output."""
-    attachment: Callable[[Call, Model, int], Attachment | None] = lambda *arguments: None
-    """What a saved case must hold to be judged without this record, with so many draws."""
+    instance: Callable[[Call, Model], Instance] | None = None
+    """If `bound` is that of a graph, the graph with its inputs, which can be cut anywhere."""
+    screener: Callable[[float], Screener | None] = lambda work: None
+    """What screens an `instance` that takes so much work."""
+    attachment: Callable[[Call, Model, Result], Attachment | None] = lambda *arguments: None
+    """What a saved case must hold for that failure to be judged without this record."""
+    patches: tuple[Box, ...] = ()
+    """For a large saved case: the part of each output that `bound` is for."""
 
     has_convolution: Callable[[Call], bool] = lambda call: False
     """Whether `algorithm` means anything for a call."""
 
     own_excess: float = 0.0
     """For a PyTorch spec that is itself imprecise, its error over that of a single rounding."""
+
+    def screened_by(self, screener: Callable[[float], Screener | None]) -> Self:
+        return replace(self, screener=screener) if self.instance else self
 
     def real_result(self, call: Call) -> np.ndarray:
         """The reference's result on what the inputs stand for, before any quantization."""

@@ -76,10 +76,15 @@ class TorchFront:
         self._note_updates(before, after)
         return splicer.builder.finish(slots, outputs)
 
-    def real(self, flat: Flat, arrays: Sequence[np.ndarray]) -> RealSpec:
+    def real(self, flat: Flat, arrays: Sequence[np.ndarray], is_large: bool = False) -> RealSpec:
         wide = [x.astype(np.int64) if i in self.int64_inputs else x for i, x in enumerate(arrays)]
-        unknown = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-        return RealSpec(flat, self.holdings, [self.device] if self.device else unknown, wide)
+        return RealSpec(flat, self.holdings, self.devices(is_large), wide)
+
+    def devices(self, is_large: bool) -> list[str]:
+        """Where the real spec may run, the best first. A small call is not worth opening a GPU."""
+        if self.device or not torch.cuda.is_available():
+            return [self.device or "cpu"]
+        return ["cuda", "cpu"] if is_large else ["cpu", "cuda"]
 
     def _recorded(
         self, flat: Flat, inputs: list[Tensor], splicer: Splicer, memory: Memory

@@ -132,7 +132,10 @@ def scatter_add(step: Step, context: Context, x: Value, targets: Array, updates:
         radii = [np.broadcast_to(radius_of(each.ball), each.value.shape) for each in (x, updates)]
         return Value(value, _applied(np.add, radii[0], targets, radii[1]))
     terms, add_up = _with_updates(x, targets, updates)
-    most, format = add_up(np.ones(terms.value.size)), sum_accumulator(step, context)
+    most, format = (
+        add_up(np.ones(terms.value.size, like=terms.value)),
+        sum_accumulator(step, context),
+    )
     scaling = context.leeway(step).scaling
     ball = balls.contraction(add_up, [terms.ball], most, format, context.model, scaling)
     return Value(*ball, step.format)
@@ -140,7 +143,7 @@ def scatter_add(step: Step, context: Context, x: Value, targets: Array, updates:
 
 def _with_updates(x: Value, targets: Array, updates: Value) -> tuple[Value, Combine]:
     """The elements of both in one line, and what adds up those that go to each place."""
-    places = np.concatenate([np.arange(x.value.size), targets])
+    places = np.concatenate([np.arange(x.value.size, like=x.value), targets])
     both = combined(lambda *parts: np.concatenate(parts), [x, updates])
     return both, lambda array: np.bincount(places, array, x.value.size)
 

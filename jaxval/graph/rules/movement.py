@@ -58,11 +58,13 @@ def _split(step: Step, context: Context, x: Value) -> list[Value]:
 
 
 def _iota(step: Step, context: Context) -> Value:
-    axis = step.params["axis"]
-    line = np.arange(step.shape[axis]).reshape(-1, *[1] * (len(step.shape) - axis - 1))
+    axis, start = step.params["axis"], step.params.get("start", 0)
+    line = np.arange(start, start + step.shape[axis]).reshape(
+        -1, *[1] * (len(step.shape) - axis - 1)
+    )
     if not step.is_float:
         return Value(line.astype(step.dtype))
-    is_held = len(line) <= 2**step.format.precision
+    is_held = start + len(line) <= 2**step.format.precision
     return Value(line.astype(np.float64), pending=None if is_held else step.format)
 
 
