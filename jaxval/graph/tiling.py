@@ -21,6 +21,7 @@ from jaxval.graph.blocks import BLOCK
 from jaxval.graph.cones import Cone, cone
 from jaxval.graph.program import Graph, Slot, Step
 from jaxval.graph.stages import Plan, Room, Stage
+from jaxval.graph.values import Value
 from jaxval.graph.work import work_of
 
 # Each element of a tile has 17 draws, and a step has several such tensors.
@@ -29,6 +30,8 @@ _BYTES_PER_TILE_ELEMENT = 2**10
 _MOST_WORK_ON_A_SPOT = 2**24
 # The rules choose some formulas by what a tile holds, so a larger tile may get a wider bound.
 _MOST_WIDENING = 4
+# And sums that are exact in a spot may get this share of their size in a tile.
+_INEXACT_SUM = 2.0**-10
 # In NumPy's own width, and for float64's rounding in the values around it.
 _MOST_DRIFT, _NOISE = 1 / 8, 2.0**-40
 
@@ -221,9 +224,11 @@ def _cut(x: Any, box: Box) -> Any:
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
     a, b = (np.asarray(x.value, np.float64) for x in (ours, theirs))
-    noise = _NOISE * np.max(np.abs(a), initial=0, where=np.isfinite(a))
+    size = np.max(np.abs(a), initial=0, where=np.isfinite(a))
+    noise = _NOISE * size
     is_same = (a == b) | (np.isnan(a) & np.isnan(b))
     is_near = is_same | ~(np.abs(a - b) > _MOST_DRIFT * ours.width + noise) & np.isfinite(a - b)
-    is_wider = np.broadcast_to(theirs.width > _MOST_WIDENING * ours.width + noise, a.shape)
+    slack = _INEXACT_SUM * size if isinstance(ours, Value) else noise
+    is_wider = np.broadcast_to(theirs.width > _MOST_WIDENING * ours.width + slack, a.shape)
     is_open = ~np.isfinite(ours.width)
     return bool(np.all(is_near | is_open) and np.count_nonzero(is_wider) <= a.size / 2)
