@@ -16,8 +16,10 @@ from jaxval.quant.wide import round32, widen, with_64_bits
 
 POLICIES = ("half_away", "half_even", "to_zero")
 """The values that `rounding` may take."""
-# A few float64 roundings can leave an exact tie just short of itself; this puts it back.
+# A few float64 roundings can leave an exact tie just short of itself; this puts it just past.
 _TIE_NUDGE = 1 + 2.0**-50
+# The float64 values around this one are the whole numbers, and their bits count up by one.
+_WHOLE = np.float64(1.5 * 2**52)
 
 
 def quantize(
@@ -132,12 +134,17 @@ def float32_codes(
 def nearest_codes(real: jax.Array, qinfo: QuantInfo, storage: np.dtype) -> jax.Array:
     """The codes nearest to `real`, rounded once, ties away from zero."""
     steps = lax.mul(real, lax.div(_TIE_NUDGE, widen(qinfo.scale)))
-    return saturate(round_to_integer(steps), qinfo.zero_point, storage)
+    return saturate(steps, qinfo.zero_point, storage)
 
 
 def saturate(steps: jax.Array, zero_point: ArrayLike, storage: np.dtype) -> jax.Array:
-    """Whole numbers of steps from the zero point, as codes. NaN counts as no steps."""
+    """The codes nearest to so many steps from the zero point. NaN counts as no steps.
+
+    An addition rounds, and the rest is done on its bits. On a GPU, clamping and converting a
+    float64 takes three times the instructions, and `lax.round` does not fuse with a reduction.
+    """
     steps = lax.select(lax.eq(steps, steps), steps, lax.full_like(steps, 0))
-    low, high = element_type(storage).integer_range
-    codes = lax.clamp(float(low), lax.add(steps, widen(zero_point)), float(high))
+    bits = lax.bitcast_convert_type(lax.add(steps, lax.add(widen(zero_point), _WHOLE)), np.int64)
+    origin, (low, high) = _WHOLE.view(np.int64), element_type(storage).integer_range
+    codes = lax.sub(lax.clamp(origin + low, bits, origin + high), origin)
     return lax.convert_element_type(codes, storage)

@@ -100,6 +100,22 @@ class CompilerTrapsTest(parameterized.TestCase):
         )
 
 
+class RoundedOnceTest(absltest.TestCase):
+    """The bounds let a code near a tie go either way, but jaxval's own operators promise more."""
+
+    def test_ties_go_away_from_zero_and_any_size_saturates(self):
+        steps = np.arange(-128, 128)
+        for scale, zero_point in (0.1, 3), (0.37, -4):
+            x, out = QArray(np.int8(steps), QuantInfo(scale)), QuantInfo(2 * scale, zero_point)
+            halves = np.sign(steps) * ((abs(steps) + 1) // 2)
+            found = ops.requantize(x, out_qinfo=out).values
+            np.testing.assert_array_equal(found, halves + zero_point)
+        for scale in 2.0**25, 2.0**46, 2.0**52, 2.0**100:
+            found = ops.requantize(QArray(np.int8(steps), QuantInfo(scale)), out_qinfo=out).values
+            ends = np.select([steps < 0, steps > 0], [-128, 127], zero_point)
+            np.testing.assert_array_equal(found, ends)
+
+
 class CallingTest(absltest.TestCase):
     def test_lists_serve_as_tuples_and_codes_come_back_as_a_qarray(self):
         x = QArray(np.uint8([[[[10], [20]], [[30], [41]]]]), QuantInfo(0.5, 10))
