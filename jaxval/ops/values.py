@@ -93,7 +93,11 @@ def map_codes(
         table = nearest_codes(function(real_values(every)), out_qinfo, storage)
     else:
         table = float32_codes(round32(function(float32_values(every))), out_qinfo, storage)
+    return looked_up(table, lax.bitcast_convert_type(x.values, unsigned))
+
+
+def looked_up(table: jax.Array, places: jax.Array) -> jax.Array:
+    """`table[places]`, for places that are all in it."""
     # Without the barrier XLA fuses the table into the lookup and recomputes it for each element.
-    table = lax.optimization_barrier(table)
-    index = lax.bitcast_convert_type(x.values, unsigned).astype(np.int32)
-    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    table, index = jnp.asarray(lax.optimization_barrier(table)), places.astype(np.int32)
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -7,21 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxval.core.quantized import DeviceTensor, QArray, type_of
 from jaxval.ops.jitted import jitted
-from jaxval.ops.values import float_accumulator, on_working_values
+from jaxval.ops.values import float_accumulator, looked_up, storing, working_values
+from jaxval.quant.affine import unpacked
+from jaxval.quant.wide import widen
 
 
 @jitted
-@on_working_values
-def softmax(x: jax.Array, *, axis: int, scale: float) -> jax.Array:
-    weights = lax.exp(_below_peak(x, axis, scale))
+@storing
+def softmax(x: DeviceTensor, *, axis: int, scale: float, mixed_precision: bool) -> jax.Array:
+    if isinstance(x, QArray):
+        _, weights, total = _weighted_codes(x, axis, scale)
+        return weights * (1 / total)
+    weights = lax.exp(_below_peak(working_values(x, mixed_precision), axis, scale))
     return weights / jnp.sum(weights, axis, keepdims=True)
 
 
 @jitted
-@on_working_values
-def log_softmax(x: jax.Array, *, axis: int, scale: float) -> jax.Array:
-    below = _below_peak(x, axis, scale)
+@storing
+def log_softmax(x: DeviceTensor, *, axis: int, scale: float, mixed_precision: bool) -> jax.Array:
+    if isinstance(x, QArray):
+        below, _, total = _weighted_codes(x, axis, scale)
+        return below - lax.log(total)
+    below = _below_peak(working_values(x, mixed_precision), axis, scale)
     # The peak's own 1 is kept out of the sum, where it would swamp terms that are all tiny.
     peaks = (below == 0).astype(below.dtype)
     others, tied = (jnp.sum(y, axis, keepdims=True) for y in (lax.exp(below) - peaks, peaks))
@@ -67,6 +76,26 @@ def attention(
 def _below_peak(x: jax.Array, axis: int, scale: float) -> jax.Array:
     below = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=-np.inf))
     return below if scale == 1 else below * scale
+
+
+def _weighted_codes(x: QArray, axis: int, scale: float) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`_below_peak`, its exponential, and the sum of that.
+
+    A code lies a whole number of steps below the peak, so a table holds every exponential.
+    """
+    codes, step = unpacked(x.values), -scale * widen(x.qinfo.scale)
+    table = lax.exp(step * lax.iota(np.float64, 2 ** type_of(x).bits))
+
+    def gaps_to(peak: jax.Array) -> jax.Array:
+        """A difference of signed codes may wrap, but it is right when read as unsigned."""
+        return (peak - codes).view(f"uint{8 * codes.dtype.itemsize}")
+
+    peak = jnp.max(codes, axis, keepdims=True, initial=type_of(x).integer_range[0])
+    total = jnp.sum(looked_up(table, gaps_to(peak)), axis, keepdims=True)
+    # Behind the barrier XLA looks the weights up again, which costs less than storing them.
+    peak, total = lax.optimization_barrier((peak, total))
+    gaps = gaps_to(peak)
+    return step * widen(gaps), looked_up(table, gaps), total
 
 
 def _masked(scores: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array:
