@@ -3,29 +3,38 @@
 `affine` is the scale and the bias, as far as they are given.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxval.core.attributes import Sizes
+from jaxval.core.quantized import DeviceTensor, QArray, type_of, values_of, with_values
+from jaxval.ops.accumulate import code_accumulator
 from jaxval.ops.jitted import jitted
-from jaxval.ops.values import on_working_values
+from jaxval.ops.values import on_working_values, storing, working_values
+from jaxval.quant.wide import widen
 
 
 @jitted
-@on_working_values
-def layer_norm(x: jax.Array, *affine: jax.Array | None, axis: int, epsilon: float) -> jax.Array:
+@storing
+def layer_norm(
+    x: DeviceTensor, *affine: jax.Array | None, axis: int, epsilon: float, mixed_precision: bool
+) -> jax.Array:
     axes = tuple(range(axis % x.ndim, x.ndim))
-    return _affine(_standardized(x, axes, epsilon), *affine)
+    return _affine(_normalized(x, axes, epsilon, mixed_precision), *affine)
 
 
 @jitted
-@on_working_values
-def rms_norm(x: jax.Array, *affine: jax.Array | None, axis: int, epsilon: float) -> jax.Array:
+@storing
+def rms_norm(
+    x: DeviceTensor, *affine: jax.Array | None, axis: int, epsilon: float, mixed_precision: bool
+) -> jax.Array:
     axes = tuple(range(axis % x.ndim, x.ndim))
-    return _affine(_over_root_mean_square(x, axes, epsilon), *affine)
+    return _affine(_normalized(x, axes, epsilon, mixed_precision, centers=False), *affine)
 
 
 @jitted
@@ -36,19 +45,24 @@ def batch_norm(x: jax.Array, *vectors: jax.Array | None, epsilon: float, layout:
 
 
 @jitted
-@on_working_values
+@storing
 def instance_norm(
-    x: jax.Array, *affine: jax.Array | None, epsilon: float, layout: str
+    x: DeviceTensor, *affine: jax.Array | None, epsilon: float, mixed_precision: bool, layout: str
 ) -> jax.Array:
     axes = range(1, x.ndim - 1) if layout == "NHWC" else range(2, x.ndim)
-    y = _standardized(x, tuple(axes), epsilon)
+    y = _normalized(x, tuple(axes), epsilon, mixed_precision)
     return _affine(y, *_per_channel(y, layout, *affine))
 
 
 @jitted
-@on_working_values
+@storing
 def group_norm(
-    x: jax.Array, *affine: jax.Array | None, groups: int, epsilon: float, layout: str
+    x: DeviceTensor,
+    *affine: jax.Array | None,
+    groups: int,
+    epsilon: float,
+    mixed_precision: bool,
+    layout: str,
 ) -> jax.Array:
     if layout == "NHWC":
         shape = (*x.shape[:-1], groups, x.shape[-1] // groups)
@@ -56,7 +70,8 @@ def group_norm(
     else:
         shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
         axes = tuple(range(2, x.ndim + 1))
-    y = _standardized(x.reshape(shape), axes, epsilon).reshape(x.shape)
+    grouped = with_values(x, values_of(x).reshape(shape))
+    y = _normalized(grouped, axes, epsilon, mixed_precision).reshape(x.shape)
     return _affine(y, *_per_channel(y, layout, *affine))
 
 
@@ -67,12 +82,38 @@ def l2_normalize(x: jax.Array, *, axis: int, epsilon: float) -> jax.Array:
     return x / jnp.maximum(norm, epsilon)
 
 
-def _over_root_mean_square(x: jax.Array, axes: Sizes, epsilon: float) -> jax.Array:
-    return x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
+def _normalized(
+    x: DeviceTensor, axes: Sizes, epsilon: float, mixed_precision: bool, centers: bool = True
+) -> jax.Array:
+    """`x`, less its mean if this `centers`, over the root mean square of that."""
+
+    def from_values() -> jax.Array:
+        y = working_values(x, mixed_precision)
+        y = y - jnp.mean(y, axes, keepdims=True) if centers else y
+        return y * lax.rsqrt(jnp.mean(y * y, axes, keepdims=True) + epsilon)
+
+    if not isinstance(x, QArray):
+        return from_values()
+    # A CPU would store the values in float64. On a GPU they take one kernel, and the sums three.
+    return lax.platform_dependent(
+        cpu=lambda: _from_code_sums(x, axes, epsilon, centers), default=from_values
+    )
 
 
-def _standardized(x: jax.Array, axes: Sizes, epsilon: float) -> jax.Array:
-    return _over_root_mean_square(x - jnp.mean(x, axes, keepdims=True), axes, epsilon)
+def _from_code_sums(x: QArray, axes: Sizes, epsilon: float, centers: bool) -> jax.Array:
+    """`_normalized`, from the exact sums of the codes and of their squares."""
+    terms = math.prod(x.shape[axis] for axis in axes)
+    # A square is at most as large as a sum of 2^bits codes.
+    codes = x.values.astype(code_accumulator(x.values.dtype, terms * 2 ** type_of(x).bits))
+    zeros = (np.zeros((), codes.dtype),) * 2
+    sums = lax.reduce((codes, codes * codes), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+    total, squares = (widen(lax.expand_dims(each, axes)) for each in sums)
+    count, scale = widen(terms), widen(x.qinfo.scale)
+    # The center is origin + rest. With the nearest whole origin, at most one bit cancels below.
+    origin = lax.round(total / count) if centers else widen(x.qinfo.zero_point)
+    rest = (total - count * origin) / count if centers else 0
+    mean_square = (squares - origin * (2 * total - count * origin)) / count - rest * rest
+    return (widen(x.values) - origin - rest) * (scale * lax.rsqrt(mean_square * scale**2 + epsilon))
 
 
 def _per_channel(x: jax.Array, layout: str, *vectors: jax.Array | None) -> list[Any]:

@@ -115,6 +115,14 @@ class RoundedOnceTest(absltest.TestCase):
             ends = np.select([steps < 0, steps > 0], [-128, 127], zero_point)
             np.testing.assert_array_equal(found, ends)
 
+    def test_a_long_row_of_nearly_equal_codes_keeps_its_variance(self):
+        x = QArray(np.full(2**20 + 1, 255, np.uint8), QuantInfo(0.3))
+        x.values[0] = 254
+        # One among n + 1 lies √n deviations from the mean, and the others 1 / √n.
+        for scale, place, code in (2.0**4, 0, 64), (2.0**-16, 1, 192):
+            y = ops.layer_norm(x, epsilon=0, out_qinfo=QuantInfo(scale, 128))
+            self.assertEqual(np.asarray(y.values)[place], code)
+
 
 class CallingTest(absltest.TestCase):
     def test_lists_serve_as_tuples_and_codes_come_back_as_a_qarray(self):

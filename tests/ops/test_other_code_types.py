@@ -35,6 +35,7 @@ SAMPLE = [
     ("argmax", 1, {"axis": 2}),
     ("cumsum", 1, {"axis": 3}),
     ("layer_norm", 1, {}),
+    ("rms_norm", 1, {"axis": 1}),
     ("softmax", 1, {"scale": 0.5}),
     ("log_softmax", 1, {"axis": 1}),
 ]
