@@ -1,16 +1,16 @@
 """Causal flash attention in Pallas, checked against five lines of plain JAX.
 
-On a GPU it compiles through Triton, which Pallas has up to JAX 0.11. Otherwise it is interpreted.
+It is written for Mosaic GPU, which compiles it on a Hopper GPU from JAX 0.11.2 on. JAX 0.12
+interprets it on any other device.
 """
 
-import functools
-import importlib.util
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxval
 
@@ -24,57 +24,72 @@ def spec(q, k, v):
     return jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(scores).astype(v.dtype), v)
 
 
-def _attend_block(q_ref, k_ref, v_ref, out_ref, *, precision):
-    dot = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
-    q, block = q_ref[...], pl.program_id(1)
+def _product(a, b):
+    def multiply(accumulator):
+        plgpu.wgmma(accumulator, a, b)
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
+def _by_row(vector, like):
+    return lax.broadcast_in_dim(vector, like.shape, (0,))
+
+
+def _attend_block(q_ref, k_ref, v_ref, out_ref, q, k, v, arrived):
+    """`q`, `k` and `v` are blocks in shared memory."""
+    head, block = lax.axis_index("head"), lax.axis_index("block")
     scale = math.log2(math.e) / math.sqrt(q.shape[1])
-    rows = block * BLOCK + lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 0)
-    columns = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1)
+
+    def fetch(source, index, target):
+        plgpu.copy_gmem_to_smem(source.at[head, pl.ds(index * BLOCK, BLOCK)], target, arrived)
+        plgpu.barrier_wait(arrived)
 
     def add_keys(i, state):
         top, total, out = state
-        k, v = k_ref[pl.ds(i * BLOCK, BLOCK), :], v_ref[pl.ds(i * BLOCK, BLOCK), :]
-        scores = jnp.where(i * BLOCK + columns <= rows, dot(q, k.T) * scale, -jnp.inf)
+        fetch(k_ref, i, k)
+        fetch(v_ref, i, v)
+        scores = _product(q, k.transpose((1, 0))) * scale
+        rows, columns = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (0, 1))
+        scores = jnp.where(i * BLOCK + columns <= block * BLOCK + rows, scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=1))
-        weights, shrink = jnp.exp2(scores - new_top[:, None]), jnp.exp2(top - new_top)
-        out = out * shrink[:, None] + dot(weights.astype(v.dtype), v)
+        weights, shrink = jnp.exp2(scores - _by_row(new_top, scores)), jnp.exp2(top - new_top)
+        out = out * _by_row(shrink, out) + _product(weights.astype(v.dtype), v)
         return new_top, total * shrink + weights.sum(axis=1), out
 
+    fetch(q_ref, block, q)
     zeros = jnp.zeros(BLOCK, jnp.float32)
     start = zeros - jnp.inf, zeros, jnp.zeros(q.shape, jnp.float32)
     _, total, out = lax.fori_loop(0, block + 1, add_keys, start)
-    out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
+    q[...] = (out / _by_row(total, out)).astype(q.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(q, out_ref.at[head, pl.ds(block * BLOCK, BLOCK)])
+    plgpu.wait_smem_to_gmem(0)
 
 
-def _backend_options():
-    triton = "jax.experimental.pallas.triton"
-    if jax.default_backend() != "gpu" or not importlib.util.find_spec(triton):
-        return {"interpret": True}
-    params = importlib.import_module(triton).CompilerParams(num_warps=4, num_stages=1)
-    return {"compiler_params": params}
+def _is_hopper():
+    device = jax.devices()[0]
+    return device.platform == "gpu" and device.compute_capability == "9.0"
 
 
-@functools.partial(jax.jit, static_argnames="tf32")
-def flash_attention(q, k, v, tf32=False):
-    """The inputs are (heads, length, depth), and depth is a power of two from 16 up."""
+@jax.jit
+def flash_attention(q, k, v):
+    """The inputs are (heads, length, depth) in a half type. Depth is a power of two from 16 up."""
     heads, length, depth = q.shape
     # The causal mask hides the padded keys from every real query.
     q, k, v = (jnp.pad(x, ((0, 0), (0, -length % BLOCK), (0, 0))) for x in (q, k, v))
-    rows = pl.BlockSpec((None, BLOCK, depth), lambda head, block: (head, block, 0))
-    whole = pl.BlockSpec((None, q.shape[1], depth), lambda head, block: (head, 0, 0))
-    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 and not tf32 else None
-    return pl.pallas_call(
-        functools.partial(_attend_block, precision=precision),
-        out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
+    return plgpu.kernel(
+        _attend_block,
+        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        scratch_types=[*[plgpu.SMEM((BLOCK, depth), q.dtype)] * 3, plgpu.Barrier()],
         grid=(heads, q.shape[1] // BLOCK),
-        in_specs=[rows, whole, whole],
-        out_specs=rows,
-        **_backend_options(),
+        grid_names=("head", "block"),
+        interpret=None if _is_hopper() else plgpu.InterpretGPUParams(),
     )(q, k, v)[:, :length]
 
 
 def main():
-    for dtype in (jnp.float32, jnp.bfloat16):
+    for dtype in (jnp.bfloat16, jnp.float16):
         x = jax.ShapeDtypeStruct((2, 200, 64), dtype)
         report = jaxval.check_function(flash_attention, spec, x, x, x)
         print(report)
