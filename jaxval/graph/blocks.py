@@ -9,12 +9,13 @@ from jaxval.bounds.grid import as_array, is_on_host
 from jaxval.core.call import Shape
 from jaxval.graph.values import Ends, Value, ends
 
-BLOCK = 2**16
+BLOCK = 2**17
+"""A smaller one would gain nothing from the cache, and threads would wait more for each other."""
 Index = tuple[slice, ...]
 
 # glibc hands freed memory back to the system, block after block, until it has seen a larger
 # allocation come and go. The page faults would cost more than the arithmetic.
-np.empty(32 * BLOCK)
+np.empty(30 * BLOCK)
 
 
 class Assembly:

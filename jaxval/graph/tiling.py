@@ -76,7 +76,7 @@ def room_for(bytes_per_element: int, accelerator: Accelerator | None) -> Room:
 
 
 def is_large(graph: Graph) -> bool:
-    return graph.largest > 4 * BLOCK
+    return graph.largest > 2 * BLOCK
 
 
 class Tiling[T: Tensor]:
