@@ -4,6 +4,7 @@ python -m benchmarks.real_sizes [NAME ...] [--shrink N]
 
 Each check runs in a new process with a cold cache. The usual check makes normal inputs, calls the
 kernel, and compares with the spec in float64, once on the CPU and once on the GPU if there is one.
+The Llama layer needs `transformers`.
 """
 
 import argparse

@@ -42,7 +42,7 @@ def verified(spec: Spec, operator: Operator, seed: int, may_use_gpu: bool) -> Op
         work_of(spec.first) >= LEAST_WORK and may_use_gpu,
     )
     platform = "gpu" if is_large and front.devices(is_large)[0] != "cpu" else "cpu"
-    screened = operator.screened_by(screeners_for(platform))
+    screened = operator.screened_by(screeners_for(platform, "torch"))
 
     def judged(outputs: list[np.ndarray]) -> Result:
         diagnoser = Diagnoser(seeks_causes=False)

@@ -58,30 +58,32 @@ def picked(array: Array, shape: Shape, at: Array) -> Array:
     return np.asarray(np.ravel(whole) if at is None else whole.flat[at])
 
 
-def spaced(size: int, count: int) -> Array:
+def spaced(size: int, count: int, shift: float = 0.0) -> Array:
     """Positions that fall evenly on every axis, whatever its length. None if that is all."""
-    return None if size <= count else (_FRACTIONS[:count] * size).astype(np.intp)
+    return None if size <= count else ((_FRACTIONS[:count] + shift) % 1 * size).astype(np.intp)
 
 
-def sample_positions(value: Array, shape: Shape, spec: OutputSpec, is_exact: bool = False) -> Array:
-    """For a block of `shape` with that exact `value`."""
+def sample_positions(
+    value: Array, shape: Shape, spec: OutputSpec, shift: float, is_exact: bool = False
+) -> Array:
+    """For a block of `shape` with that exact `value`. Each block needs a `shift` of its own."""
     size = math.prod(shape)
     count = math.ceil(_SAMPLE * size / max(math.prod(spec.shape), 1))
-    at = spaced(size, count)
+    at = spaced(size, count, shift)
     if at is None or is_exact or np.count_nonzero(picked(value, shape, at)) >= count / 8:
         return at
     # In a sparse output, the few elements that say anything must not be missed.
     nonzero = np.flatnonzero(np.broadcast_to(value, shape))
-    return np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count)))
+    return np.append(at, picked(nonzero, nonzero.shape, spaced(nonzero.size, count, shift)))
 
 
-def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec) -> Sample:
+def sampled(enclosure: Enclosure, shape: Shape, spec: OutputSpec, shift: float = 0.0) -> Sample:
     """Its share of the sample of an output, for a block of `shape`.
 
     The enclosure's other spans do not count. They are what the operator itself leaves open. But
     where they allow NaN in place of every number, a kernel that returns only NaN would pass.
     """
-    at = sample_positions(enclosure.value, shape, spec, enclosure.is_exact)
+    at = sample_positions(enclosure.value, shape, spec, shift, enclosure.is_exact)
     value = picked(enclosure.value, shape, at)
     nan_spans = (np.isnan(span.low) & span.where for span in enclosure.spans[1:])
     if any(picked(may_be_nan, shape, at).all() for may_be_nan in nan_spans):

@@ -44,6 +44,10 @@ class Accelerator:
             finally:
                 accelerator._kept.clear()
 
+    def fits(self, estimate: float) -> bool:
+        """Beside all that it holds by now."""
+        return estimate <= self._screener.free_bytes()
+
     def put(self, x: Any) -> Any:
         """A scalar stays on the host."""
         is_due = isinstance(x, np.ndarray) and x.ndim and x.size

@@ -3,23 +3,31 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
 from jaxval.core.errors import UsageError
 
 
-def fits_in_memory(estimate: int) -> bool:
+def fits_in_memory(estimate: float) -> bool:
     """For work that can be left out. It gets half of what is free, as other workers need some."""
-    return estimate <= psutil.virtual_memory().available / 2
+    return estimate <= min(psutil.virtual_memory().available, total_memory()) / 2
 
 
 @functools.cache
 def total_memory() -> int:
-    return psutil.virtual_memory().total
+    return min([psutil.virtual_memory().total, *container_limit("memory.max")])
 
 
-def require_memory(what: str, estimate: int) -> None:
+def container_limit(name: str) -> list[int]:
+    """The numbers in a cgroup's file, or none if it sets no limit."""
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else []
+    return [] if "max" in words else list(map(int, words))
+
+
+def require_memory(what: str, estimate: float) -> None:
     total = total_memory()
     if estimate > total:
         raise UsageError(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,6 +51,8 @@ class Resident(NDArrayOperatorsMixin):
             operands[0][...] = result
             return None
         with contextlib.suppress(NotImplementedError):
+            if method == "accumulate" and ufunc is np.add and self.dtype.kind == "f":
+                return self._called("cumsum", *operands, options.get("axis", 0))
             if method == "__call__" and not options:
                 dtypes = ufunc.resolve_dtypes((*map(_type_of, operands), *[None] * ufunc.nout))
                 return self._called(ufunc.__name__, *map(self._as, operands, dtypes))
@@ -75,6 +77,9 @@ class Resident(NDArrayOperatorsMixin):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
@@ -116,15 +121,9 @@ class Resident(NDArrayOperatorsMixin):
         )
 
     def _called(self, name: str, *arguments: Any, **options: Any) -> Any:
-        def native(x: Any) -> Any:
-            if isinstance(x, list | tuple):
-                return type(x)(map(native, x))
-            x = put(x, self.library) if isinstance(x, np.ndarray) else x
-            return x.native if isinstance(x, Resident) else x
-
         if not (function := self.library.function(name)):
             raise NotImplementedError(name)
-        result = Resident(function(*native(arguments), **options), self.library)
+        result = Resident(function(*_natives(arguments, self.library), **options), self.library)
         return result if result.ndim else np.asarray(result)[()]
 
 
@@ -133,6 +132,13 @@ def put(array: np.ndarray, library: Library) -> Resident:
     compact = array[(*(slice(None if step else 1) for step in array.strides), ...)]
     x = Resident(library.put(compact), library)
     return x if x.shape == array.shape else np.broadcast_to(x, array.shape)  # type: ignore[return-value]
+
+
+def _natives(x: Any, library: Library) -> Any:
+    if isinstance(x, list | tuple):
+        return type(x)(_natives(each, library) for each in x)
+    x = put(x, library) if isinstance(x, np.ndarray) else x
+    return x.native if isinstance(x, Resident) else x
 
 
 def fetched(x: Any) -> Any:
@@ -166,6 +172,8 @@ def _reduced(
 ) -> Any:
     x = x if where is True else np.where(where, x, 0 if initial is None else initial)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if not axes and x.dtype.kind == "f" and name == "sum":
+        return x
     if not (axes and x.size):
         more = {} if initial is None else {"initial": initial}
         return getattr(np, name)(np.asarray(x), axes, keepdims=keepdims, **more)
@@ -191,7 +199,9 @@ def _joining(name: str) -> Callable[..., Any]:
 
 
 def _filled(like: Resident, shape: Any, value: Any, dtype: DTypeLike | None) -> Any:
-    return np.copy(np.broadcast_to(put(np.asarray(value, np.dtype(dtype)), like.library), shape))
+    return np.copy(
+        np.broadcast_to(put(np.asarray(value, np.dtype(dtype)), like.library), _as_shape((shape,)))
+    )
 
 
 def _without_specials(x: Any, nan: float = 0.0, posinf: float = np.finfo(float).max) -> Any:
@@ -205,6 +215,12 @@ def _without_specials(x: Any, nan: float = 0.0, posinf: float = np.finfo(float).
 def _median(x: Any) -> Any:
     middle = np.sort(x.reshape(-1))[(x.size - 1) // 2 : x.size // 2 + 1]
     return np.mean(np.asarray(middle))
+
+
+def _windows(x: Resident, extents: Shape) -> Any:
+    counts = [size - extent + 1 for size, extent in zip(x.shape, extents)]
+    places = np.indices([*counts, *extents], sparse=True)
+    return x[*(start + tap for start, tap in zip(places[: x.ndim], places[x.ndim :]))]
 
 
 def _template(x: Resident) -> np.ndarray:
@@ -250,5 +266,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
         x.astype(bool), axis, keepdims=keepdims
     ),
     "array_equal": lambda _, a, b: np.shape(a) == np.shape(b) and bool(np.all(a == b)),
+    "polyval": lambda _, terms, x: functools.reduce(lambda y, term: y * x + term, terms),
+    "sliding_window_view": lambda _, x, extents: _windows(x, extents),
     "median": lambda _, x: _median(x),
 }

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threadpoolctl import ThreadpoolController
 
 # Python runs between NumPy's calls, one thread at a time, so more threads would only wait.
-_MOST_THREADS = 8
+MOST_THREADS = 8
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def _blas() -> ThreadpoolController:
 def thread_count() -> int:
     """As many as NumPy's matrix products may use, so that the same settings limit both."""
     counts = (library["num_threads"] for library in _blas().info())
-    return min(min(counts, default=_MOST_THREADS // 2), _MOST_THREADS)
+    return min(min(counts, default=MOST_THREADS // 2), MOST_THREADS)
 
 
 def in_threads[A, B](function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:

@@ -44,6 +44,8 @@ _CURVED = {**dict.fromkeys((*FUNCTIONS, "online_exp"), 0), "div": 1}
 # A rule's radius for a half type adds up several roundings, each at its worst.
 _HALF_SPREAD = 1 / 3
 _BYTES_PER_ELEMENT = 8 * (DRAWS + 1)
+# An input has no draws, but a product takes its squares and its magnitudes.
+_INPUT_WEIGHT = 1 / 4
 
 
 class UnsteadyError(Exception):
@@ -75,19 +77,25 @@ class Draws:
         with self._lock:
             if seed not in self._tilings:
                 self._tilings[seed] = self._tiling(seed)
+        if not (tiling := self._tilings[seed]):
+            return None
         try:
-            return tiling.part(part) if (tiling := self._tilings[seed]) else None
+            return tiling.part(part)
         except UnsteadyError:
-            self._tilings[seed] = None
             return None
 
     def _tiling(self, seed: int) -> Tiling[Drawn] | None:
         evaluation, accelerator = _Evaluation(self._context, seed), self._accelerator
-        room = room_for(_BYTES_PER_ELEMENT, accelerator)
+        room = room_for(_BYTES_PER_ELEMENT, accelerator)._replace(input_weight=_INPUT_WEIGHT)
         tiling = Tiling(self._prepared, room, self._inputs, evaluation, evaluation, accelerator)
-        return (
-            tiling if accelerator or fits_in_memory(_BYTES_PER_ELEMENT * tiling.footprint) else None
-        )
+        fits = accelerator.fits if accelerator else fits_in_memory
+        if not fits(_BYTES_PER_ELEMENT * tiling.footprint):
+            return None
+        try:
+            tiling.hold()
+        except UnsteadyError:
+            return None
+        return tiling
 
 
 def with_draws(
@@ -124,15 +132,14 @@ class _Evaluation:
         return Noise(self._seed).moved(Drawn(x.value), x.radius * _HALF_SPREAD)
 
     def joined(self, shape: Shape, pieces: Iterable[tuple[Box, Drawn]]) -> Drawn:
-        boxes, parts = zip(*pieces)
-
-        def whole(*arrays: Array) -> Array:
-            result = np.empty(shape, arrays[0].dtype, like=arrays[0])
-            for box, array in zip(boxes, arrays):
-                result[index_of(box)] = array
-            return result
-
-        return Drawn.combined(whole, parts)
+        arrays: list[Array] = []  # the value, and the draws once a piece has any
+        for box, piece in pieces:
+            arrays = arrays or [np.empty(shape, piece.value.dtype, like=piece.value)]
+            if piece.draws is not None and len(arrays) == 1:
+                arrays += [np.copy(arrays[0]) for _ in range(DRAWS)]
+            for whole, part in zip(arrays, [piece.value, *piece.each]):
+                whole[index_of(box)] = part
+        return Drawn(arrays[0], arrays[1:] or None)
 
     def _noise(self, step: Step) -> Noise:
         return Noise(self._seed, step.outputs[0].number)

@@ -75,16 +75,14 @@ def _pushed(x: Drawn, seed: int, by_position: bool) -> Drawn:
     """
     if x.draws is None:
         return x
-    errors, rng = x.errors, np.random.default_rng(seed)
-    reach = _REACH * np.sqrt(np.einsum("i...,i...->...", errors, errors) / DRAWS)
+    reach, rng = _REACH * x.width, np.random.default_rng(seed)
     keys = rng.random(x.value.shape) if by_position else x.value
     places = hashed(keys, int(rng.integers(2**32)))
     up, offset = places % DRAWS, 1 + places // DRAWS % (DRAWS - 1)
-    draws = np.array(x.draws)
-    for side, chosen in ((1, up), (-1, (up + offset) % DRAWS)):
-        far = x.value + side * np.where(np.isfinite(reach), reach, 0.0)
-        np.put_along_axis(draws, np.asarray(chosen)[None], np.asarray(far)[None], 0)
-    return Drawn(x.value, list(draws))
+    down, reach = (up + offset) % DRAWS, np.where(np.isfinite(reach), reach, 0.0)
+    high, low = x.value + reach, x.value - reach
+    each = enumerate(x.draws)
+    return Drawn(x.value, [np.where(up == i, high, np.where(down == i, low, y)) for i, y in each])
 
 
 def _deciding(step: Step, operands: list[Drawn]) -> list[int]:

@@ -25,6 +25,7 @@ _MOST_PER_TILE = 2**8
 # A product's tensor that is so many times the size of its other two, as scores are, is not held.
 _BULGE = 4
 _CONES_KEPT = 1024
+_VIEWS = ("cast", "reshape", "transpose")
 
 
 class Room(NamedTuple):
@@ -34,6 +35,9 @@ class Room(NamedTuple):
     """The size of tensor on which a step runs fastest."""
     total: int
     """What may be held at once."""
+    tiles_at_once: int = 1
+    input_weight: float = 1.0
+    """What an element of an input counts as."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,8 @@ class Stage:
 
     graph: Graph
     room: Room
+    given: frozenset[int]
+    """The numbers of the whole graph's inputs and constants."""
 
     def __post_init__(self) -> None:
         vars(self)["cone"] = functools.lru_cache(_CONES_KEPT)(self.cone)
@@ -64,11 +70,13 @@ class Stage:
         if len({y.shape for y in self.graph.outputs}) > 1 or not math.prod(tile):
             return tile
         while (graph := self._sample(tile)).largest > room.tile:
-            is_too_large = footprint(graph) > min(_MOST_PER_TILE * room.tile, room.total / 4)
+            is_too_large = self._footprint(graph) > min(
+                _MOST_PER_TILE * room.tile, room.total / 4 / room.tiles_at_once
+            )
             growths = {}
             for smaller in _cuts(tile):
                 part = self._sample(smaller)
-                if footprint(part) < 0.9 * footprint(graph):
+                if self._footprint(part) < 0.9 * self._footprint(graph):
                     times = math.prod(tile) / math.prod(smaller)
                     growths[smaller] = times * work_of(part) / work_of(graph)
                     if growths[smaller] < _NO_GROWTH:
@@ -79,8 +87,20 @@ class Stage:
         return tile
 
     @functools.cached_property
-    def footprint(self) -> int:
-        return footprint(self._sample(self.tile))
+    def footprint(self) -> float:
+        return self._footprint(self._sample(self.tile))
+
+    def _footprint(self, graph: Graph) -> float:
+        """A view of a given tensor takes no memory."""
+        given, computing = set(self.given), []
+        for step in graph.steps:
+            if step.name in _VIEWS and step.inputs[0].number in given:
+                given.add(step.outputs[0].number)
+            else:
+                computing.append(step)
+        weights = (self.room.input_weight if x.number in given else 1 for x in graph.inputs)
+        read = sum(weight * math.prod(x.shape) for weight, x in zip(weights, graph.inputs))
+        return read + replace(graph, steps=tuple(computing)).most_elements_held
 
     def _sample(self, tile: Shape) -> Graph:
         """The second tile along each axis, which straddles merged axes if any does."""
@@ -105,12 +125,8 @@ class Plan(NamedTuple):
         return most
 
     @property
-    def footprint(self) -> int:
+    def footprint(self) -> float:
         return self.most_held + max(stage.footprint for stage in (*self.inner, *self.outputs))
-
-
-def footprint(graph: Graph) -> int:
-    return _elements(graph.inputs) + graph.most_elements_held
 
 
 def planned(graph: Graph, room: Room) -> Plan:
@@ -159,7 +175,7 @@ def _held(graph: Graph, dropped: Collection[Step]) -> Iterator[tuple[Step, _Held
 def _is_a_view(graph: Graph, step: Step) -> bool:
     """A cast of an input counts as one."""
     if step.name == "cast":
-        return graph.maker(step.inputs[0], ("cast", "reshape", "transpose")) is None
+        return graph.maker(step.inputs[0], _VIEWS) is None
     return step.name in MOVES
 
 
@@ -170,13 +186,14 @@ def _modest(product: Step) -> set[Slot]:
 
 def _plan(graph: Graph, groups: list[tuple[Slot, ...]], room: Room) -> Plan:
     held = {slot for group in groups for slot in group}
+    given = frozenset(slot.number for slot in (*graph.inputs, *graph.constants))
 
     def stage(outputs: tuple[Slot, ...], sources: set[Slot]) -> Stage:
         found = cone(graph, {y: whole(y.shape) for y in outputs}, sources)
         numbers = {step.outputs[0].number for step in found.graph.steps}
         steps = tuple(step for step in graph.steps if step.outputs[0].number in numbers)
         return Stage(
-            replace(found.graph, inputs=(*found.reads,), steps=steps, outputs=outputs), room
+            replace(found.graph, inputs=(*found.reads,), steps=steps, outputs=outputs), room, given
         )
 
     inner = [stage(group, held - {*group}) for group in groups]

@@ -15,7 +15,7 @@ from jaxval.core.call import Shape
 from jaxval.core.memory import total_memory
 from jaxval.core.progress import tracked
 from jaxval.core.resident import fetched
-from jaxval.core.threads import in_threads
+from jaxval.core.threads import MOST_THREADS, in_threads
 from jaxval.graph.analysis import Prepared
 from jaxval.graph.blocks import BLOCK
 from jaxval.graph.cones import Cone, cone
@@ -67,7 +67,7 @@ class Part(NamedTuple):
 def room_for(bytes_per_element: int, accelerator: Accelerator | None) -> Room:
     """Half of the host's memory, or half of what is free on the accelerator."""
     if accelerator is None:
-        return Room(BLOCK, total_memory() // 2 // bytes_per_element)
+        return Room(BLOCK, total_memory() // 2 // bytes_per_element, MOST_THREADS)
     # Rounded down, so that a plan serves many cases.
     memory = 1 << (accelerator.free_bytes // 2).bit_length() >> 1
     return Room(
@@ -104,10 +104,11 @@ class Tiling[T: Tensor]:
             **dict(zip(self._graph.inputs, inputs, strict=True)),
         }
         self._held: dict[Slot, T] = {}
+        self._at_once: list[T] = []
         self._stages_done, self._lock = 0, threading.Lock()
 
     @property
-    def footprint(self) -> int:
+    def footprint(self) -> float:
         """The most elements that it holds at once."""
         return self._plan.footprint if self._is_tiled else self._graph.most_elements_held
 
@@ -116,28 +117,31 @@ class Tiling[T: Tensor]:
         return [Part(i, box) for i, stage in enumerate(self._plan.outputs) for box in stage.tiles]
 
     @np.errstate(all="ignore")
+    def hold(self) -> None:
+        """Computes what the parts of the outputs share. For a small graph, that is everything."""
+        if self._is_tiled:
+            self._hold_stages()
+        elif not self._at_once:
+            interpreter = self._interpreter
+            inputs = [interpreter.given(self._given[slot]) for slot in self._graph.inputs]
+            self._at_once = self._graph.run(inputs, interpreter.constant, interpreter.apply)
+
+    @np.errstate(all="ignore")
     def part(self, part: Part) -> T:
-        if not (self._is_tiled or part.box):
-            return self._at_once[part.output]
         self.hold()
+        if not self._is_tiled:
+            whole = self._at_once[part.output]
+            return _cut(whole, part.box) if part.box else whole
         stage = self._plan.outputs[part.output]
         if part.box is None:
             return self._whole(stage)[0]
-        return (
-            self._on_host(part.output, part.box)
-            if part.is_on_host
-            else self._tile(stage, part.box)[0]
-        )
+        if part.is_on_host:
+            return self._on_host(part.output, part.box)
+        return self._tile(stage, part.box)[0]
 
     @functools.cached_property
     def _plan(self) -> Plan:
         return self._planned()
-
-    @functools.cached_property
-    def _at_once(self) -> list[T]:
-        interpreter = self._interpreter
-        inputs = [interpreter.given(self._given[slot]) for slot in self._graph.inputs]
-        return self._graph.run(inputs, interpreter.constant, interpreter.apply)
 
     def _on_host(self, output: int, box: Box) -> T:
         """From the inputs if that is cheap, or else from tensors whose stages were audited."""
@@ -150,9 +154,7 @@ class Tiling[T: Tensor]:
                     found, trusted = longer, trusted - {slot}
         return self._audited(found)[0]
 
-    @np.errstate(all="ignore")
-    def hold(self) -> None:
-        """Computes the tensors that the tiles of the outputs read."""
+    def _hold_stages(self) -> None:
         with self._lock:
             while (turn := self._stages_done) < len(self._plan.inner):
                 stage = self._plan.inner[turn]

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from jaxval.core.errors import require
+from jaxval.core.memory import container_limit, total_memory
 
 _MOST_WORKERS = 16
 _BYTES_PER_WORKER = 2**30
@@ -23,12 +24,12 @@ def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    quota = _container_limit("cpu.max")
+    quota = container_limit("cpu.max")
     return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
 
 
 def default_workers() -> int:
-    fitting = min(psutil.virtual_memory().available, _usable_memory()) // _BYTES_PER_WORKER
+    fitting = min(psutil.virtual_memory().available, total_memory()) // _BYTES_PER_WORKER
     return max(min(usable_cores(), fitting, _MOST_WORKERS), 1)
 
 
@@ -36,7 +37,7 @@ def worker_memory_limit() -> int:
     """The bytes at which a worker is stopped, before the system stops something else."""
     megabytes = os.environ.get("JAXVAL_WORKER_MB")
     if megabytes is None:
-        return int(_SHARE_OF_MEMORY * _usable_memory())
+        return int(_SHARE_OF_MEMORY * total_memory())
     require(megabytes.isdecimal(), f"JAXVAL_WORKER_MB must be a whole number, got {megabytes!r}")
     return int(megabytes) * 2**20
 
@@ -90,14 +91,3 @@ def has_idle_gpu() -> bool:
 
 def _is_gpu(name: str) -> bool:
     return name.strip().isdecimal() or name.strip().startswith(("GPU-", "MIG-"))
-
-
-def _usable_memory() -> int:
-    return min([psutil.virtual_memory().total, *_container_limit("memory.max")])
-
-
-def _container_limit(name: str) -> list[int]:
-    """The numbers in a cgroup's file, or none if it sets no limit."""
-    path = Path("/sys/fs/cgroup", name)
-    words = path.read_text().split() if path.exists() else []
-    return [] if "max" in words else list(map(int, words))

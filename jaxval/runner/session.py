@@ -64,7 +64,7 @@ class Session:
         self._kernels = {name: _loaded(settings.kernel_for(name)) for name in self.operators}
         self.interfaces = kernel_interfaces(settings)
         self.device = find_device(settings.device, next(iter(self.interfaces.values())).arrays)
-        screener = screeners_for(self.device.platform)
+        screener = screeners_for(self.device.platform, self.device.library)
         self.operators = {name: x.screened_by(screener) for name, x in self.operators.items()}
         self.health = Health(self.device)
         if self.device.library == "torch":

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from random import Random
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -34,13 +35,19 @@ class Block(NamedTuple):
     enclosure: Callable[[], Enclosure]
     drawing: Callable[[], Drawing]
 
+    @property
+    def shift(self) -> float:
+        """For its sample. With a few elements from each block, they must not be the same few."""
+        corner = [int(line[0]) for line in self.at or () if len(line)]
+        return Random(str(corner)).random() if any(corner) else 0.0
+
 
 Batch = Callable[[], list[Block]]
 """Makes blocks that are computed together. Their memory is free once they are dropped."""
 
 
 @dataclass(frozen=True)
-class Tiles:
+class SpecBlocks:
     """The blocks of a call of a spec."""
 
     instance: Instance
@@ -49,7 +56,9 @@ class Tiles:
     """Without its `-steps` trades, which excuse no NaN and no infinity."""
 
     @classmethod
-    def of(cls, operator: Operator, call: Call, model: Model, is_finite: bool) -> "Tiles | None":
+    def of(
+        cls, operator: Operator, call: Call, model: Model, is_finite: bool
+    ) -> "SpecBlocks | None":
         """None unless the operator is a graph. `is_finite` is as in `enclosures`."""
         if operator.instance is None:
             return None
@@ -79,12 +88,12 @@ class Tiles:
         """A block that NumPy computes from end to end."""
         instance, untraded = (x and x.narrowed(output, box) for x in (self.instance, self.untraded))
         assert instance
-        whole = Tiles(instance, self.specs[output:], untraded).block(Part(0))
+        whole = SpecBlocks(instance, self.specs[output:], untraded).block(Part(0))
         return whole._replace(output=output, at=box)
 
-    def on(self, accelerator: Accelerator) -> "Tiles":
+    def on(self, accelerator: Accelerator) -> "SpecBlocks":
         untraded = self.untraded and replace(self.untraded, accelerator=accelerator)
-        return Tiles(replace(self.instance, accelerator=accelerator), self.specs, untraded)
+        return SpecBlocks(replace(self.instance, accelerator=accelerator), self.specs, untraded)
 
 
 def split_blocks(operator: Operator, call: Call, model: Model, is_finite: bool) -> list[Batch]:

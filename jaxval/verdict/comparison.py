@@ -14,7 +14,15 @@ from jaxval.core.boxes import patch_around
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.errors import UsageError
 from jaxval.graph.tiling import each_tile, is_large
-from jaxval.verdict.blocks import Batch, Block, Index, Tiles, block_index, enclosures, split_blocks
+from jaxval.verdict.blocks import (
+    Batch,
+    Block,
+    Index,
+    SpecBlocks,
+    block_index,
+    enclosures,
+    split_blocks,
+)
 from jaxval.verdict.contract import Arrays
 from jaxval.verdict.elements import compare_elements
 from jaxval.verdict.findings import Comparison, Examine, Finding
@@ -39,7 +47,8 @@ def compare_outputs(
         spec, enclosure = specs[block.output], block.enclosure()
         rounded = rounding(enclosure, spec) if rounding else enclosure
         comparison = compare_elements(output, rounded, spec, model)
-        few = sampled(rounded, output.shape, spec) if sample and comparison.wrong is None else None
+        is_sampled = sample and comparison.wrong is None
+        few = sampled(rounded, output.shape, spec, block.shift) if is_sampled else None
         traits = enclosure.branches, bool(enclosure.drawn), enclosure.is_deep
         return Finding(block.output, block.at, comparison, few, *traits)
 
@@ -60,13 +69,16 @@ def findings(
         return list(map(on_host, batch()))
 
     is_finite = bool(model.steps) and all(np.isfinite(output).all() for output in outputs)
-    tiles = Tiles.of(operator, call, model, is_finite)
+    tiles = SpecBlocks.of(operator, call, model, is_finite)
     screener = tiles and operator.screener(tiles.instance.prepared.work)
     if tiles and screener and (found := screened(tiles, outputs, examine, screener)):
         yield from found
     elif tiles and is_large(tiles.instance.prepared.graph):
-        found = list(each_tile(lambda part: on_host(tiles.block(part)), tiles.parts))
-        yield from (found[0]._replace(branches=tiles.instance.bounds.branches), *found[1:])
+        # The first computes the tensors that are held, and needs all the threads for that.
+        parts = tiles.parts
+        first = on_host(tiles.block(parts[0]))
+        others = list(each_tile(lambda part: on_host(tiles.block(part)), parts[1:]))
+        yield from (first._replace(branches=tiles.instance.bounds.branches), *others)
     else:
         batches = split_blocks(operator, call, model, is_finite)
         yield from itertools.chain.from_iterable(each_tile(of_batch, batches))
@@ -80,7 +92,7 @@ def exact_near(
     if operator.patches:
         (block,) = (x for x in split_blocks(operator, call, model, True)[0]() if x.output == output)
         return block_index(block.at), block.enclosure().value
-    tiles = Tiles.of(operator, call, model, is_finite=True)
+    tiles = SpecBlocks.of(operator, call, model, is_finite=True)
     if not (tiles and is_large(tiles.instance.prepared.graph)):
         return ..., exact_output(operator, call, model, output)
     block = tiles.from_the_inputs(output, patch_around(position, tiles.specs[output].shape))

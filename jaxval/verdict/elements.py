@@ -62,7 +62,7 @@ def _closest_call(actual: Array, enclosure: Enclosure, grid: Grid) -> tuple[int,
     if actual.size < _MANY or has_rules:
         return ()
     nearest = np.minimum(np.maximum(actual, enclosure.low), enclosure.high)
-    spacing = grid.spacing(nearest)
+    spacing = grid.spacing((actual + nearest) / 2)  # below a power of two, the finer one
     if not np.max(np.abs(actual - nearest) / spacing) <= 1 / 2:
         return ()
     shares = np.abs(actual - enclosure.value) / (enclosure.high - enclosure.low + spacing)

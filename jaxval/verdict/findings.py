@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxval.bounds.grid import Array
 from jaxval.bounds.sharpness import Sample
+from jaxval.core.boxes import Box
 from jaxval.core.call import Shape
 from jaxval.core.result import Grade
 from jaxval.verdict.blocks import Block, Positions, block_index
@@ -41,6 +42,13 @@ class Finding(NamedTuple):
         assert self.comparison
         index = self.comparison.worst.at
         return tuple(int(line[i]) for line, i in zip(self.at, index)) if self.at else index
+
+    def wrong_box(self) -> Box:
+        """The least that holds its wrong elements, in the whole output."""
+        assert self.comparison and self.comparison.wrong is not None and self.at is not None
+        wrong, axes = self.comparison.wrong, set(range(len(self.at)))
+        hits = (np.flatnonzero(wrong.any(tuple(axes - {axis}))) for axis in axes)
+        return tuple(range(line[hit[0]], line[hit[-1]] + 1) for line, hit in zip(self.at, hits))
 
     def without_worst(self) -> "Finding":
         return self._replace(

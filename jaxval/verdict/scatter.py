@@ -16,7 +16,8 @@ from jaxval.verdict.findings import Comparison
 
 # Enough to change how a value rounds to bfloat16, and too little to change what a formula does.
 _NUDGE = 2.0**-7
-_PAIRS_WANTED, _FEWEST_PAIRS, _MOST_NUDGES, _MOST_IF_DEEP = 64, 6, 48, 8
+_PAIRS_WANTED, _FEWEST_PAIRS, _MOST_NUDGES, _MOST_IF_COSTLY = 64, 6, 48, 8
+_LARGE = 2**22
 # Inputs are near if the outputs differ by this share at most.
 _NEAR = 1 / 8
 # Of an error's energy, a nudge changes about 2 for rounding to nearest and 0.3 for truncation.
@@ -32,8 +33,9 @@ def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool |
         return _go_both_ways((error * exact)[found.wrong[index]]) or None
     first, pairs = np.where(found.wrong[index], error, np.nan), list[np.ndarray]()
     spacing = grid_of(attempt.outputs[found.output].dtype).spacing(exact)
+    is_costly = found.is_deep or attempt.call.elements > _LARGE
     for nearby in itertools.islice(
-        _nearby(attempt, rerun), _MOST_IF_DEEP if found.is_deep else _MOST_NUDGES
+        _nearby(attempt, rerun), _MOST_IF_COSTLY if is_costly else _MOST_NUDGES
     ):
         _, later, moved = _errors(nearby, found)
         if not _norm(moved - exact) <= _NEAR * _norm(exact):
@@ -44,7 +46,7 @@ def is_noise(attempt: Attempt, found: Comparison, rerun: Rerun | None) -> bool |
         size = np.maximum(np.abs(later), np.abs(first))
         pairs.append(np.stack(np.broadcast_arrays(change, spacing, size))[:, counts])
         count = sum(each.shape[1] for each in pairs)
-        if count >= _PAIRS_WANTED or (len(pairs) >= _MOST_IF_DEEP and _shown(pairs) is False):
+        if count >= _PAIRS_WANTED or (len(pairs) >= _MOST_IF_COSTLY and _shown(pairs) is False):
             break
         wrong = compare_outputs(nearby.operator, nearby.call, nearby.outputs, nearby.model)
         if wrong.wrong is not None and wrong.output == found.output:

@@ -4,6 +4,7 @@ docs/large.md tells why a fault of the accelerator can neither fail a kernel nor
 """
 
 import logging
+import traceback
 import zlib
 
 import numpy as np
@@ -17,7 +18,7 @@ from jaxval.core.call import Shape
 from jaxval.core.dtypes import element_type
 from jaxval.core.progress import tracked
 from jaxval.graph.tiling import Part
-from jaxval.verdict.blocks import Block, Tiles, block_index
+from jaxval.verdict.blocks import Block, SpecBlocks, block_index
 from jaxval.verdict.contract import Arrays
 from jaxval.verdict.findings import Examine, Finding
 
@@ -26,23 +27,26 @@ _log = logging.getLogger("jaxval")
 
 
 def screened(
-    tiles: Tiles, outputs: Arrays, examine: Examine, screener: Screener
+    tiles: SpecBlocks, outputs: Arrays, examine: Examine, screener: Screener
 ) -> list[Finding] | None:
     """None if the host must judge the case itself."""
     try:
         with Accelerator.opened(screener, _seed(outputs)) as accelerator:
-            return _Screening(tiles, outputs, examine, accelerator).findings()
+            try:
+                return _Screening(tiles, outputs, examine, accelerator).findings()
+            except Exception as error:
+                # The frames hold tensors, which must be gone before the memory is handed back.
+                traceback.clear_frames(error.__traceback__)
+                raise
     except Exception as error:  # it may be out of memory, or lack an operation
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        _log.warning(
-            "A case is judged on the host, as the %s screen failed. %s", screener.name, cause
-        )
+        _log.warning("The host judges a case, as the %s screen failed. %s", screener.name, cause)
         return None
 
 
 class _Screening:
     def __init__(
-        self, tiles: Tiles, outputs: Arrays, examine: Examine, accelerator: Accelerator
+        self, tiles: SpecBlocks, outputs: Arrays, examine: Examine, accelerator: Accelerator
     ) -> None:
         self._on_host, self._tiles = tiles, tiles.on(accelerator)
         self._outputs, self._examine, self._accelerator = outputs, examine, accelerator
@@ -53,9 +57,14 @@ class _Screening:
         branches = self._tiles.instance.bounds.branches
         if failures := [each for each in found if each.is_wrong]:
             return [self._confirmed(failures), *map(Finding.without_worst, found)]
+        if silent := next((part for part, each in zip(parts, found) if not each.comparison), None):
+            corner = tuple(line.start for line in silent.box or ())
+            if self._from_the_inputs(silent.output, self._patch(silent.output, corner)).comparison:
+                raise ScreenError("it has no opinion where NumPy has one")
+            return found
         for output, y in enumerate(self._outputs):
-            own = [each for each in found if each.output == output and each.comparison]
-            if own and y.size:
+            own = [each for each in found if each.output == output]
+            if y.size:
                 self._passing_spot(
                     output, max(own, key=Finding.share).position(), boxes.whole(y.shape)
                 )
@@ -87,11 +96,17 @@ class _Screening:
         """NumPy's own finding around the worst element of the first wrong output."""
         output = failures[0].output
         worst = max((each for each in failures if each.output == output), key=Finding.share)
-        patch = patch_around(worst.position(), self._outputs[output].shape)
-        finding = self._on_numpy(self._on_host.from_the_inputs(output, patch))
-        if not finding.is_wrong:
-            raise ScreenError("it fails elements that NumPy passes")
-        return finding
+        # The second judge may need all the elements that it has pooled.
+        for box in (self._patch(output, worst.position()), worst.wrong_box()):
+            if (finding := self._from_the_inputs(output, box)).is_wrong:
+                return finding
+        raise ScreenError("it fails elements that NumPy passes")
+
+    def _patch(self, output: int, position: Shape) -> Box:
+        return patch_around(position, self._outputs[output].shape)
+
+    def _from_the_inputs(self, output: int, box: Box) -> Finding:
+        return self._on_numpy(self._on_host.from_the_inputs(output, box))
 
     def _on_numpy(self, block: Block) -> Finding:
         return self._examine(block, self._outputs[block.output][block_index(block.at)])

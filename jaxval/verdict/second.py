@@ -83,20 +83,16 @@ def second_opinion(
         spec = specs[block.output]
         return _examined(block, output, spec, false_alarm_share(len(specs), spec, output.size))
 
-    found, ratio, draws = Comparison(), 0.0, DRAWS
-    for finding in findings(operator, call, outputs, model, examine):
-        if found.wrong is not None and not finding.is_wrong:
-            continue
-        if finding.comparison is None:
-            return None
-        if found.wrong is None:
-            ratio, draws = (
-                (finding.ratio, finding.draws)
-                if finding.is_wrong
-                else (max(ratio, finding.ratio), DRAWS)
-            )
+    every, found = list(findings(operator, call, outputs, model, examine)), Comparison()
+    # A block with no opinion excuses no other block.
+    failures = [each for each in every if each.is_wrong]
+    if not (failures or all(each.comparison for each in every)):
+        return None
+    for finding in failures or every:
         found.add(finding._replace(branches=()), specs[finding.output].shape)
-    return Opinion(found, ratio, draws)
+    if failures:
+        return Opinion(found, failures[0].ratio, failures[0].draws)
+    return Opinion(found, max(each.ratio for each in every), DRAWS)
 
 
 def _examined(block: Block, output: Array, spec: OutputSpec, chance: float) -> Finding:
@@ -111,11 +107,11 @@ def _examined(block: Block, output: Array, spec: OutputSpec, chance: float) -> F
     if wrong.any():
         worst = _worst(output, drawn.value, _spread(errors), np.abs(error), wrong)
         return finding._replace(comparison=BlockComparison(np.asarray(wrong), worst, True, False))
-    sample = _sampled(drawn.value, errors[:DRAWS], spec, chance)
+    sample = _sampled(drawn.value, errors[:DRAWS], spec, chance, block.shift)
     is_marginal = _MARGINAL[0] < resolution(sample, spec) < _MARGINAL[1]
     # An error of that size would have got the second look, so its draws give the resolution.
     if is_marginal and (more := drawing.draws(_MORE_DRAWS)):
-        sample = _sampled(more.value, more.errors, spec, chance)
+        sample = _sampled(more.value, more.errors, spec, chance, block.shift)
     spread = _spread(errors)
     closest = (
         _worst(output, drawn.value, spread, np.abs(error) / spread, spread > 0)
@@ -152,10 +148,12 @@ def _worst(output: Array, value: Array, spread: Array, scores: Array, among: Arr
     return Element(float(share), tuple(map(int, at)), *map(float, (output[at], value[at], bound)))
 
 
-def _sampled(exact: Array, errors: np.ndarray, spec: OutputSpec, chance: float) -> Sample:
+def _sampled(
+    exact: Array, errors: np.ndarray, spec: OutputSpec, chance: float, shift: float
+) -> Sample:
     """The reach is the least multiple of the spread at which an error of scale would fail."""
     shape = errors.shape[1:]
-    at = sample_positions(exact, shape, spec._replace(shape=shape))
+    at = sample_positions(exact, shape, spec._replace(shape=shape), shift)
     value = picked(exact, shape, at).astype(np.float64)
     rows = errors.reshape(len(errors), -1)
     draws = np.asarray(rows if at is None else rows[:, at])

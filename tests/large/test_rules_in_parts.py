@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -9,8 +10,10 @@ from absl.testing import absltest, parameterized
 from jaxval.core import boxes
 from jaxval.core.accelerator import Accelerator
 from jaxval.frontends.tracing import trace
+from jaxval.graph import tiling
 from jaxval.graph.analysis import prepare
 from jaxval.graph.context import Context
+from jaxval.graph.evaluate import Bounds
 from jaxval.graph.instance import Instance
 from jaxval.graph.tiling import Part
 from jaxval.targets.screeners import opened
@@ -37,10 +40,12 @@ class RulesInPartsTest(parameterized.TestCase):
     @parameterized.named_parameters((name, name) for name in FUNCTIONS)
     def test_a_tile_has_the_values_of_the_whole(self, name):
         instance = instance_of(name)
+        with mock.patch.object(tiling, "BLOCK", 8):
+            bounds = Bounds(instance.prepared, instance.inputs, Context())
         for i, slot in enumerate(instance.prepared.graph.outputs):
             expected = np.broadcast_to(instance.enclosures[i].value, slot.shape)
             for box in boxes.tiles(slot.shape, [max(2 * size // 5, 1) for size in slot.shape]):
-                staged = instance.bounds.enclosure(Part(i, box))
+                staged = bounds.enclosure(Part(i, box))
                 for found in (staged, instance.narrowed(i, box).enclosures[0]):
                     wanted = expected[boxes.index_of(box)]
                     np.testing.assert_allclose(found.value, wanted, rtol=1e-12, atol=1e-14)

@@ -1,7 +1,9 @@
 """A screen that is broken on purpose can neither fail a right kernel nor pass a wrong one."""
 
 import contextlib
+import gc
 import operator
+import weakref
 from unittest import mock
 
 import jax
@@ -113,7 +115,7 @@ def test_a_sound_screen_finds_what_the_host_does(kernel, caplog):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_broken_screen_changes_no_verdict(fault, caplog):
     assert checked(right, FAULTS[fault]).verdict == "right"
-    assert "judged on the host" in caplog.text
+    assert "The host judges a case" in caplog.text
     for kernel in (one_element_off, all_off):
         assert checked(kernel, FAULTS[fault]).verdict == "wrong"
 
@@ -130,6 +132,26 @@ def test_the_second_judge_is_screened_too(fault, caplog):
     assert bool(caplog.records) == (fault is not sound)
     (result,) = checked(lambda *xs: deep(*xs, gain=1.1), fault, deep, LAYERS).results
     assert result.failed and result.is_statistical
+
+
+def test_a_screen_cannot_silence_the_second_judge():
+    unsteady = spoiling("square", lambda y: y * np.inf)
+    assert checked(lambda *xs: deep(*xs, gain=1.1), unsteady, deep, LAYERS).verdict == "wrong"
+
+
+def test_the_screen_leaves_nothing_on_the_device():
+    made = []
+
+    def watching(name, result):
+        made.extend([weakref.ref(result)] if name == "exp" else [])
+        return result
+
+    gc.disable()  # a cycle would hold gigabytes until it runs
+    try:
+        assert checked(right, watching).ok
+        assert made and all(reference() is None for reference in made)
+    finally:
+        gc.enable()
 
 
 def test_an_unknown_screen_is_refused(monkeypatch):

@@ -4,6 +4,7 @@ import collections
 import time
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,14 @@ import numpy as np
 import pytest
 
 import jaxval
+from jaxval.bounds import sharpness
 from jaxval.cases import spec_inputs
 from jaxval.cases.draw import Draw
 from jaxval.cases.saved import SavedCase
 from jaxval.core import memory, threads
 from jaxval.frontends import stored
 from jaxval.frontends.tracing import trace
+from jaxval.graph import tiling
 from jaxval.graph.analysis import prepare
 from jaxval.graph.stages import Room
 from jaxval.runner import pace
@@ -102,6 +105,27 @@ def test_one_wrong_element_is_found_and_saved_with_a_patch_of_its_bound(monkeypa
     assert saved.attachment.arrays["value0"].size < X.size / 16
     assert replay_case(saved, one_wrong).mismatch.index == (1101, 77)
     assert replay_case(saved, right).status == "pass"
+
+
+def test_tiles_are_graded_all_over_and_not_at_their_first_elements(monkeypatch):
+    def resolution():
+        kernel, spec = (partial(f, axis=1) for f in (np.cumsum, jnp.cumsum))
+        report = jaxval.check_function(kernel, spec, X[:128, :200], assume="contiguous")
+        return report.results[0].resolution
+
+    whole = resolution()
+    monkeypatch.setattr(tiling, "BLOCK", 200)
+    monkeypatch.setattr(sharpness, "_SAMPLE", 128)
+    assert resolution() == pytest.approx(whole, rel=0.5)
+
+
+def test_one_step_below_a_power_of_two_is_wrong_in_a_large_block():
+    x = np.tile(np.float32([1 + 2**-8, 1]), 2048)  # the first is a tie, and so a close call
+
+    def kernel(x):
+        return np.where(x == 1, np.float32(1 - 2**-8), x).astype(jnp.bfloat16)
+
+    assert jaxval.check_function(kernel, lambda x: x.astype(jnp.bfloat16), x).failures
 
 
 def test_a_slow_check_says_how_far_it_is(monkeypatch, capsys):

@@ -150,7 +150,7 @@ def _correlate(step: Step, x: Array, w: Array) -> Array:
     batch, outputs, *spatial = (step.shape[axis] for axis in params["orders"][2])
     groups = params["feature_groups"] * params["batch_groups"]
     rows, depth = batch * math.prod(spatial), w.shape[1]
-    total = np.zeros((groups, rows, outputs // groups), x.dtype)
+    total = np.zeros((groups, rows, outputs // groups), x.dtype, like=view)
     for tap in np.ndindex(*taps):
         cells = view[(..., 0, *tap, 0)]
         if params["batch_groups"] > 1:

@@ -15,14 +15,13 @@ from jaxval.targets.device import find_device
 
 VARIABLE = "JAXVAL_SCREEN"
 _LIBRARIES = ("torch", "jax")
-"""PyTorch comes first, as it has nothing to compile."""
 _TILES = {"gpu": 2**24, "cpu": 2**18}
 # In elements of work: a case that repays loading a library.
 LEAST_WORK, _LEAST_TO_IMPORT = 2**24, 2**28
 _TIMED_SIZE = 1024
 
 
-def screeners_for(platform: str) -> Callable[[float], Screener | None]:
+def screeners_for(platform: str, kernel_library: str) -> Callable[[float], Screener | None]:
     """From the work of a case to what screens it. Nothing is loaded until a case needs it."""
     wanted = choose(
         VARIABLE, os.environ.get(VARIABLE, "auto").lower(), ("auto", "off", *_LIBRARIES)
@@ -33,8 +32,10 @@ def screeners_for(platform: str) -> Callable[[float], Screener | None]:
             return opened(wanted, platform)
         if wanted == "off" or platform != "gpu" or work < LEAST_WORK:
             return None
-        names = (name for name in _LIBRARIES if name in sys.modules or work >= _LEAST_TO_IMPORT)
-        found = next(filter(None, map(_if_fast, names)), None)
+        may_load = "torch" in sys.modules or work >= _LEAST_TO_IMPORT
+        # PyTorch has nothing to compile. JAX would take most of the GPU from a kernel of another.
+        found = _if_fast("torch") if may_load else None
+        found = found or (_if_fast("jax") if kernel_library == "jax" else None)
         return found if found and work >= found.least_work else None
 
     return screener

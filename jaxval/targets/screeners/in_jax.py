@@ -11,7 +11,9 @@ import psutil
 from jax import lax
 
 _SHARED = "broadcast_to reshape transpose moveaxis swapaxes flip tile where stack concatenate"
-_SHARED += " sum max min any all mean argmax sort argsort take_along_axis bincount flatnonzero"
+_SHARED += (
+    " sum max min any all mean cumsum argmax sort argsort take_along_axis bincount flatnonzero"
+)
 
 
 def _getitem(x: jax.Array, index: Any) -> jax.Array:

@@ -17,12 +17,19 @@ _SAME = """
     exp expm1 log log2 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh
     arctanh hypot floor ceil trunc copysign signbit isnan isinf isfinite less less_equal greater
     greater_equal not_equal logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor
-    broadcast_to reshape swapaxes tile where stack concatenate
+    broadcast_to reshape swapaxes cumsum tile where stack concatenate
 """
 
 
 def _reducing(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axes, keepdims: function(x, axes, keepdim=keepdims)
+
+
+def _dividing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's integers give zero for a divisor of zero, where PyTorch's raise."""
+    return lambda a, b: (
+        function(a, b) if a.is_floating_point() else function(a, b + (b == 0)) * (b != 0)
+    )
 
 
 def _getitem(x: Any, index: Any) -> Any:
@@ -55,6 +62,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _reducing(getattr(torch, name)) for name in ("sum", "any", "all", "mean")},
     "max": _reducing(torch.amax),
     "min": _reducing(torch.amin),
+    "remainder": _dividing(torch.remainder),
+    "floor_divide": _dividing(torch.floor_divide),
     "equal": torch.eq,
     "power": torch.pow,
     "rint": torch.round,
