@@ -6,12 +6,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxval.core.dtypes import code_type
+from jaxval.core.dtypes import code_type, element_type
 from jaxval.core.errors import choose, require
 from jaxval.quant.affine import round_to_integer, saturate
 from jaxval.quant.wide import round32, widen, with_64_bits
 
 _ARITHMETICS = ("acl", "acl-opencl", "acl-2023", "litert", "onnxruntime")
+_INT32 = element_type("int32").integer_range
 
 
 def split_multiplier(multiplier: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -72,6 +73,11 @@ def _requantize(
     return saturate(widen(steps), zero_point, storage)
 
 
+def wrap32(total: jax.Array) -> jax.Array:
+    """An exact sum as an int32 accumulator leaves it: its low 32 bits, signed, as int64."""
+    return ((total.astype(np.int64) + 2**31) & (2**32 - 1)) - 2**31
+
+
 def float32_product(integers: jax.Array, multiplier: jax.Array) -> jax.Array:
     """The product of the two as float32, to the nearest whole number, ties to even."""
     return round_to_integer(round32(round32(widen(integers)) * round32(multiplier)), "half_even")
@@ -83,7 +89,8 @@ def fixed_point_steps(
     """integers * mantissa * 2^(exponent - 31), as int64."""
     # Past these limits the code saturates, or is the zero point, whatever the exact shift.
     left, right = jnp.clip(exponent, 0, 31), jnp.clip(-exponent, 0, 40)
-    shifted = jnp.clip(integers.astype(np.int64) << left, -(2**31), 2**31 - 1)
+    # The first clamp keeps the shift within int64.
+    shifted = jnp.clip(jnp.clip(integers.astype(np.int64), *_INT32) << left, *_INT32)
     product, half = shifted * mantissa, (1 << right) >> 1
     if arithmetic in ("acl", "acl-opencl"):
         return ((product >> 31) + half) >> right

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxval.core.activations import Activation, clamp_limits
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.quant.affine import centered, float32_codes, round_to_integer, saturate
-from jaxval.quant.fixed_point import fixed_point_steps, split_wide_multiplier
+from jaxval.quant.fixed_point import fixed_point_steps, split_wide_multiplier, wrap32
 from jaxval.quant.wide import divide64, widen
 
 # An addition brings its operands to a common scale with so many bits of fraction.
@@ -60,13 +60,14 @@ def mean(total: jax.Array, count: int, x: QArray, out: QuantInfo) -> jax.Array:
     terms = lax.convert_element_type(count, np.int64)
     mantissa, exponent = split_wide_multiplier(multiplier(x.qinfo.scale, 1.0, out))
     shift = jnp.clip(31 + exponent, 0, 63 - lax.clz(terms))
-    steps = fixed_point_steps(total, (mantissa << shift) // terms, exponent - shift, "litert")
+    mantissa, exponent = (mantissa << shift) // terms, exponent - shift
+    steps = fixed_point_steps(wrap32(total), mantissa, exponent, "litert")
     return saturate(widen(steps), out.zero_point, x.values.dtype)
 
 
 def average(total: jax.Array, count: jax.Array, x: QArray) -> jax.Array:
     """Pooling divides the sum of the raw codes, in integers, with ties away from code 0."""
-    raw = (total + count * widen(x.qinfo.zero_point)).astype(np.int64)
+    raw = wrap32(total + count * widen(x.qinfo.zero_point))
     count = count.astype(np.int64)
     codes = jnp.sign(raw) * ((jnp.abs(raw) + count // 2) // count)
     return saturate(widen(codes), 0, x.values.dtype)

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxval.core.quantized import QArray, QuantInfo
 from jaxval.quant.affine import centered, round_to_integer, saturate
-from jaxval.quant.fixed_point import float32_product
+from jaxval.quant.fixed_point import float32_product, wrap32
 from jaxval.quant.wide import round32, widen
 
 
@@ -30,7 +30,7 @@ def mul(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
 
 def mean(total: jax.Array, count: int, x: QArray, out: QuantInfo) -> jax.Array:
     multiplier = widen(x.qinfo.scale) / round32(widen(out.scale) * round32(widen(count)))
-    return saturate(float32_product(total, multiplier), out.zero_point, x.values.dtype)
+    return saturate(float32_product(wrap32(total), multiplier), out.zero_point, x.values.dtype)
 
 
 def pooled(average: jax.Array, out: QuantInfo, storage: np.dtype) -> jax.Array:

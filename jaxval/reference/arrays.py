@@ -32,6 +32,11 @@ def truncated(x: np.ndarray, integers: np.dtype) -> np.ndarray:
     return np.asarray(np.clip(np.nan_to_num(x), *element_type(integers).extremes)).astype(integers)
 
 
+def in_int32(total: np.ndarray) -> np.ndarray:
+    """What an int32 accumulator holds of an exact sum, in whatever order it is added up."""
+    return (total + 2.0**31) % 2.0**32 - 2.0**31
+
+
 def along(axis: int, vector: ArrayLike, ndim: int) -> np.ndarray:
     """A vector or a scalar, shaped to broadcast along one of `ndim` axes."""
     return np.reshape(vector, [-1 if index == axis % ndim else 1 for index in range(ndim)])

@@ -8,7 +8,7 @@ import numpy as np
 from jaxval.core.activations import Activation, clamp_limits
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import QArray, QuantInfo
-from jaxval.reference.arrays import round_half_away
+from jaxval.reference.arrays import in_int32, round_half_away
 from jaxval.reference.quantization import centered
 
 # The bits of fraction that an addition keeps.
@@ -46,12 +46,12 @@ def mean(total: np.ndarray, count: int, scale: float, out_scale: float) -> np.nd
     """The division is folded into the fixed-point multiplier, which it truncates."""
     mantissa, exponent = map(int, _fixed_point(scale / out_scale))
     shift = max(min(count.bit_length() - 1, 31 + exponent), 0)
-    return _multiplied(total, mantissa * 2**shift // count, exponent - shift)
+    return _multiplied(in_int32(total), mantissa * 2**shift // count, exponent - shift)
 
 
 def average(total: np.ndarray, count: np.ndarray, zero_point: int) -> np.ndarray:
     """Pooling divides the raw codes, so its ties go away from code 0."""
-    return round_half_away((total + count * zero_point) / count) - zero_point
+    return round_half_away(in_int32(total + count * zero_point) / count) - zero_point
 
 
 def _fixed_point(multiplier: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:

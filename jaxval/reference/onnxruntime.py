@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference.arrays import in_int32
 from jaxval.reference.quantization import centered
 
 _single = np.float32
@@ -21,7 +22,7 @@ def rescale(
 
 def mean(total: np.ndarray, count: int, scale: float, out_scale: float) -> np.ndarray:
     multiplier = _single(scale) / (_single(out_scale) * _single(count))
-    return np.rint(_single(total) * multiplier).astype(np.float64)
+    return np.rint(_single(in_int32(total)) * multiplier).astype(np.float64)
 
 
 def quantize(value: np.ndarray, out: QuantInfo) -> np.ndarray:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import acl, litert, onnxruntime
-from jaxval.reference.arrays import along, quietly, widened
+from jaxval.reference.arrays import along, in_int32, quietly, widened
 from jaxval.reference.quantization import centered, from_steps, stored_like
 from jaxval.reference.unary import activate
 
@@ -44,6 +44,8 @@ def finish(
         return activate(total, activation)
     out_qinfo = out_qinfo or x.qinfo
     weight_scale = over_channels(w.qinfo.scale, total, channel_axis)
+    if arithmetic is not None:
+        total = in_int32(total)
     if arithmetic in acl.ARITHMETICS:
         steps = acl.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale, arithmetic)
         return _acl_activate(from_steps(x, steps, out_qinfo), activation)
