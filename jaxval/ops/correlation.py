@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
 from jaxval.core.quantized import QArray
-from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, full_precision, signed_codes
+from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, full_precision, signed_codes, sum_type
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Correlation:
         return self._convolve(x, w, full_precision(x.dtype), accumulator)
 
     def of_codes(self, x: QArray, w: QArray) -> jax.Array:
-        """Σ (x - zx)(w - zw) over the taps inside the input, in int32.
+        """Σ (x - zx)(w - zw) over the taps inside the input, in integers.
 
         The terms of the expansion may wrap, but they cancel whenever the result fits.
         """
@@ -54,8 +54,8 @@ class Correlation:
         weights = w_codes.astype(np.int32) - w_zero
         return (
             products
-            - w_zero * self._input_sums(x_codes, w_codes.shape)
-            - x_zero * self._weight_sums(weights, x.shape, products.shape)
+            - w_zero * self._input_sums(x_codes, w_codes.shape).astype(products.dtype)
+            - x_zero * self._weight_sums(weights, x.shape, products.shape).astype(products.dtype)
         )
 
     @property
@@ -160,11 +160,13 @@ class Correlation:
         return 16 * of_high + of_low
 
     def _in_pieces(self, x: jax.Array, w: jax.Array, largest_weight: int) -> jax.Array:
-        """The int32 sum of float32 convolutions, each short enough to be exact."""
+        """The integer sum of float32 convolutions, each short enough to be exact."""
         axes = [*spatial_axes(self._weight_layout), self._weight_layout.index("I")]
         room = EXACT_SUM // (LARGEST_CODE * largest_weight)
-        pieces = _pieces([w.shape[axis] for axis in axes], room)
-        return functools.reduce(operator.add, (self._of_piece(x, w, axes, p) for p in pieces))
+        sizes = [w.shape[axis] for axis in axes]
+        accumulator = sum_type(math.prod(sizes))
+        sums = (self._of_piece(x, w, axes, p).astype(accumulator) for p in _pieces(sizes, room))
+        return functools.reduce(operator.add, sums)
 
     def _of_piece(
         self, x: jax.Array, w: jax.Array, axes: list[int], piece: tuple[range, ...]

@@ -8,11 +8,18 @@ from jax import lax
 from jaxval.core.attributes import AttrValue
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, type_of, values_of, with_values
 from jaxval.ops.jitted import jitted
-from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, finish, full_precision, signed_codes
+from jaxval.ops.products import (
+    EXACT_SUM,
+    LARGEST_CODE,
+    finish,
+    full_precision,
+    signed_codes,
+    sum_type,
+)
 from jaxval.ops.values import float_accumulator
 
-# So many products of two int8 values sum exactly in float32.
-_EXACT_TERMS = EXACT_SUM // LARGEST_CODE**2
+# So many products of two int8 values sum exactly in float32, and fewer than so many in int32.
+_EXACT_TERMS, _INT32_TERMS = EXACT_SUM // LARGEST_CODE**2, 2**31 // LARGEST_CODE**2
 
 
 @jitted
@@ -68,23 +75,24 @@ def _code_sums(a: QArray, b: QArray) -> jax.Array:
     """Σ (a - za)(b - zb). The terms of the expansion may wrap, but cancel if the result fits."""
     (a_codes, a_zero), (b_codes, b_zero) = signed_codes(a), signed_codes(b)
     are_matrices = a.ndim > 1 and b.ndim > 1
-    rows = jnp.sum(a_codes, -1, np.int32, keepdims=are_matrices)
+    accumulator = sum_type(a.shape[-1])
+    rows = jnp.sum(a_codes, -1, accumulator, keepdims=are_matrices)
     columns = jnp.sum(
-        b_codes.astype(np.int32) - b_zero, -min(b.ndim, 2), np.int32, keepdims=are_matrices
+        b_codes.astype(np.int32) - b_zero, -min(b.ndim, 2), accumulator, keepdims=are_matrices
     )
     products = _int8_products(a_codes, b_codes)
     return products - b_zero * rows - a_zero * columns
 
 
 def _int8_products(a: jax.Array, b: jax.Array) -> jax.Array:
-    """a @ b in int32.
+    """a @ b in integers.
 
     On an H100, XLA's own int8 product doubles a sum that is shorter than 256 terms, or no multiple
     of 16. Those go through float32, in pieces that are short enough to be exact.
     """
     terms = a.shape[-1]
     is_known = isinstance(terms, int)
-    if is_known and terms >= 256 and terms % 16 == 0:
+    if is_known and 256 <= terms < _INT32_TERMS and terms % 16 == 0:
         return jnp.matmul(a, b, preferred_element_type=np.int32)
     if is_known and terms <= _EXACT_TERMS:
         a, b = lax.optimization_barrier((a.astype(np.float32), b.astype(np.float32)))
@@ -98,5 +106,5 @@ def _int8_products(a: jax.Array, b: jax.Array) -> jax.Array:
         return lax.optimization_barrier(padded.reshape(*x.shape[:-1], pieces, _EXACT_TERMS))
 
     sums = jnp.einsum("...mpk,...npk->...pmn", in_pieces(rows), in_pieces(columns))
-    total = jnp.sum(sums.astype(np.int32), -3, np.int32)
+    total = jnp.sum(sums.astype(np.int32), -3, sum_type(terms))
     return jnp.squeeze(total, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxval.core.activations import Activation, resolve_activation
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, require_8_bits, type_of
@@ -17,6 +18,13 @@ EXACT_SUM = 2**24
 """float32 holds every integer up to this one."""
 LARGEST_CODE = 128
 """The greatest magnitude that `signed_codes` gives."""
+_LARGEST_PRODUCT = 255**2
+
+
+def sum_type(terms: int) -> DTypeLike:
+    """Holds a sum of so many products, if the zero points are codes. The count may be symbolic."""
+    fits = isinstance(terms, int) and terms * _LARGEST_PRODUCT < 2**31
+    return np.int32 if fits else np.int64
 
 
 def full_precision(dtype: np.dtype) -> lax.Precision:
@@ -43,9 +51,11 @@ def finish(
     arithmetic: str | None,
     is_fully_connected: bool = False,
 ) -> jax.Array:
-    """activation(total + bias), as the dtype of x. On codes, `total` is the exact int32 sum."""
+    """activation(total + bias), as the dtype of x. On codes, `total` is the exact sum."""
     x, w, bias = inputs
-    total = total if isinstance(x, QArray) else lax.convert_element_type(total, np.float32)
+    # A named arithmetic wraps around in int32. Otherwise a bias may carry the sum past that.
+    of_codes = np.int32 if arithmetic else np.float64
+    total = lax.convert_element_type(total, of_codes if isinstance(x, QArray) else np.float32)
     if bias is not None:
         bias = lax.convert_element_type(bias, total.dtype)
         total = lax.add(total, spread(bias, total.shape, channel_axis))
@@ -60,7 +70,7 @@ def finish(
         return litert.activated(codes, activation, out_qinfo)
     scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
     if arithmetic is None:
-        return stored_like(x, activate(widen(total) * scale, activation), out_qinfo)
+        return stored_like(x, activate(total * scale, activation), out_qinfo)
     multiplier = round32(round32(scale) / widen(out_qinfo.scale))
     dtype = type_of(x).name
     codes = requantize(total, multiplier, out_qinfo.zero_point, dtype, arithmetic=arithmetic)

@@ -44,5 +44,22 @@ class WrappingTest(parameterized.TestCase):
         self.assertEqual(both("mul", x, x, **attrs), [[127]] * 2)
 
 
+class ExactTest(parameterized.TestCase):
+    @parameterized.parameters("conv2d", "fully_connected")
+    def test_a_bias_carries_the_sum_past_int32(self, op):
+        self.assertEqual(with_a_huge_bias(op, None), [[-64, 64]] * 2)
+
+    @parameterized.parameters(
+        ("matmul", (1, 33_040), (33_040, 1)),
+        ("matmul", (2**17,), (2**17,)),
+        ("conv2d", (1, 2, 2, 8_260), (2, 2, 8_260, 1)),
+    )
+    def test_the_products_alone_pass_int32(self, op, x_shape, w_shape):
+        x = QArray(np.full(x_shape, -128, np.int8), QuantInfo(1.0, 127))
+        w = QArray(np.full(w_shape, -128, np.int8), QuantInfo(2.0**-27, 127))
+        expected = round(w.values.size * 255**2 / 2**27)
+        self.assertEqual(both(op, x, w, out_qinfo=UNIT), [[expected]] * 2)
+
+
 if __name__ == "__main__":
     absltest.main()
