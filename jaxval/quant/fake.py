@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxval.core.attributes import AttrValue
@@ -14,7 +15,7 @@ from jaxval.core.dtypes import code_type
 from jaxval.core.errors import UsageError, require
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, dtype_of
 from jaxval.core.signatures import wrapping
-from jaxval.quant.affine import dequantize, float32_steps, quantize, spread
+from jaxval.quant.affine import dequantize, float32_steps, quantize, scale_along, spread
 from jaxval.quant.wide import widen, with_64_bits
 
 _Arguments = tuple[jax.Array, QuantInfo]
@@ -30,7 +31,9 @@ def fake_quant(
 ) -> jax.Array:
     """`x` rounded to the values that codes can stand for: dequantize(quantize(x)), in its dtype.
 
-    The gradient passes straight through, except where the code saturates: there it is zero.
+    Gradients treat the rounding as the identity, as in learned step size quantization. That of
+    `x` is zero where the code saturates. A traced scale gets its own, and so does a traced float
+    zero point, which is rounded to the nearest integer first.
     """
     x = jnp.asarray(x)
     require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be a float array, got {x.dtype}")
@@ -39,26 +42,58 @@ def fake_quant(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def _fake_quant(x: jax.Array, qinfo: QuantInfo, dtype: str, rounding: str, axis: int) -> jax.Array:
-    codes = quantize(x, qinfo, dtype, rounding=rounding, axis=axis)
+    codes = quantize(x, _with_whole_zero_point(qinfo), dtype, rounding=rounding, axis=axis)
     return dequantize(codes, axis=axis).astype(x.dtype)
 
 
-@_fake_quant.defjvp
+def _with_whole_zero_point(qinfo: QuantInfo) -> QuantInfo:
+    """One that is being learned lies between two codes."""
+    if not jnp.issubdtype(jnp.result_type(qinfo.zero_point), jnp.floating):
+        return qinfo
+    # As a pytree, since the constructor would read both arrays back from the device.
+    return jax.tree.structure(qinfo).unflatten([qinfo.scale, jnp.round(qinfo.zero_point)])
+
+
 def _straight_through(
     dtype: str, rounding: str, axis: int, primals: _Arguments, tangents: _Arguments
 ) -> tuple[jax.Array, jax.Array]:
-    x, qinfo = primals
-    inside = _unsaturated(x, qinfo, dtype, rounding, axis)
-    return _fake_quant(x, qinfo, dtype, rounding, axis), jnp.where(inside, tangents[0], 0)
+    (x, qinfo), (dx, dqinfo) = primals, tangents
+    constants = lax.stop_gradient((x, _with_whole_zero_point(qinfo)))
+    inside, by_scale, by_zero_point = _slopes(*constants, dtype, rounding, axis)
+    # The gradient of a scale is a sum over many elements, which a half type would lose.
+    wide = jnp.promote_types(x.dtype, np.float32)
+
+    def along_axis(vector: ArrayLike) -> jax.Array:
+        return spread(jnp.asarray(vector, wide), x.shape, axis)
+
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(jnp.where(inside, dx, 0))
+    if not isinstance(dqinfo.scale, SymbolicZero):
+        terms.append(by_scale * along_axis(dqinfo.scale))
+    if not isinstance(dqinfo.zero_point, SymbolicZero):
+        terms.append(by_zero_point * along_axis(qinfo.scale) * along_axis(dqinfo.zero_point))
+    tangent = sum(terms, jnp.zeros_like(x)).astype(x.dtype)
+    return _fake_quant(x, qinfo, dtype, rounding, axis), tangent
+
+
+_fake_quant.defjvp(_straight_through, symbolic_zeros=True)
 
 
 @jax.jit(static_argnums=(2, 3, 4))
 @with_64_bits
-def _unsaturated(x: jax.Array, qinfo: QuantInfo, dtype: str, rounding: str, axis: int) -> jax.Array:
+def _slopes(
+    x: jax.Array, qinfo: QuantInfo, dtype: str, rounding: str, axis: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Where no code saturates, the slope by the scale, and that by the zero point in steps."""
     zero_point = spread(widen(qinfo.zero_point), x.shape, axis)
-    codes = float32_steps(widen(x), qinfo, rounding, axis) + zero_point
-    low, high = code_type(dtype).integer_range
-    return (codes >= low) & (codes <= high)
+    low, high = (end - zero_point for end in code_type(dtype).integer_range)
+    steps = float32_steps(widen(x), qinfo, rounding, axis)
+    inside = (steps >= low) & (steps <= high)
+    steps = jnp.where(jnp.isnan(steps), 0, steps)
+    kept = jnp.clip(steps, low, high)
+    by_scale = kept - jnp.where(inside, widen(x) / scale_along(qinfo, x.shape, axis), 0)
+    return inside, by_scale.astype(np.float32), -(kept != steps).astype(np.float32)
 
 
 def quantized(

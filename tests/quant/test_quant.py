@@ -74,6 +74,35 @@ class FakeQuantTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.float32(value), [-1.0, -0.5, 0.5, 100.0, 126.5])
         np.testing.assert_array_equal(np.float32(gradient), [0, 1, 1, 1, 0])
 
+    @parameterized.parameters(
+        ("qasymm8", np.float32(0.25), np.float32(99.6), -1),
+        ("qasymm8_signed", np.float32([0.25, 0.125, 2]), np.float32([-20.5, 0, 140]), 0),
+    )
+    def test_gradients_are_those_of_a_rounding_that_is_the_identity(self, dtype, scale, zero, axis):
+        x, weights = np.random.default_rng(0).normal(0, 30, (2, 3, 50)).astype(np.float32)
+        low, high = (0, 255) if dtype == "qasymm8" else (-128, 127)
+
+        def rounded(v):
+            return v + jax.lax.stop_gradient(jnp.round(v) - v)
+
+        def plain(x, scale, zero):
+            scale, zero = scale[..., None], rounded(zero)[..., None]
+            code = rounded(x / scale) + zero
+            code = jnp.where(code < low, low, jnp.where(code > high, high, code))
+            return (weights * scale * (code - zero)).sum()
+
+        def fake(x, scale, zero):
+            return (weights * quant.fake_quant(x, QuantInfo(scale, zero), dtype, axis=axis)).sum()
+
+        both = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(x, scale, zero) for f in (fake, plain))
+        for found, expected in zip(*map(jax.tree.leaves, both), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-2)
+
+    def test_the_gradient_of_a_scale_is_finite_and_summed_in_float32(self):
+        x = jnp.array([np.nan, np.inf] + [1e4] * 1000, jnp.float16)
+        total = jax.grad(lambda s: quant.fake_quant(x, QuantInfo(s, 4)).astype(np.float32).sum())
+        self.assertEqual(total(0.5), 1001 * 251)
+
     def test_a_wrapped_float_operator_is_a_right_quantized_kernel(self):
         jaxval.check("sin", quant.quantized(jnp.sin), dtypes=["qasymm8_signed"]).assert_ok()
 
