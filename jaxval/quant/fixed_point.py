@@ -18,16 +18,26 @@ _INT32 = element_type("int32").integer_range
 def split_multiplier(multiplier: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """A positive multiplier in fixed point, as int32 (mantissa, exponent).
 
-    The multiplier is rounded to float32. It then equals mantissa * 2^(exponent - 31), with
-    2^30 <= mantissa < 2^31.
+    mantissa * 2^(exponent - 31) is the nearest to it with 2^30 <= mantissa < 2^31, as in LiteRT.
+    A Python float counts with all its 53 bits. ACL splits a float32, so pass one to get its parts.
     """
-    # A float32 stores 23 bits after a leading one, and above them its exponent plus 127.
-    bits = lax.bitcast_convert_type(jnp.asarray(multiplier, np.float32), np.int32)
-    return ((bits & (2**23 - 1)) | 2**23) << 7, (bits >> 23) - 126
+    with jax.enable_x64(True):
+        mantissa, exponent = split_wide_multiplier(_checked_multiplier(multiplier))
+        return mantissa.astype(np.int32), exponent.astype(np.int32)
+
+
+def _checked_multiplier(multiplier: ArrayLike) -> jax.Array:
+    """In float64, inside `with_64_bits`."""
+    if isinstance(multiplier, jax.core.Tracer):
+        return widen(multiplier)
+    values = np.asarray(multiplier, np.float64)
+    is_valid = np.isfinite(values) & (values > 0)
+    require(is_valid.all(), f"multiplier must be positive and finite, got {multiplier!r}")
+    return jnp.asarray(values)
 
 
 def split_wide_multiplier(multiplier: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same for a float64, as int64, inside `with_64_bits`. Its mantissa is rounded half up."""
+    """The parts of a float64, as int64, inside `with_64_bits`. Its mantissa is rounded half up."""
     # Of 52 stored bits, 30 stay. A carry out of them lands in the exponent, as it should.
     bits = (lax.bitcast_convert_type(multiplier, np.int64) + 2**21) >> 22
     return (bits & (2**30 - 1)) | 2**30, (bits >> 30) - 1022
@@ -49,13 +59,12 @@ def requantize(
     """
     accumulator = jnp.asarray(accumulator)
     require(accumulator.dtype == np.int32, f"accumulator must be int32, got {accumulator.dtype}")
-    if not isinstance(multiplier, jax.core.Tracer):
-        is_valid = np.isfinite(np.asarray(multiplier)) & (np.asarray(multiplier) > 0)
-        require(is_valid.all(), f"multiplier must be positive and finite, got {multiplier!r}")
     storage = code_type(dtype).storage
     scheme = choose("arithmetic", arithmetic, _ARITHMETICS)
     with jax.enable_x64(True):
-        return _requantize(accumulator, jnp.asarray(multiplier), zero_point, storage, scheme)
+        return _requantize(
+            accumulator, _checked_multiplier(multiplier), zero_point, storage, scheme
+        )
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -64,11 +73,10 @@ def _requantize(
     total: jax.Array, multiplier: jax.Array, zero_point: ArrayLike, storage: np.dtype, scheme: str
 ) -> jax.Array:
     if scheme == "onnxruntime":
-        return saturate(float32_product(total, widen(multiplier)), zero_point, storage)
-    if scheme == "litert":
-        mantissa, exponent = split_wide_multiplier(widen(multiplier))
-    else:
-        mantissa, exponent = (part.astype(np.int64) for part in split_multiplier(multiplier))
+        return saturate(float32_product(total, multiplier), zero_point, storage)
+    mantissa, exponent = split_wide_multiplier(
+        multiplier if scheme == "litert" else round32(multiplier)
+    )
     steps = fixed_point_steps(total, mantissa, exponent, scheme)
     return saturate(widen(steps), zero_point, storage)
 

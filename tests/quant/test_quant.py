@@ -142,6 +142,19 @@ class RequantizeTest(parameterized.TestCase):
             np.ldexp(mantissa.astype(np.float64), exponent - 31), multipliers
         )
 
+    @parameterized.parameters(
+        (0.3, round(0.6 * 2**31), -1), (1 - 2.0**-33, 2**30, 1), (0.5 + 2.0**-32, 2**30 + 1, 0)
+    )
+    def test_split_multiplier_rounds_a_float64_once(self, multiplier, mantissa, exponent):
+        self.assertEqual(quant.split_multiplier(multiplier), (mantissa, exponent))
+        constant = jax.jit(lambda: quant.split_multiplier(multiplier))()
+        np.testing.assert_array_equal(constant, np.int32([mantissa, exponent]), strict=True)
+
+    @parameterized.parameters(0.0, -0.5, np.inf, np.nan)
+    def test_split_multiplier_refuses_what_has_no_parts(self, multiplier):
+        with self.assertRaisesRegex(jaxval.UsageError, "positive and finite"):
+            quant.split_multiplier(multiplier)
+
 
 class ExactSumsTest(parameterized.TestCase):
     @parameterized.product(storage=[np.uint8, np.int8], layout=["NDHWC", "NCDHW"])
