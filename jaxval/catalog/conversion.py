@@ -12,7 +12,7 @@ from jaxval.cases.sizes import ELEMENTWISE, shape_around
 from jaxval.cases.space import Point, Space, one
 from jaxval.catalog import axes, blocks, common, unary
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
-from jaxval.core.attributes import AttrValue, Choice, optional, parse_int
+from jaxval.core.attributes import AttrValue, DtypeChoice, optional, parse_int
 from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, QUANTIZED, element_type
 from jaxval.core.errors import require
@@ -45,7 +45,7 @@ def _record(targets: tuple[str, ...]) -> functools.partial[Operator]:
     return functools.partial(
         unary.record,
         output_dtype=lambda dtype, attrs: attrs["to"] or dtype,
-        attributes={"to": Choice(*targets)},
+        attributes={"to": DtypeChoice(*targets)},
         space=unary.space(to=targets),
         real_reference=lambda x, **attrs: x.astype(np.float64),
     )
@@ -61,7 +61,11 @@ def _per_axis_record(targets: tuple[str, ...]) -> functools.partial[Operator]:
     axis = one(_channel_axis, "each in turn")
     return functools.partial(
         _record(targets),
-        attributes={"to": Choice(*targets), "axis": parse_int(), "out_qinfo": _parse_any_qinfo},
+        attributes={
+            "to": DtypeChoice(*targets),
+            "axis": parse_int(),
+            "out_qinfo": _parse_any_qinfo,
+        },
         extras=("axis",),
         per_axis=True,
         check=_check_axis,
@@ -121,7 +125,7 @@ OPERATORS = [
         dtypes=FLOATS,
         invalid=(
             Invalid("out_qinfo", ((3,),)),
-            Invalid("unknown to 'int8'", ((3,),), _QINFO | {"to": "int8"}),
+            Invalid("unknown to 'int32'", ((3,),), _QINFO | {"to": "int32"}),
             Invalid("x has dtype int32", ((3,),), _QINFO, "int32"),
             Invalid("scale has 2 entries", ((2, 3),), {"out_qinfo": QuantInfo([1, 2], [0, 5])}),
             Invalid("axis has 2", ((2, 3),), _QINFO | {"axis": 2}),
@@ -144,7 +148,7 @@ OPERATORS = [
         reference=conversion.requantize,
         bound=lambda call, model: bounds.enclose_requantized(*call.inputs),
         dtypes=QUANTIZED,
-        attributes={"to": optional(Choice(*QUANTIZED))},
+        attributes={"to": optional(DtypeChoice(*QUANTIZED))},
         invalid=(
             Invalid("out_qinfo", ((3,),), dtype="qasymm8"),
             Invalid("x has dtype float32", ((3,),), _QINFO),

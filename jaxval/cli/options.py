@@ -42,7 +42,7 @@ _ARRAYS = "What the kernel is handed: jax, numpy or torch. By default, what it u
 SHARED = {
     "suite": Shared(str, "quick", "quick, full, acl or acl-nightly."),
     "op": Shared(Names, None, "Only this operator. Repeatable.", "NAME"),
-    "dtype": Shared(Names, None, "Only this dtype. Repeatable.", "NAME"),
+    "dtype": Shared(Names, None, "Only this dtype; int8 and uint8 are codes. Repeatable.", "NAME"),
     "layout": Shared(Names, None, "Only this layout. Repeatable.", "NAME"),
     "pin": Shared(Names, None, "Hold an attribute, as in kind=avg or window=(3,3).", "NAME=VALUE"),
     "opt_in": Shared(Names, None, _OPT_INS, "NAME"),

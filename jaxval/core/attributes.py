@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxval.core.dtypes import dtype_name
 from jaxval.core.errors import UsageError, choose
 from jaxval.core.quantized import QuantInfo
 
@@ -35,6 +36,13 @@ class Choice:
 
     def __call__(self, argument: str, value: AttrValue) -> str:
         return choose(argument, value, self.names)
+
+
+class DtypeChoice(Choice):
+    """A parser that takes one of the dtypes `names`, as any library writes it."""
+
+    def __call__(self, argument: str, value: AttrValue) -> str:
+        return dtype_name(value, self.names, argument)
 
 
 def optional(parser: Parser) -> Parser:

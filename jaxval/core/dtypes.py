@@ -4,8 +4,10 @@ Importing ml_dtypes takes half a second, so it is loaded only for the storage of
 types, or for a type that is not described here.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from importlib import import_module
 from types import ModuleType
@@ -142,19 +144,24 @@ def element_type(dtype: DTypeLike) -> ElementType:
     return ElementType(name, int(info.bits), int(info.min), int(info.max))
 
 
-def code_type(name: object) -> ElementType:
-    """The quantized type that a user has named."""
-    return element_type(choose("dtype", name, CODE_TYPES))
+def code_type(dtype: object) -> ElementType:
+    """The quantized type that a user has given, in any of the ways that `dtype_name` reads."""
+    return element_type(dtype_name(dtype, CODE_TYPES))
 
 
-def dtype_name(dtype: DTypeLike) -> str:
-    """The one of DTYPES that a user gave by name, or as a NumPy, JAX or PyTorch dtype."""
-    if not isinstance(dtype, str):
-        try:
-            dtype = np.dtype(dtype).name
-        except TypeError:
-            dtype = str(dtype).removeprefix("torch.")
-    return choose("dtype", dtype, DTYPES)
+def dtype_name(dtype: object, valid: Collection[str] = DTYPES, argument: str = "dtype") -> str:
+    """The one of `valid` that a user gave by name, or as a NumPy, JAX or PyTorch dtype.
+
+    A quantized type also goes by the integers that store it: int8, or PyTorch's qint8.
+    """
+    name = str(dtype).removeprefix("torch.")
+    if dtype is not None and not isinstance(dtype, str):
+        with contextlib.suppress(TypeError, ValueError):
+            name = np.dtype(dtype).name  # type: ignore[call-overload]
+    for codes, storage in CODE_TYPES.items():
+        if codes in valid and name in (storage, f"q{storage}"):
+            return codes
+    return choose(argument, name, valid)
 
 
 def numpy_dtype(dtype: DTypeLike) -> np.dtype:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxval.core.dtypes import code_type, element_type
 from jaxval.core.errors import choose, require
@@ -25,7 +25,7 @@ _WHOLE = np.float64(1.5 * 2**52)
 def quantize(
     x: ArrayLike,
     qinfo: QuantInfo,
-    dtype: str = "qasymm8",
+    dtype: DTypeLike = "qasymm8",
     *,
     rounding: str = "half_away",
     axis: int = -1,

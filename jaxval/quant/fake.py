@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxval.core.attributes import AttrValue
 from jaxval.core.dtypes import code_type
@@ -24,7 +24,7 @@ _Arguments = tuple[jax.Array, QuantInfo]
 def fake_quant(
     x: ArrayLike,
     qinfo: QuantInfo,
-    dtype: str = "qasymm8",
+    dtype: DTypeLike = "qasymm8",
     *,
     rounding: str = "half_away",
     axis: int = -1,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxval.core.dtypes import code_type, element_type
 from jaxval.core.errors import choose, require
@@ -47,7 +47,7 @@ def requantize(
     accumulator: ArrayLike,
     multiplier: ArrayLike,
     zero_point: ArrayLike = 0,
-    dtype: str = "qasymm8",
+    dtype: DTypeLike = "qasymm8",
     *,
     arithmetic: str = "acl",
 ) -> jax.Array:

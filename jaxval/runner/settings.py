@@ -1,5 +1,6 @@
 """Everything that a user can ask of a run, checked before anything compiles."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import index as as_integer
@@ -161,11 +162,18 @@ class Settings:
         described = {
             "ops": list(self.operators()),
             "kernel": None if self.kernel is None else public(kernel_name(self.kernel)),
-            "pins": dict(self.pins),
+            "pins": {name: self._as_parsed(name, value) for name, value in self.pins.items()},
             "model": self.model.declared(),
         }
         recorded = {n: v for n, v in vars(self).items() if n not in _NOT_RECORDED}
         return to_json(recorded | described)
+
+    def _as_parsed(self, pin: str, value: AttrValue) -> AttrValue:
+        """A pin may come as what no file can hold, such as `np.int8`."""
+        for operator in self.operators().values():
+            with contextlib.suppress(UsageError):
+                return operator.parse({pin: value})[pin]
+        return value
 
     def _selected(self) -> list[Operator]:
         """In the `fusion` suite, an operator stands for the chains that it is part of."""

@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jaxval import UsageError
+from jaxval import UsageError, reference
 from jaxval.core.dtypes import DTYPES, code_type, element_type
+from jaxval.runner.settings import Settings
 from tests import support
 
 WITHOUT_ML_DTYPES = """
@@ -47,6 +48,19 @@ class ElementTypeTest(parameterized.TestCase):
     def test_plain_integers_are_no_codes(self):
         with self.assertRaisesRegex(UsageError, "unknown dtype 'int32'"):
             code_type("int32")
+
+    @parameterized.parameters("int8", "qint8", "torch.int8", (np.int8,), (np.dtype("i1"),))
+    def test_codes_go_by_their_storage(self, dtype):
+        settings = Settings(ops=("quantize", "neg"), dtypes=(dtype, np.uint8))
+        self.assertEqual(settings.dtypes, ("qasymm8_signed", "qasymm8"))
+        self.assertEqual(code_type(dtype).name, "qasymm8_signed")
+        pinned = Settings(ops=("quantize",), pins={"to": dtype})
+        self.assertEqual(pinned.to_json()["pins"], {"to": "qasymm8_signed"})
+
+    def test_a_cast_takes_dtypes_but_makes_no_codes(self):
+        self.assertEqual(reference.cast(np.float32([1]), to=np.float16).dtype, np.float16)
+        with self.assertRaisesRegex(UsageError, "unknown to 'int8'"):
+            reference.cast(np.float32([1]), to=np.int8)
 
     def test_a_float32_check_does_not_wait_for_ml_dtypes(self):
         done = support.python("-c", WITHOUT_ML_DTYPES)
