@@ -51,7 +51,7 @@ def _with_whole_zero_point(qinfo: QuantInfo) -> QuantInfo:
     if not jnp.issubdtype(jnp.result_type(qinfo.zero_point), jnp.floating):
         return qinfo
     # As a pytree, since the constructor would read both arrays back from the device.
-    return jax.tree.structure(qinfo).unflatten([qinfo.scale, jnp.round(qinfo.zero_point)])
+    return jax.tree.unflatten(jax.tree.structure(qinfo), [qinfo.scale, jnp.round(qinfo.zero_point)])
 
 
 def _straight_through(
