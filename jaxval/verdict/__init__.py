@@ -9,7 +9,7 @@ Everything calls `judge.judge`. It does these steps in order:
    and there asks the `second` judge. For any other, `location` says where the wrong elements lie.
 4. `matching.Matcher` finds the named arithmetics that give these very codes.
 5. `diagnosis.Diagnoser` looks for a likely cause, by repeating step 2 under each suspect.
-   `trading` repeats steps 2 and 3 under each trade of precision.
+   Those of codes are in `integer`. `trading` repeats steps 2 and 3 under each trade of precision.
 
 Before that, `outcomes` makes the blank result that `judge` fills in, or fills it in from an
 exception if the kernel gave no output. Afterwards, `agreement` drops the causes that the kernel's

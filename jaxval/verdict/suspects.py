@@ -1,5 +1,6 @@
 """The likely causes. One is named only if a kernel with that trait would give this very output."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from jaxval import catalog
 from jaxval.core.dtypes import FLOAT16, FLOAT32, element_type
 from jaxval.verdict import misrounding
 from jaxval.verdict.assessment import Attempt, Rerun
+from jaxval.verdict.integer.suspects import IntegerSuspects
 
 Suspect = tuple[str, Callable[[], bool]]
 """A cause in words, and the test of whether it explains the outputs."""
@@ -48,7 +50,9 @@ class Evidence:
     @np.errstate(all="ignore")
     def cause(self, among: Collection[str] | None = None) -> str:
         """The first suspect that explains the outputs, of all or of those named in `among`."""
-        for cause, explains in (*self._traits(), *self._wrong_attributes()):
+        on_codes = IntegerSuspects(self.attempt, self.is_one_of_many)
+        kinds = on_codes.overflows(), self._traits(), self._wrong_attributes(), on_codes.others()
+        for cause, explains in itertools.chain(*kinds):
             if (among is None or cause in among) and explains():
                 return cause
         return ""
