@@ -130,7 +130,11 @@ def case_line(entry: JsonObject) -> str:
     tensors = {tensor["name"]: tensor for tensor in (*entry["inputs"], *entry["outputs"])}
     fields = {"op": entry["op"], "dtype": entry["dtype"], "guard": GUARD, "poison": POISON}
     fields |= entry["attrs"] | tensors
-    return " ".join(_words(fields))
+    if "layout" in fields and fields.get("groups", 1) is None:
+        # Left out like any other None, a depthwise convolution would read as a plain one.
+        fields["groups"] = entry["inputs"][0]["shape"][fields["layout"].index("C")]
+    # An id holds `name=value` too. As the last word it cannot mislead a search for a key.
+    return " ".join([*_words(fields), f"id={entry['id']}"])
 
 
 def _words(fields: JsonObject, prefix: str = "") -> Iterator[str]:

@@ -110,6 +110,14 @@ class RoundTripTest(FolderTest):
         judged = command("judge", self.folder)
         self.assertEqual(judged.exit_code, 0, judged.output)
 
+    def test_each_line_has_the_id_and_the_number_of_groups(self):
+        selection = "--op conv2d --dtype int8 --pin groups=None --shape 1x5x5x3,3x3x1x6"
+        command("export", self.folder, *selection.split(), "--attribute", "none")
+        lines = (self.folder / "cases.txt").read_text().splitlines()
+        cases = [dict(word.split("=", 1) for word in line.split()) for line in lines]
+        self.assertEqual([case["id"] for case in cases], list(Manifest.load(self.folder).entries))
+        self.assertEqual({case["groups"] for case in cases}, {"3"})
+
     def test_only_supported_attributes_vary(self):
         selection = "--op pool2d --dtype float16 --pin kind=max --attribute window,stride"
         command("export", self.folder, *selection.split())
