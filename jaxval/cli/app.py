@@ -264,7 +264,7 @@ def export(
 
 
 @app.command()
-@options.takes("subnormals", "operands", "algorithm", "allow", "load")
+@options.takes("subnormals", "operands", "algorithm", "allow", "known", "load")
 def judge(
     folder: Annotated[Path, Argument(metavar="DIR", help="An exported folder, or its manifest.")],
     outputs: Annotated[
@@ -282,7 +282,8 @@ def judge(
 
     if out:
         require_unused(out)
-    judging = Judging(folder, options.settings(shared).model, outputs)
+    settings = options.settings(shared)
+    judging = Judging(folder, settings.model, outputs, settings.known)
     overview = record(judging.header, judging.results(), out, judging.saved)
     if judging.unusable:
         named, rest = judging.unusable[:_FILES_NAMED], len(judging.unusable) - _FILES_NAMED

@@ -14,12 +14,13 @@ from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase, portable
 from jaxval.core import npy
 from jaxval.core.call import Call, OutputSpec
-from jaxval.core.encoding import JsonObject
+from jaxval.core.encoding import JsonObject, to_json
 from jaxval.core.errors import Violation, require
 from jaxval.core.privacy import short_path
 from jaxval.core.result import ERROR, UNSUPPORTED, Result
 from jaxval.outside.manifest import GUARD, POISON, Entry, Manifest, inside
 from jaxval.reproducer.script import recorded_script
+from jaxval.runner.known import KnownFailure, KnownIndex, require_no_stray_space
 from jaxval.runner.trial import BY_VALUE
 from jaxval.targets.device import Device, describe_environment
 from jaxval.verdict.agreement import reconciled
@@ -37,12 +38,20 @@ _SUFFIXES = (".npy", ".bin", ".guarded", ".unsupported")
 class Judging:
     """`outputs` is a folder that stands in for the exported one's own `outputs`."""
 
-    def __init__(self, path: Path, model: Model, outputs: Path | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        model: Model,
+        outputs: Path | None = None,
+        known: tuple[KnownFailure, ...] = (),
+    ) -> None:
         require(outputs is None or outputs.is_dir(), f"there is no folder {outputs}")
         self.manifest, self._model, self._outputs = Manifest.load(path), model, outputs
+        require_no_stray_space(known, self.manifest.entries)
+        self._known, self._known_index = known, KnownIndex(known)
         self._kernel = f"<outputs in {short_path(outputs or self.manifest.path.parent)}>"
         self.unusable: list[str] = []
-        """What is wrong with each output file so far that could not be judged."""
+        """What is wrong with each output file so far that could be neither judged nor excused."""
         self._matcher, self._causes = Matcher(), set[str]()
         self._dtypes = {entry.case.program.dtype for entry in self.manifest.entries.values()}
         self._trading: dict[str, dict[str, TradesSeen]] = {}
@@ -51,17 +60,17 @@ class Judging:
     def results(self) -> Iterator[Result]:
         entries = self.manifest.entries.values()
         for _, alike in itertools.groupby(entries, lambda entry: entry.case.program):
-            yield from self._of_one_program(list(alike))
+            yield from map(self._known_index.excused, self._of_one_program(list(alike)))
 
     @property
     def header(self) -> JsonObject:
         """What `run.json` says of this run."""
-        judged = {"kernel": self._kernel, "model": self._model.declared()}
+        judged = {"kernel": self._kernel, "model": self._model.declared(), "known": self._known}
         return describe_environment(Device("files", "another program", "numpy")) | {
             "arrays": "files",
             "seed": self.manifest.settings["seed"],
             "cases": len(self.manifest.entries),
-            "settings": self.manifest.settings | judged,
+            "settings": self.manifest.settings | to_json(judged),
             "left_out": self.manifest.left_out,
         }
 
@@ -84,7 +93,8 @@ class Judging:
             outputs = self._read(entry, call)
         except (Violation, NotImplementedError) as error:
             result = from_exception(blank, error)
-            if result.failed and result.reason != _STRAY:
+            is_known = self._known_index.matching(result.id)
+            if result.failed and result.reason != _STRAY and not is_known:
                 self.unusable.append(result.detail)
             return replace(result, status=ERROR) if result.reason == _MISSING else result
         output, model = as_returned(outputs), self._model.for_dtype(blank.dtype, self._dtypes)

@@ -118,6 +118,24 @@ class RoundTripTest(FolderTest):
         self.assertEqual([case["id"] for case in cases], list(Manifest.load(self.folder).entries))
         self.assertEqual({case["groups"] for case in cases}, {"3"})
 
+    def test_known_failures_are_excused_and_fixed_ones_flagged(self):
+        command("export", self.folder, "--op", "neg", "--dtype", "float32", "--shape", "2x3x5x7")
+        manifest = Manifest.load(self.folder)
+        wrong, missing, fixed, *_ = list(manifest.entries)[::-1]
+        for name, entry in manifest.entries.items():
+            (x,) = manifest.call(entry).inputs
+            if name != missing:
+                np.save(self.folder / entry.outputs[0], x if name == wrong else -x)
+        known, out = self.root / "known.txt", self.root / "out"
+        known.write_text("".join(f"{name}  not yet\n" for name in (wrong, missing, fixed)))
+        self.assertEqual(command("judge", self.folder).exit_code, 1)
+        judged = command("judge", self.folder, "--known", known, "--out", out)
+        self.assertEqual(judged.exit_code, 0, judged.output)
+        self.assertNotIn("unusable", judged.output)
+        self.assertIn("no longer fails", command("show", out).output)
+        excused = [r.id for r in jaxval.Report.load(out).results if r.status == "known"]
+        self.assertCountEqual(excused, [wrong, missing])
+
     def test_only_supported_attributes_vary(self):
         selection = "--op pool2d --dtype float16 --pin kind=max --attribute window,stride"
         command("export", self.folder, *selection.split())
