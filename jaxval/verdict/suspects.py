@@ -50,7 +50,7 @@ class Evidence:
     @np.errstate(all="ignore")
     def cause(self, among: Collection[str] | None = None) -> str:
         """The first suspect that explains the outputs, of all or of those named in `among`."""
-        on_codes = IntegerSuspects(self.attempt, self.is_one_of_many)
+        on_codes = IntegerSuspects(self.attempt, self.is_one_of_many, are_leads=among is not None)
         kinds = on_codes.overflows(), self._traits(), self._wrong_attributes(), on_codes.others()
         for cause, explains in itertools.chain(*kinds):
             if (among is None or cause in among) and explains():

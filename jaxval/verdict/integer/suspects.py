@@ -23,11 +23,15 @@ _FEWEST_SUMS, _FEWEST_SUMS_IN_A_RUN = 16, 3
 
 
 class IntegerSuspects:
-    """Each is a cause in words and its test. They share one evaluation of the sums."""
+    """Each is a cause in words and its test. They share one evaluation of the sums.
 
-    def __init__(self, attempt: Attempt, is_one_of_many: bool) -> None:
+    `are_leads` says that only causes will be tried which the kernel has shown elsewhere.
+    """
+
+    def __init__(self, attempt: Attempt, is_one_of_many: bool, are_leads: bool) -> None:
         self._attempt, operator, call = attempt, attempt.operator, attempt.call
-        self._fewest_sums = _FEWEST_SUMS_IN_A_RUN if is_one_of_many else _FEWEST_SUMS
+        fewest = _FEWEST_SUMS_IN_A_RUN if is_one_of_many else _FEWEST_SUMS
+        self._fewest_sums = 0 if are_leads else fewest
         takes_codes = catalog.is_builtin(operator) and element_type(call.dtype).is_quantized
         self._apply = takes_codes and operator.gives_codes(call.dtype, call.attrs)
 
