@@ -13,8 +13,9 @@ from jaxval import Input
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import prepare
 from jaxval.graph.context import Context
-from jaxval.graph.drawing import drawn
+from jaxval.graph.drawing import Draws
 from jaxval.graph.evaluate import enclose
+from jaxval.graph.tiling import Part
 from tests.graph.test_rules import wrong
 
 E4M3, E2M1, E8M0 = jnp.float8_e4m3fn, jnp.float4_e2m1fn, jnp.float8_e8m0fnu
@@ -185,7 +186,7 @@ def test_a_size_in_doubt_allows_both_groupings():
         return ragged_dot(x, w, jnp.stack([first, ROWS - first]))
 
     arrays = x, w, _ = normal(ROWS, DEPTH), normal(2, DEPTH, COLUMNS), np.float32(3)
-    (result,) = drawn(prepared(spec, *arrays), arrays, Context(), seed=0)
+    result = Draws(prepared(spec, *arrays), arrays, Context()).drawn(Part(0), seed=0)
     for first in (2, 3):
         output = experts(x, w, [first, ROWS - first])
         assert not wrong(output, bound(spec, *arrays)).any()

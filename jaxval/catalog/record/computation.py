@@ -78,6 +78,7 @@ class Computation(Contract):
     """For a PyTorch spec that is itself imprecise, its error over that of a single rounding."""
 
     def screened_by(self, screener: Callable[[float], Screener | None]) -> Self:
+        """With that `screener`, if it has an `instance` to screen."""
         return replace(self, screener=screener) if self.instance else self
 
     def real_result(self, call: Call) -> np.ndarray:
