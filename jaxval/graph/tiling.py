@@ -26,8 +26,8 @@ from jaxval.graph.work import work_of
 
 # Each element of a tile has 17 draws, and a step has several such tensors.
 _BYTES_PER_TILE_ELEMENT = 2**10
-# In elements of work: how far back NumPy goes to judge a spot again.
-_MOST_WORK_ON_A_SPOT = 2**24
+# How far back NumPy goes to judge a spot again: in elements of work, and in stages.
+_MOST_WORK_ON_A_SPOT, _MOST_STAGES_BACK = 2**24, 2
 # The rules choose some formulas by what a tile holds, so a larger tile may get a wider bound.
 _MOST_WIDENING = 4
 # And sums that are exact in a spot may get this share of their size in a tile.
@@ -144,14 +144,15 @@ class Tiling[T: Tensor]:
         return self._planned()
 
     def _on_host(self, output: int, box: Box) -> T:
-        """From the inputs if that is cheap, or else from tensors whose stages were audited."""
+        """From a few stages back, where it takes up tensors that were audited."""
         wanted, trusted = {self._graph.outputs[output]: box}, set(self._held)
         found = cone(self._graph, wanted, trusted)
-        for slot in reversed(self._held):
-            if slot in found.reads:
-                longer = cone(self._graph, wanted, trusted - {slot})
-                if work_of(longer.graph) <= _MOST_WORK_ON_A_SPOT:
-                    found, trusted = longer, trusted - {slot}
+        for _ in range(_MOST_STAGES_BACK):
+            trusted -= found.reads.keys()
+            longer = cone(self._graph, wanted, trusted)
+            if work_of(longer.graph) > _MOST_WORK_ON_A_SPOT:
+                break
+            found = longer
         return self._audited(found)[0]
 
     def _hold_stages(self) -> None:

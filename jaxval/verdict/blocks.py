@@ -34,6 +34,8 @@ class Block(NamedTuple):
     """None is the whole output."""
     enclosure: Callable[[], Enclosure]
     drawing: Callable[[], Drawing]
+    is_graded: bool = True
+    """A spot that NumPy judges again is not."""
 
     @property
     def shift(self) -> float:
@@ -82,7 +84,9 @@ class SpecBlocks:
             return replace(found, **drawing()._asdict())
 
         drawing = functools.cache(functools.partial(self.instance.draws.drawing, part))
-        return Block(part.output, part.box, functools.cache(enclosure), drawing)
+        return Block(
+            part.output, part.box, functools.cache(enclosure), drawing, not part.is_on_host
+        )
 
     def from_the_inputs(self, output: int, box: Box) -> Block:
         """A block that NumPy computes from end to end."""

@@ -110,7 +110,7 @@ def _examined(block: Block, output: Array, spec: OutputSpec, chance: float) -> F
     sample = _sampled(drawn.value, errors[:DRAWS], spec, chance, block.shift)
     is_marginal = _MARGINAL[0] < resolution(sample, spec) < _MARGINAL[1]
     # An error of that size would have got the second look, so its draws give the resolution.
-    if is_marginal and (more := drawing.draws(_MORE_DRAWS)):
+    if is_marginal and block.is_graded and (more := drawing.draws(_MORE_DRAWS)):
         sample = _sampled(more.value, more.errors, spec, chance, block.shift)
     spread = _spread(errors)
     closest = (
