@@ -51,7 +51,7 @@ def compare_elements(
     if at := _closest_call(actual, enclosure, grid_of(spec.storage)):
         # All are right. This one element nearly always settles what else there is to tell.
         found = _compared(output[at], np.asarray(actual[at]), enclosure.at(at), spec, model)
-        if not (found.zero_passes or found.saturated):
+        if found.wrong is None and not (found.zero_passes or found.saturated):
             return found._replace(worst=found.worst._replace(at=at))
     return _compared(output, actual, enclosure, spec, model)
 
