@@ -18,6 +18,10 @@ from jaxval.targets.naming import Kernel
 from jaxval.verdict.contract import as_returned
 from jaxval.verdict.judge import judge_alone
 
+_ONLY_A_PATCH = (
+    "the case is large, so only a patch of each output was judged: check the kernel again"
+)
+
 
 def replay_case(
     saved: SavedCase,
@@ -59,7 +63,8 @@ def replay_case(
     )
     pool = Pool(settings)
     try:
-        return pool.with_session(_run_again, original, call)
+        result = pool.with_session(_run_again, original, call)
+        return result.with_note(_ONLY_A_PATCH) if operator.patches else result
     except Crash as crash:
         return Result(original.id, original.op, original.dtype, ERROR, crash.reason, str(crash))
     finally:

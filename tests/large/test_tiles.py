@@ -104,7 +104,9 @@ def test_one_wrong_element_is_found_and_saved_with_a_patch_of_its_bound(monkeypa
     saved = SavedCase.load(tmp_path / "case.npz")
     assert saved.attachment.arrays["value0"].size < X.size / 16
     assert replay_case(saved, one_wrong).mismatch.index == (1101, 77)
-    assert replay_case(saved, right).status == "pass"
+    mended = replay_case(saved, right)
+    assert mended.status == "pass"
+    assert "only a patch" in str(mended)
 
 
 def test_tiles_are_graded_all_over_and_not_at_their_first_elements(monkeypatch):
