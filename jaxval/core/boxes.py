@@ -1,7 +1,6 @@
 """Rectangular parts of a tensor."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from jaxval.core.call import Shape
@@ -18,8 +17,8 @@ def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
-def size_of(box: Box) -> int:
-    return math.prod(map(len, box))
+def contains(box: Box, position: Shape) -> bool:
+    return all(at in line for at, line in zip(position, box))
 
 
 def index_of(box: Box) -> tuple[slice, ...]:

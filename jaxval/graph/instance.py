@@ -11,10 +11,9 @@ from jaxval.core.boxes import Box, index_of
 from jaxval.graph.analysis import Prepared
 from jaxval.graph.cones import cone
 from jaxval.graph.context import Context
-from jaxval.graph.drawing import Draws
-from jaxval.graph.evaluate import Bounds
+from jaxval.graph.drawing import Draws, with_draws
+from jaxval.graph.evaluate import Bounds, enclose
 from jaxval.graph.picks import open_choice, with_picks
-from jaxval.graph.tiling import Part
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +37,8 @@ class Instance:
     @functools.cached_property
     def enclosures(self) -> tuple[Enclosure, ...]:
         """Of the whole outputs."""
-        parts = list(map(Part, range(len(self.prepared.graph.outputs))))
-        first, *others = (
-            replace(self.bounds.enclosure(part), **self.draws.drawing(part)._asdict())
-            for part in parts
-        )
-        found = replace(first, branches=self.bounds.branches), *others
-        return with_picks(found, self.prepared, self.inputs, self.context)
+        evaluation = self.prepared, self.inputs, self.context
+        return with_draws(with_picks(enclose(*evaluation), *evaluation), *evaluation)
 
     @property
     def can_be_cut(self) -> bool:

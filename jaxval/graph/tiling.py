@@ -195,7 +195,7 @@ class Tiling[T: Tensor]:
         """Of each stage, one tile has a spot that NumPy must find alike."""
         assert self._accelerator
         position = self._accelerator.random_position(stage.graph.outputs[0].number, stage.shape)
-        if not all(at in line for at, line in zip(position, box)):
+        if not boxes.contains(box, position):
             return
         spot = boxes.spot_around(position, box)
         is_cut = len({y.shape for y in stage.graph.outputs}) == 1

@@ -76,8 +76,7 @@ class _Screening:
         output, box = whole[block_index(part.box)], part.box or ()
         finding = self._examine(block, self._accelerator.put(output))
         position = self._accelerator.random_position(part.output, whole.shape)
-        is_chosen = all(at in line for at, line in zip(position, box))
-        if is_chosen and finding.comparison and not finding.is_wrong:
+        if boxes.contains(box, position) and finding.comparison and not finding.is_wrong:
             spot, planted = self._passing_spot(part.output, position, box), output.copy()
             index = block_index(boxes.relative(spot_around(position, box), box))
             planted[index] = _nonsense(planted[index])

@@ -89,7 +89,7 @@ def second_opinion(
     if not (failures or all(each.comparison for each in every)):
         return None
     for finding in failures or every:
-        found.add(finding._replace(branches=()), specs[finding.output].shape)
+        found.add(finding, specs[finding.output].shape)
     if failures:
         return Opinion(found, failures[0].ratio, failures[0].draws)
     return Opinion(found, max(each.ratio for each in every), DRAWS)
