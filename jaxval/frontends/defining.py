@@ -18,8 +18,8 @@ from jaxval.core.call import Call
 from jaxval.core.dtypes import FLOATS, dtype_name, is_float
 from jaxval.core.errors import choose, require
 from jaxval.frontends.calling import Convention, PyTree
+from jaxval.frontends.flat import with_signature
 from jaxval.frontends.spec import Spec
-from jaxval.frontends.stored import with_signature
 from jaxval.targets.naming import Kernel
 
 _MIXED = inspect.Parameter("mixed_precision", inspect.Parameter.KEYWORD_ONLY, default=True)

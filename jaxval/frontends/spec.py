@@ -25,9 +25,10 @@ from jaxval.core.quantized import Array
 from jaxval.core.result import THE_OUTPUT, Result
 from jaxval.frontends.calling import ROOT, Convention, Place, PyTree, placed
 from jaxval.frontends.filling import Filler
+from jaxval.frontends.flat import flat_record
 from jaxval.frontends.fronts import Front, JaxFront
 from jaxval.frontends.sizing import Sizing
-from jaxval.frontends.stored import attachment, flat_record, saved_patches
+from jaxval.frontends.stored import attachment, saved_patches
 from jaxval.graph.analysis import Prepared, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.evaluate import BYTES_PER_ELEMENT, require_supported

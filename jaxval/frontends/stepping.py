@@ -14,8 +14,8 @@ from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
+from jaxval.frontends.flat import flat_record
 from jaxval.frontends.primitives import step_name
-from jaxval.frontends.stored import flat_record
 from jaxval.frontends.tracing import trace
 from jaxval.graph.analysis import prepare
 from jaxval.graph.context import Context

@@ -1,58 +1,25 @@
 """A saved case holds its bound, so that it can be replayed without the spec."""
 
-import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxval.bounds.enclosure import Drawn, Enclosure, Picks, Span
-from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
 from jaxval.core.boxes import Box, patch_around
-from jaxval.core.call import Attachment, Call, OutputSpec, Shape
+from jaxval.core.call import Attachment, OutputSpec, Shape
 from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
 from jaxval.frontends.calling import Convention, FlatKernel
+from jaxval.frontends.flat import flat_record
 from jaxval.targets.naming import Kernel
 
 _MOST_ELEMENTS_SAVED = 2**23
-
-
-def with_signature(function: Kernel, parameters: Iterable[inspect.Parameter]) -> Kernel:
-    """A record reads its inputs and attributes from the signature of its reference."""
-    function.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
-    return function
-
-
-def flat_record(
-    name: str,
-    dtypes: Sequence[np.dtype],
-    outputs: Callable[[Call], tuple[OutputSpec, ...]],
-    bound: Callable[[Call, Model], tuple[Enclosure, ...]],
-) -> Operator:
-    """An operator with inputs of `dtypes` and no attributes, whose bound is its reference."""
-    names = [dtype.name for dtype in dtypes]
-
-    def reference(*inputs: np.ndarray) -> tuple[ArrayLike, ...]:
-        return tuple(each.value for each in bound(Call(inputs, {}), Model()))
-
-    kind = inspect.Parameter.POSITIONAL_ONLY
-    parameters = [inspect.Parameter(f"input{i}", kind) for i in range(len(names))]
-    return Operator(
-        name=name,
-        reference=with_signature(reference, parameters),
-        bound=bound,
-        outputs=outputs,
-        dtypes=(next((each for each in names if each != "bool"), "bool"),),
-        input_dtypes=lambda dtype: dict(enumerate(names)),
-        fills=lambda dtype, attrs: (),
-    )
 
 
 def saved_patches(specs: Sequence[OutputSpec], failure: Result) -> tuple[Box, ...]:
