@@ -16,7 +16,7 @@ from jaxval.catalog.common import MIXED_PRECISION
 from jaxval.catalog.formulas import formula_value, stored_dtype
 from jaxval.catalog.record import FillsByType, Invalid
 from jaxval.core import activations
-from jaxval.core.activations import Activation, resolve_activation
+from jaxval.core.activations import CLAMPS, Activation, resolve_activation
 from jaxval.core.call import Call
 from jaxval.core.quantized import QArray
 from jaxval.graph.context import Context
@@ -78,7 +78,7 @@ _FORMULAS: dict[str, Callable[[Symbol, float, float], Symbol]] = {
     "gelu_tanh": lambda x, a, b: _gelu_tanh(x),
 }
 _GATED = ("hard_swish", "swish", "gelu", "gelu_tanh")
-_CLAMPS = ("identity", "relu", "bounded_relu", "lu_bounded_relu", "abs")
+_CLAMPS = (*CLAMPS, "abs")
 
 
 def activate(x: Symbol, *, activation: Activation, stored: np.dtype) -> Symbol:

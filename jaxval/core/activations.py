@@ -29,6 +29,8 @@ DEFAULT_PARAMETERS = {
     "gelu": (0.0, 0.0),
     "gelu_tanh": (0.0, 0.0),
 }
+CLAMPS = ("identity", "relu", "bounded_relu", "lu_bounded_relu")
+"""Those that have `clamp_limits`."""
 
 
 def parse_activation(argument: str, value: AttrValue) -> Activation:

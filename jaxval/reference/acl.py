@@ -51,6 +51,12 @@ def ordered_sum(terms: np.ndarray, leading_axes: int = 1) -> np.ndarray:
     return total
 
 
+def multiplier(scale: float, weight_scale: np.ndarray, out_scale: float) -> np.ndarray:
+    """Each step is rounded to float32."""
+    single = np.float32(scale) * np.float32(weight_scale) / np.float32(out_scale)
+    return np.minimum(single, _LARGEST_MULTIPLIER, dtype=np.float64)
+
+
 def rescale(
     accumulator: np.ndarray,
     scale: float,
@@ -59,8 +65,7 @@ def rescale(
     arithmetic: str,
 ) -> np.ndarray:
     """Integer accumulators in steps of the output scale, by ACL's fixed-point multiplication."""
-    multiplier = np.float32(scale) * np.float32(weight_scale) / np.float32(out_scale)
-    mantissa, exponent = np.frexp(np.minimum(multiplier, _LARGEST_MULTIPLIER, dtype=np.float64))
+    mantissa, exponent = np.frexp(multiplier(scale, weight_scale, out_scale))
     left = np.maximum(exponent, 0)
     right = np.clip(-exponent, 0, _LONGEST_SHIFT).astype(np.int64)
     half = (1 << right) >> 1

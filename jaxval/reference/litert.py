@@ -17,7 +17,7 @@ _FRACTION_BITS = 20
 
 def rescale(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     """A 31-bit fixed-point multiplication, rounded before the right shift and again after it."""
-    return _multiplied(integers, *_fixed_point(multiplier))
+    return _multiplied(integers, *fixed_point(multiplier))
 
 
 def rescale_once(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
@@ -31,11 +31,16 @@ def activate(steps: np.ndarray, activation: Activation, out_scale: float) -> np.
 
 
 def add(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
+    bits, of_operands, of_sum = addition_multipliers(x, y, out)
+    a, b = (rescale(centered(each) * 2**bits, m) for each, m in zip((x, y), of_operands))
+    return rescale(a + b, of_sum)
+
+
+def addition_multipliers(x: QArray, y: QArray, out: QuantInfo) -> tuple[int, list[float], float]:
+    """The operands' left shift, their multipliers to a common scale, and that of their sum."""
     common = 2 * max(x.qinfo.scale, y.qinfo.scale)
-    a, b = (
-        rescale(centered(each) * 2**_FRACTION_BITS, each.qinfo.scale / common) for each in (x, y)
-    )
-    return rescale(a + b, common / (2**_FRACTION_BITS * out.scale))
+    of_operands = [each.qinfo.scale / common for each in (x, y)]
+    return _FRACTION_BITS, of_operands, common / (2**_FRACTION_BITS * out.scale)
 
 
 def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
@@ -43,10 +48,14 @@ def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
 
 
 def mean(total: np.ndarray, count: int, scale: float, out_scale: float) -> np.ndarray:
+    return _multiplied(in_int32(total), *mean_multiplier(count, scale, out_scale))
+
+
+def mean_multiplier(count: int, scale: float, out_scale: float) -> tuple[int, int]:
     """The division is folded into the fixed-point multiplier, which it truncates."""
-    mantissa, exponent = map(int, _fixed_point(scale / out_scale))
+    mantissa, exponent = map(int, fixed_point(scale / out_scale))
     shift = max(min(count.bit_length() - 1, 31 + exponent), 0)
-    return _multiplied(in_int32(total), mantissa * 2**shift // count, exponent - shift)
+    return mantissa * 2**shift // count, exponent - shift
 
 
 def average(total: np.ndarray, count: np.ndarray, zero_point: int) -> np.ndarray:
@@ -54,7 +63,7 @@ def average(total: np.ndarray, count: np.ndarray, zero_point: int) -> np.ndarray
     return round_half_away(in_int32(total + count * zero_point) / count) - zero_point
 
 
-def _fixed_point(multiplier: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+def fixed_point(multiplier: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
     """(mantissa, exponent), with multiplier = mantissa * 2^(exponent - 31) to the nearest."""
     fraction, exponent = np.frexp(multiplier)
     fraction, carry = np.frexp(round_half_away(fraction * 2**31) / 2**31)
