@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -44,13 +44,19 @@ def sliced_channels(tensor: HostTensor, axis: int, part: slice) -> HostTensor:
     return QArray(values_of(piece), QuantInfo(scale[part], zero_point[part]))
 
 
-def along(call: Call, pieces: int, axes: Mapping[int, int], output_axis: int) -> list[Block]:
+def along(
+    call: Call,
+    pieces: int,
+    axes: Mapping[int, int],
+    output_axis: int,
+    cut: Callable[[HostTensor, int, slice], HostTensor] = sliced_channels,
+) -> list[Block]:
     """Cuts an axis that the operator treats alike. `axes` gives it for each input that has it."""
     position, axis = next(iter(axes.items()))
     found = []
     for part in cuts(call.shapes[position][axis], pieces):
         inputs = [
-            sliced_channels(tensor, axes[i], part) if i in axes else tensor
+            cut(tensor, axes[i], part) if i in axes else tensor
             for i, tensor in enumerate(call.inputs)
         ]
         found.append(Block(call.with_inputs(*inputs), output_axis, part))
@@ -71,7 +77,7 @@ def elementwise(call: Call, pieces: int, whole: int = 0) -> list[Block]:
     for axis in range(-rank, -whole):
         axes = {i: axis for i, s in enumerate(call.shapes) if len(s) >= -axis and s[axis] > 1}
         if axes:
-            return along(call, pieces, axes, rank + axis)
+            return along(call, pieces, axes, rank + axis, sliced)
     return []
 
 
