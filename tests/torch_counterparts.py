@@ -226,6 +226,14 @@ def _quantize(x, *, out_qinfo, to, axis):
     return (steps + torch.tensor(out_qinfo.zero_point)).clamp(low, low + 255).movedim(-1, axis)
 
 
+def _dynamic_quantize(x):
+    low, high = x.float().min().clamp(max=0), x.float().max().clamp(min=0)
+    _require(2.0**-100 < high - low < 2.0**127, "a range that gives no normal scale")
+    scale = (high - low) / torch.tensor(255.0)
+    zero_point = (-low / scale).round()
+    return ((x.float() / scale).round() + zero_point).clamp(0, 255), scale, zero_point
+
+
 def _cast(x, *, to):
     _require(to != "int32" or x.abs().max() < 2**31, "a value that is no int32")
     return x.to(getattr(torch, to))
@@ -295,5 +303,6 @@ COUNTERPARTS = {
     "log_softmax": lambda x, *, axis, scale: (x * scale).log_softmax(axis),
     "attention": _attention,
     "quantize": _quantize,
+    "dynamic_quantize": _dynamic_quantize,
     "cast": _cast,
 }

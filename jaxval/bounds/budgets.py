@@ -61,6 +61,7 @@ STEPS = {
     "requantization": Budget(
         6, "derived", "three to make the multiplier; the conversion, the product, the zero point"
     ),
+    "range": Budget(2, "derived", "the two ends may be divided apart, and their difference rounds"),
     "dequantization": Budget(2, "derived", "scale * code, scale * zero point and their difference"),
     "position": Budget(
         8, "derived", "the step 1, a GPU's division by it 4, the offset 1, adding a half 2"

@@ -59,12 +59,12 @@ def enclose_products(
 
 
 def enclose_code_products(
-    inputs: tuple[HostTensor, ...], combine: Combine, channel_axis: int
+    inputs: tuple[HostTensor, ...], combine: Combine, channel_axis: int, filter_axis: int
 ) -> Enclosure:
     """The sum is an exact integer. Parts of it that float32 holds may be scaled one by one."""
     x, w, *bias = inputs
     assert isinstance(x, QArray) and isinstance(w, QArray)
-    x_steps, w_steps = centered(x), centered(w)
+    x_steps, w_steps = centered(x), centered(w, filter_axis)
     total, magnitude = combine(x_steps, w_steps), combine(np.abs(x_steps), np.abs(w_steps))
     for vector in bias:
         steps = over_channels(vector, total, channel_axis)

@@ -53,6 +53,11 @@ declare(
 )
 
 
+@float_fill("all_zero", "nothing but zeros, of either sign")
+def _all_zero(draw: Draw) -> np.ndarray:
+    return 0 * draw.signs()
+
+
 @float_fill("nan", "normal values with NaN among them")
 def _nan(draw: Draw) -> np.ndarray:
     return draw.planted(_normal(draw), [np.nan], 0.3)

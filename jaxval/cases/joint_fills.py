@@ -1,7 +1,7 @@
 """Fills that set inputs against each other: in a sum of products, or in a pair that broadcasts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from jaxval.cases.code_fills import codes, integers
 from jaxval.cases.draw import Draw, Request
 from jaxval.cases.float_fills import floats
-from jaxval.cases.registry import FillRule, Mix, declare, declare_mix, find
+from jaxval.cases.registry import FillRule, Mix, alike, declare, declare_mix, find
 from jaxval.core.call import Shape
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, type_of
 from jaxval.reference.quantization import centered
 
+MIXED_SIGNS, PER_ROW = "mixed_signs", "per_row"
+"""The variants that `accumulator_inputs` knows."""
 # Sums of about this size reach every bend of every activation.
 _TYPICAL_SUM = 4.0
 _INT32_MAX = 2**31 - 1
@@ -50,13 +52,44 @@ def product_inputs(
     x, w = codes(mix.first, draws[0]), codes(mix.second, draws[1])
     if symmetric and request.per_channel:
         w = _symmetric(w)
-    filters = filters_of(centered(w))
-    reach = max(abs(end - x.qinfo.zero_point) for end in request.draw.type.integer_range)
-    if (largest := np.abs(filters).sum(axis=1).max(initial=0) * reach) > _ROOM_FOR_SUMS:
-        smaller = np.trunc(centered(w) * (_ROOM_FOR_SUMS / largest)) + w.qinfo.zero_point
-        w = QArray(smaller.astype(w.values.dtype), w.qinfo)
-        filters = filters_of(centered(w))
-    return _quantized(request, x, w, filters, w.shape[channel_axis])
+    w = _with_room_for_sums(x, w, channel_axis, filters_of)
+    return _quantized(request, x, w, filters_of(centered(w)), w.shape[channel_axis])
+
+
+def accumulator_inputs(
+    request: Request, axes: Mapping[int, int], filters_of: Callable[[np.ndarray], np.ndarray]
+) -> tuple[QArray, QArray]:
+    """Two tensors of codes. By position, `axes` has the one along which zero points may vary."""
+    (of_x, of_w), mix = request.draws, find(request.fill).mix or alike(request.fill)
+    if MIXED_SIGNS in request.variants:
+        of_w = replace(of_w, dtype="qasymm8" if of_x.type.lowest else "qasymm8_signed")
+    x, w = codes(mix.first, of_x), codes(mix.second, of_w)
+    if request.per_channel:
+        w = _with_zero_points(w, of_w, axes[1])
+    if PER_ROW in request.variants and x.ndim > 1:
+        x = _with_zero_points(x, of_x, axes[0])
+    return x, _with_room_for_sums(x, w, axes[1], filters_of)
+
+
+def _with_zero_points(x: QArray, draw: Draw, axis: int) -> QArray:
+    zero_points = draw.rng.integers(*draw.type.integer_range, x.shape[axis], endpoint=True)
+    if not zero_points.size:
+        return x
+    return QArray(x.values, QuantInfo(np.full(zero_points.shape, x.qinfo.scale), zero_points))
+
+
+def _with_room_for_sums(
+    x: QArray, w: QArray, channel_axis: int, filters_of: Callable[[np.ndarray], np.ndarray]
+) -> QArray:
+    """`w`, closer to its zero points if any codes in place of `x` could take a sum past int32."""
+    steps = centered(w, channel_axis)
+    reach = max(np.abs(end - x.qinfo.zero_point).max() for end in type_of(x).integer_range)
+    largest = np.abs(filters_of(steps)).sum(axis=1).max(initial=0) * reach
+    if largest <= _ROOM_FOR_SUMS:
+        return w
+    zero_point = w.qinfo.along(channel_axis, w.ndim).zero_point
+    smaller = np.trunc(steps * (_ROOM_FOR_SUMS / largest)) + zero_point
+    return QArray(smaller.astype(w.values.dtype), w.qinfo)
 
 
 def _float_inputs(fill: str, draws: list[Draw]) -> tuple[np.ndarray, ...]:

@@ -16,7 +16,7 @@ _FUSED = {
 
 
 def check_activation(attrs: Attrs) -> None:
-    name, activation = attrs["arithmetic"], attrs["activation"]
+    name, activation = attrs.get("arithmetic"), attrs.get("activation")
     is_fused = name not in _FUSED or resolve_activation(activation) in _FUSED[name]
     require(is_fused, f"arithmetic {name} has no fused activation {activation!r}")
 

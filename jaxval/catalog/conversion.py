@@ -10,7 +10,7 @@ from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, stacked, tensor
 from jaxval.cases.sizes import ELEMENTWISE, shape_around
 from jaxval.cases.space import Point, Space, one
-from jaxval.catalog import axes, blocks, common, unary
+from jaxval.catalog import axes, blocks, common, dynamic, unary
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue, DtypeChoice, optional, parse_int
 from jaxval.core.call import Call
@@ -154,6 +154,7 @@ OPERATORS = [
             Invalid("x has dtype float32", ((3,),), _QINFO),
         ),
     ),
+    dynamic.QUANTIZE,
     _record(_PLAIN)(
         reference=conversion.cast,
         bound=lambda call, model: bounds.enclose_cast(call.inputs[0], call.attrs["to"], model),

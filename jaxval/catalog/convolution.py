@@ -14,7 +14,7 @@ from jaxval.cases.generate import Request
 from jaxval.cases.joint_fills import product_inputs
 from jaxval.cases.sizes import BESIDE, ONE, PAST_A_TILE, SMALL, TILES, VECTORS, WIDTHS
 from jaxval.cases.space import Point, Rule, Space, among, equal_to, one
-from jaxval.catalog import blocks, common, products, windows
+from jaxval.catalog import accumulators, blocks, common, products, windows
 from jaxval.catalog.activation import OF_ACL, activated
 from jaxval.catalog.arithmetics import ACL_ARITHMETICS, ALL_ARITHMETICS, check_activation
 from jaxval.catalog.common import Reference
@@ -127,7 +127,8 @@ def _bound(call: Call, model: Model) -> Enclosure:
     combine = functools.partial(sums, **{name: attrs[name] for name in _GEOMETRY if name in attrs})
     format = accumulator(call.dtype, attrs["mixed_precision"])
     if element_type(call.dtype).is_quantized:
-        return activated(enclose_code_products(call.inputs, combine, channels), call, model)
+        total = enclose_code_products(call.inputs, combine, channels, _filter_axis(attrs))
+        return activated(total, call, model)
     extra, spoiled = _transform_error(call, format, model) if model.algorithm else (0.0, False)
     count = _terms(call.shapes, attrs)
     total = enclose_products(call.inputs, combine, channels, count, format, model, extra)
@@ -153,12 +154,13 @@ def _transform_error(call: Call, format: FloatFormat, model: Model) -> tuple[np.
     return np.expand_dims(np.where(spoiled, 0.0, error), axes), np.expand_dims(spoiled, axes)
 
 
-def _inputs(request: Request) -> tuple[HostTensor, ...]:
+def _filter_rows(request: Request, w: np.ndarray) -> np.ndarray:
     shapes, attrs = request.shapes, request.attrs
+    return _filters(w, shapes[0], attrs).reshape(-1, _terms(shapes, attrs))
 
-    def rows(w: np.ndarray) -> np.ndarray:
-        return _filters(w, shapes[0], attrs).reshape(-1, _terms(shapes, attrs))
 
+def _inputs(request: Request) -> tuple[HostTensor, ...]:
+    attrs, rows = request.attrs, functools.partial(_filter_rows, request)
     return product_inputs(request, _filter_axis(attrs), rows, symmetric="groups" in attrs)
 
 
@@ -312,4 +314,5 @@ OPERATORS = [
     _record(convolution.conv2d, 2, ALL_ARITHMETICS),
     _record(convolution.conv3d, 3, ACL_ARITHMETICS),
     _record(convolution.conv_transpose2d, 2),
+    accumulators.record(_record(convolution.integer_conv2d, 2), _filter_rows),
 ]

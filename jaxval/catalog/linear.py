@@ -12,7 +12,7 @@ from jaxval.cases.generate import Request
 from jaxval.cases.joint_fills import product_inputs
 from jaxval.cases.sizes import ANY, EMPTY, HUGE, LONG, MODERATE, VOCABULARIES, WIDTHS
 from jaxval.cases.space import FLAG, Point, Space, each, equal_to, one
-from jaxval.catalog import blocks, common, products
+from jaxval.catalog import accumulators, blocks, common, products
 from jaxval.catalog.activation import activated
 from jaxval.catalog.arithmetics import ALL_ARITHMETICS, check_activation
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
@@ -73,21 +73,21 @@ def _bound(call: Call, model: Model) -> Enclosure:
     combine = functools.partial(linear.multiply, **_transposes(attrs))
     format = product_accumulator(call.dtype, attrs["mixed_precision"], model)
     if element_type(call.dtype).is_quantized:
-        total = enclose_code_products(call.inputs, combine, -1)
+        total = enclose_code_products(call.inputs, combine, -1, _column_axis(attrs))
     else:
         count = _terms(call.shapes, attrs)
         total = enclose_products(call.inputs, combine, -1, count, format, model)
     return activated(total, call, model)
 
 
+def _columns(request: Request, b: np.ndarray) -> np.ndarray:
+    b = b[None] if b.ndim == 1 else np.moveaxis(b, _column_axis(request.attrs), -2)
+    return b.reshape(math.prod(b.shape[:-1]), b.shape[-1])
+
+
 def _inputs(request: Request) -> tuple[HostTensor, ...]:
-    axis = _column_axis(request.attrs)
-
-    def columns(b: np.ndarray) -> np.ndarray:
-        b = b[None] if b.ndim == 1 else np.moveaxis(b, axis, -2)
-        return b.reshape(math.prod(b.shape[:-1]), b.shape[-1])
-
-    return product_inputs(request, axis, columns)
+    columns = functools.partial(_columns, request)
+    return product_inputs(request, _column_axis(request.attrs), columns)
 
 
 def _matmul_shapes(point: Point) -> Shapes:
@@ -152,6 +152,14 @@ _MATMUL_FACTORS = {
     "transpose_a": FLAG,
     "transpose_b": FLAG,
 }
+_MATMUL_SPACE = Space(_matmul_shapes, _MATMUL_FACTORS, (*_PATHS, "transpose_a", "transpose_b"))
+_INVALID_MATMULS = (
+    Invalid("summed axes", ((2, 3), (4, 2))),
+    Invalid("summed axes", ((2, 3), (3, 4)), {"transpose_b": True}),
+    Invalid("do not broadcast", ((2, 4, 3), (3, 3, 4))),
+    Invalid("transpose_a needs a matrix", ((3,), (3, 4)), {"transpose_a": True}),
+    Invalid("at least one axis", ((), (3, 4))),
+)
 _LAYER_FACTORS = {
     **_SIZES,
     "batches": (one((), "none"), each("some", (3,), (2, 2), (1,))),
@@ -178,14 +186,8 @@ OPERATORS = [
         output_dtype=lambda dtype, attrs: "float32" if dtype in FLOAT8 else dtype,
         attributes={"transpose_a": parse_flag, "transpose_b": parse_flag},
         check=_check_matmul,
-        invalid=(
-            Invalid("summed axes", ((2, 3), (4, 2))),
-            Invalid("summed axes", ((2, 3), (3, 4)), {"transpose_b": True}),
-            Invalid("do not broadcast", ((2, 4, 3), (3, 3, 4))),
-            Invalid("transpose_a needs a matrix", ((3,), (3, 4)), {"transpose_a": True}),
-            Invalid("at least one axis", ((), (3, 4))),
-        ),
-        space=Space(_matmul_shapes, _MATMUL_FACTORS, (*_PATHS, "transpose_a", "transpose_b")),
+        invalid=_INVALID_MATMULS,
+        space=_MATMUL_SPACE,
     ),
     _product(
         reference=linear.fully_connected,
@@ -200,5 +202,16 @@ OPERATORS = [
             Invalid("Did you mean 'relu'", ((2, 3), (4, 3)), {"activation": "ReLU"}),
         ),
         space=Space(_layer_shapes, _LAYER_FACTORS, (*_PATHS, "bias")),
+    ),
+    accumulators.record(
+        _product(
+            reference=linear.integer_matmul,
+            row_axis=_row_axis,
+            attributes={"transpose_a": parse_flag, "transpose_b": parse_flag},
+            check=_check_matmul,
+            invalid=_INVALID_MATMULS,
+            space=_MATMUL_SPACE,
+        ),
+        _columns,
     ),
 ]

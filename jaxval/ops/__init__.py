@@ -12,6 +12,7 @@ Inputs go by position, as arrays or QArrays, and attributes by keyword. Many ope
 from jaxval.ops.binary import *  # noqa: F403
 from jaxval.ops.conversion import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403
+from jaxval.ops.dynamic import *  # noqa: F403
 from jaxval.ops.indexing import *  # noqa: F403
 from jaxval.ops.linear import *  # noqa: F403
 from jaxval.ops.movement import *  # noqa: F403

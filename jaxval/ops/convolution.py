@@ -14,6 +14,10 @@ from jaxval.ops.products import finish
 from jaxval.ops.values import float_accumulator
 
 
+def _correlation(x: DeviceTensor, *, groups: int | None, **geometry: AttrValue) -> Correlation:
+    return Correlation(groups=groups or x.shape[geometry["layout"].index("C")], **geometry)
+
+
 def _convolve(
     x: DeviceTensor,
     w: DeviceTensor,
@@ -26,7 +30,7 @@ def _convolve(
     groups: int | None = 1,
     **geometry: AttrValue,
 ) -> DeviceTensor:
-    correlation = Correlation(groups=groups or x.shape[geometry["layout"].index("C")], **geometry)
+    correlation = _correlation(x, groups=groups, **geometry)
     values, weights = values_of(x), values_of(w)
     is_bare = bias is None and activation is None and correlation.groups == 1
     if isinstance(x, QArray) and isinstance(w, QArray):
@@ -71,6 +75,11 @@ def conv_transpose2d(
     return y
 
 
+@jitted
+def integer_conv2d(x: QArray, w: QArray, **geometry: AttrValue) -> jax.Array:
+    return _correlation(x, **geometry).of_codes(x, w).astype(np.int32)
+
+
 def _mirrored(w: DeviceTensor, layout: str, groups: int) -> DeviceTensor:
     """The weights of a transposed convolution, as those of a plain one on the dilated input."""
     order = weight_layout(layout, transposed=True)
@@ -80,5 +89,4 @@ def _mirrored(w: DeviceTensor, layout: str, groups: int) -> DeviceTensor:
     values = jnp.moveaxis(blocks.reshape(-1, *blocks.shape[2:]), (0, 1), (inputs, outputs))
     if not isinstance(w, QArray):
         return values
-    scale = jnp.tile(w.qinfo.scale, groups) if w.qinfo.per_channel else w.qinfo.scale
-    return QArray(values, QuantInfo(scale, w.qinfo.zero_point))
+    return QArray(values, jax.tree.map(lambda x: jnp.tile(x, groups) if x.ndim else x, w.qinfo))

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxval.core.attributes import Padding, Sizes, spatial_axes, weight_layout
 from jaxval.core.quantized import QArray
 from jaxval.ops.products import EXACT_SUM, LARGEST_CODE, full_precision, signed_codes, sum_type
+from jaxval.quant.affine import spread
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class Correlation:
         """
         (x_codes, x_zero), (w_codes, w_zero) = signed_codes(x), signed_codes(w)
         products = self._int8_products(x_codes, w_codes)
-        weights = w_codes.astype(np.int32) - w_zero
+        filters = self._weight_layout.index("O")
+        weights = w_codes.astype(np.int32) - spread(w_zero, w.shape, filters)
+        w_zero = spread(w_zero, products.shape, self.channel_axis)
         return (
             products
             - w_zero * self._input_sums(x_codes, w_codes.shape).astype(products.dtype)

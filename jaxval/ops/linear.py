@@ -47,6 +47,12 @@ def fully_connected(
     return finish(total, (x, w, bias), -1, is_fully_connected=True, **attrs)
 
 
+@jitted
+def integer_matmul(a: QArray, b: QArray, *, transpose_a: bool, transpose_b: bool) -> jax.Array:
+    left, right = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
+    return _sums(left, right, mixed_precision=True).astype(np.int32)
+
+
 def _transposed(x: DeviceTensor) -> DeviceTensor:
     return with_values(x, jnp.swapaxes(values_of(x), -1, -2))
 
@@ -75,6 +81,7 @@ def _code_sums(a: QArray, b: QArray) -> jax.Array:
     """Σ (a - za)(b - zb). The terms of the expansion may wrap, but cancel if the result fits."""
     (a_codes, a_zero), (b_codes, b_zero) = signed_codes(a), signed_codes(b)
     are_matrices = a.ndim > 1 and b.ndim > 1
+    a_zero = a_zero[:, None] if a_zero.ndim and are_matrices else a_zero
     accumulator = sum_type(a.shape[-1])
     rows = jnp.sum(a_codes, -1, accumulator, keepdims=are_matrices)
     columns = jnp.sum(

@@ -2,12 +2,14 @@
 
 from jaxval.core.quantized import register_with_jax
 from jaxval.quant.affine import POLICIES, dequantize, quantize, round_to_integer
+from jaxval.quant.dynamic import dynamic_quantize
 from jaxval.quant.fake import fake_quant, quantized
 from jaxval.quant.fixed_point import requantize, split_multiplier
 
 __all__ = [
     "POLICIES",
     "dequantize",
+    "dynamic_quantize",
     "fake_quant",
     "quantize",
     "quantized",

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxval.core.activations import Activation
 from jaxval.core.attributes import Attrs, AttrValue, Padding, Sizes, spatial_axes, weight_layout
-from jaxval.core.quantized import HostTensor, QuantInfo
-from jaxval.reference.arrays import quietly
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.reference.arrays import in_int32, quietly
 from jaxval.reference.products import factor, finish
 from jaxval.reference.windows import Slide, slid_shape, slides_over, window_view, with_depth
 
@@ -57,7 +57,7 @@ def conv2d(
     `groups=None` is depthwise. With codes, `bias` is int32, in units of both scales' product.
     """
     geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation}
-    total = correlate(factor(x), factor(w), layout=layout, groups=groups, **geometry)
+    total = _sums(x, w, layout, groups=groups, **geometry)
     return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
 
 
@@ -90,10 +90,32 @@ def conv_transpose2d(
     the result, and `output_padding` adds cells at its end. Bias and activation follow.
     """
     geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    total = distribute(
-        factor(x), factor(w), layout=layout, output_padding=output_padding, **geometry
-    )
+    weights = factor(w, weight_layout(layout, transposed=True).index("O"))
+    total = distribute(factor(x), weights, layout=layout, output_padding=output_padding, **geometry)
     return finish(total, (x, w, bias), layout.index("C"), activation, out_qinfo, arithmetic)
+
+
+def integer_conv2d(
+    x: QArray,
+    w: QArray,
+    *,
+    stride: Sizes = (1, 1),
+    padding: Padding = ((0, 0), (0, 0)),
+    dilation: Sizes = (1, 1),
+    groups: int | None = 1,
+    layout: str = "NHWC",
+) -> np.ndarray:
+    """The int32 sums of `conv2d` on codes less their zero points. They wrap, and no scale counts.
+
+    Either may be signed. `w` may have a zero point for each output channel.
+    """
+    geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation}
+    return in_int32(_sums(x, w, layout, groups=groups, **geometry)).astype(np.int32)
+
+
+def _sums(x: HostTensor, w: HostTensor, layout: str, **geometry: AttrValue) -> np.ndarray:
+    weights = factor(w, weight_layout(layout).index("O"))
+    return correlate(factor(x), weights, layout=layout, **geometry)
 
 
 @quietly

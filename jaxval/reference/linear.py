@@ -4,8 +4,8 @@ import numpy as np
 
 from jaxval.core.activations import Activation
 from jaxval.core.attributes import Sizes
-from jaxval.core.quantized import HostTensor, QuantInfo
-from jaxval.reference.arrays import quietly
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.reference.arrays import in_int32, quietly
 from jaxval.reference.products import factor, finish
 
 
@@ -23,7 +23,7 @@ def matmul(
 
     float8 operands give a float32 result.
     """
-    total = multiply(factor(a), factor(b), transpose_a=transpose_a, transpose_b=transpose_b)
+    total = _sums(a, b, transpose_a, transpose_b)
     return finish(total, (a, b, None), -1, None, out_qinfo, arithmetic)
 
 
@@ -38,10 +38,25 @@ def fully_connected(
     arithmetic: str | None = None,
 ) -> HostTensor:
     """activation(x @ w.T + bias), for `x` of shape (..., I) and `w` of shape (O, I)."""
-    total = multiply(factor(x), factor(w), transpose_a=False, transpose_b=True)
+    total = _sums(x, w, transpose_a=False, transpose_b=True)
     return finish(
         total, (x, w, bias), -1, activation, out_qinfo, arithmetic, is_fully_connected=True
     )
+
+
+def integer_matmul(
+    a: QArray, b: QArray, *, transpose_a: bool = False, transpose_b: bool = False
+) -> np.ndarray:
+    """The int32 sums of `matmul` on codes less their zero points. They wrap, and no scale counts.
+
+    Either may be signed. `a` may have a zero point for each row, and `b` for each column.
+    """
+    return np.asarray(in_int32(_sums(a, b, transpose_a, transpose_b)), np.int32)
+
+
+def _sums(a: HostTensor, b: HostTensor, transpose_a: bool, transpose_b: bool) -> np.ndarray:
+    left, right = factor(a, -1 if transpose_a else -2), factor(b, -2 if transpose_b else -1)
+    return multiply(left, right, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
 @quietly

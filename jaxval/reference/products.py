@@ -13,9 +13,9 @@ from jaxval.reference.quantization import centered, from_steps, stored_like
 from jaxval.reference.unary import activate
 
 
-def factor(tensor: HostTensor) -> np.ndarray:
+def factor(tensor: HostTensor, channel_axis: int = -1) -> np.ndarray:
     """What is multiplied, in float64: the values, or the steps from the zero point."""
-    return centered(tensor) if isinstance(tensor, QArray) else widened(tensor)
+    return centered(tensor, channel_axis) if isinstance(tensor, QArray) else widened(tensor)
 
 
 def over_channels(vector: ArrayLike, total: np.ndarray, channel_axis: int) -> np.ndarray:

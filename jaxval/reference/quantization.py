@@ -16,9 +16,10 @@ from jaxval.core.signatures import wrapping
 from jaxval.reference.arrays import padded, quietly, round_half_away, widened
 
 
-def centered(x: QArray) -> np.ndarray:
-    """The codes minus the zero point, as float64."""
-    return np.asarray(np.subtract(x.values, x.qinfo.zero_point, dtype=np.float64))
+def centered(x: QArray, axis: int = -1) -> np.ndarray:
+    """The codes minus the zero point, as float64. Per-channel zero points run along `axis`."""
+    zero_point = x.qinfo.along(axis, x.ndim).zero_point
+    return np.asarray(np.subtract(x.values, zero_point, dtype=np.float64))
 
 
 def real_values(x: QArray, axis: int = -1) -> np.ndarray:

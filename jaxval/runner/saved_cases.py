@@ -211,7 +211,8 @@ def _cut(operator: Operator, call: Call, position: int, axis: int) -> Iterator[C
         for other, length in enumerate(shape)
         if i != position and length == size
     ]
-    channels = operator.channel_axis(call.attrs) if operator.channel_axis else None
+    varying = operator.quantization_axes(call.attrs).items()
+    channels = {(i, each % max(len(call.shapes[i]), 1)) for i, each in varying}
     companions = [[], *([pair] for pair in partners)]
     if len(partners) > 1:
         companions.append(partners)
@@ -219,7 +220,7 @@ def _cut(operator: Operator, call: Call, position: int, axis: int) -> Iterator[C
         for others in companions:
             inputs = list(call.inputs)
             for i, along in ((position, axis), *others):
-                cut = sliced_channels if along == channels else sliced
+                cut = sliced_channels if (i, along) in channels else sliced
                 inputs[i] = cut(inputs[i], along, part)
             yield call.with_inputs(*inputs)
 

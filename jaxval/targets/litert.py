@@ -5,7 +5,7 @@ First come the catalogue's operators as LiteRT's nodes. Tensors are NHWC, and we
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import flatbuffers
@@ -157,7 +157,7 @@ def _parameters(
     assert isinstance(x, QArray)
     supported(w.values.dtype == x.values.dtype, "weights of another type than the input")
     if type_of(w).lowest < 0:
-        supported(w.qinfo.zero_point == 0, "int8 weights with a zero point")
+        supported(not np.any(w.qinfo.zero_point), "int8 weights with a zero point")
     else:
         supported(not w.qinfo.per_channel, "uint8 weights with a scale for each channel")
     bias = np.zeros(w.shape[axis], np.int32) if bias is None else bias
@@ -244,8 +244,10 @@ def _tensor(
     return tensor
 
 
-def _execute(resolver: OpResolverType, node: LiteRtNode, output: OutputSpec) -> np.ndarray:
-    model = serialized(node, output)
+def _execute(
+    resolver: OpResolverType, node: LiteRtNode, outputs: Sequence[OutputSpec]
+) -> list[np.ndarray]:
+    model = serialized(node, *outputs)
     interpreter = Interpreter(
         model_content=model, num_threads=1, experimental_op_resolver_type=resolver
     )
@@ -266,7 +268,7 @@ def _execute(resolver: OpResolverType, node: LiteRtNode, output: OutputSpec) -> 
         if _REFUSAL.search(str(error)):
             raise NotImplementedError(f"LiteRT refuses the model: {error}") from None
         raise
-    return np.asarray(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
+    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
 
 def _runtime(resolver: OpResolverType) -> Runtime:

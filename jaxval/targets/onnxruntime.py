@@ -4,7 +4,7 @@ First come the catalogue's operators as ONNX's nodes, or the runtime's own, with
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,26 @@ def matmul(a: HostTensor, b: HostTensor, *, out_qinfo: QuantInfo | None) -> Onnx
     supported(not per_column or b.ndim == 2, "batches with a scale for each column")
     inputs = *_operand(a), *_operand(b, is_stored=True), *_quantization(out_qinfo, a)
     return OnnxNode("QLinearMatMul", inputs)
+
+
+def integer_conv2d(
+    x: QArray, w: QArray, *, stride: Sizes, padding: Padding, dilation: Sizes, groups: int | None
+) -> OnnxNode:
+    supported(not np.ndim(w.qinfo.zero_point), "a zero point for each channel")
+    attributes = _geometry(stride, padding, dilations=dilation, group=x.shape[1] // w.shape[1])
+    return OnnxNode("ConvInteger", _integer_operands(x, w), attributes)
+
+
+def integer_matmul(a: QArray, b: QArray) -> OnnxNode:
+    supported(not np.ndim(a.qinfo.zero_point), "a zero point for each row")
+    per_column = np.ndim(b.qinfo.zero_point)
+    supported(not per_column or b.ndim == 2, "batches with a zero point for each column")
+    return OnnxNode("MatMulInteger", _integer_operands(a, b))
+
+
+def _integer_operands(x: QArray, w: QArray) -> tuple[np.ndarray | Constant, ...]:
+    zero_points = (np.asarray(each.qinfo.zero_point, each.values.dtype) for each in (x, w))
+    return x.values, Constant(w.values), *map(Constant, zero_points)
 
 
 def pool(
@@ -166,6 +186,9 @@ BUILDERS: dict[str, Callable[..., OnnxNode]] = {
     "conv3d": convolution,
     "fully_connected": fully_connected,
     "matmul": matmul,
+    "integer_conv2d": integer_conv2d,
+    "integer_matmul": integer_matmul,
+    "dynamic_quantize": lambda x: OnnxNode("DynamicQuantizeLinear", (x,)),
     "pool2d": pool,
     "pool3d": pool,
     "reduce_mean": reduce_mean,
@@ -179,7 +202,7 @@ BUILDERS: dict[str, Callable[..., OnnxNode]] = {
 }
 
 
-def model_of(node: OnnxNode, output: OutputSpec) -> tuple[ModelProto, dict[str, np.ndarray]]:
+def model_of(node: OnnxNode, *specs: OutputSpec) -> tuple[ModelProto, dict[str, np.ndarray]]:
     """A model that holds `node` alone, and what to feed it."""
     names, feeds, constants = [], {}, []
     for position, operand in enumerate(node.inputs):
@@ -190,27 +213,28 @@ def model_of(node: OnnxNode, output: OutputSpec) -> tuple[ModelProto, dict[str, 
             feeds[names[-1]] = np.array(operand, order="C")
     declare, element = helper.make_tensor_value_info, helper.np_dtype_to_tensor_dtype
     inputs = [declare(name, element(x.dtype), x.shape) for name, x in feeds.items()]
-    outputs = [declare("output", element(output.storage), None)]
-    step = helper.make_node(node.op_type, names, ["output"], domain=node.domain, **node.attributes)
+    results = [f"output{position}" for position in range(len(specs))]
+    outputs = [declare(name, element(spec.storage), None) for name, spec in zip(results, specs)]
+    step = helper.make_node(node.op_type, names, results, domain=node.domain, **node.attributes)
     graph = helper.make_graph([step], node.op_type, inputs, outputs, constants)
     opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION), feeds
 
 
-def _execute(node: OnnxNode, output: OutputSpec) -> np.ndarray:
-    model, feeds = model_of(node, output)
+def _execute(node: OnnxNode, specs: Sequence[OutputSpec]) -> list[np.ndarray]:
+    model, feeds = model_of(node, *specs)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
     try:
         session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
-        (result,) = session.run(None, feeds)
+        results = session.run(None, feeds)
     except (errors.NotImplemented, errors.Fail, errors.RuntimeException) as error:
         if isinstance(error, errors.NotImplemented) or _REFUSAL in str(error):
             raise NotImplementedError(f"ONNX Runtime refuses the model: {error}") from None
         raise
-    return result.reshape(output.shape) if node.is_reshaped else result
+    return [y.reshape(spec.shape) if node.is_reshaped else y for y, spec in zip(results, specs)]
 
 
 cpu = Runtime(

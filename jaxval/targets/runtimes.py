@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,7 +18,7 @@ from jaxval.core.dtypes import QUANTIZED, element_type
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, Tensor, values_of, with_values
 
-"""A runtime's own description of one operator and its inputs."""
+Outputs = HostTensor | tuple[HostTensor, ...]
 
 TARGETS = {
     "litert": ("litert", "reference"),
@@ -66,7 +66,7 @@ class Runtime[Node]:
 
     builders: Mapping[str, Callable[..., Node]]
     """From inputs and attributes to a node. Each names the attributes that it can express."""
-    execute: Callable[[Node, OutputSpec], np.ndarray]
+    execute: Callable[[Node, Sequence[OutputSpec]], Sequence[np.ndarray]]
     float_only: Collection[str]
     """The operators that have no 8-bit form."""
     opt_in: tuple[str, ...]
@@ -74,17 +74,18 @@ class Runtime[Node]:
     channels_first: bool
     """The layout of the builders that name none. Tensors in the other are transposed for them."""
 
-    def __getattr__(self, op: str) -> Callable[..., HostTensor]:
+    def __getattr__(self, op: str) -> Callable[..., Outputs]:
         if op not in catalog.operators():
             raise AttributeError(f"there is no operator {op!r}")
 
-        def kernel(*inputs: Tensor, **attrs: AttrValue) -> HostTensor:
+        def kernel(*inputs: Tensor, **attrs: AttrValue) -> Outputs:
             return self._run(op, inputs, attrs)
 
         return kernel
 
     def dtypes(self, op: str) -> tuple[str, ...]:
-        return ("float32",) if op in self.float_only else ("float32", *_CODES)
+        usual = ("float32",) if op in self.float_only else ("float32", *_CODES)
+        return tuple(dtype for dtype in usual if dtype in catalog.lookup(op).dtypes)
 
     def held(self, op: str) -> Attrs:
         """The attributes that the runtime has only at their defaults."""
@@ -93,12 +94,12 @@ class Runtime[Node]:
         free = (*_named_by(self.builders[op]), "layout", "arithmetic")
         return {n: value for n, value in catalog.lookup(op).defaults.items() if n not in free}
 
-    def _run(self, op: str, given: tuple[Tensor, ...], attrs: Attrs) -> HostTensor:
+    def _run(self, op: str, given: tuple[Tensor, ...], attrs: Attrs) -> Outputs:
         if op not in self.builders:
             raise NotImplementedError(f"this target has no {op}, only {', '.join(self.builders)}")
         operator, builder = catalog.lookup(op), self.builders[op]
         call = operator.bind(given, attrs)
-        (spec,), named = operator.output_specs(call), _named_by(builder)
+        (spec, *others), named = operator.output_specs(call), _named_by(builder)
         self._require_support(op, call, spec)
         inputs = [quantized.on_host(tensor) for tensor in call.inputs]
         layout = native = call.attrs.get("layout", "")
@@ -111,8 +112,10 @@ class Runtime[Node]:
             spec = spec._replace(shape=tuple(spec.shape[layout.index(axis)] for axis in native))
         attrs = call.attrs | {"out_qinfo": spec.qinfo}
         node = builder(*inputs, **{name: attrs[name] for name in named if name in attrs})
-        output = values_of(rearranged(self.execute(node, spec), native, layout))
-        return QArray(output, spec.qinfo) if spec.qinfo else output
+        first, *rest = self.execute(node, (spec, *others))
+        values = values_of(rearranged(first, native, layout))
+        output = QArray(values, spec.qinfo) if spec.qinfo else values
+        return (output, *rest) if rest else output
 
     def _require_support(self, op: str, call: Call, spec: OutputSpec) -> None:
         supported(call.dtype in self.dtypes(op), f"{op} on {call.dtype}")
@@ -124,8 +127,9 @@ class Runtime[Node]:
             supported(name in _JUDGING or attrs[name] == default, f"{op} with another {name}")
         tensors = [(x.qinfo, quantized.type_of(x)) for x in call.inputs if isinstance(x, QArray)]
         for qinfo, codes in [*tensors, (spec.qinfo, element_type(spec.dtype))]:
-            is_code = not qinfo or codes.lowest <= qinfo.zero_point <= codes.highest
-            supported(is_code, "a zero point that is no code")
+            zeros = np.ravel(qinfo.zero_point if qinfo else ())
+            are_codes = np.all((codes.lowest <= zeros) & (zeros <= codes.highest))
+            supported(are_codes, "a zero point that is no code")
 
 
 def supported(condition: object, what: str) -> None:

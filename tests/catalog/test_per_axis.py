@@ -65,8 +65,8 @@ class PerAxisTest(support.TestCase):
 
     def test_other_operators_refuse(self):
         x, w = (QArray(np.ones((2, 2), np.uint8), q) for q in (QuantInfo(1.0), QINFO))
-        with self.assertRaisesRegex(jaxval.UsageError, "w must have a single zero point"):
-            reference.fully_connected(x, w)
+        with self.assertRaisesRegex(jaxval.UsageError, "x must have a single scale"):
+            reference.fully_connected(w, x)
         with self.assertRaisesRegex(jaxval.UsageError, "single scale"):
             reference.exp(x, out_qinfo=QINFO)
 

@@ -106,4 +106,5 @@ TRANSLATORS = {
     "CastLike": _cast,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _plain("dynamic_quantize"),
 }

@@ -92,6 +92,15 @@ def _matmul(node, a, b, **attrs):
     return call("matmul", a, b, **attrs)
 
 
+def _integer(translator):
+    def translate(node, x, w, x_zero=None, w_zero=None):
+        pairs = (x, x_zero), (w, w_zero)
+        plain = translator(node, *(QArray(v, qinfo(np.ones(np.shape(z)), z)) for v, z in pairs))
+        return plain._replace(op=f"integer_{plain.op}")
+
+    return translate
+
+
 def _gemm(node, a, b, c=None):
     needs((node.take("alpha", 1), node.take("beta", 1)) != (1, 1), "Gemm: alpha and beta")
     transpose_a, transpose_b = node.flag("transA"), node.flag("transB")
@@ -191,7 +200,9 @@ TRANSLATORS = {
     "Conv": _conv,
     "ConvTranspose": lambda node, *inputs: _conv(node, *inputs, transposed=True),
     "QLinearConv": _qlinear(_conv),
+    "ConvInteger": _integer(_conv),
     "MatMul": _matmul,
+    "MatMulInteger": _integer(_matmul),
     "QLinearMatMul": _qlinear(_matmul),
     "Gemm": _gemm,
     "Resize": _resize,

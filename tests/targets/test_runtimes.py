@@ -60,7 +60,8 @@ class TargetTest(support.TestCase):
     def test_every_other_operator_has_a_working_model(self, target):
         ops = tuple(op for op in self.runtime(target).builders if op not in LAYERS)
         for op in ops:
-            settings = Settings(target=target, ops=(op,), dtypes=("float32",), shard=(1, 25))
+            dtypes = self.runtime(target).dtypes(op)[:1]
+            settings = Settings(target=target, ops=(op,), dtypes=dtypes, shard=(1, 25))
             statuses = {result.status for result in run_to_report(settings).results}
             self.assertIn("pass", statuses, op)
             self.assertNotIn("error", statuses, op)

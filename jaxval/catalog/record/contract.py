@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxval.core import attributes as parsing
 from jaxval.core.attributes import Attrs, AttrValue, Choice, Parser, optional, parse_qinfo
 from jaxval.core.call import Call, OutputSpec, Shape, Shapes
@@ -43,7 +41,9 @@ class Contract:
     int64_inputs: Callable[[str], Collection[int]] = lambda library: ()
     """The int32 inputs that a kernel of this library is handed as int64."""
     channel_axis: Callable[[Attrs], int] | None = None
-    """For an input, weights and a bias: the axis along which the scale of the weights may vary."""
+    """For an input, weights and a bias: the axis along which the weights' quantization may vary."""
+    row_axis: Callable[[Attrs], int] | None = None
+    """The axis along which that of the first input may vary."""
     per_axis: bool = False
     """Whether codes, going in or out, may have scales and zero points along `axis`."""
 
@@ -118,6 +118,11 @@ class Contract:
         """Whether an input may be left out."""
         parameters = self.input_parameters
         return position < len(parameters) and parameters[position].default is None
+
+    def quantization_axes(self, attrs: Attrs) -> dict[int, int]:
+        """By position, the axis along which a factor's scale and zero point may vary."""
+        rules = self.row_axis, self.channel_axis
+        return {position: axis(attrs) for position, axis in enumerate(rules) if axis}
 
     def gives_codes(self, dtype: str, attrs: Attrs) -> bool:
         """Whether the output is quantized."""
@@ -208,16 +213,14 @@ class Contract:
             if dtype_of(x) not in (expected, seconds.get(position)) and not may_differ:
                 raise UsageError(f"{name} must have dtype {expected}, got {dtype_of(x)}")
             if isinstance(x, QArray) and x.qinfo.per_channel and not self.per_axis:
-                if position != 1 or self.channel_axis is None:
+                if position not in (axes := self.quantization_axes(call.attrs)):
                     raise UsageError(f"{name} must have a single scale, not one for each channel")
-                _check_channels(name, x, self.channel_axis(call.attrs))
+                _check_channels(name, x, axes[position], "output channel" if position else "row")
 
 
-def _check_channels(name: str, w: QArray, axis: int) -> None:
-    require(not np.ndim(w.qinfo.zero_point), f"{name} must have a single zero point")
+def _check_channels(name: str, w: QArray, axis: int, what: str) -> None:
     scales = len(w.qinfo.scale)
     require(
         w.ndim > 1 and -w.ndim <= axis < w.ndim and w.shape[axis] == scales,
-        f"the scale of {name} has {scales} entries, not one for each output channel "
-        f"of shape {w.shape}",
+        f"the scale of {name} has {scales} entries, not one for each {what} of shape {w.shape}",
     )

@@ -1,10 +1,11 @@
 """Neighbouring products that are added in int16 and saturate, as x86's `pmaddubsw` does."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from jaxval.bounds.grid import Array
 from jaxval.catalog.blocks import BLOCK_ELEMENTS
 from jaxval.core.call import Call
 from jaxval.core.quantized import type_of
@@ -15,7 +16,9 @@ from jaxval.verdict.integer.terms import Terms
 _TERMS = {
     "conv2d": terms.of_convolution,
     "conv3d": terms.of_convolution,
+    "integer_conv2d": terms.of_convolution,
     "matmul": terms.of_matmul,
+    "integer_matmul": terms.of_matmul,
     "fully_connected": terms.of_layer,
 }
 _LOWEST, _HIGHEST = -(2**15), 2**15 - 1
@@ -26,11 +29,11 @@ def pairs_saturate(sums: Sums) -> bool:
     if not arrange or not call.lead.values.size:
         return False
     (x, w, *_), telling = call.inputs, np.flatnonzero(sums.wrong())[:1]
-    for x_origin, w_origin in _origins(call):
+    for x_origin, w_origin in _origins(call, sums.attempt.operator.quantization_axes(call.attrs)):
         factors, weights = np.int32(x.values) - x_origin, np.int32(w.values) - w_origin
         # Padding is multiplied as the zero point, or else it is skipped.
         is_padded = any(map(any, call.attrs.get("padding", ())))
-        for fill in {0, (x.qinfo.zero_point - x_origin) * is_padded}:
+        for fill in {0, x.qinfo.zero_point - x_origin if is_padded else 0}:
             every = arrange(factors - fill, weights, call.attrs)
             reach = int(factors.min(initial=min(fill, 0))), int(factors.max(initial=max(fill, 0)))
             for order in terms.orders(every.shape):
@@ -41,7 +44,7 @@ def pairs_saturate(sums: Sums) -> bool:
     return False
 
 
-def _origins(call: Call) -> Iterator[tuple[int, int]]:
+def _origins(call: Call, axes: Mapping[int, int]) -> Iterator[tuple[Array, Array]]:
     """What is taken off the input's codes and the weights' before they are multiplied.
 
     The instruction takes one unsigned and one signed operand, so a kernel moves codes of the other
@@ -49,8 +52,10 @@ def _origins(call: Call) -> Iterator[tuple[int, int]]:
     """
     (x, w, *_) = call.inputs
     x_lowest, w_lowest = (type_of(each).integer_range[0] for each in (x, w))
-    moved = (x_lowest, w_lowest + 128), (x_lowest + 128, w_lowest)
-    yield from dict.fromkeys([*moved, (x.qinfo.zero_point, w.qinfo.zero_point)])
+    yield x_lowest, w_lowest + 128
+    yield x_lowest + 128, w_lowest
+    of_x, of_w = (each.qinfo.along(axes.get(i, -1), each.ndim) for i, each in enumerate((x, w)))
+    yield of_x.zero_point, of_w.zero_point
 
 
 def _losses(of: Terms, order: np.ndarray, fill: int, reach: tuple[int, int]) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""An output of codes as a fixed-point kernel makes it: an integer, rescaled and then activated."""
+"""An output of codes as a fixed-point kernel makes it: an integer, rescaled and then activated.
+
+An output of raw accumulators is that integer itself.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -66,7 +69,8 @@ class Sums:
         """A mask of the codes that these sums cannot give. Leading axes may hold alternatives."""
         call, model = self.attempt.call, self.attempt.model
         real = replace(around(self.total * self.unit, self.slack), multiplier=self.unit)
-        allowed = in_codes(activated(real, call, model), self.spec.affine)
+        allowed = activated(real, call, model)
+        allowed = in_codes(allowed, self.spec.affine) if self.spec.qinfo else allowed
         codes = np.broadcast_to(self.codes, np.shape(real.value))
         wrong = compare_elements(codes, allowed, self.spec, model).wrong
         return np.zeros(codes.shape, bool) if wrong is None else wrong

@@ -33,11 +33,12 @@ class IntegerSuspects:
         fewest = _FEWEST_SUMS_IN_A_RUN if is_one_of_many else _FEWEST_SUMS
         self._fewest_sums = 0 if are_leads else fewest
         takes_codes = catalog.is_builtin(operator) and element_type(call.dtype).is_quantized
-        self._apply = takes_codes and operator.gives_codes(call.dtype, call.attrs)
+        self._rescales = takes_codes and operator.gives_codes(call.dtype, call.attrs)
+        self._apply = self._rescales or (takes_codes and operator.channel_axis is not None)
 
     def overflows(self) -> Iterator[tuple[str, Callable[[], bool]]]:
         """These go before other suspects: the bound of so large a result lets too many fit."""
-        if self._apply:
+        if self._rescales:
             yield SUM_WRAPS, self._of_sums(wrapping.sum_wraps)
             yield SHIFT_WRAPS, self._of_sums(wrapping.shifted_sum_wraps)
 
@@ -50,7 +51,8 @@ class IntegerSuspects:
             yield PADDED_WITH_0, lambda: any(map(self._attempt.fits, calls))
             yield PADDED_WITH_0, self._of_sums(padding.average_adds_code_0)
         yield PAIRS_SATURATE, self._of_sums(pairs.pairs_saturate)
-        yield COARSE_MULTIPLIER, self._of_sums(self._is_coarse)
+        if self._rescales:
+            yield COARSE_MULTIPLIER, self._of_sums(self._is_coarse)
 
     @functools.cached_property
     def _sums(self) -> Sums | None:
