@@ -25,6 +25,7 @@ SHORTENED = """
     api/test_check api/test_check_function catalog/test_elementwise_ops catalog/test_fusion
     api/test_grounds api/test_own_operator catalog/test_reduction_ops targets/test_handing
     reproducer/test_reproducer_kernel targets/test_identity outside/test_outside
+    outside/test_header
     catalog/test_catalog reproducer/test_reproducer
     frontends/test_torch_specs catalog/test_per_axis verdict/test_arithmetics verdict/test_trades
 """

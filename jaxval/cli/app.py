@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from jaxval.cli import options
+from jaxval.cli import exporting, options
 from jaxval.cli.options import QINFO, parse_qinfo
 from jaxval.core.errors import UsageError, require
 
@@ -230,7 +229,8 @@ def sweep(
 
 @app.command()
 @options.takes(
-    "suite", "op", "dtype", "layout", "pin", "opt_in", "assume", "shape", "seed", "size", "load"
+    *("suite", "op", "dtype", "layout", "pin", "opt_in", "assume", "shape", "seed", "size", "load"),
+    *("subnormals", "operands", "algorithm", "allow"),
 )
 def export(
     folder: Annotated[Path | None, Argument(metavar="DIR", help="A new folder.")] = None,
@@ -246,21 +246,19 @@ def export(
     inputs: Annotated[
         int | None, Option(help="The most arrays that the kernel takes: 2 leaves out a bias.")
     ] = None,
+    header: exporting.Header = False,
+    flash: exporting.Flash = None,
+    ram: exporting.Ram = None,
     **shared: object,
 ) -> None:
     """Write cases as .npy files with a manifest, for a kernel outside Python."""
-    from jaxval import catalog
-    from jaxval.outside.export import export_cases
-
     destination = folder or out
     if destination is None or (folder and out):
         raise UsageError("name one folder to export to")
     settings = options.settings(shared)
     supported = [name for name in options.names(attribute) if name != "none"]
-    count = export_cases(destination, settings, supported if attribute else None, inputs)
-    print(f"wrote {count:,} cases to {destination}. Put the outputs in {destination / 'outputs'},")
-    words = ["jaxval", "judge", str(destination), *catalog.load_options(settings.operators())]
-    print(f"then run: {shlex.join(words)}")
+    room = exporting.room(header, flash, ram, settings)
+    exporting.export(destination, settings, room, supported if attribute else None, inputs)
 
 
 @app.command()

@@ -19,7 +19,7 @@ AUDIT = "audit"
 """The suite that the header of an audit names."""
 OTHER_INPUTS = "Give it other inputs, like those that it really gets, or smaller ones."
 
-_LEAST_SHARE_JUDGED = 1 / 10
+LEAST_SHARE_JUDGED = 1 / 10
 # The second judge takes one or two of a program's fills, where the bound may decide no other.
 _STATISTICAL, _CASES_THAT_ONE_STANDS_FOR = "statistical", 10
 _NARROW = (
@@ -218,7 +218,7 @@ def _total(counts: Counter[str]) -> int:
 
 
 def _is_short(counts: Counter[str]) -> bool:
-    return _judged(counts) < max(_LEAST_SHARE_JUDGED * _total(counts), 1)
+    return _judged(counts) < max(LEAST_SHARE_JUDGED * _total(counts), 1)
 
 
 def _shortfall(counts: Counter[str], opening: str, whose: str) -> Gap:

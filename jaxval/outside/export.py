@@ -1,27 +1,38 @@
-"""Writes the cases of a suite as .npy files with a manifest."""
+"""Writes the cases of a suite as .npy files with a manifest, and on request as a C header."""
 
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxval.cases.generate import make_call
 from jaxval.cases.saved import describe_tensor
 from jaxval.catalog import Operator
-from jaxval.core.call import Call, OutputSpec
+from jaxval.core.call import OutputSpec
 from jaxval.core.case import DYNAMIC, IN_PLACE, JIT, RUNTIME, Case
 from jaxval.core.encoding import JsonObject, to_json
 from jaxval.core.errors import choose, require
 from jaxval.core.quantized import HostTensor
 from jaxval.core.version import VERSION
-from jaxval.outside import manifest
+from jaxval.outside import calls, manifest
+from jaxval.outside.header.selection import Room, Selection
+from jaxval.outside.header.writing import HEADER, header_text
 from jaxval.runner.journal import require_unused
-from jaxval.runner.plan import left_out, make_plan
+from jaxval.runner.plan import Plan, left_out, make_plan
 from jaxval.runner.settings import Settings
 from jaxval.targets.interface import Interface
+
+
+class ExportedHeader(NamedTuple):
+    path: Path
+    cases: int
+    flash: int
+    """In bytes, as is `ram`."""
+    ram: int
+    left_out: list[str]
 
 
 def export_cases(
@@ -32,8 +43,41 @@ def export_cases(
 ) -> int:
     """Returns the number of cases. They vary only the `attributes` named, or all common ones."""
     require_unused(folder)
+    plan, notes = _planned(settings, attributes, most_inputs)
+    _write_folder(folder, settings, plan.cases(), plan.size, notes)
+    return plan.size
+
+
+def export_header(
+    folder: Path,
+    settings: Settings,
+    room: Room,
+    attributes: Collection[str] | None = None,
+    most_inputs: int | None = None,
+) -> ExportedHeader:
+    """As `export_cases`, for the cases that fit in `room`, with a header that holds them."""
+    require_unused(folder)
+    plan, notes = _planned(settings, attributes, most_inputs)
+    selection = Selection(settings, plan, room, notes)
+    cases, notes = [each.case for each in selection.cases], notes + selection.left_out
+    _write_folder(folder, settings, cases, len(cases), notes)
+    notes += selection.blunted
+    (folder / HEADER).write_text(header_text(selection, notes), "ascii", newline="\n")
+    return ExportedHeader(folder / HEADER, len(cases), selection.flash, selection.arena, notes)
+
+
+def _planned(
+    settings: Settings, attributes: Collection[str] | None, most_inputs: int | None
+) -> tuple[Plan, list[str]]:
+    """With a line for each thing that it leaves out."""
     settings = replace(settings, judges_memory=False)
     plan = make_plan(settings, _interfaces(settings, attributes, most_inputs))
+    return plan, left_out(settings, plan.interfaces)
+
+
+def _write_folder(
+    folder: Path, settings: Settings, cases: Iterable[Case], count: int, notes: list[str]
+) -> None:
     asked = {name: getattr(settings, name) for name in manifest.NAMED}
     operators = settings.operators()
     for name in (manifest.INPUTS, manifest.OUTPUTS):
@@ -43,10 +87,10 @@ def export_cases(
         "jaxval": VERSION,
         "suite": settings.suite,
         "seed": settings.seed,
-        "count": plan.size,
+        "count": count,
         "guard": manifest.GUARD,
         "poison": manifest.POISON,
-        "asked": asked | {"left_out": left_out(settings, plan.interfaces)},
+        "asked": asked | {"left_out": notes},
     }
     # The manifest takes its name last, so an export that is cut short cannot be judged.
     unfinished = folder / f"{manifest.MANIFEST}.part"
@@ -55,13 +99,12 @@ def export_cases(
         (folder / manifest.CASE_LIST).open("x", encoding="utf-8", newline="\n") as lines,
     ):
         entries.write(json.dumps(header).removesuffix("}") + ', "cases": [')
-        for number, case in enumerate(plan.cases()):
+        for number, case in enumerate(cases):
             entry = _write_case(folder, f"{number:05}", operators[case.program.op], case)
             entries.write((",\n" if number else "\n") + json.dumps(entry))
             lines.write(f"format={manifest.FORMAT} {manifest.case_line(entry)}\n")
         entries.write("\n]}\n")
     unfinished.rename(folder / manifest.MANIFEST)
-    return plan.size
 
 
 def _interfaces(
@@ -86,14 +129,13 @@ def _interfaces(
 
 
 def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> JsonObject:
-    made = make_call(operator, case)
-    call = operator.bind(made.inputs, made.attrs)
+    call = calls.call_of(operator, case)
     specs = operator.output_specs(call)
-    inputs = zip(_input_names(operator, call), call.inputs)
+    inputs = zip(calls.input_names(operator, call), call.inputs)
     # A kernel that has never heard of a rare attribute need not hear of its default.
     unused = [name for name in operator.extras if call.attrs[name] == operator.defaults[name]]
     attrs = {name: value for name, value in call.attrs.items() if name not in unused}
-    names = [f"out{i}" for i in range(len(specs))] if len(specs) > 1 else ["out"]
+    names = calls.output_names(len(specs))
     return {
         "id": case.id,
         "op": operator.name,
@@ -104,14 +146,6 @@ def _write_case(folder: Path, stem: str, operator: Operator, case: Case) -> Json
         "checksum": manifest.checksum(call),
         "case": case.to_json(),
     }
-
-
-def _input_names(operator: Operator, call: Call) -> list[str]:
-    """The operator's own names, numbered where one stands for several inputs."""
-    names = [operator.input_name(i) for i in range(len(call.inputs))]
-    last = operator.input_parameters[-1]
-    several = last.name if last.kind == last.VAR_POSITIONAL else None
-    return [f"{n}{i - names.index(n)}" if n == several else n for i, n in enumerate(names)]
 
 
 def _write_input(folder: Path, stem: str, name: str, tensor: HostTensor) -> JsonObject:

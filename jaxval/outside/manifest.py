@@ -18,6 +18,7 @@ from jaxval.core.case import Case
 from jaxval.core.encoding import Json, JsonObject, attributes_from_json, check_format, to_json
 from jaxval.core.errors import UsageError, Violation, require
 from jaxval.core.quantized import HostTensor
+from jaxval.outside.calls import with_groups
 
 FORMAT = 1
 MANIFEST, CASE_LIST, INPUTS, OUTPUTS = "manifest.json", "cases.txt", "inputs", "outputs"
@@ -129,10 +130,7 @@ def case_line(entry: JsonObject) -> str:
     """A manifest's case as `key=value` words, for a program with no JSON parser."""
     tensors = {tensor["name"]: tensor for tensor in (*entry["inputs"], *entry["outputs"])}
     fields = {"op": entry["op"], "dtype": entry["dtype"], "guard": GUARD, "poison": POISON}
-    fields |= entry["attrs"] | tensors
-    if "layout" in fields and fields.get("groups", 1) is None:
-        # Left out like any other None, a depthwise convolution would read as a plain one.
-        fields["groups"] = entry["inputs"][0]["shape"][fields["layout"].index("C")]
+    fields |= with_groups(entry["attrs"], entry["inputs"][0]["shape"]) | tensors
     # An id holds `name=value` too. As the last word it cannot mislead a search for a key.
     return " ".join([*_words(fields), f"id={entry['id']}"])
 
