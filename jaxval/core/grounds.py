@@ -158,7 +158,8 @@ class Grounds:
     def _wide_bounds(self) -> Iterator[Gap]:
         graded = {name: parts for name, parts in self._subjects.items() if _is_graded(parts)}
         if not graded:
-            yield Gap("nothing passed on ordinary inputs", "" if self._declined else _TRIVIAL)
+            is_trivial = self._subjects and not self._declined
+            yield Gap("nothing passed on ordinary inputs", _TRIVIAL if is_trivial else "")
         for subject, parts in graded.items():
             has_declined = subject in self._declined
             doubted = [name for name, part in parts.items() if not part.is_judged(has_declined)]

@@ -136,6 +136,13 @@ class RoundTripTest(FolderTest):
         excused = [r.id for r in jaxval.Report.load(out).results if r.status == "known"]
         self.assertCountEqual(excused, [wrong, missing])
 
+    def test_excusing_every_case_is_not_ok(self):
+        command("export", self.folder, "--op", "neg", "--dtype", "float32", "--shape", "2x3")
+        (self.root / "known.txt").write_text("neg  not written yet\n")
+        judged = command("judge", self.folder, "--known", self.root / "known.txt")
+        self.assertEqual(judged.exit_code, 2)
+        self.assertNotIn("nothing but zeros", judged.output)
+
     def test_only_supported_attributes_vary(self):
         selection = "--op pool2d --dtype float16 --pin kind=max --attribute window,stride"
         command("export", self.folder, *selection.split())
