@@ -51,7 +51,8 @@ static int32_t window_sum(const Layer *l, const int8_t *image, const int8_t *w, 
         int32_t column = left + tap % l->w_shape[1] * l->dilation[1];
         int is_inside = row >= 0 && row < height && column >= 0 && column < width;
         for (int32_t i = 0; i < depth; i++) {
-            int32_t code = is_inside ? image[(row * width + column) * channels + first + i] : padding;
+            int32_t at = (row * width + column) * channels + first + i;
+            int32_t code = is_inside ? image[at] : padding;
             sum += (code - l->x_zero) * (w[(tap * depth + i) * filters + filter] - l->w_zero);
         }
     }

@@ -170,6 +170,14 @@ class AgreementTest(HeaderTest):
         self.assertEqual(verdict(lambda case: case.fill.name != "normal"), WRONG)
         self.assertEqual(device.self_test(lambda number: b"")[0], WRONG)
 
+    def test_an_output_of_one_element_takes_every_case(self):
+        self.export(("reduce_max",), ("int32",), 2**13, shapes=(((9,),),), pins={"axes": (0,)})
+        device = Device(self.folder)
+        answers = [call.inputs[0].max().tobytes() for _, call in device.cases]
+        self.assertEqual(device.self_test(answers.__getitem__)[0], RIGHT)
+        flags = [entry.attrs["keepdims"] for entry, _ in device.cases]
+        self.assertEqual(device.self_test(lambda i: answers[i] if flags[i] else None)[0], UNJUDGED)
+
     def test_text_stays_text(self):
         def reference(x, *, mode=ODD_TEXT, int=(None, -(2**31), 7.0), far=np.inf):
             return -np.float64(x)
@@ -264,7 +272,7 @@ class LimitsTest(HeaderTest):
             return around(np.float64(call.inputs[0]), 1e9)
 
         vague = catalog.Operator(name="vague", reference=lambda x: np.float64(x), bound=bound)
-        with self.assertRaisesRegex(UsageError, "vague .*too wide"):
+        with self.assertRaisesRegex(UsageError, "(?s)could not show.*too wide"):
             self.export((vague,), ("float32",), 2**12)
 
     @parameterized.parameters(

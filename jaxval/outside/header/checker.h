@@ -49,7 +49,7 @@ typedef struct {
     const float *reals;
 } jaxval_attribute;
 
-/* What a pass is worth. Nonsense would pass an inconclusive case, and ok takes a decisive one. */
+/* What a pass is worth. Nonsense would pass an inconclusive case, and a decisive one suffices. */
 enum { JAXVAL_IS_INCONCLUSIVE, JAXVAL_IS_CONCLUSIVE, JAXVAL_IS_DECISIVE };
 /* How a case relates to the one before. A group is an operator in one dtype. */
 enum { JAXVAL_NEW_GROUP, JAXVAL_NEW_CALL, JAXVAL_NEW_VALUES };
@@ -200,11 +200,12 @@ static inline void jaxval_run_case(const jaxval_case *c, jaxval_kernel kernel, j
     }
 }
 
-/* The verdict is right if nothing fails, and in each group a decisive case and a tenth of all pass.
- * The listener hears of each case while its outputs are still in the arena. It may be NULL. */
+/* A group's cases together are grounds for "right". If the kernel declines any of them, a tenth
+ * must pass, and among those a decisive one. The listener may be NULL. It hears of each case while
+ * the outputs are still in the arena. */
 static inline void jaxval_self_test(jaxval_kernel kernel, jaxval_listener listener,
                                     jaxval_arena *arena, jaxval_summary *summary) {
-    int32_t tried = 0, passed = 0, decisive = 0, has_grounds = 1, was_declined = 0;
+    int32_t tried = 0, passed = 0, decisive = 0, declined = 0, has_grounds = 1, was_declined = 0;
     summary->cases[0] = summary->cases[1] = summary->cases[2] = summary->cases[3] = 0;
     for (int32_t i = 0; i < JAXVAL_CASE_COUNT; i++) {
         const jaxval_case *c = &jaxval_cases[i];
@@ -217,11 +218,11 @@ static inline void jaxval_self_test(jaxval_kernel kernel, jaxval_listener listen
             result.reason = "declined this case or the last for its values alone";
         }
         was_declined = is_declined;
-        summary->cases[result.status]++, tried++;
+        summary->cases[result.status]++, tried++, declined += is_declined;
         if (result.status == JAXVAL_PASSED) passed++, decisive |= c->worth == JAXVAL_IS_DECISIVE;
         if (i + 1 == JAXVAL_CASE_COUNT || c[1].novelty == JAXVAL_NEW_GROUP) {
-            has_grounds &= decisive && passed * JAXVAL_CASES_PER_PASS >= tried;
-            tried = passed = decisive = 0;
+            has_grounds &= !declined || (decisive && passed * JAXVAL_CASES_PER_PASS >= tried);
+            tried = passed = decisive = declined = 0;
         }
         if (listener) listener(c, &result);
     }

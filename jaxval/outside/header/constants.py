@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 WORD = 4
 """In bytes, on a 32-bit device. Every field of a struct is one, and every array starts at one."""
 _LONGEST_LITERAL = 4095
-_LOWEST_INT32 = -(2**31)
 # A question mark may start a trigraph.
 _PLAIN = frozenset(range(ord(" "), ord("~") + 1)) - frozenset(b'"\\?')
 
@@ -32,8 +31,10 @@ NULL = Constant("NULL")
 
 
 def integer(value: int) -> Constant:
-    # C reads a minus and then a number, which for this one is too large.
-    return Constant(f"({value + 1} - 1)" if value == _LOWEST_INT32 else str(value))
+    # C reads a minus and then a number, which for these would be too large.
+    if value in (-(2**31), -(2**63)):
+        return Constant(f"({value + 1} - 1)")
+    return Constant(f"{value}u" if value >= 2**63 else str(value))
 
 
 def struct(*fields: Constant | int) -> Constant:
@@ -70,7 +71,8 @@ def array(values: np.ndarray) -> Constant:
     flat = values.ravel() if values.size else np.zeros(1, values.dtype)
     if flat.dtype != np.float32:
         body = _braced(integer(each).source for each in flat.tolist())
-        return _defined(f"{flat.dtype.name}_t NAME[]", body, flat.nbytes)
+        padding = max(flat.itemsize - WORD, 0)
+        return _defined(f"{flat.dtype.name}_t NAME[]", body, flat.nbytes + padding)
     # No literal gives NaN or infinity.
     type = f"union {{ uint32_t bits[{flat.size}]; float reals[{flat.size}]; }}"
     body = "{" + _braced(f"{each:#x}u" for each in flat.view(np.uint32).tolist()) + "}"

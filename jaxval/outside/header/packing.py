@@ -19,7 +19,6 @@ from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.case import Case
 from jaxval.core.dtypes import element_type
 from jaxval.core.encoding import compact, to_json
-from jaxval.core.errors import require
 from jaxval.core.grounds import Grounds
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, dtype_of, values_of
 from jaxval.core.result import UNSUPPORTED, Result
@@ -56,9 +55,15 @@ class Packed(NamedTuple):
 
 
 def packed(operator: Operator, case: Case, model: Model) -> Packed:
-    """Raises Inexpressible for a case that ranges cannot judge."""
+    """Raises Inexpressible for a case that a header cannot hold."""
     call = calls.call_of(operator, case)
-    specs, allowed = named_specs(operator, call), allowed_values(operator, call, model)
+    specs, qinfos = (
+        named_specs(operator, call),
+        [x.qinfo for x in call.inputs if isinstance(x, QArray)],
+    )
+    if any(each and type(each) is not QuantInfo for each in (*qinfos, *(s.qinfo for s in specs))):
+        raise Inexpressible("their scales are not for a tensor or a channel")
+    allowed = allowed_values(operator, call, model)
     result, wants_second_judge = _assessed(operator, case, call, model, allowed)
     rescales, names = rescaling(operator, call, specs[0]), calls.input_names(operator, call)
     inputs = [
@@ -84,8 +89,7 @@ def packed(operator: Operator, case: Case, model: Model) -> Packed:
         NULL if reals is None else c.float32s(reals),
         Constant(f"JAXVAL_IS_{_worth(result)}"),
     )
-    qinfos = [to_json(x.qinfo) for x in call.inputs if isinstance(x, QArray)]
-    kind = f"{case.program.id} {to_json(call.attrs)} {qinfos}"
+    kind = f"{case.program.id} {to_json(call.attrs)} {to_json(qinfos)}"
     arena = sum(arena_bytes(each.first.lowest.nbytes) for each in allowed)
     return Packed(case, fields, result, wants_second_judge, kind, len(specs), arena)
 
@@ -135,8 +139,6 @@ def _tensor(
 ) -> Constant:
     quantization: tuple[Constant | int, ...] = 0, NULL, NULL
     if qinfo:
-        is_affine = to_json(qinfo).keys() == {"scale", "zero_point"} and np.ndim(qinfo.scale) < 2
-        require(is_affine, f"a header holds a scale for a tensor or a channel, not those of {name}")
         scale, zero_point = np.broadcast_arrays(qinfo.scale, qinfo.zero_point)
         quantization = scale.size, c.float32s(scale), c.int32s(zero_point)
     scaling: tuple[Constant | int, ...] = 0, NULL, NULL
@@ -149,7 +151,6 @@ def _tensor(
 def _elements(values: np.ndarray) -> Constant:
     """Floats other than float32 go as their bits, and integers in whole bytes."""
     type = element_type(values.dtype)
-    require(type.bits <= 32, f"a header cannot hold {type.name}")
     if type.is_float and type.name != "float32":
         return c.array(portable(values).view(f"u{values.itemsize}"))
     if type.is_float:

@@ -13,7 +13,6 @@ from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.dtypes import ElementType, element_type
-from jaxval.core.errors import require
 from jaxval.verdict.blocks import block_index, split_blocks
 from jaxval.verdict.elements import allowed_ranges, compare_elements
 
@@ -41,7 +40,7 @@ class Allowed(NamedTuple):
 
 
 class Inexpressible(Exception):
-    """Ranges would allow a case more than `judge` does."""
+    """Why a header cannot hold a case."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ class Keys:
         if type.is_float:
             is_known &= type.bits == 8 * type.storage.itemsize and type.lowest < 0
             is_known &= bool(np.signbit(np.float32(-0.0).astype(type.storage).astype(np.float32)))
-        require(is_known, f"a header cannot check outputs of {type.name}")
+        if not is_known:
+            raise Inexpressible(f"the checker cannot read outputs of {type.name}")
 
     @property
     def largest(self) -> int:

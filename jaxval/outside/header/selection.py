@@ -23,6 +23,7 @@ _FOR_NOTES = 2**9
 """The flash that is kept for the lines that `left_out` and `blunted` add."""
 _LEAST_OVERHEAD = 200
 """In bytes, for a case's structs and its id."""
+_MOST_TRIES = 32
 _TOO_LARGE, _NO_ROOM = "their outputs exceed --ram", "they do not fit in --flash"
 
 
@@ -47,7 +48,7 @@ class _Candidate(NamedTuple):
 
 
 class Selection:
-    """Each operator and dtype is a group. It gets a decisive case, and then an equal share."""
+    """Each operator and dtype is a group. It gets an ordinary case, and then an equal share."""
 
     def __init__(self, settings: Settings, plan: Plan, room: Room, notes: list[str]) -> None:
         """The `notes` take flash too."""
@@ -62,7 +63,7 @@ class Selection:
             by_group[self._group(series.program)].append(series)
         queues = {name: self._queue(each, plan.seed) for name, each in by_group.items()}
         for name, queue in queues.items():
-            self._add_decisive(name, queue)
+            self._add_ordinary(name, queue)
         for candidate in _in_equal_shares(list(queues.values())):
             if candidate.case.id not in self._chosen and (found := self._fitting(candidate)):
                 self._add(found)
@@ -99,19 +100,21 @@ class Selection:
                 placed.append((flash * turn**2, _Candidate(case, flash, arena)))
         return [candidate for _, candidate in sorted(placed, key=lambda pair: pair[0])]
 
-    def _add_decisive(self, group: str, queue: list[_Candidate]) -> None:
-        ordinary, were_tried = [each for each in queue if is_ordinary(each.case)], False
-        for found in filter(None, map(self._fitting, ordinary)):
+    def _add_ordinary(self, group: str, queue: list[_Candidate]) -> None:
+        """A decisive one if it can. An output of one element has none, and takes several cases."""
+        ordinary = [each for each in queue if is_ordinary(each.case)]
+        tried: list[Packed] = []
+        for found in itertools.islice(filter(None, map(self._fitting, ordinary)), _MOST_TRIES):
             if is_decisive(found.result):
                 return self._add(found)
-            were_tried = True
-        reasons = sorted({self._reasons.get(each.case.id, "") for each in ordinary} - {""})
-        wide = ["their bounds are too wide without the second judge of `jaxval judge`"] * were_tried
-        raise UsageError(
-            f"a header could not show that {group} is right. Of its ordinary cases, none will do: "
-            f"{', or '.join(wide + reasons) or 'there are none'}. Give it more room, or narrow it "
-            "with --op, --dtype or --shape"
-        )
+            tried.append(found)
+        if not tried:
+            reasons = ", or ".join(sorted({self._reasons[each.case.id] for each in ordinary}))
+            raise UsageError(
+                f"the header can hold no ordinary case of {group}: {reasons or 'there is none'}. "
+                "Give it more room, or narrow the export with --op, --dtype or --shape"
+            )
+        self._add(max(tried, key=lambda each: each.result.ok))
 
     def _fitting(self, candidate: _Candidate) -> Packed | None:
         """What clearly cannot fit is never generated."""
@@ -154,9 +157,9 @@ class Selection:
         named = {"op": settings.named_ops or (), "dtype": settings.dtypes}
         gaps = Grounds(named | {"layout": settings.layouts}).add(*results).gaps
         for group in self.groups:
-            gaps += Grounds().add(*(each.result for each in group)).gaps
-        lines = gap_lines(dict.fromkeys(gaps))
-        require(not gaps, "\n".join(["a header could not show that a kernel is right", *lines]))
+            gaps = gaps or Grounds().add(*(each.result for each in group)).gaps
+        refusal = "with no second judge, these cases could not show that a kernel is right"
+        require(not gaps, "\n".join([refusal, *gap_lines(gaps)]))
 
 
 def _estimate(operator: Operator, program: Program) -> tuple[int, int]:
