@@ -1,6 +1,6 @@
 """Counts the codes in which the `litert` and `onnxruntime` arithmetics miss the real runtimes.
 
-python -m benchmarks.runtimes [--outputs N] [--against runtime|reference]
+python -m benchmarks.runtimes [--outputs N] [--bits 8|16] [--against runtime|reference]
 
 By default, on a GPU or where a runtime is missing, jaxval.ops is held against jaxval.reference.
 """
@@ -24,7 +24,7 @@ from jaxval.runner.machine import usable_cores
 from jaxval.targets.direct import own_kernel
 from jaxval.targets.runtimes import is_installed, load_runtime
 
-STORAGES = (np.int8, np.uint8)
+STORAGES = {8: (np.int8, np.uint8), 16: (np.int16,)}
 
 
 class Layer(NamedTuple):
@@ -83,15 +83,18 @@ def draw(layer: Layer, arithmetic: str, storage: Any, turn: int) -> Call:
     rng, style = np.random.default_rng(turn), SCALE_STYLES[turn % len(SCALE_STYLES)]
     operator, lowest = catalog.lookup(layer.op), np.iinfo(storage).min
 
-    def zero_point() -> int:
-        return lowest + int(rng.integers(100, 156))
+    is_16x8 = storage == np.int16
+    finer = 256 if is_16x8 else 1
 
-    def tensor(shape: tuple[int, ...], reach: int, qinfo: QuantInfo) -> QArray:
-        codes = lowest + 128 + rng.integers(1 - reach, reach, shape)
-        return QArray(codes.astype(storage), qinfo)
+    def zero_point() -> int:
+        return 0 if is_16x8 else lowest + int(rng.integers(100, 156))
+
+    def tensor(shape: tuple[int, ...], reach: int, qinfo: QuantInfo, kind: Any = storage) -> QArray:
+        codes = (128 if kind == np.uint8 else 0) + rng.integers(1 - reach, reach, shape)
+        return QArray(codes.astype(kind), qinfo)
 
     inputs: list[Any] = [
-        tensor(shape, 128, QuantInfo(style(2 ** rng.uniform(-7, -4)), zero_point()))
+        tensor(shape, 128 * finer, QuantInfo(style(2 ** rng.uniform(-7, -4) / finer), zero_point()))
         for shape in layer.shapes
     ]
     if operator.channel_axis:
@@ -99,21 +102,25 @@ def draw(layer: Layer, arithmetic: str, storage: Any, turn: int) -> Call:
         channels = shape[operator.channel_axis(operator.defaults | layer.attrs)]
         # Small weights make the multiplier large. Without VNNI, ONNX Runtime is right to 7 bits.
         reach = int(rng.choice([2, 8, 64, 64 if arithmetic == "onnxruntime" else 128]))
-        if storage == np.int8:
+        if storage != np.uint8:
             qinfo = QuantInfo(style(2 ** rng.uniform(-8, -7, channels if turn % 3 else None)))
         else:
             qinfo = QuantInfo(inputs[1].qinfo.scale, 128 + int(rng.integers(-1, 2)))
         bias = rng.integers(-50 * reach, 50 * reach, channels, np.int32)
-        inputs[1:] = tensor(shape, reach, qinfo), bias
+        # With 16 bits, only depthwise convolutions insist on an int64 bias.
+        if is_16x8 and (turn % 7 or layer.attrs.get("groups", 1) is None):
+            bias = bias.astype(np.int64)
+        inputs[1:] = tensor(shape, reach, qinfo, np.int8 if is_16x8 else storage), bias * finer
     call = operator.bind(tuple(inputs), layer.attrs | {"arithmetic": arithmetic})
     if (arithmetic, layer.op) == ("litert", "pool2d"):
         return call
     spread = np.sqrt(np.mean(operator.real_result(call) ** 2))
-    return call.with_attrs(out_qinfo=QuantInfo(style(spread / rng.uniform(15, 60)), zero_point()))
+    scale = style(spread / rng.uniform(15, 60) / finer)
+    return call.with_attrs(out_qinfo=QuantInfo(scale, zero_point()))
 
 
-def calls(name: str, arithmetic: str) -> Iterator[tuple[str, Call]]:
-    kinds = itertools.cycle(itertools.product(LAYERS[name], STORAGES))
+def calls(name: str, arithmetic: str, bits: int = 8) -> Iterator[tuple[str, Call]]:
+    kinds = itertools.cycle(itertools.product(LAYERS[name], STORAGES[bits]))
     for turn, (layer, storage) in enumerate(kinds):
         yield layer.op, draw(layer, arithmetic, storage, turn)
 
@@ -123,10 +130,12 @@ def uses_runtime(target: str) -> bool:
     return is_installed(target) and jax.default_backend() == "cpu"
 
 
-def count(name: str, arithmetic: str, outputs: int, with_runtime: bool) -> Counter[str]:
+def count(
+    name: str, arithmetic: str, outputs: int, with_runtime: bool, bits: int = 8
+) -> Counter[str]:
     """Unsaturated `outputs`, and by implementation the codes that differ, saturated or not."""
     counts = Counter[str]()
-    for op, call in calls(name, arithmetic):
+    for op, call in calls(name, arithmetic, bits):
         operator = catalog.lookup(op)
         kernels = {"ops": own_kernel(operator), "reference": operator.reference}
         if with_runtime:
@@ -148,18 +157,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--outputs", type=int, default=10**6)
     parser.add_argument("--against", choices=("runtime", "reference"))
+    parser.add_argument("--bits", type=int, choices=STORAGES, default=8)
     arguments = parser.parse_args()
     real = {
         name: arguments.against == "runtime" if arguments.against else uses_runtime(name)
         for name in RUNTIME_ARITHMETICS
     }
-    rows = list(itertools.product(RUNTIME_ARITHMETICS, LAYERS))
+    rows = list(
+        itertools.product(RUNTIME_ARITHMETICS if arguments.bits == 8 else ["litert"], LAYERS)
+    )
     print(f"jaxval.ops on {jax.devices()[0].device_kind}. Codes that differ:\n")
     print("| arithmetic | operator | against | unsaturated outputs | ops | reference | nearest |")
     print("|---|---|---|--:|--:|--:|--:|")
     missed = 0
     with ThreadPoolExecutor(usable_cores()) as pool:
-        counted = pool.map(lambda row: count(row[1], row[0], arguments.outputs, real[row[0]]), rows)
+        counted = pool.map(
+            lambda row: count(row[1], row[0], arguments.outputs, real[row[0]], arguments.bits), rows
+        )
         for (arithmetic, name), counts in zip(rows, counted):
             against = "the runtime" if real[arithmetic] else "the reference"
             sides = ("outputs", "ops", "reference", "nearest")

@@ -61,6 +61,9 @@ STEPS = {
     "requantization": Budget(
         6, "derived", "three to make the multiplier; the conversion, the product, the zero point"
     ),
+    "16-bit multiplier": Budget(
+        512, "derived", "a 48-bit sum leaves room in int64 for 15 bits, as in LiteRT's 16x8 mode"
+    ),
     "range": Budget(2, "derived", "the two ends may be divided apart, and their difference rounds"),
     "dequantization": Budget(2, "derived", "scale * code, scale * zero point and their difference"),
     "position": Budget(

@@ -15,7 +15,7 @@ from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, narrowed, operand, radius_of
 from jaxval.bounds.selection import enclose_extreme
 from jaxval.core.dtypes import FLOAT32, FloatFormat
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo, dtype_of
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, dtype_of, type_of
 from jaxval.reference.binary import FUNCTIONS, Function
 from jaxval.reference.quantization import centered, real_values
 
@@ -120,7 +120,8 @@ def enclose_addition(
     if not (isinstance(x, QArray) and isinstance(y, QArray)):
         return enclose_pair(FUNCTIONS[name], x, y, model)
     larger = max(x.qinfo.scale, y.qinfo.scale)
-    step = 2 * larger * 2.0**-bits
+    # The shifted codes must fit int32.
+    step = 2 * larger * 2.0 ** -min(bits, 31 - type_of(x).bits)
 
     def error(q: QArray) -> Array:
         steps = np.abs(centered(q))
@@ -128,7 +129,9 @@ def enclose_addition(
         return in_float32 + larger * 2.0 ** -(_SUM_BITS + 1) * steps
 
     value = FUNCTIONS[name](real_values(x), real_values(y))
-    return replace(around(value, step + error(x) + error(y)), multiplier=step)
+    # With 16 bits these steps are coarse enough for the double rounding of their sum to add one.
+    aligning = step * (2 if type_of(x).bits > 8 else 1)
+    return replace(around(value, aligning + error(x) + error(y)), multiplier=step)
 
 
 def enclose_squared_difference(

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from jaxval.bounds.budgets import roundings
 from jaxval.bounds.codes import REQUANTIZATION_ERROR
 from jaxval.bounds.enclosure import Drawn, Enclosure, around
 from jaxval.bounds.grid import Array
@@ -13,7 +14,7 @@ from jaxval.bounds.noise import Noise
 from jaxval.bounds.operands import operand
 from jaxval.bounds.sums import FLOAT8_ACCUMULATOR, Combine, enclose_sum, terms_of
 from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, element_type
-from jaxval.core.quantized import HostTensor, QArray, dtype_of
+from jaxval.core.quantized import HostTensor, QArray, dtype_of, has_64_bit_sums
 from jaxval.reference.products import over_channels
 from jaxval.reference.quantization import centered
 
@@ -71,4 +72,7 @@ def enclose_code_products(
         total, magnitude = total + steps, magnitude + np.abs(steps)
     parts = np.maximum(np.minimum(magnitude, 2.0**FLOAT32.precision), np.abs(total))
     scale = x.qinfo.scale * over_channels(w.qinfo.scale, total, channel_axis)
-    return replace(around(total * scale, REQUANTIZATION_ERROR * scale * parts), multiplier=scale)
+    radius = REQUANTIZATION_ERROR * scale * parts
+    if has_64_bit_sums(x, *bias):
+        radius = radius + roundings("16-bit multiplier") * scale * np.abs(total)
+    return replace(around(total * scale, radius), multiplier=scale)

@@ -26,13 +26,15 @@ def codes(fill: str, draw: Draw) -> QArray:
     """They are `uniform` under a fill that has no form for codes."""
     (low, high), margin = draw.type.integer_range, _share(draw, 1 / 8)
     form, storage = find(fill).codes or _uniform_codes, draw.type.storage
-    drawn = form(draw, int(draw.rng.integers(low + margin, high - margin + 1)))
+    zero = int(draw.rng.integers(low + margin, high - margin + 1))
+    drawn = form(draw, 0 if draw.type.is_symmetric else zero)
     # The codes reach from a sixteenth of the operator's span to a little past it.
     whole_span = max(map(abs, draw.span)) / _share(draw, 1 / 2)
     scale = drawn.scale or whole_span * 2 ** draw.rng.uniform(-4, 0.5)
     if drawn.has_exact_scale:
         scale = 2.0 ** round(math.log2(scale))
-    return QArray(np.asarray(drawn.values).astype(storage), QuantInfo(scale, drawn.zero_point))
+    qinfo = QuantInfo(scale, 0 if draw.type.is_symmetric else drawn.zero_point)
+    return QArray(np.asarray(drawn.values).astype(storage), qinfo)
 
 
 def _share(draw: Draw, fraction: float) -> int:

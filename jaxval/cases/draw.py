@@ -185,4 +185,6 @@ class Fit:
         # at 8 times the 90th percentile.
         sample = np.sort(np.abs(self.results[:: self.results.size // _SAMPLE_SIZE + 1]))
         reach = 8 * sample[len(sample) * 9 // 10] or np.inf
-        return max(min(self.results.min(), 0), -reach), min(max(self.results.max(), 0), reach)
+        ends = max(min(self.results.min(), 0), -reach), min(max(self.results.max(), 0), reach)
+        furthest = max(map(abs, ends))
+        return (-furthest, furthest) if self.draw.type.is_symmetric else ends

@@ -128,7 +128,8 @@ def _fitted(fill: str, real: np.ndarray, given: QuantInfo, draw: Draw) -> QuantI
     """An operator with `inputs` of its own may have fills that the registry lacks."""
     finite = real[np.isfinite(real)]
     output = FILLS[fill].output if fill in FILLS else Fit.spanning
-    return output(Fit(finite, given, draw)) if finite.any() else given
+    qinfo = output(Fit(finite, given, draw)) if finite.any() else given
+    return QuantInfo(qinfo.scale) if draw.type.is_symmetric else qinfo
 
 
 def _follow_recipe(recipe: Attrs, request: Request) -> Call:

@@ -16,9 +16,13 @@ from jaxval.reference.quantization import centered
 
 MIXED_SIGNS, PER_ROW = "mixed_signs", "per_row"
 """The variants that `accumulator_inputs` knows."""
+INT32_BIAS = "int32_bias"
+"""The variant in which 16-bit codes have such a bias, and sums that fit it."""
 # Sums of about this size reach every bend of every activation.
 _TYPICAL_SUM = 4.0
 _INT32_MAX = 2**31 - 1
+# LiteRT and TOSA use no more of an int64 accumulator.
+_INT48_MAX = 2**47 - 1
 # Kernels add in int32, so the weights of a longer sum are made smaller.
 _ROOM_FOR_SUMS = 0.9 * _INT32_MAX
 # Where the input has one of these, so does the bias, or one of them would hide the other.
@@ -32,7 +36,9 @@ declare_mix("large_weights", "weights as large as the sums can take", "normal", 
 declare_mix("special_weights", "infinite weights times zero", "sparse", "infinite", "special")
 declare_mix("skipped_nan", "NaN among the inputs, and mostly zero weights", "nan", "sparse")
 declare_mix("cancelling_bias", "sums far past 2^24, which the bias cancels", "high", "high")
-declare_mix("large_bias", "a bias near the limits of int32", "low", "high")
+declare_mix(
+    "large_bias", "a bias near the limits of int32, or an int64 one far past them", "low", "high"
+)
 
 
 def product_inputs(
@@ -43,17 +49,26 @@ def product_inputs(
 ) -> tuple[HostTensor, ...]:
     """The weights have their scales along `channel_axis`, and `filters_of` gives a row an output.
 
-    `symmetric` makes per-channel weights what converters emit: int8, with no zero point.
+    `symmetric` makes per-channel weights what converters emit: int8, with no zero point. Under
+    16-bit inputs they always are.
     """
     draws = [replace(draw, factors=2) for draw in request.draws]
     if not request.draw.type.is_quantized:
         return _float_inputs(request.fill, draws)
     mix = find(request.fill).parts
-    x, w = codes(mix.first, draws[0]), codes(mix.second, draws[1])
-    if symmetric and request.per_channel:
+    is_16x8 = request.draw.type.bits > 8
+    of_w = replace(draws[1], dtype="qasymm8_signed") if is_16x8 else draws[1]
+    x, w = codes(mix.first, draws[0]), codes(mix.second, of_w)
+    if is_16x8 or (symmetric and request.per_channel):
         w = _symmetric(w)
-    w = _with_room_for_sums(x, w, channel_axis, filters_of)
+    if _sum_type(request) == np.int32:
+        w = _with_room_for_sums(x, w, channel_axis, filters_of)
     return _quantized(request, x, w, filters_of(centered(w)), w.shape[channel_axis])
+
+
+def _sum_type(request: Request) -> type[np.signedinteger]:
+    is_narrow = request.draw.type.bits <= 8 or INT32_BIAS in request.variants
+    return np.int32 if is_narrow else np.int64
 
 
 def accumulator_inputs(
@@ -129,10 +144,11 @@ def _quantized(
 ) -> tuple[HostTensor, ...]:
     """Scales are chosen so that the outputs span the codes even under the input's quantization."""
     fill, draw, rng = request.fill, request.draw, request.draw.rng
+    finer = 2 ** (draw.type.bits - 8)  # wider codes stand for the same real values
     if fill == "cancelling_bias":
         # The highest code with a few dips gives huge sums that differ by little.
         dips = rng.random(x.shape) < max(0.02, 4 / draw.terms)
-        x = QArray((draw.type.highest - dips).astype(x.values.dtype), x.qinfo)
+        x = QArray((draw.type.highest - dips * finer).astype(x.values.dtype), x.qinfo)
     # The sums of each filter have a mean, which a bias takes away, and a spread around it.
     steps = centered(x)
     means = filters.sum(axis=1) * (steps.mean() if steps.size else 0)
@@ -140,16 +156,21 @@ def _quantized(
     spread = max(spreads.max(initial=0), 1)
     bias = []
     if len(request.shapes) > 2:
-        room = _INT32_MAX - np.abs(filters).sum(axis=1) * np.abs(steps).max(initial=0)
-        spread = 2.0**30 if fill == "large_bias" else spread
+        storage = _sum_type(request)
+        room = (_INT32_MAX if storage == np.int32 else _INT48_MAX) - np.abs(filters).sum(
+            axis=1
+        ) * np.abs(steps).max(initial=0)
+        large = 2.0**30 if storage == np.int32 else 2.0**40
+        spread = large if fill == "large_bias" else spread
         noise = rng.standard_normal(len(filters)) * spread / 2
-        bias.append(np.clip(np.rint(noise - means), -room, room).astype(np.int32))
+        bias.append(np.clip(np.rint(noise - means), -room, room).astype(storage))
         if fill == "overflowing":  # with the zeros of the input, this keeps some results in range
             bias[0][0] = 0
     else:
         spread += np.abs(means).max(initial=0)
-    # Under such a scale, 8-bit codes span a few typical sums.
+    # Under such a scale, the codes span a few typical sums.
     x_scale = 2.0**-4 if fill == "ties" else 2 ** rng.uniform(-4.5, -3)
+    x_scale /= finer
     w_scale = np.asarray(_TYPICAL_SUM / (x_scale * spread))
     if request.per_channel:
         w_scale = w_scale * 2 ** rng.uniform(-3, 1, channels)

@@ -14,7 +14,7 @@ from jaxval.cases.space import ABSENT, Point, Space, one
 from jaxval.catalog.record import FillsByType, Invalid, Operator, Shapes
 from jaxval.core.call import Call
 from jaxval.core.dtypes import QUANTIZED
-from jaxval.core.quantized import HostTensor
+from jaxval.core.quantized import HostTensor, require_8_bits
 
 _FILLS = ("uniform", "extremes", "high", "centered", "narrow", "low", "customary", "outside")
 _SIGNS = (one("alike"), one("one signed, one unsigned", variant=MIXED_SIGNS))
@@ -41,6 +41,8 @@ def record(product: Operator, filters_of: Callable[[Request, np.ndarray], np.nda
         product,
         bound=bound,
         dtypes=QUANTIZED,
+        rare_dtypes=(),
+        check_values=lambda call: require_8_bits(product.name, call.inputs),
         output_dtype=lambda dtype, attrs: "int32",
         has_convolution=lambda call: False,
         invalid=(*invalid, Invalid("has dtype float32", invalid[0].shapes)),

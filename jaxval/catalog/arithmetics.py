@@ -1,8 +1,11 @@
 """The named arithmetics, and the calls that LiteRT and ONNX Runtime lack, and so do not define."""
 
+from collections.abc import Sequence
+
 from jaxval.core.activations import resolve_activation
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call
+from jaxval.core.dtypes import RARE_CODES
 from jaxval.core.errors import require
 
 ACL_ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
@@ -13,6 +16,12 @@ _FUSED = {
     "litert": (_IDENTITY, *map(resolve_activation, ("relu", "relu6", "lu_bounded_relu"))),
     "onnxruntime": (_IDENTITY,),
 }
+
+
+def takes_codes(arithmetic: str, dtypes: Sequence[str]) -> bool:
+    """Whether it defines inputs of these `dtypes`. All have 8-bit codes, and LiteRT has 16x8."""
+    rare = set(dtypes).intersection(RARE_CODES)
+    return not rare or (arithmetic == "litert" and rare == {dtypes[0]} == {"qsymm16"})
 
 
 def check_activation(attrs: Attrs) -> None:

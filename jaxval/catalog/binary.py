@@ -23,7 +23,7 @@ from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call, Shape
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of, with_values
 from jaxval.reference import binary
 from jaxval.reference.quantization import real
 
@@ -170,6 +170,8 @@ def _power_inputs(request: Request) -> tuple[HostTensor, ...]:
     base, exponent = filled_over((-4.0, 4.0))(request)
     if fill in ("pairs", "special", "centered"):
         return base, exponent
+    if isinstance(base, QArray) and type.is_symmetric:
+        return with_values(base, np.asarray(np.maximum(base.values, ~base.values))), exponent
     if isinstance(base, QArray):
         # With the lowest code for zero, no base is negative.
         return QArray(base.values, QuantInfo(base.qinfo.scale, type.lowest)), exponent

@@ -1,4 +1,4 @@
-"""Conversions between dtypes, and between real values and 8-bit codes."""
+"""Conversions between dtypes, and between real values and codes."""
 
 import functools
 from dataclasses import replace
@@ -14,7 +14,7 @@ from jaxval.catalog import axes, blocks, common, dynamic, unary
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue, DtypeChoice, optional, parse_int
 from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOATS, QUANTIZED, element_type
+from jaxval.core.dtypes import CODE_TYPES, FLOATS, QUANTIZED, RARE_CODES, element_type
 from jaxval.core.errors import require
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.reference import conversion
@@ -51,7 +51,9 @@ def _record(targets: tuple[str, ...]) -> functools.partial[Operator]:
     )
 
 
-def _per_axis_record(targets: tuple[str, ...]) -> functools.partial[Operator]:
+def _per_axis_record(
+    targets: tuple[str, ...], rare: tuple[str, ...] = ()
+) -> functools.partial[Operator]:
     def shapes(point: Point) -> Shapes:
         if point["scales"] == "per tensor" and point["axis"] == -1:
             return (shape_around(point),)
@@ -62,7 +64,7 @@ def _per_axis_record(targets: tuple[str, ...]) -> functools.partial[Operator]:
     return functools.partial(
         _record(targets),
         attributes={
-            "to": DtypeChoice(*targets),
+            "to": DtypeChoice(*targets, *rare),
             "axis": parse_int(),
             "out_qinfo": _parse_any_qinfo,
         },
@@ -117,7 +119,7 @@ def _converted_inputs(request: Request) -> tuple[HostTensor]:
 
 
 OPERATORS = [
-    _per_axis_record(QUANTIZED)(
+    _per_axis_record(QUANTIZED, RARE_CODES)(
         reference=conversion.quantize,
         bound=lambda call, model: bounds.enclose_quantized(
             call.inputs[0], call.attrs["out_qinfo"], call.attrs["axis"], model
@@ -148,7 +150,7 @@ OPERATORS = [
         reference=conversion.requantize,
         bound=lambda call, model: bounds.enclose_requantized(*call.inputs),
         dtypes=QUANTIZED,
-        attributes={"to": optional(DtypeChoice(*QUANTIZED))},
+        attributes={"to": optional(DtypeChoice(*CODE_TYPES))},
         invalid=(
             Invalid("out_qinfo", ((3,),), dtype="qasymm8"),
             Invalid("x has dtype float32", ((3,),), _QINFO),

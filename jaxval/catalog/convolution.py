@@ -294,6 +294,7 @@ def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) 
         bound=_bound,
         output_shape=transposed_output_shape if transposed else output_shape,
         input_dtypes=products.bias_dtype,
+        other_dtypes=products.other_bias_dtype,
         attributes=windows.attributes(rank) | own,
         arithmetics=arithmetics,
         check=_check,

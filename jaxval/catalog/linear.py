@@ -192,6 +192,7 @@ OPERATORS = [
     _product(
         reference=linear.fully_connected,
         input_dtypes=products.bias_dtype,
+        other_dtypes=products.other_bias_dtype,
         attributes={"activation": parse_activation},
         arithmetics=ALL_ARITHMETICS,
         check=_check_layer,

@@ -27,6 +27,11 @@ FILLS = FillsByType(
 
 
 def bias_dtype(dtype: str) -> Mapping[int, str]:
+    type = element_type(dtype)
+    return {2: "int64" if type.bits > 8 else "int32"} if type.is_quantized else {}
+
+
+def other_bias_dtype(dtype: str) -> Mapping[int, str]:
     return {2: "int32"} if element_type(dtype).is_quantized else {}
 
 

@@ -51,7 +51,13 @@ def _details(operator: Operator) -> Iterator[str]:
     if summary := _summary(operator):
         yield _paragraph(summary)
     choices = {n: p.names for n, p in operator.attributes.items() if isinstance(p, Choice)}
-    facts = {"dtypes": operator.dtypes, **choices, "arithmetic": operator.arithmetics}
+    rare = operator.all_dtypes[len(operator.dtypes) :]
+    facts = {
+        "dtypes": operator.dtypes,
+        "if asked": rare,
+        **choices,
+        "arithmetic": operator.arithmetics,
+    }
     yield from (_labelled(f"  {label}", ", ".join(each)) for label, each in facts.items() if each)
     yield from _space(operator)
 

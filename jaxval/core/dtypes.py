@@ -17,13 +17,20 @@ from numpy.typing import DTypeLike
 
 from jaxval.core.errors import UsageError, choose
 
-CODE_TYPES = {"qasymm8": "uint8", "qasymm8_signed": "int8"}
+CODE_TYPES = {
+    "qasymm8": "uint8",
+    "qasymm8_signed": "int8",
+    "qsymm16": "int16",
+    "qasymm16": "uint16",
+}
 """Each quantized type, and the integers that store its codes. A new type is one more row."""
 
 FLOATS = ("float32", "float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-QUANTIZED = tuple(CODE_TYPES)
-DTYPES = (*FLOATS, *FLOAT8, "int32", "bool", *QUANTIZED)
+QUANTIZED = ("qasymm8", "qasymm8_signed")
+"""The codes that a kernel gets unless it is told otherwise."""
+RARE_CODES = tuple(name for name in CODE_TYPES if name not in QUANTIZED)
+DTYPES = (*FLOATS, *FLOAT8, "int32", "bool", *CODE_TYPES)
 """The names that a user may ask to have tested."""
 
 
@@ -112,6 +119,11 @@ class ElementType:
     def is_integer(self) -> bool:
         """Whether the elements are plain whole numbers: no codes, and no truth values."""
         return not (self.is_float or self.is_quantized) and self.bits > 1
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether kernels may count on a zero point of 0. The operators take any."""
+        return self.name.startswith("qsymm")
 
     @property
     def integer_range(self) -> tuple[int, int]:

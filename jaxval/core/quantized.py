@@ -86,7 +86,7 @@ class QuantInfo:
 
 @dataclass(frozen=True, eq=False)
 class QArray[ArrayT: Array]:
-    """uint8 or int8 `values`, from any array library, with their `qinfo`."""
+    """8-bit or 16-bit integer `values`, from any array library, with their `qinfo`."""
 
     values: ArrayT
     qinfo: QuantInfo
@@ -153,6 +153,11 @@ def dtype_of(tensor: object) -> str:
 
 def type_of(tensor: Tensor) -> ElementType:
     return element_type(dtype_of(tensor))
+
+
+def has_64_bit_sums(x: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether a runtime adds the products of these codes in int64. An int32 bias says otherwise."""
+    return type_of(x).bits > 8 and dtype_of(bias) != "int32"
 
 
 def require_8_bits(what: str, tensors: Iterable[Tensor]) -> None:

@@ -10,7 +10,7 @@ from jaxval.core.attributes import AttrValue, spatial_axes, weight_layout
 from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, values_of
 from jaxval.ops.correlation import Correlation
 from jaxval.ops.jitted import jitted
-from jaxval.ops.products import finish
+from jaxval.ops.products import by_bytes, finish
 from jaxval.ops.values import float_accumulator
 
 
@@ -34,7 +34,7 @@ def _convolve(
     values, weights = values_of(x), values_of(w)
     is_bare = bias is None and activation is None and correlation.groups == 1
     if isinstance(x, QArray) and isinstance(w, QArray):
-        total = correlation.of_codes(x, w)
+        total = by_bytes(correlation.of_codes, x, w)
     elif is_bare and values.dtype == jnp.bfloat16:
         # cuDNN adds in float32 whatever the output, and is faster if it does the rounding.
         return lax.platform_dependent(

@@ -10,7 +10,7 @@ import jax
 
 from jaxval import catalog
 from jaxval.core.attributes import AttrValue
-from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, require_8_bits
+from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, dtype_of
 from jaxval.core.signatures import named
 from jaxval.quant.wide import with_64_bits
 
@@ -37,8 +37,6 @@ def jitted(function: Callable[..., object], name: str = "") -> PublicOperator:
         static: tuple[tuple[str, AttrValue], ...],
     ) -> object:
         attrs = dict(static, out_qinfo=out_qinfo) if takes_qinfo else dict(static)
-        if attrs.get("arithmetic"):
-            require_8_bits(f"arithmetic {attrs['arithmetic']}", inputs)
         has_codes = out_qinfo or any(isinstance(x, QArray) for x in inputs)
         body = with_64_bits(function) if has_codes else function
         return body(*inputs, **attrs)
@@ -50,7 +48,10 @@ def jitted(function: Callable[..., object], name: str = "") -> PublicOperator:
     def operator(*args: object, **kwargs: AttrValue) -> object:
         call = record.bind(args, kwargs)
         static = tuple(item for item in call.attrs.items() if item[0] != "out_qinfo")
-        output = program(call.inputs, call.attrs.get("out_qinfo"), static)
+        # JAX would cut such integers to 32 bits on the way in.
+        is_wide = any(dtype_of(x) in ("int64", "uint64") for x in call.inputs)
+        run = with_64_bits(program) if is_wide else program
+        output = run(call.inputs, call.attrs.get("out_qinfo"), static)
         qinfo = record.output_qinfo(call)
         if qinfo and isinstance(output, tuple):
             return QArray(output[0], qinfo), *output[1:]

@@ -11,6 +11,7 @@ from jaxval.ops.jitted import jitted
 from jaxval.ops.products import (
     EXACT_SUM,
     LARGEST_CODE,
+    by_bytes,
     finish,
     full_precision,
     signed_codes,
@@ -59,7 +60,7 @@ def _transposed(x: DeviceTensor) -> DeviceTensor:
 
 def _sums(a: DeviceTensor, b: DeviceTensor, mixed_precision: bool) -> jax.Array:
     if isinstance(a, QArray) and isinstance(b, QArray):
-        return _code_sums(a, b)
+        return by_bytes(_code_sums, a, b)
     a, b = values_of(a), values_of(b)
     accumulator = float_accumulator(a.dtype, mixed_precision)
     is_row, is_column = a.shape[-2:-1] in ((), (1,)), b.ndim == 1 or b.shape[-1] == 1

@@ -1,12 +1,21 @@
 """What convolutions and matrix products share: their operands, and all that follows the sums."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from jaxval.core.activations import Activation, resolve_activation
-from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, require_8_bits, type_of
+from jaxval.core.quantized import (
+    DeviceTensor,
+    QArray,
+    QuantInfo,
+    has_64_bit_sums,
+    require_8_bits,
+    type_of,
+)
 from jaxval.ops.unary import activate
 from jaxval.ops.values import map_codes, stored_like
 from jaxval.quant import litert
@@ -34,12 +43,32 @@ def full_precision(dtype: np.dtype) -> lax.Precision:
 
 def signed_codes(x: QArray) -> tuple[jax.Array, jax.Array]:
     """int8 codes and an int32 zero point that stand for the same values as `x`."""
-    require_8_bits("an exact int32 sum of products", [x])
+    require_8_bits("an exact sum of products", [x])
     zero_point = lax.convert_element_type(x.qinfo.zero_point, np.int32)
     if type_of(x).lowest < 0:
         return x.values, zero_point
     # Flipping the top bit of a uint8 gives the int8 that is 128 less.
     return lax.bitcast_convert_type(x.values ^ np.uint8(128), np.int8), zero_point - 128
+
+
+def by_bytes(sums: Callable[[QArray, QArray], jax.Array], x: QArray, w: QArray) -> jax.Array:
+    """Extends the exact `sums` of products of 8-bit codes to 16-bit ones, in int64."""
+    for is_first, wide in ((True, x), (False, w)):
+        if type_of(wide).bits == 16:
+            pairs = ((part, w) if is_first else (x, part) for part in _bytes(wide))
+            high, low = (by_bytes(sums, *pair).astype(np.int64) for pair in pairs)
+            return 256 * high + low
+    return sums(x, w)
+
+
+def _bytes(x: QArray) -> tuple[QArray, QArray]:
+    """The high and the low byte of each code, under those of the zero point."""
+    scale, zero_point = x.qinfo.scale, x.qinfo.zero_point
+    high = (x.values >> 8).astype(np.int8 if type_of(x).lowest else np.uint8)
+    return (
+        QArray(high, QuantInfo(scale, zero_point >> 8)),
+        QArray((x.values & 255).astype(np.uint8), QuantInfo(scale, zero_point & 255)),
+    )
 
 
 def finish(
@@ -53,8 +82,9 @@ def finish(
 ) -> jax.Array:
     """activation(total + bias), as the dtype of x. On codes, `total` is the exact sum."""
     x, w, bias = inputs
-    # A named arithmetic wraps around in int32. Otherwise a bias may carry the sum past that.
-    of_codes = np.int32 if arithmetic else np.float64
+    # A named arithmetic wraps around in its accumulator. Otherwise a bias may carry the sum past.
+    is_wide = has_64_bit_sums(x, bias)
+    of_codes = np.float64 if arithmetic is None else np.int64 if is_wide else np.int32
     total = lax.convert_element_type(total, of_codes if isinstance(x, QArray) else np.float32)
     if bias is not None:
         bias = lax.convert_element_type(bias, total.dtype)
@@ -65,7 +95,8 @@ def finish(
     if arithmetic == "litert":
         multiplier = litert.multiplier(x.qinfo.scale, w.qinfo.scale, out_qinfo)
         multiplier = spread(multiplier, total.shape, channel_axis)
-        rescale = litert.rescale_once if is_fully_connected else litert.rescale
+        in_fixed_point = litert.rescale_wide if is_wide else litert.rescale
+        rescale = litert.rescale_once if is_fully_connected else in_fixed_point
         codes = rescale(total, multiplier, out_qinfo, x.values.dtype)
         return litert.activated(codes, activation, out_qinfo)
     scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)

@@ -102,8 +102,8 @@ def quantized(
     """Makes a quantized operator of a float one: dequantize, run it in float32, quantize.
 
     The result takes QArrays where `operator` takes floats, and `out_qinfo` (by default the first
-    input's). A plain int32 input after two QArrays is a bias, in units of the product of their
-    scales. A per-channel scale runs along `channel_axis` of its tensor.
+    input's). A plain int32 or int64 input after two QArrays is a bias, in units of both scales'
+    product. A per-channel scale runs along `channel_axis` of its tensor.
     """
 
     def path(
@@ -116,8 +116,8 @@ def quantized(
         def real(x: DeviceTensor) -> jax.Array:
             if isinstance(x, QArray):
                 return dequantize(x, axis=channel_axis)
-            if len(scales) == 2 and dtype_of(x) == "int32":
-                return lax.convert_element_type(x, np.float32) * scales[0] * scales[1]
+            if len(scales) == 2 and dtype_of(x) in ("int32", "int64"):
+                return x.astype(np.float32) * scales[0] * scales[1]
             return x
 
         y = operator(*map(real, inputs), **attrs)

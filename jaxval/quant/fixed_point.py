@@ -86,6 +86,13 @@ def wrap32(total: jax.Array) -> jax.Array:
     return ((total.astype(np.int64) + 2**31) & (2**32 - 1)) - 2**31
 
 
+def rounding_shift(product: jax.Array, shift: jax.Array) -> jax.Array:
+    """An int64 of up to 62 bits over 2^shift, rounded half up."""
+    # Past these limits the code saturates, or is the zero point, whatever the exact shift.
+    shift = jnp.clip(shift, 1, 63)
+    return (product + (1 << (shift - 1))) >> shift
+
+
 def float32_product(integers: jax.Array, multiplier: jax.Array) -> jax.Array:
     """The product of the two as float32, to the nearest whole number, ties to even."""
     return round_to_integer(round32(round32(widen(integers)) * round32(multiplier)), "half_even")

@@ -10,13 +10,18 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxval.core.activations import Activation, clamp_limits
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import QArray, QuantInfo, type_of
 from jaxval.quant.affine import centered, float32_codes, round_to_integer, saturate
-from jaxval.quant.fixed_point import fixed_point_steps, split_wide_multiplier, wrap32
+from jaxval.quant.fixed_point import (
+    fixed_point_steps,
+    rounding_shift,
+    split_wide_multiplier,
+    wrap32,
+)
 from jaxval.quant.wide import divide64, widen
 
 # An addition brings its operands to a common scale with so many bits of fraction.
-_FRACTION_BITS = 20
+_FRACTION_BITS = {8: 20, 16: 15}
 
 
 def multiplier(scale: ArrayLike, other_scale: ArrayLike, out: QuantInfo) -> jax.Array:
@@ -25,6 +30,18 @@ def multiplier(scale: ArrayLike, other_scale: ArrayLike, out: QuantInfo) -> jax.
 
 def rescale(total: jax.Array, factor: jax.Array, out: QuantInfo, storage: np.dtype) -> jax.Array:
     return saturate(widen(_times(total, factor)), out.zero_point, storage)
+
+
+def rescale_wide(
+    total: jax.Array, factor: jax.Array, out: QuantInfo, storage: np.dtype
+) -> jax.Array:
+    """A 48-bit sum leaves room in int64 for 15 bits of the mantissa."""
+    mantissa, exponent = split_wide_multiplier(factor)
+    short = jnp.where(exponent < -31, 0, jnp.minimum((mantissa + 2**15) >> 16, 2**15 - 1))
+    steps = rounding_shift(jnp.clip(total, -(2**47), 2**47) * short, 15 - exponent)
+    # LiteRT cuts the result to an int32, and does not define a shift below 1.
+    steps = jnp.where(exponent < 15, wrap32(steps), steps)
+    return saturate(widen(steps), out.zero_point, storage)
 
 
 def rescale_once(
@@ -42,12 +59,13 @@ def activated(codes: jax.Array, activation: Activation, out: QuantInfo) -> jax.A
 
 
 def add(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
+    bits = _FRACTION_BITS[type_of(x).bits]
     common = 2 * lax.max(widen(x.qinfo.scale), widen(y.qinfo.scale))
     a, b = (
-        _times(centered(each) * 2**_FRACTION_BITS, divide64(widen(each.qinfo.scale), common))
+        _times(centered(each) * 2**bits, divide64(widen(each.qinfo.scale), common))
         for each in (x, y)
     )
-    return rescale(a + b, multiplier(common, 2.0**-_FRACTION_BITS, out), out, x.values.dtype)
+    return rescale(a + b, multiplier(common, 2.0**-bits, out), out, x.values.dtype)
 
 
 def mul(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:

@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from jaxval.core.quantized import on_host, require_8_bits
+from jaxval.core.quantized import on_host
 
 if TYPE_CHECKING:
     from jaxval.catalog import Operator
@@ -43,8 +43,6 @@ def _checked(operator: "Operator") -> Callable[..., object]:
     @functools.wraps(operator.reference)
     def reference(*args: object, **kwargs: object) -> object:
         call = operator.bind(args, kwargs, wide=True)
-        if call.attrs.get("arithmetic"):
-            require_8_bits(f"arithmetic {call.attrs['arithmetic']}", call.inputs)
         return operator.reference(*map(on_host, call.inputs), **call.attrs)
 
     return reference

@@ -54,7 +54,7 @@ def conv2d(
     """activation(the cross-correlation of `x` with `w`, plus `bias`).
 
     `w` is HWIO, or OIHW with NCHW, where I counts the input channels of one of the `groups`.
-    `groups=None` is depthwise. With codes, `bias` is int32, in units of both scales' product.
+    `groups=None` is depthwise. With codes, `bias` is integers in units of both scales' product.
     """
     geometry: Attrs = {"stride": stride, "padding": padding, "dilation": dilation}
     total = _sums(x, w, layout, groups=groups, **geometry)

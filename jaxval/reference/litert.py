@@ -7,17 +7,33 @@ import numpy as np
 
 from jaxval.core.activations import Activation, clamp_limits
 from jaxval.core.dtypes import element_type
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import QArray, QuantInfo, type_of
 from jaxval.reference.arrays import in_int32, round_half_away
 from jaxval.reference.quantization import centered
 
-# The bits of fraction that an addition keeps.
-_FRACTION_BITS = 20
+# The bits of fraction that an addition keeps, by those of its codes.
+_FRACTION_BITS = {8: 20, 16: 15}
 
 
 def rescale(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     """A 31-bit fixed-point multiplication, rounded before the right shift and again after it."""
     return _multiplied(integers, *fixed_point(multiplier))
+
+
+def rescale_wide(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
+    """For sums of up to 48 bits, the mantissa is rounded to 15. The product is rounded half up."""
+    mantissa, exponent = fixed_point(multiplier)
+    short = np.where(exponent < -31, 0, np.minimum((mantissa + 2**15) // 2**16, 2**15 - 1))
+    product = np.clip(integers, -(2.0**47), 2.0**47).astype(np.int64) * short
+    steps = _half_up(product, 15 - exponent)
+    # LiteRT cuts the result to an int32, and does not define a shift below 1.
+    return np.where(exponent < 15, steps.astype(np.int32), steps).astype(np.float64)
+
+
+def _half_up(integers: np.ndarray, shift: np.ndarray | int) -> np.ndarray:
+    """integers / 2^shift. A shift below 1 saturates every code, as one of 1 does."""
+    halves = integers // 2 ** (np.clip(shift, 1, 63).astype(np.int64) - 1)
+    return np.asarray((halves + 1) // 2)
 
 
 def rescale_once(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
@@ -40,7 +56,8 @@ def addition_multipliers(x: QArray, y: QArray, out: QuantInfo) -> tuple[int, lis
     """The operands' left shift, their multipliers to a common scale, and that of their sum."""
     common = 2 * max(x.qinfo.scale, y.qinfo.scale)
     of_operands = [each.qinfo.scale / common for each in (x, y)]
-    return _FRACTION_BITS, of_operands, common / (2**_FRACTION_BITS * out.scale)
+    bits = _FRACTION_BITS[type_of(x).bits]
+    return bits, of_operands, common / (2**bits * out.scale)
 
 
 def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:

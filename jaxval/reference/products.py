@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxval.core.activations import Activation, resolve_activation
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, has_64_bit_sums
 from jaxval.reference import acl, litert, onnxruntime
 from jaxval.reference.arrays import along, in_int32, quietly, widened
 from jaxval.reference.quantization import centered, from_steps, stored_like
@@ -44,13 +44,15 @@ def finish(
         return activate(total, activation)
     out_qinfo = out_qinfo or x.qinfo
     weight_scale = over_channels(w.qinfo.scale, total, channel_axis)
-    if arithmetic is not None:
+    is_wide = has_64_bit_sums(x, bias)
+    if arithmetic is not None and not is_wide:
         total = in_int32(total)
     if arithmetic in acl.ARITHMETICS:
         steps = acl.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale, arithmetic)
         return _acl_activate(from_steps(x, steps, out_qinfo), activation)
     if arithmetic == "litert":
-        rescale = litert.rescale_once if is_fully_connected else litert.rescale
+        in_fixed_point = litert.rescale_wide if is_wide else litert.rescale
+        rescale = litert.rescale_once if is_fully_connected else in_fixed_point
         steps = rescale(total, x.qinfo.scale * weight_scale / out_qinfo.scale)
         return from_steps(x, litert.activate(steps, activation, out_qinfo.scale), out_qinfo)
     if arithmetic == "onnxruntime":

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxval.cases.generate import ORDINARY_FILLS
-from jaxval.core.dtypes import FLOATS, QUANTIZED
+from jaxval.core.dtypes import CODE_TYPES, FLOATS
 from jaxval.core.encoding import compact
 from jaxval.core.grounds import listing
 from jaxval.core.result import IMPRECISE, Result
 from jaxval.verdict.agreement import AS_ZEROS, WITH_WRONG_SIGN
 
 _EXAMPLES = 10
-_DTYPES = (*FLOATS, *QUANTIZED, "int32")
+_DTYPES = (*FLOATS, *CODE_TYPES, "int32")
 _FEWEST_FOR_A_PATTERN = 3
 
 
@@ -34,7 +34,7 @@ class Fault(NamedTuple):
     def of(cls, result: Result) -> "Fault":
         if result.cause:
             return cls(result.op, result.reason, result.cause, "", False)
-        on_codes = result.mismatch is not None and result.dtype in QUANTIZED
+        on_codes = result.mismatch is not None and result.dtype in CODE_TYPES
         return cls(result.op, result.reason, "", result.symptom, on_codes)
 
     @classmethod

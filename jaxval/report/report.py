@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
-from jaxval.core.dtypes import QUANTIZED
+from jaxval.core.dtypes import CODE_TYPES
 from jaxval.core.encoding import JsonObject
 from jaxval.core.result import Judged, Result
 from jaxval.report import html, junit, text
@@ -157,7 +157,7 @@ class Report(Overview, Judged):
     @property
     def arithmetics(self) -> tuple[str, ...]:
         """The named arithmetics that give every code of every quantized case that was judged."""
-        quantized = (result for result in self.results if result.dtype in QUANTIZED)
+        quantized = (result for result in self.results if result.dtype in CODE_TYPES)
         return Summary.of(quantized).total.matches.exact
 
     def save(self, folder: str | PathLike[str]) -> None:

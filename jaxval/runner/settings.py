@@ -10,6 +10,7 @@ from jaxval import catalog
 from jaxval.bounds.model import OPTIONS as _MODEL_OPTIONS
 from jaxval.bounds.model import Model
 from jaxval.catalog import Operator
+from jaxval.catalog.arithmetics import takes_codes
 from jaxval.core.attributes import AttrValue, parse_ints
 from jaxval.core.call import Shapes
 from jaxval.core.dtypes import dtype_name
@@ -145,10 +146,13 @@ class Settings:
         if self.target:
             runtime = load_runtime(self.target)
             pins, usual = runtime.held(operator.name) | pins, runtime.dtypes(operator.name)
-        dtypes = [dtype for dtype in operator.dtypes if dtype in (self.dtypes or usual)]
+        dtypes = [dtype for dtype in operator.all_dtypes if dtype in (self.dtypes or usual)]
         if pins.get("arithmetic") or pins.get("out_qinfo"):
             dtypes = [d for d in dtypes if operator.gives_codes(d, operator.defaults | pins)]
             require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
+        if arithmetic:
+            dtypes, asked = [d for d in dtypes if takes_codes(arithmetic, [d])], " or ".join(dtypes)
+            require(dtypes, f"arithmetic {arithmetic} is not for {asked}")
         suite = "quick" if self.suite == "fusion" else self.suite
         layouts = [{"layout": name} for name in self.layouts if name in operator.layouts]
         rest = frozenset(self.opt_in), self.size, self.shapes, frozenset(self.assume)
@@ -201,7 +205,7 @@ class Settings:
         operators = list(self.operators().values())
         owner = f"{operators[0].name} " if len(operators) == 1 else ""
         for argument, wanted, offered in (
-            ("dtype", self.dtypes, [op.dtypes for op in operators]),
+            ("dtype", self.dtypes, [op.all_dtypes for op in operators]),
             ("layout", self.layouts, [op.layouts for op in operators]),
             ("attribute", self.pins, [op.attribute_names for op in operators]),
         ):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from jaxval.cases.joint_fills import INT32_BIAS
 from jaxval.cases.sizes import ONE
 from jaxval.catalog import Operator
 from jaxval.core.case import DYNAMIC, FITTED, IN_PLACE, RUNTIME, Fill, Program, Series
@@ -72,7 +73,7 @@ class _Generated:
         interface, scope, fills = self.interface, self.scope, _Dealers(Dealer)
         chosen = [each for place, each in enumerate(sketches) if self._is_turn(dtype, place, each)]
         if interface.own and element_type(dtype).is_quantized and "arithmetic" not in scope.pins:
-            chosen = list(self._with_arithmetics(chosen))
+            chosen = list(self._with_arithmetics(dtype, chosen))
         listed = [self._series(dtype, sketch, fills) for sketch in chosen]
         is_first = dtype == self.operator.dtypes[0]
         if scope.judges_memory and not self.is_sampled and (is_first or not interface.own):
@@ -91,12 +92,14 @@ class _Generated:
     def _is_turn(self, dtype: str, place: int, sketch: Sketch) -> bool:
         """Most of our own programs run in one dtype only, being so many."""
         dtypes = self.operator.dtypes
+        if dtype not in dtypes:  # it was asked for, and takes turns with no other
+            dtypes = (dtype,)
         if "per_channel" in sketch.needs:
             dtypes = tuple(filter(self._has_codes, dtypes))
         if any(each.is_for_floats for each in sketch.classes.values()):
             dtypes = tuple(name for name in dtypes if name in FLOATS)
         if self.interface.own and place and (self.is_sampled or not sketch.is_core):
-            return dtype == dtypes[place % len(dtypes)]
+            return bool(dtypes) and dtype == dtypes[place % len(dtypes)]
         return dtype in dtypes
 
     def _fitted(self, place: int, sketch: Sketch) -> Sketch:
@@ -109,21 +112,21 @@ class _Generated:
         fitted = sketch.attrs | {"out_qinfo": FITTED}
         return sketch._replace(attrs=fitted) if operator.admits(sketch.shapes, fitted) else sketch
 
-    def _with_arithmetics(self, sketches: list[Sketch]) -> Iterator[Sketch]:
+    def _with_arithmetics(self, dtype: str, sketches: list[Sketch]) -> Iterator[Sketch]:
         """The named arithmetics in turn: beside each sketch, or in a sample for every other one."""
         turns = itertools.count()
         for i, sketch in enumerate(sketches):
             is_cheap = self.operator.terms(sketch.shapes, sketch.attrs) <= _MOST_ORDERED_TERMS
             is_due = is_cheap and sketch.is_core and (i % 2 or not self.is_sampled)
-            named = self._named(sketch, next(turns)) if is_due else None
+            named = self._named(dtype, sketch, next(turns)) if is_due else None
             if not (named and self.is_sampled):
                 yield sketch
             if named:
                 yield named
 
-    def _named(self, sketch: Sketch, turn: int) -> Sketch | None:
+    def _named(self, dtype: str, sketch: Sketch, turn: int) -> Sketch | None:
         """`sketch` under the arithmetic whose turn it is, or the next one that admits it."""
-        names, start = self.operator.arithmetics, turn + sum(map(sum, sketch.shapes))
+        names, start = self.operator.arithmetics_for(dtype), turn + sum(map(sum, sketch.shapes))
         for offset in range(len(names)):
             attrs = sketch.attrs | {"arithmetic": names[(start + offset) % len(names)]}
             # Some arithmetics keep the input's quantization.
@@ -136,6 +139,8 @@ class _Generated:
         operator, scope = self.operator, self.scope
         program = scope.program(operator, self.interface, dtype, sketch.shapes, sketch.attrs)
         program = replace(program, variants=(*sketch.variants, *program.variants))
+        if self.interface.arrays == "jax" and self._has_int64_bias(program):
+            program = replace(program, variants=(*program.variants, INT32_BIAS))
         # Some kernels take int8 weights only as converters emit them.
         always = "always_per_channel" in scope.opt_in and dtype == "qasymm8_signed"
         has_channels = operator.per_axis or (operator.channel_axis and len(sketch.shapes[1]) > 1)
@@ -146,6 +151,11 @@ class _Generated:
         if is_in_place and self._fits_in_place(program):
             program = replace(program, mode=IN_PLACE)
         return program
+
+    def _has_int64_bias(self, program: Program) -> bool:
+        """JAX would cut it to 32 bits."""
+        is_layer = self.operator.channel_axis and len(program.shapes) > 2
+        return bool(is_layer) and self.operator.input_dtypes(program.dtype).get(2) == "int64"
 
     def _series(self, dtype: str, sketch: Sketch, dealers: _Dealers) -> Series:
         fills = tuple(self.operator.fills_of(dtype, sketch.shapes, sketch.attrs))

@@ -130,9 +130,9 @@ def _reduction(code: str, rescales: bool) -> Callable[..., LiteRtNode]:
     return rescaling if rescales else plain
 
 
-def _elementwise(code: str, options_type: str = "") -> Callable[..., LiteRtNode]:
+def _elementwise(code: str, options_type: str = "", **options: object) -> Callable[..., LiteRtNode]:
     def build(*inputs: HostTensor, out_qinfo: QuantInfo | None) -> LiteRtNode:
-        return LiteRtNode(code, inputs, options_type)
+        return LiteRtNode(code, inputs, options_type, options)
 
     return build
 
@@ -155,12 +155,14 @@ def _parameters(
     if not isinstance(w, QArray):
         return Constant(w), Constant(np.zeros(w.shape[axis], w.dtype) if bias is None else bias)
     assert isinstance(x, QArray)
-    supported(w.values.dtype == x.values.dtype, "weights of another type than the input")
+    is_16x8 = type_of(x).bits == 16
+    wanted = np.dtype(np.int8) if is_16x8 else x.values.dtype
+    supported(w.values.dtype == wanted, f"weights other than {wanted} for this input")
     if type_of(w).lowest < 0:
         supported(not np.any(w.qinfo.zero_point), "int8 weights with a zero point")
     else:
         supported(not w.qinfo.per_channel, "uint8 weights with a scale for each channel")
-    bias = np.zeros(w.shape[axis], np.int32) if bias is None else bias
+    bias = np.zeros(w.shape[axis], np.int64 if is_16x8 else np.int32) if bias is None else bias
     units = QuantInfo(x.qinfo.scale * np.asarray(w.qinfo.scale, np.float64))
     return Constant(w.values, w.qinfo, axis), Constant(bias, units)
 
@@ -192,9 +194,20 @@ BUILDERS: dict[str, Callable[..., LiteRtNode]] = {
     "reduce_sum": _reduction("SUM", rescales=True),
     "reduce_max": _reduction("REDUCE_MAX", rescales=False),
     "reduce_min": _reduction("REDUCE_MIN", rescales=False),
-    **{op: _elementwise(op.upper(), f"{op.title()}Options") for op in ("add", "sub", "mul")},
+    # As the converter does, these turn off the int16 kernels that take only powers of two.
+    "add": _elementwise("ADD", "AddOptions", potScaleInt16=False),
+    "sub": _elementwise("SUB", "SubOptions", potScaleInt16=False),
+    "mul": _elementwise("MUL", "MulOptions"),
     **{op: _elementwise(op.upper()) for op in ("exp", "log", "abs", *FLOAT_ONLY)},
 }
+
+
+class _AlignedBuffer(schema.BufferT):
+    """LiteRT warns of an int64 bias that is aligned to 4 bytes only."""
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        builder.Prep(16, len(np.asarray(self.data)))
+        return int(super().Pack(builder))
 
 
 def serialized(node: LiteRtNode, output: OutputSpec) -> bytes:
@@ -206,7 +219,7 @@ def serialized(node: LiteRtNode, output: OutputSpec) -> bytes:
             values = operand.values
             tensor = _tensor(values.shape, values.dtype, operand.qinfo, operand.axis)
             tensor.buffer = len(buffers)
-            buffers.append(schema.BufferT(data=values.flatten().view(np.uint8)))
+            buffers.append(_AlignedBuffer(data=values.flatten().view(np.uint8)))
         else:
             qinfo = operand.qinfo if isinstance(operand, QArray) else None
             tensor = _tensor(operand.shape, values_of(operand).dtype, qinfo)
@@ -279,6 +292,7 @@ def _runtime(resolver: OpResolverType) -> Runtime:
         opt_in=("per_channel", "always_per_channel"),
         packages=("ai-edge-litert",),
         channels_first=False,
+        rare_codes=("qsymm16",),
     )
 
 

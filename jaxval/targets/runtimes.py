@@ -29,7 +29,6 @@ TARGETS = {
 """The module of this package that holds each Runtime, and its name there."""
 # The packages that each of those modules needs. The extra that installs them has its name.
 _IMPORTS = {"litert": ("ai_edge_litert",), "onnxruntime": ("onnxruntime", "onnx")}
-_CODES = tuple(name for name in QUANTIZED if element_type(name).bits == 8)
 # These say how an output is judged, not what is computed.
 _JUDGING = ("arithmetic", "mixed_precision")
 
@@ -73,6 +72,8 @@ class Runtime[Node]:
     packages: tuple[str, ...]
     channels_first: bool
     """The layout of the builders that name none. Tensors in the other are transposed for them."""
+    rare_codes: tuple[str, ...] = ()
+    """The codes that it also takes, and gets only if asked."""
 
     def __getattr__(self, op: str) -> Callable[..., Outputs]:
         if op not in catalog.operators():
@@ -84,7 +85,7 @@ class Runtime[Node]:
         return kernel
 
     def dtypes(self, op: str) -> tuple[str, ...]:
-        usual = ("float32",) if op in self.float_only else ("float32", *_CODES)
+        usual = ("float32",) if op in self.float_only else ("float32", *QUANTIZED)
         return tuple(dtype for dtype in usual if dtype in catalog.lookup(op).dtypes)
 
     def held(self, op: str) -> Attrs:
@@ -118,7 +119,8 @@ class Runtime[Node]:
         return (output, *rest) if rest else output
 
     def _require_support(self, op: str, call: Call, spec: OutputSpec) -> None:
-        supported(call.dtype in self.dtypes(op), f"{op} on {call.dtype}")
+        rare = () if op in self.float_only else self.rare_codes
+        supported(call.dtype in (*self.dtypes(op), *rare), f"{op} on {call.dtype}")
         supported(not any(0 in shape for shape in call.shapes), "an empty tensor")
         attrs = call.attrs
         if isinstance(call.lead, QArray) and spec.qinfo == call.lead.qinfo:
@@ -130,6 +132,9 @@ class Runtime[Node]:
             zeros = np.ravel(qinfo.zero_point if qinfo else ())
             are_codes = np.all((codes.lowest <= zeros) & (zeros <= codes.highest))
             supported(are_codes, "a zero point that is no code")
+            supported(not (codes.is_symmetric and zeros.any()), f"{codes.name} with a zero point")
+            is_taken = not qinfo or codes.name in (*QUANTIZED, *rare)
+            supported(is_taken, f"{op} with {codes.name}")
 
 
 def supported(condition: object, what: str) -> None:

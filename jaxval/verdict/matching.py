@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxval.catalog import Operator
 from jaxval.core.call import Call
+from jaxval.core.quantized import dtype_of
 from jaxval.verdict.blocks import block_index, output_blocks
 from jaxval.verdict.comparison import is_valid
 
@@ -35,7 +36,7 @@ class Matcher:
             return all(np.array_equal(output.values, codes[index]) for output, index in given)
 
         matched, refuted = [], []
-        for name in operator.arithmetics:
+        for name in operator.arithmetics_for(*map(dtype_of, call.inputs)):
             if not is_valid(operator, call.with_attrs(arithmetic=name)):
                 continue
             key = operator.name, call.dtype, name

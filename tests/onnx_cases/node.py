@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxval import QArray, QuantInfo, catalog
-from jaxval.core.dtypes import DTYPES, FLOATS
+from jaxval.core.dtypes import CODE_TYPES, DTYPES, FLOATS
 from jaxval.core.quantized import dtype_of
 
-CODES = {"uint8": "qasymm8", "int8": "qasymm8_signed"}
+CODES = {storage: name for name, storage in CODE_TYPES.items()}
 
 
 class Lacking(Exception):
@@ -74,7 +74,7 @@ class Node:
         lead = next((dtype for dtype in dtypes if dtype != "bool"), "bool")
         for dtype in dtypes:
             require_dtype(dtype, DTYPES)
-        require_dtype(lead, operator.dtypes)
+        require_dtype(lead, operator.all_dtypes)
         specs = operator.output_specs(operator.bind(translation.inputs, translation.attrs))
         # Indices are int64 in ONNX. Outputs past the operator's own, as a norm's mean, are left.
         expected = [y.astype(np.int32) if y.dtype == np.int64 else y for y in self.outputs]

@@ -1,4 +1,4 @@
-"""A new type of code is one row of `CODE_TYPES`: nothing else in core, ops, quant or reference."""
+"""A type of code is one row of `CODE_TYPES`: the 16-bit ones that are there, and new 4-bit ones."""
 
 import importlib
 import inspect
@@ -54,7 +54,7 @@ def setUpModule():
         del sys.modules[name]
     dtypes = importlib.import_module("jaxval.core.dtypes")
     dtypes.CODE_TYPES.update(ROWS)
-    dtypes.QUANTIZED = tuple(dtypes.CODE_TYPES)
+    dtypes.RARE_CODES = tuple(ROWS)
     jaxval = importlib.import_module("jaxval")
 
 
@@ -133,15 +133,16 @@ class OtherCodeTypesTest(parameterized.TestCase):
         mean = jaxval.ops.reduce_mean(x, axes=0)
         self.assertEqual(int(np.asarray(mean.values)), limits(dtype)[1])
 
-    def test_what_holds_only_for_8_bits_refuses(self, dtype):
-        x, message = codes(dtype), f"only for 8-bit codes, not {dtype}"
-        with self.assertRaisesRegex(jaxval.UsageError, f"sum of products is {message}"):
-            jaxval.ops.matmul(x, x, transpose_b=True)
-        with self.assertRaisesRegex(jaxval.UsageError, f"sum of products is {message}"):
-            jaxval.ops.conv2d(x, jaxval.ops.transpose(x, permutation=(0, 2, 1, 3)))
+    def test_what_is_not_for_these_codes_refuses(self, dtype):
+        x = codes(dtype)
+        narrow = jaxval.QArray(x.values.astype(np.int8), x.qinfo)
+        with self.assertRaisesRegex(jaxval.UsageError, f"only for 8-bit codes, not {dtype}"):
+            if dtype.endswith("4"):
+                jaxval.ops.matmul(x, x, transpose_b=True)
+            jaxval.ops.integer_matmul(narrow, x, transpose_b=True)
         for side in (jaxval.ops, jaxval.reference):
-            with self.assertRaisesRegex(jaxval.UsageError, f"arithmetic litert is {message}"):
-                side.add(x, x, arithmetic="litert")
+            with self.assertRaisesRegex(jaxval.UsageError, f"onnxruntime is not for {dtype}"):
+                side.add(x, x, arithmetic="onnxruntime")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxval.catalog.arithmetics import takes_codes
 from jaxval.core import attributes as parsing
 from jaxval.core.attributes import Attrs, AttrValue, Choice, Parser, optional, parse_qinfo
 from jaxval.core.call import Call, OutputSpec, Shape, Shapes
-from jaxval.core.dtypes import CODE_TYPES, FLOATS, QUANTIZED, element_type
+from jaxval.core.dtypes import CODE_TYPES, FLOATS, QUANTIZED, RARE_CODES, element_type
 from jaxval.core.errors import UsageError, require, unknown
 from jaxval.core.quantized import QArray, QuantInfo, dtype_of
 
@@ -34,6 +35,8 @@ class Contract:
     """By default, that of `reference`."""
 
     dtypes: tuple[str, ...] = (*FLOATS, *QUANTIZED)
+    rare_dtypes: tuple[str, ...] | None = None
+    """Those that a kernel gets only if asked. By default, one that takes codes takes any."""
     input_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
     """By position, the inputs whose dtype is not the call's."""
     other_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
@@ -72,6 +75,13 @@ class Contract:
     def __post_init__(self) -> None:
         if not self.name:
             object.__setattr__(self, "name", getattr(self.reference, "__name__", ""))
+
+    @functools.cached_property
+    def all_dtypes(self) -> tuple[str, ...]:
+        """`dtypes`, and then the rare ones."""
+        usual = RARE_CODES if set(QUANTIZED) <= set(self.dtypes) else ()
+        rare = usual if self.rare_dtypes is None else self.rare_dtypes
+        return tuple(dict.fromkeys((*self.dtypes, *rare)))
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -123,6 +133,10 @@ class Contract:
         """By position, the axis along which a factor's scale and zero point may vary."""
         rules = self.row_axis, self.channel_axis
         return {position: axis(attrs) for position, axis in enumerate(rules) if axis}
+
+    def arithmetics_for(self, *dtypes: str) -> tuple[str, ...]:
+        """Those of `arithmetics` that define a call on these inputs."""
+        return tuple(name for name in self.arithmetics if takes_codes(name, dtypes))
 
     def gives_codes(self, dtype: str, attrs: Attrs) -> bool:
         """Whether the output is quantized."""
@@ -193,15 +207,20 @@ class Contract:
                 name = self.input_name(position)
                 raise UsageError(f"{name} must be an array or a QArray, got {type(x).__name__}")
         dtype = call.dtype
-        if dtype not in self.dtypes and not (wide and dtype == "float64"):
+        if dtype not in self.all_dtypes and not (wide and dtype == "float64"):
             name = self.input_name([x is call.lead for x in call.inputs].index(True))
-            message = f"{name} has dtype {dtype}, but {self.name} takes {', '.join(self.dtypes)}"
+            taken = ", ".join(self.all_dtypes)
+            message = f"{name} has dtype {dtype}, but {self.name} takes {taken}"
             if dtype in CODE_TYPES.values():
                 message += f". {element_type(dtype).bits}-bit codes go in a QArray"
             raise UsageError(message)
         for name in QUANTIZATION:
             if call.attrs.get(name) is not None and not self.gives_codes(dtype, call.attrs):
                 raise UsageError(f"{name} is for quantized inputs, not {dtype}")
+        if (arithmetic := call.attrs.get("arithmetic")) in self.arithmetics:
+            dtypes = [dtype_of(x) for x in call.inputs if isinstance(x, QArray)]
+            given = " with ".join(dict.fromkeys(dtypes))
+            require(takes_codes(arithmetic, dtypes), f"arithmetic {arithmetic} is not for {given}")
 
     def _check_each_input(self, call: Call) -> None:
         others, seconds = self.input_dtypes(call.dtype), self.other_dtypes(call.dtype)

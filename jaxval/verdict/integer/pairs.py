@@ -26,7 +26,7 @@ _LOWEST, _HIGHEST = -(2**15), 2**15 - 1
 
 def pairs_saturate(sums: Sums) -> bool:
     call, arrange = sums.attempt.call, _TERMS.get(sums.attempt.operator.name)
-    if not arrange or not call.lead.values.size:
+    if not (arrange and call.lead.values.size and type_of(call.lead).bits == 8):
         return False
     (x, w, *_), telling = call.inputs, np.flatnonzero(sums.wrong())[:1]
     for x_origin, w_origin in _origins(call, sums.attempt.operator.quantization_axes(call.attrs)):
