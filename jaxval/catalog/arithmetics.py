@@ -11,17 +11,17 @@ from jaxval.core.errors import require
 ACL_ARITHMETICS = ("acl", "acl-2023", "acl-opencl")
 RUNTIME_ARITHMETICS = ("litert", "onnxruntime")
 ALL_ARITHMETICS = ACL_ARITHMETICS + RUNTIME_ARITHMETICS
+SINGLE_ROUNDING = "single-rounding"
 _IDENTITY = resolve_activation(None)
-_FUSED = {
-    "litert": (_IDENTITY, *map(resolve_activation, ("relu", "relu6", "lu_bounded_relu"))),
-    "onnxruntime": (_IDENTITY,),
-}
+_CLAMPS = (_IDENTITY, *map(resolve_activation, ("relu", "relu6", "lu_bounded_relu")))
+_FUSED = {"litert": _CLAMPS, SINGLE_ROUNDING: _CLAMPS, "onnxruntime": (_IDENTITY,)}
 
 
 def takes_codes(arithmetic: str, dtypes: Sequence[str]) -> bool:
-    """Whether it defines inputs of these `dtypes`. All have 8-bit codes, and LiteRT has 16x8."""
+    """Whether it defines inputs of these `dtypes`. All have 8-bit codes."""
     rare = set(dtypes).intersection(RARE_CODES)
-    return not rare or (arithmetic == "litert" and rare == {dtypes[0]} == {"qsymm16"})
+    has_16x8 = arithmetic in ("litert", SINGLE_ROUNDING)
+    return not rare or (has_16x8 and rare == {dtypes[0]} == {"qsymm16"})
 
 
 def check_activation(attrs: Attrs) -> None:

@@ -17,7 +17,7 @@ from jaxval.cases.joint_fills import facing
 from jaxval.cases.sizes import ELEMENTWISE, RANKS, SMALL, shape_around
 from jaxval.cases.space import Class, Space, among
 from jaxval.catalog import blocks, common
-from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS
+from jaxval.catalog.arithmetics import RUNTIME_ARITHMETICS, SINGLE_ROUNDING
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
 from jaxval.core.attributes import AttrValue
 from jaxval.core.call import Call, Shape
@@ -38,6 +38,7 @@ _CODE_FILLS = (
     *("coarse", "outside", "low", "narrow", "customary"),
 )
 _INTEGER_FILLS = ("uniform", "small", "close", "pairs")
+_ARITHMETICS = (*RUNTIME_ARITHMETICS, SINGLE_ROUNDING)
 _MISMATCHED = Invalid("do not broadcast", ((2, 3), (2,)))
 
 
@@ -241,11 +242,11 @@ OPERATORS = [
     _arithmetic(
         "add",
         _of_inputs(elementwise.enclose_addition, "add"),
-        arithmetics=RUNTIME_ARITHMETICS,
+        arithmetics=_ARITHMETICS,
         split=_split_sum,
     ),
     _arithmetic("sub", _of_inputs(elementwise.enclose_addition, "sub")),
-    _arithmetic("mul", _of_inputs(elementwise.enclose_mul), arithmetics=RUNTIME_ARITHMETICS),
+    _arithmetic("mul", _of_inputs(elementwise.enclose_mul), arithmetics=_ARITHMETICS),
     _arithmetic("div", _of_inputs(elementwise.enclose_quotient), inputs=_division_inputs),
     _extreme("minimum"),
     _extreme("maximum"),

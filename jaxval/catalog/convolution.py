@@ -16,7 +16,12 @@ from jaxval.cases.sizes import BESIDE, ONE, PAST_A_TILE, SMALL, TILES, VECTORS, 
 from jaxval.cases.space import Point, Rule, Space, among, equal_to, one
 from jaxval.catalog import accumulators, blocks, common, products, windows
 from jaxval.catalog.activation import OF_ACL, activated
-from jaxval.catalog.arithmetics import ACL_ARITHMETICS, ALL_ARITHMETICS, check_activation
+from jaxval.catalog.arithmetics import (
+    ACL_ARITHMETICS,
+    ALL_ARITHMETICS,
+    SINGLE_ROUNDING,
+    check_activation,
+)
 from jaxval.catalog.common import Reference
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
@@ -312,7 +317,7 @@ def _record(reference: Reference, rank: int, arithmetics: tuple[str, ...] = ()) 
 
 
 OPERATORS = [
-    _record(convolution.conv2d, 2, ALL_ARITHMETICS),
+    _record(convolution.conv2d, 2, (*ALL_ARITHMETICS, SINGLE_ROUNDING)),
     _record(convolution.conv3d, 3, ACL_ARITHMETICS),
     _record(convolution.conv_transpose2d, 2),
     accumulators.record(_record(convolution.integer_conv2d, 2), _filter_rows),

@@ -14,7 +14,7 @@ from jaxval.cases.sizes import ANY, EMPTY, HUGE, LONG, MODERATE, VOCABULARIES, W
 from jaxval.cases.space import FLAG, Point, Space, each, equal_to, one
 from jaxval.catalog import accumulators, blocks, common, products
 from jaxval.catalog.activation import activated
-from jaxval.catalog.arithmetics import ALL_ARITHMETICS, check_activation
+from jaxval.catalog.arithmetics import ALL_ARITHMETICS, SINGLE_ROUNDING, check_activation
 from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import parse_flag
@@ -194,7 +194,7 @@ OPERATORS = [
         input_dtypes=products.bias_dtype,
         other_dtypes=products.other_bias_dtype,
         attributes={"activation": parse_activation},
-        arithmetics=ALL_ARITHMETICS,
+        arithmetics=(*ALL_ARITHMETICS, SINGLE_ROUNDING),
         check=_check_layer,
         invalid=(
             Invalid("input channels", ((2, 3), (3, 4))),

@@ -21,12 +21,14 @@ def _operands(*tensors: DeviceTensor) -> Sequence[jax.Array]:
     return jnp.broadcast_arrays(*(real_values(x) if isinstance(x, QArray) else x for x in tensors))
 
 
-def _binary(name: str, function: Function, **arithmetics: Function) -> PublicOperator:
+def _binary(name: str, function: Function) -> PublicOperator:
     def operator(
         x: DeviceTensor, y: DeviceTensor, *, out_qinfo: QuantInfo | None, arithmetic: str | None
     ) -> DeviceTensor:
         if arithmetic and isinstance(x, QArray) and isinstance(y, QArray):
-            return arithmetics[arithmetic](x, y, out_qinfo or x.qinfo)
+            if arithmetic in litert.ARITHMETICS:
+                return getattr(litert, name)(x, y, out_qinfo or x.qinfo, arithmetic)
+            return getattr(onnxruntime, name)(x, y, out_qinfo or x.qinfo)
         return stored_like(x, function(*_operands(x, y)), out_qinfo)
 
     return jitted(operator, name)
@@ -49,9 +51,9 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(is_small | (lax.abs(x) == 1), power, 0)
 
 
-add = _binary("add", lax.add, litert=litert.add, onnxruntime=onnxruntime.add)
+add = _binary("add", lax.add)
 sub = _binary("sub", lax.sub)
-mul = _binary("mul", lax.mul, litert=litert.mul, onnxruntime=onnxruntime.mul)
+mul = _binary("mul", lax.mul)
 div = _binary("div", in_float32(lax.div))
 div.__doc__ = "x / y. int32 truncates."
 minimum = _binary("minimum", lax.min)

@@ -92,12 +92,16 @@ def finish(
     if not (isinstance(x, QArray) and isinstance(w, QArray)):
         return stored_like(x, activate(total, activation), None)
     out_qinfo = out_qinfo or x.qinfo
-    if arithmetic == "litert":
+    if arithmetic in litert.ARITHMETICS:
         multiplier = litert.multiplier(x.qinfo.scale, w.qinfo.scale, out_qinfo)
         multiplier = spread(multiplier, total.shape, channel_axis)
-        in_fixed_point = litert.rescale_wide if is_wide else litert.rescale
-        rescale = litert.rescale_once if is_fully_connected else in_fixed_point
-        codes = rescale(total, multiplier, out_qinfo, x.values.dtype)
+        arguments = total, multiplier, out_qinfo, x.values.dtype
+        if arithmetic == "litert" and is_fully_connected:
+            codes = litert.rescale_once(*arguments)
+        elif is_wide:
+            codes = litert.rescale_wide(*arguments)
+        else:
+            codes = litert.rescale(*arguments, arithmetic)
         return litert.activated(codes, activation, out_qinfo)
     scale = widen(x.qinfo.scale) * scale_along(w.qinfo, total.shape, channel_axis)
     if arithmetic is None:

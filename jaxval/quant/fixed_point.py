@@ -11,7 +11,7 @@ from jaxval.core.errors import choose, require
 from jaxval.quant.affine import round_to_integer, saturate
 from jaxval.quant.wide import round32, widen, with_64_bits
 
-_ARITHMETICS = ("acl", "acl-opencl", "acl-2023", "litert", "onnxruntime")
+_ARITHMETICS = ("acl", "acl-opencl", "acl-2023", "litert", "onnxruntime", "single-rounding")
 _INT32 = element_type("int32").integer_range
 
 
@@ -53,9 +53,9 @@ def requantize(
 ) -> jax.Array:
     """The codes of `accumulator * multiplier + zero_point`, bit for bit as `arithmetic` has them.
 
-    `arithmetic` is `acl`, `acl-2023`, `acl-opencl`, `onnxruntime`, or `litert` for the scheme of
-    LiteRT's convolutions. `multiplier` broadcasts against the int32 `accumulator`. All but
-    `litert` round it to float32.
+    `arithmetic` is `acl`, `acl-2023`, `acl-opencl`, `onnxruntime`, `litert` for the scheme of
+    LiteRT's convolutions, or `single-rounding` for TOSA's. `multiplier` broadcasts against the
+    int32 `accumulator`. All but the last two round it to float32.
     """
     accumulator = jnp.asarray(accumulator)
     require(accumulator.dtype == np.int32, f"accumulator must be int32, got {accumulator.dtype}")
@@ -75,7 +75,7 @@ def _requantize(
     if scheme == "onnxruntime":
         return saturate(float32_product(total, multiplier), zero_point, storage)
     mantissa, exponent = split_wide_multiplier(
-        multiplier if scheme == "litert" else round32(multiplier)
+        round32(multiplier) if scheme.startswith("acl") else multiplier
     )
     steps = fixed_point_steps(total, mantissa, exponent, scheme)
     return saturate(widen(steps), zero_point, storage)
@@ -102,6 +102,9 @@ def fixed_point_steps(
     integers: jax.Array, mantissa: jax.Array, exponent: jax.Array, arithmetic: str
 ) -> jax.Array:
     """integers * mantissa * 2^(exponent - 31), as int64."""
+    if arithmetic == "single-rounding":
+        product = jnp.clip(integers.astype(np.int64), *_INT32) * mantissa
+        return rounding_shift(product, 31 - exponent)
     # Past these limits the code saturates, or is the zero point, whatever the exact shift.
     left, right = jnp.clip(exponent, 0, 31), jnp.clip(-exponent, 0, 40)
     # The first clamp keeps the shift within int64.

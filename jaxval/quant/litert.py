@@ -20,6 +20,8 @@ from jaxval.quant.fixed_point import (
 )
 from jaxval.quant.wide import divide64, widen
 
+ARITHMETICS = ("litert", "single-rounding")
+"""The second is that of a build with TFLITE_SINGLE_ROUNDING, and of TOSA."""
 # An addition brings its operands to a common scale with so many bits of fraction.
 _FRACTION_BITS = {8: 20, 16: 15}
 
@@ -28,8 +30,10 @@ def multiplier(scale: ArrayLike, other_scale: ArrayLike, out: QuantInfo) -> jax.
     return divide64(widen(scale) * widen(other_scale), widen(out.scale))
 
 
-def rescale(total: jax.Array, factor: jax.Array, out: QuantInfo, storage: np.dtype) -> jax.Array:
-    return saturate(widen(_times(total, factor)), out.zero_point, storage)
+def rescale(
+    total: jax.Array, factor: jax.Array, out: QuantInfo, storage: np.dtype, arithmetic: str
+) -> jax.Array:
+    return saturate(widen(_times(total, factor, arithmetic)), out.zero_point, storage)
 
 
 def rescale_wide(
@@ -58,19 +62,19 @@ def activated(codes: jax.Array, activation: Activation, out: QuantInfo) -> jax.A
     return lax.clamp(limits[0], codes, limits[1])
 
 
-def add(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
+def add(x: QArray, y: QArray, out: QuantInfo, arithmetic: str) -> jax.Array:
     bits = _FRACTION_BITS[type_of(x).bits]
     common = 2 * lax.max(widen(x.qinfo.scale), widen(y.qinfo.scale))
     a, b = (
-        _times(centered(each) * 2**bits, divide64(widen(each.qinfo.scale), common))
+        _times(centered(each) * 2**bits, divide64(widen(each.qinfo.scale), common), arithmetic)
         for each in (x, y)
     )
-    return rescale(a + b, multiplier(common, 2.0**-bits, out), out, x.values.dtype)
+    return rescale(a + b, multiplier(common, 2.0**-bits, out), out, x.values.dtype, arithmetic)
 
 
-def mul(x: QArray, y: QArray, out: QuantInfo) -> jax.Array:
+def mul(x: QArray, y: QArray, out: QuantInfo, arithmetic: str) -> jax.Array:
     factor = multiplier(x.qinfo.scale, y.qinfo.scale, out)
-    return rescale(centered(x) * centered(y), factor, out, x.values.dtype)
+    return rescale(centered(x) * centered(y), factor, out, x.values.dtype, arithmetic)
 
 
 def mean(total: jax.Array, count: int, x: QArray, out: QuantInfo) -> jax.Array:
@@ -91,5 +95,5 @@ def average(total: jax.Array, count: jax.Array, x: QArray) -> jax.Array:
     return saturate(widen(codes), 0, x.values.dtype)
 
 
-def _times(integers: jax.Array, multiplier: jax.Array) -> jax.Array:
-    return fixed_point_steps(integers, *split_wide_multiplier(multiplier), "litert")
+def _times(integers: jax.Array, multiplier: jax.Array, arithmetic: str) -> jax.Array:
+    return fixed_point_steps(integers, *split_wide_multiplier(multiplier), arithmetic)

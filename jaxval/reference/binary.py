@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -20,8 +21,12 @@ COMPARISONS: dict[str, Function] = {}
 """The same for the comparisons."""
 FRACTIONAL = ("div", "pow")
 """On integers, these give the real result truncated toward zero. The others wrap."""
-_NAMED = {
+_NAMED: dict[str, dict[str, Callable[..., np.ndarray]]] = {
     "litert": {"add": litert.add, "mul": litert.mul},
+    "single-rounding": {
+        "add": partial(litert.add, rescale=litert.rescale_single),
+        "mul": partial(litert.mul, rescale=litert.rescale_single),
+    },
     "onnxruntime": {"add": onnxruntime.add, "mul": onnxruntime.mul},
 }
 

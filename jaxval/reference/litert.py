@@ -3,6 +3,8 @@
 Results are whole steps from the output's zero point, not yet clamped.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxval.core.activations import Activation, clamp_limits
@@ -11,6 +13,9 @@ from jaxval.core.quantized import QArray, QuantInfo, type_of
 from jaxval.reference.arrays import in_int32, round_half_away
 from jaxval.reference.quantization import centered
 
+ARITHMETICS = ("litert", "single-rounding")
+Rescale = Callable[[np.ndarray, np.ndarray | float], np.ndarray]
+
 # The bits of fraction that an addition keeps, by those of its codes.
 _FRACTION_BITS = {8: 20, 16: 15}
 
@@ -18,6 +23,19 @@ _FRACTION_BITS = {8: 20, 16: 15}
 def rescale(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
     """A 31-bit fixed-point multiplication, rounded before the right shift and again after it."""
     return _multiplied(integers, *fixed_point(multiplier))
+
+
+def rescale_single(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
+    """The same in a build with TFLITE_SINGLE_ROUNDING, and in TOSA: rounded once, half up."""
+    mantissa, exponent = fixed_point(multiplier)
+    product = np.clip(integers, *element_type("int32").extremes).astype(np.int64) * mantissa
+    return _half_up(product, 31 - exponent).astype(np.float64)
+
+
+def rescale_of_products(arithmetic: str, is_wide: bool, is_fully_connected: bool) -> Rescale:
+    if arithmetic == "litert" and is_fully_connected:
+        return rescale_once
+    return rescale_wide if is_wide else rescale if arithmetic == "litert" else rescale_single
 
 
 def rescale_wide(integers: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
@@ -46,7 +64,7 @@ def activate(steps: np.ndarray, activation: Activation, out_scale: float) -> np.
     return np.clip(steps, *round_half_away(limits))
 
 
-def add(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
+def add(x: QArray, y: QArray, out: QuantInfo, rescale: Rescale = rescale) -> np.ndarray:
     bits, of_operands, of_sum = addition_multipliers(x, y, out)
     a, b = (rescale(centered(each) * 2**bits, m) for each, m in zip((x, y), of_operands))
     return rescale(a + b, of_sum)
@@ -60,7 +78,7 @@ def addition_multipliers(x: QArray, y: QArray, out: QuantInfo) -> tuple[int, lis
     return bits, of_operands, common / (2**bits * out.scale)
 
 
-def mul(x: QArray, y: QArray, out: QuantInfo) -> np.ndarray:
+def mul(x: QArray, y: QArray, out: QuantInfo, rescale: Rescale = rescale) -> np.ndarray:
     return rescale(centered(x) * centered(y), x.qinfo.scale * y.qinfo.scale / out.scale)
 
 

@@ -50,9 +50,8 @@ def finish(
     if arithmetic in acl.ARITHMETICS:
         steps = acl.rescale(total, x.qinfo.scale, weight_scale, out_qinfo.scale, arithmetic)
         return _acl_activate(from_steps(x, steps, out_qinfo), activation)
-    if arithmetic == "litert":
-        in_fixed_point = litert.rescale_wide if is_wide else litert.rescale
-        rescale = litert.rescale_once if is_fully_connected else in_fixed_point
+    if arithmetic in litert.ARITHMETICS:
+        rescale = litert.rescale_of_products(arithmetic, is_wide, is_fully_connected)
         steps = rescale(total, x.qinfo.scale * weight_scale / out_qinfo.scale)
         return from_steps(x, litert.activate(steps, activation, out_qinfo.scale), out_qinfo)
     if arithmetic == "onnxruntime":
