@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from jaxval.cases.inputs import Input
     from jaxval.catalog import Operator, register
     from jaxval.core.errors import TranslationError, UsageError
-    from jaxval.core.quantized import QArray, QuantInfo
+    from jaxval.core.quantized import BlockInfo, QArray, QuantInfo
     from jaxval.core.result import Result
     from jaxval.frontends.defining import define
     from jaxval.probes import probe
     from jaxval.report.report import Report
 
 __all__ = [
+    "BlockInfo",
     "Input",
     "Operator",
     "QArray",
@@ -44,6 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "BlockInfo": "core.quantized",
     "Input": "cases.inputs",
     "Operator": "catalog",
     "QArray": "core.quantized",

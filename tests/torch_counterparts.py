@@ -234,6 +234,14 @@ def _dynamic_quantize(x):
     return ((x.float() / scale).round() + zero_point).clamp(0, 255), scale, zero_point
 
 
+def _weight_only_matmul(x, w, scale, zero_point=None, *, bits, group_size):
+    fields = [(w >> shift) % 2**bits if bits < 8 else w for shift in range(0, 8, bits)]
+    codes = torch.stack(fields, -1).flatten(1)[:, : x.shape[-1]].double()
+    groups = torch.arange(x.shape[-1]) // group_size
+    zero = 2 ** (bits - 1) if zero_point is None else zero_point[:, groups]
+    return F.linear(x, (codes - zero) * scale[:, groups])
+
+
 def _cast(x, *, to):
     _require(to != "int32" or x.abs().max() < 2**31, "a value that is no int32")
     return x.to(getattr(torch, to))
@@ -305,4 +313,5 @@ COUNTERPARTS = {
     "quantize": _quantize,
     "dynamic_quantize": _dynamic_quantize,
     "cast": _cast,
+    "weight_only_matmul": _weight_only_matmul,
 }

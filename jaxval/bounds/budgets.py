@@ -66,6 +66,9 @@ STEPS = {
     ),
     "range": Budget(2, "derived", "the two ends may be divided apart, and their difference rounds"),
     "dequantization": Budget(2, "derived", "scale * code, scale * zero point and their difference"),
+    "block scaling": Budget(
+        4, "derived", "each of two operands has its block's scale and its tensor's multiplied in"
+    ),
     "position": Budget(
         8, "derived", "the step 1, a GPU's division by it 4, the offset 1, adding a half 2"
     ),

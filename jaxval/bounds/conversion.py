@@ -9,8 +9,10 @@ from jaxval.bounds.enclosure import Enclosure, around, exactly
 from jaxval.bounds.grid import Array, FloatGrid, is_power_of_two
 from jaxval.bounds.model import Model
 from jaxval.bounds.operands import Ball, flushable, operand
-from jaxval.core.dtypes import FLOAT32, FORMATS, FloatFormat, element_type
+from jaxval.core.attributes import Attrs, AttrValue
+from jaxval.core.dtypes import E8M0, FLOAT32, FORMATS, FloatFormat, element_type
 from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.reference.conversion import cast
 from jaxval.reference.quantization import real_values
 
 
@@ -34,8 +36,10 @@ def enclose_requantized(x: QArray) -> Enclosure:
     return replace(enclose_dequantized(x), multiplier=x.qinfo.scale)
 
 
-def enclose_cast(x: np.ndarray, to: str, model: Model) -> Enclosure:
+def enclose_cast(x: np.ndarray, to: str, model: Model, **narrowing: AttrValue) -> Enclosure:
     values = np.asarray(x, np.float64)
+    if 1 < element_type(to).bits <= 8:
+        return _enclose_narrow_cast(x, to, model, narrowing)
     if element_type(to).is_integer:
         return enclose_truncated(values)
     if to == "bool":
@@ -48,6 +52,20 @@ def enclose_cast(x: np.ndarray, to: str, model: Model) -> Enclosure:
     # Few processors convert an integer to a half type without passing through float32.
     twice = _to_nearest_even(_to_nearest_even(values, FLOAT32), FORMATS[to])
     return result.also(twice, twice, twice != result.value)
+
+
+def _enclose_narrow_cast(x: np.ndarray, to: str, model: Model, narrowing: Attrs) -> Enclosure:
+    values, target = np.asarray(x, np.float64), element_type(to)
+    result = exactly(cast(x, to=to, **narrowing).astype(np.float64), signed_zero=target.is_float)
+    if (flushed := flushable(values, model)) is not None:
+        zero = cast(np.zeros(()), to=to, **narrowing).astype(np.float64)
+        result = result.also(zero, zero, flushed)
+    if target.format:
+        is_open = values < 0 if to == E8M0 else np.isnan(values) & (not target.format.has_nan)
+    else:
+        # An integer wraps around. A float has no defined result out of range.
+        is_open = (result.value != np.trunc(values)) & element_type(x.dtype).is_float
+    return result.also(-np.inf, np.inf, is_open).also_nan(is_open)
 
 
 def enclose_truncated(real: Array) -> Enclosure:

@@ -11,7 +11,7 @@ from jaxval.core.errors import require, unknown
 _FAMILIES = (
     *("pooling", "convolution", "linear", "resampling", "movement", "reduction", "scanning"),
     *("shaping", "indexing", "normalization", "weighting", "unary", "activation", "binary"),
-    "conversion",
+    *("conversion", "block_scaling"),
 )
 _registered: dict[str, Operator] = {}
 _sources: dict[str, str] = {}

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxval.core.attributes import spatial_axes
+from jaxval.core.block_formats import extents
 from jaxval.core.call import Call, Shape
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of, with_values
+from jaxval.core.quantized import BlockInfo, HostTensor, QArray, QuantInfo, values_of, with_values
 
 BLOCK_ELEMENTS = 2**17
 """Small enough for a block's float64 temporaries to stay in cache."""
@@ -32,7 +34,26 @@ def cuts(size: int, pieces: int) -> list[slice]:
 
 def sliced(tensor: HostTensor, axis: int, part: slice) -> HostTensor:
     values = values_of(tensor)
-    return with_values(tensor, values[(slice(None),) * (axis % values.ndim) + (part,)])
+    piece = values[(slice(None),) * (axis % values.ndim) + (part,)]
+    if isinstance(tensor, QArray) and isinstance(tensor.qinfo, BlockInfo):
+        return QArray(piece, _sliced_scales(tensor.qinfo, values.shape, axis, part))
+    return with_values(tensor, piece)
+
+
+def _sliced_scales(qinfo: BlockInfo, shape: Shape, axis: int, part: slice) -> BlockInfo:
+    """A part that starts within a block gets a scale for each of its indices."""
+    axis, block = axis % len(shape) - len(shape), list(extents(qinfo.block, len(shape)))
+    if np.ndim(qinfo.scale) < -axis or qinfo.scale.shape[axis] == 1:
+        return qinfo
+    indices = np.arange(shape[axis])[part]
+    places = indices // block[axis]
+    if np.any(indices[:1] % block[axis]):
+        block[axis] = 1
+    scale, zero_point = (
+        x.take(places[:: block[axis]], axis) if x.ndim else x
+        for x in (qinfo.scale, qinfo.zero_point)
+    )
+    return replace(qinfo, scale=scale, zero_point=zero_point, block=tuple(block))
 
 
 def sliced_channels(tensor: HostTensor, axis: int, part: slice) -> HostTensor:

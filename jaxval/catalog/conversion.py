@@ -6,20 +6,41 @@ from dataclasses import replace
 import numpy as np
 
 from jaxval.bounds import conversion as bounds
+from jaxval.bounds.block_codes import enclose_codes
+from jaxval.bounds.block_products import enclose_block_values
+from jaxval.bounds.enclosure import Enclosure
+from jaxval.bounds.model import Model
 from jaxval.cases.code_fills import codes
 from jaxval.cases.generate import Request, stacked, tensor
 from jaxval.cases.sizes import ELEMENTWISE, shape_around
 from jaxval.cases.space import Point, Space, one
 from jaxval.catalog import axes, blocks, common, dynamic, unary
 from jaxval.catalog.record import Attrs, FillsByType, Invalid, Operator, Shapes
-from jaxval.core.attributes import AttrValue, DtypeChoice, optional, parse_int
+from jaxval.catalog.record.contract import NARROWING
+from jaxval.core.attributes import AttrValue, Choice, DtypeChoice, optional, parse_flag, parse_int
 from jaxval.core.call import Call
-from jaxval.core.dtypes import CODE_TYPES, FLOATS, QUANTIZED, RARE_CODES, element_type
+from jaxval.core.dtypes import (
+    BLOCK_CODES,
+    BLOCKED,
+    BLOCKED_TYPES,
+    CODE_TYPES,
+    E8M0,
+    FLOAT4,
+    FLOAT8,
+    FLOATS,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+    QUANTIZED,
+    RARE_CODES,
+    element_type,
+)
 from jaxval.core.errors import require
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import BlockInfo, HostTensor, QArray, QuantInfo, has_blocks
 from jaxval.reference import conversion
 
 _PLAIN = (*FLOATS, "int32", "bool")
+_NARROW = (*NARROW_FLOATS, E8M0, *NARROW_INTEGERS)
+_ONLY_BY_BLOCK = tuple(name for name in BLOCK_CODES if name not in CODE_TYPES.values())
 # The inputs of each channel are drawn on their own, which is slow.
 _MOST_CHANNELS = 300
 _QINFO = {"out_qinfo": QuantInfo(0.5, 3)}
@@ -73,7 +94,7 @@ def _per_axis_record(
         check=_check_axis,
         check_values=_check_channels,
         space=Space(shapes, ELEMENTWISE | common.SCALES | {"to": targets, "axis": (axis,)}),
-        split=lambda call, n: [] if _qinfo(call).per_channel else blocks.elementwise(call, n),
+        split=lambda call, n: [] if np.ndim(_qinfo(call).scale) else blocks.elementwise(call, n),
     )
 
 
@@ -89,6 +110,28 @@ def _qinfo(call: Call) -> QuantInfo:
 def _check_axis(shapes: Shapes, attrs: Attrs) -> None:
     if attrs["axis"] != -1:
         axes.check_axis(shapes, attrs)
+    if isinstance(qinfo := attrs.get("out_qinfo"), BlockInfo):
+        qinfo.check(shapes[0])
+    else:
+        require(attrs["to"] not in _ONLY_BY_BLOCK, f"{attrs['to']} codes need a BlockInfo")
+
+
+def _code_dtype(dtype: str, attrs: Attrs) -> str:
+    is_by_block = isinstance(attrs.get("out_qinfo"), BlockInfo) or attrs["to"] in _ONLY_BY_BLOCK
+    return BLOCKED + element_type(attrs["to"]).storage.name if is_by_block else attrs["to"]
+
+
+def _quantize_bound(call: Call, model: Model) -> Enclosure:
+    x, qinfo = call.lead, call.attrs["out_qinfo"]
+    if isinstance(qinfo, BlockInfo):
+        return enclose_codes(x, conversion.quantize(x, **call.attrs), model)
+    return bounds.enclose_quantized(x, qinfo, call.attrs["axis"], model)
+
+
+def _dequantize_bound(call: Call, model: Model) -> Enclosure:
+    if has_blocks(call.lead):
+        return enclose_block_values(call.lead, call.attrs["to"], model)
+    return bounds.enclose_dequantized(call.lead, call.attrs["axis"])
 
 
 def _check_channels(call: Call) -> None:
@@ -119,17 +162,17 @@ def _converted_inputs(request: Request) -> tuple[HostTensor]:
 
 
 OPERATORS = [
-    _per_axis_record(QUANTIZED, RARE_CODES)(
+    _per_axis_record(QUANTIZED, RARE_CODES + _ONLY_BY_BLOCK)(
         reference=conversion.quantize,
-        bound=lambda call, model: bounds.enclose_quantized(
-            call.inputs[0], call.attrs["out_qinfo"], call.attrs["axis"], model
-        ),
+        bound=_quantize_bound,
+        output_dtype=_code_dtype,
         dtypes=FLOATS,
         invalid=(
             Invalid("out_qinfo", ((3,),)),
             Invalid("unknown to 'int32'", ((3,),), _QINFO | {"to": "int32"}),
             Invalid("x has dtype int32", ((3,),), _QINFO, "int32"),
             Invalid("scale has 2 entries", ((2, 3),), {"out_qinfo": QuantInfo([1, 2], [0, 5])}),
+            Invalid("int4 codes need a BlockInfo", ((3,),), _QINFO | {"to": "int4"}),
             Invalid("axis has 2", ((2, 3),), _QINFO | {"axis": 2}),
         ),
         fills=FillsByType(_QUANTIZE_FILLS),
@@ -137,7 +180,8 @@ OPERATORS = [
     ),
     _per_axis_record(FLOATS)(
         reference=conversion.dequantize,
-        bound=lambda call, model: bounds.enclose_dequantized(call.lead, call.attrs["axis"]),
+        bound=_dequantize_bound,
+        unlisted_dtypes=BLOCKED_TYPES,
         inputs=_dequantize_inputs,
         dtypes=QUANTIZED,
         invalid=(
@@ -159,8 +203,16 @@ OPERATORS = [
     dynamic.QUANTIZE,
     _record(_PLAIN)(
         reference=conversion.cast,
-        bound=lambda call, model: bounds.enclose_cast(call.inputs[0], call.attrs["to"], model),
+        bound=lambda call, model: bounds.enclose_cast(call.inputs[0], model=model, **call.attrs),
         dtypes=_PLAIN,
+        rare_dtypes=(*FLOAT8, FLOAT4),
+        unlisted_dtypes=_NARROW,
+        attributes={
+            "to": DtypeChoice(*_PLAIN, *_NARROW),
+            "saturate": parse_flag,
+            "round_mode": Choice("up", "down", "nearest"),
+        },
+        extras=tuple(NARROWING),
         invalid=(
             Invalid("unknown to 'qasymm8'", ((3,),), {"to": "qasymm8"}),
             Invalid("x has dtype qasymm8", ((3,),), {"to": "float32"}, "qasymm8"),

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from jaxval.bounds.block_products import enclose_block_products
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.model import Model
 from jaxval.bounds.products import enclose_code_products, enclose_products, product_accumulator
@@ -19,9 +20,17 @@ from jaxval.catalog.record import Attrs, Invalid, Operator, Shapes
 from jaxval.core.activations import parse_activation
 from jaxval.core.attributes import parse_flag
 from jaxval.core.call import Call
-from jaxval.core.dtypes import FLOAT8, FLOATS, QUANTIZED, element_type
+from jaxval.core.dtypes import (
+    BLOCKED_TYPES,
+    FLOAT8,
+    FLOAT32,
+    FLOATS,
+    FORMATS,
+    QUANTIZED,
+    element_type,
+)
 from jaxval.core.errors import require
-from jaxval.core.quantized import HostTensor
+from jaxval.core.quantized import HostTensor, dtype_of, has_blocks
 from jaxval.reference import linear
 
 _AS_A_LAYER = {"transpose_a": False, "transpose_b": True}
@@ -60,6 +69,12 @@ def _check_matmul(shapes: Shapes, attrs: Attrs) -> None:
     require(do_broadcast, f"the batch axes of a {a} and b {b} do not broadcast")
 
 
+def _check_blocks(call: Call) -> None:
+    (a, b), is_plain_float = call.inputs, call.dtype in (*FLOATS, "float64")
+    is_valid = not has_blocks(b) or has_blocks(a) or is_plain_float
+    require(is_valid, f"b has blocks, so a must have blocks too or be floats, not {dtype_of(a)}")
+
+
 def _check_layer(shapes: Shapes, attrs: Attrs) -> None:
     x, w, *_ = shapes
     common.require_rank("w", w, "OI")
@@ -72,6 +87,10 @@ def _bound(call: Call, model: Model) -> Enclosure:
     attrs = call.attrs
     combine = functools.partial(linear.multiply, **_transposes(attrs))
     format = product_accumulator(call.dtype, attrs["mixed_precision"], model)
+    if has_blocks(call.inputs[1]):
+        formats = format, FORMATS.get(call.dtype, FLOAT32)
+        count = _terms(call.shapes, attrs)
+        return enclose_block_products(call.inputs, combine, count, *formats, model)
     if element_type(call.dtype).is_quantized:
         total = enclose_code_products(call.inputs, combine, -1, _column_axis(attrs))
     else:
@@ -183,7 +202,9 @@ OPERATORS = [
     _product(
         reference=linear.matmul,
         dtypes=(*FLOATS, *QUANTIZED, *FLOAT8),
-        output_dtype=lambda dtype, attrs: "float32" if dtype in FLOAT8 else dtype,
+        unlisted_dtypes=BLOCKED_TYPES,
+        output_dtype=lambda dtype, attrs: "float32" if dtype in FLOAT8 + BLOCKED_TYPES else dtype,
+        check_values=_check_blocks,
         attributes={"transpose_a": parse_flag, "transpose_b": parse_flag},
         check=_check_matmul,
         invalid=_INVALID_MATMULS,

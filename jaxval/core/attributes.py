@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxval.core.dtypes import dtype_name
 from jaxval.core.errors import UsageError, choose
-from jaxval.core.quantized import QuantInfo
+from jaxval.core.quantized import BlockInfo, QuantInfo
 
 type AttrValue = Any
 """The value of an attribute. Its type is known only to the operator that declares it."""
@@ -128,7 +128,7 @@ def parse_plain(argument: str, value: AttrValue) -> AttrValue:
 
 
 def parse_qinfo(argument: str, value: AttrValue) -> QuantInfo:
-    if not isinstance(value, QuantInfo) or value.per_channel:
+    if not isinstance(value, QuantInfo) or isinstance(value, BlockInfo) or value.per_channel:
         raise UsageError(f"{argument} must be a QuantInfo with a single scale, got {value!r}")
     return value
 

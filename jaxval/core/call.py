@@ -69,6 +69,8 @@ class OutputSpec(NamedTuple):
     """What a report calls it, if there are several: `the gradient of x`."""
     axes: tuple[str, ...] = ()
     """The name of each axis. An axis without one has an empty string."""
+    may_be_bits: bool = False
+    """Whether a narrow float may come as uint8 bit patterns, one element to a byte."""
 
     @property
     def affine(self) -> Affine:

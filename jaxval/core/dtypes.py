@@ -27,11 +27,21 @@ CODE_TYPES = {
 
 FLOATS = ("float32", "float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+FLOAT4 = "float4_e2m1fn"
 QUANTIZED = ("qasymm8", "qasymm8_signed")
 """The codes that a kernel gets unless it is told otherwise."""
 RARE_CODES = tuple(name for name in CODE_TYPES if name not in QUANTIZED)
-DTYPES = (*FLOATS, *FLOAT8, "int32", "bool", *CODE_TYPES)
+DTYPES = (*FLOATS, *FLOAT8, FLOAT4, "int32", "bool", *CODE_TYPES)
 """The names that a user may ask to have tested."""
+NARROW_FLOATS = (*FLOAT8, "float8_e4m3fnuz", "float8_e5m2fnuz", FLOAT4)
+NARROW_INTEGERS = ("int8", "uint8", "int4", "uint4", "int2", "uint2")
+E8M0 = "float8_e8m0fnu"
+"""Powers of two, with no sign and no zero."""
+BLOCK_CODES = (*NARROW_INTEGERS, "int16", "uint16", *NARROW_FLOATS)
+"""What may store the codes of a tensor that has a scale for each block."""
+BLOCKED = "blocked_"
+"""With one of those after it, the dtype of such a tensor."""
+BLOCKED_TYPES = tuple(BLOCKED + name for name in BLOCK_CODES)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16)}
 _DESCRIBED_FORMATS = FORMATS | {
     "float8_e4m3fn": FloatFormat("float8_e4m3fn", 8, 4, 2.0**-6, 448.0, has_infinity=False),
     "float8_e5m2": ieee_format("float8_e5m2", 5, 3),
+    FLOAT4: FloatFormat(FLOAT4, 4, 2, 1.0, 6.0, has_infinity=False, has_nan=False),
 }
 
 
@@ -109,7 +120,7 @@ class ElementType:
 
     @functools.cached_property
     def storage(self) -> np.dtype:
-        return numpy_dtype(CODE_TYPES.get(self.name, self.name))
+        return numpy_dtype(CODE_TYPES.get(self.name, self.name.removeprefix(BLOCKED)))
 
     @property
     def is_float(self) -> bool:
@@ -143,6 +154,8 @@ def element_type(dtype: DTypeLike) -> ElementType:
     """The type of a NumPy or ml_dtypes dtype, of its name, or of a name such as `qasymm8`."""
     if isinstance(dtype, str) and dtype in CODE_TYPES:
         return replace(element_type(CODE_TYPES[dtype]), name=dtype, is_quantized=True)
+    if isinstance(dtype, str) and dtype.startswith(BLOCKED):
+        return replace(element_type(dtype.removeprefix(BLOCKED)), name=dtype)
     name = dtype if isinstance(dtype, str) and dtype in DTYPES else numpy_dtype(dtype).name
     if name == "bool":
         return ElementType(name, 1, 0, 1)
@@ -159,6 +172,12 @@ def element_type(dtype: DTypeLike) -> ElementType:
 def code_type(dtype: object) -> ElementType:
     """The quantized type that a user has given, in any of the ways that `dtype_name` reads."""
     return element_type(dtype_name(dtype, CODE_TYPES))
+
+
+def block_code_type(dtype: object) -> ElementType:
+    """The same for the codes under a `BlockInfo`, as their plain type."""
+    name = dtype_name(dtype, (*BLOCK_CODES, *CODE_TYPES))
+    return element_type(CODE_TYPES.get(name, name))
 
 
 def dtype_name(dtype: object, valid: Collection[str] = DTYPES, argument: str = "dtype") -> str:

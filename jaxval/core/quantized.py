@@ -1,16 +1,26 @@
-"""Quantized tensors: integer codes, and the scale and zero point that give them a meaning."""
+"""Quantized tensors: codes, and the scale and zero point that give them a meaning."""
 
 import functools
 import sys
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxval.core.dtypes import CODE_TYPES, FLOAT32, ElementType, element_type, numpy_dtype
+from jaxval.core.block_formats import Block, extents, parse_tensor_scale, scale_shape
+from jaxval.core.dtypes import (
+    BLOCK_CODES,
+    BLOCKED,
+    CODE_TYPES,
+    FLOAT32,
+    ElementType,
+    element_type,
+    is_float,
+    numpy_dtype,
+)
 from jaxval.core.errors import UsageError, require
 
 if TYPE_CHECKING:
@@ -74,7 +84,7 @@ class QuantInfo:
         both = self.scale, self.zero_point
         return Affine(*(x.reshape(shape) if np.ndim(x) else x for x in both))
 
-    def _key(self) -> tuple[tuple[float, ...], ...]:
+    def _key(self) -> tuple[object, ...]:
         return tuple(tuple(np.ravel(x).tolist()) for x in (self.scale, self.zero_point))
 
     def __eq__(self, other: object) -> bool:
@@ -85,17 +95,84 @@ class QuantInfo:
 
 
 @dataclass(frozen=True, eq=False)
+class BlockInfo(QuantInfo):
+    """real = scale * (code - zero_point), with a scale and a zero point for each block of codes.
+
+    `block` has a block's extent along each of the last axes, and 1 is meant for the others. An
+    integer is for the last axis. `scale` has an entry for each block, and broadcasts along the
+    axes where the extent is 1. It keeps its float dtype, and may hold any value. `zero_point` is
+    one number, or has the shape of `scale`. With a `tensor_scale`, a block's scale is
+    float32(scale * tensor_scale).
+    """
+
+    block: Block = field(default=(), kw_only=True)
+    tensor_scale: Any = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        register_with_jax()
+        block = self.block if isinstance(self.block, tuple | list) else (self.block,)
+        is_valid = all(isinstance(extent, int | np.integer) and extent > 0 for extent in block)
+        require(is_valid, f"block must be positive integers, got {self.block!r}")
+        scale, zero_point = _numbers("scale", self.scale), _numbers("zero_point", self.zero_point)
+        if not (_is_traced(scale) or is_float(scale.dtype)):
+            # Bytes may be the bits of an E8M0 scale, or its value.
+            is_plain = not hasattr(self.scale, "dtype")
+            require(is_plain, f"scale must be floats, got {scale.dtype}: view or cast it")
+            scale = scale.astype(np.float32)
+        require(
+            zero_point.shape in ((), scale.shape),
+            f"zero_point must be one number or have shape {scale.shape}, got {zero_point.shape}",
+        )
+        self.__dict__.update(scale=scale, zero_point=zero_point, block=tuple(map(int, block)))
+        if not (self.tensor_scale is None or _is_traced(self.tensor_scale)):
+            self.__dict__["tensor_scale"] = parse_tensor_scale("tensor_scale", self.tensor_scale)
+
+    @property
+    def per_channel(self) -> bool:
+        """False: the scales do not depend on any `axis` that an operator is told."""
+        return False
+
+    def along(self, axis: int, ndim: int) -> Affine:
+        """No scaling at all. The blocks broadcast along no axis, so their readers apply them."""
+        return Affine(1.0, 0)
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        """Refuses a tensor whose blocks these scales are not for."""
+        require(len(self.block) <= len(shape), f"block {self.block} has more axes than {shape}")
+        found, wanted = np.shape(self.scale), scale_shape(shape, self.block)
+        triples = zip(extents(found, len(shape)), wanted, extents(self.block, len(shape)))
+        require(
+            len(found) <= len(shape)
+            and all(n == m or n == extent == 1 for n, m, extent in triples),
+            f"the scale has shape {found}, but shape {shape} has {wanted} blocks of {self.block}",
+        )
+
+    def _key(self) -> tuple[object, ...]:
+        arrays = (np.asarray(x).astype(np.float64) for x in (self.scale, self.zero_point))
+        outer = self.tensor_scale is not None and float(self.tensor_scale)
+        return self.block, outer, *((x.shape, x.tobytes()) for x in arrays)
+
+
+@dataclass(frozen=True, eq=False)
 class QArray[ArrayT: Array]:
-    """8-bit or 16-bit integer `values`, from any array library, with their `qinfo`."""
+    """8-bit or 16-bit integer `values`, from any array library, with their `qinfo`.
+
+    Under a `BlockInfo` they may also be integers of 2 or 4 bits, float8 or float4.
+    """
 
     values: ArrayT
     qinfo: QuantInfo
 
     def __post_init__(self) -> None:
         storage = _storage_name(self.values)
-        if storage not in _NAME_BY_STORAGE:
+        if isinstance(self.qinfo, BlockInfo):
+            wanted = ", ".join(BLOCK_CODES)
+            require(storage in BLOCK_CODES, f"values must be one of {wanted}, got {storage}")
+            self.qinfo.check(self.shape)
+        elif storage not in _NAME_BY_STORAGE:
             wanted = " or ".join(_NAME_BY_STORAGE)
-            raise UsageError(f"values must be a {wanted} array, got {storage}")
+            hint = ". Those codes need a BlockInfo" if storage in BLOCK_CODES else ""
+            raise UsageError(f"values must be a {wanted} array, got {storage}{hint}")
         if not isinstance(self.qinfo, QuantInfo):
             raise UsageError(f"qinfo must be a QuantInfo, got {self.qinfo!r}")
 
@@ -139,15 +216,23 @@ def on_host(tensor: Tensor) -> HostTensor:
         return _in_numpy(tensor)
     # A QuantInfo that JAX has rebuilt holds device arrays.
     scale, zero_point = tensor.qinfo.scale, tensor.qinfo.zero_point
+    if isinstance(tensor.qinfo, BlockInfo):
+        blocks = replace(tensor.qinfo, scale=np.asarray(scale), zero_point=np.asarray(zero_point))
+        return QArray(_in_numpy(tensor.values), blocks)
     is_plain = type(zero_point) is int and isinstance(scale, float | np.ndarray)
     qinfo = tensor.qinfo if is_plain else QuantInfo(scale, zero_point)
     return QArray(_in_numpy(tensor.values), qinfo)
 
 
+def has_blocks(tensor: object) -> bool:
+    return isinstance(tensor, QArray) and isinstance(tensor.qinfo, BlockInfo)
+
+
 def dtype_of(tensor: object) -> str:
     """A tensor's dtype name, such as `float32`, or `qasymm8` for a QArray of uint8."""
     if isinstance(tensor, QArray):
-        return _NAME_BY_STORAGE[_storage_name(tensor.values)]
+        storage = _storage_name(tensor.values)
+        return BLOCKED + storage if has_blocks(tensor) else _NAME_BY_STORAGE[storage]
     return _storage_name(tensor)
 
 
@@ -174,20 +259,21 @@ def register_with_jax() -> None:
     if sys.modules.get("jax"):
         with _REGISTERING:
             _register_once(QuantInfo, ("scale", "zero_point"))
+            _register_once(BlockInfo, ("scale", "zero_point", "tensor_scale"), ("block",))
             _register_once(QArray, ("values", "qinfo"))
 
 
 @functools.cache
-def _register_once(cls: type, fields: tuple[str, ...]) -> None:
+def _register_once(cls: type, fields: tuple[str, ...], static: tuple[str, ...] = ()) -> None:
     import jax
 
-    def flatten(node: object) -> tuple[list[object], None]:
-        return [getattr(node, name) for name in fields], None
+    def flatten(node: object) -> tuple[list[object], tuple[object, ...]]:
+        return [getattr(node, name) for name in fields], tuple(getattr(node, n) for n in static)
 
-    def unflatten(_: None, leaves: Iterable[object]) -> object:
+    def unflatten(constants: tuple[object, ...], leaves: Iterable[object]) -> object:
         # JAX rebuilds trees around placeholders, which the constructor would refuse.
         node: object = object.__new__(cls)
-        node.__dict__.update(zip(fields, leaves))
+        node.__dict__.update(zip((*fields, *static), (*leaves, *constants)))
         return node
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
@@ -208,6 +294,19 @@ def _storage_name(array: object) -> str:
     if isinstance(dtype, np.dtype):
         return dtype.type.__name__  # dtype.name is slow enough to show in profiles
     return type(array).__name__ if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def _numbers(argument: str, value: Any) -> Any:
+    """An array of JAX as it is, and anything else in NumPy, with at most 32 bits."""
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(value, jax.Array):
+        return value
+    try:
+        array = _in_numpy(value)
+        narrower = np.float32 if element_type(array.dtype).is_float else np.int32
+    except (TypeError, ValueError):
+        raise UsageError(f"{argument} must be numbers, got {value!r}") from None
+    return array.astype(narrower) if array.itemsize > 4 else array
 
 
 def _checked_scale(scale: ArrayLike) -> float | np.ndarray:

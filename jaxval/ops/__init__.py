@@ -10,6 +10,7 @@ Inputs go by position, as arrays or QArrays, and attributes by keyword. Many ope
 
 # Each module exports only its operators: `jitted` lists them in its `__all__`.
 from jaxval.ops.binary import *  # noqa: F403
+from jaxval.ops.block_scaling import *  # noqa: F403
 from jaxval.ops.conversion import *  # noqa: F403
 from jaxval.ops.convolution import *  # noqa: F403
 from jaxval.ops.dynamic import *  # noqa: F403

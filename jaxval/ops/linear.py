@@ -6,7 +6,15 @@ import numpy as np
 from jax import lax
 
 from jaxval.core.attributes import AttrValue
-from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, type_of, values_of, with_values
+from jaxval.core.quantized import (
+    DeviceTensor,
+    QArray,
+    QuantInfo,
+    has_blocks,
+    type_of,
+    values_of,
+    with_values,
+)
 from jaxval.ops.jitted import jitted
 from jaxval.ops.products import (
     EXACT_SUM,
@@ -18,6 +26,9 @@ from jaxval.ops.products import (
     sum_type,
 )
 from jaxval.ops.values import float_accumulator
+from jaxval.quant.affine import real_values
+from jaxval.quant.blocks import in_place_of
+from jaxval.quant.wide import widen
 
 # So many products of two int8 values sum exactly in float32, and fewer than so many in int32.
 _EXACT_TERMS, _INT32_TERMS = EXACT_SUM // LARGEST_CODE**2, 2**31 // LARGEST_CODE**2
@@ -34,6 +45,9 @@ def matmul(
     out_qinfo: QuantInfo | None,
     arithmetic: str | None,
 ) -> DeviceTensor:
+    if has_blocks(b):
+        total = block_products(a, b, transpose_a, transpose_b)
+        return total if isinstance(a, QArray) else total.astype(a.dtype)
     a, b = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
     if type_of(a).is_float and type_of(a).bits <= 8:
         return _float8_sums(values_of(a), values_of(b), mixed_precision)
@@ -52,6 +66,26 @@ def fully_connected(
 def integer_matmul(a: QArray, b: QArray, *, transpose_a: bool, transpose_b: bool) -> jax.Array:
     left, right = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
     return _sums(left, right, mixed_precision=True).astype(np.int32)
+
+
+def block_products(
+    a: DeviceTensor, b: DeviceTensor, transpose_a: bool, transpose_b: bool, alpha: float = 1.0
+) -> jax.Array:
+    """alpha * a @ b as float32, summed in float64, where no scaled code overflows or vanishes."""
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        return (jnp.matmul(a, b, precision="highest") * np.float32(alpha)).astype(np.float32)
+
+    left, right = (
+        real_values(x) if isinstance(x, QArray) else widen(x) for x in lax.stop_gradient((a, b))
+    )
+    if isinstance(a, QArray):
+        return product(left, right)
+    # The backward pass is traced later, when 64-bit types are off again.
+    return in_place_of(
+        product(a.astype(np.float32), right.astype(np.float32)), product(left, right)
+    )
 
 
 def _transposed(x: DeviceTensor) -> DeviceTensor:

@@ -10,7 +10,7 @@ from jaxval.core.quantized import DeviceTensor, values_of
 from jaxval.ops.accumulate import summed
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import Function, storing
-from jaxval.quant.affine import unpacked
+from jaxval.quant.narrow import unpacked
 
 
 @jitted

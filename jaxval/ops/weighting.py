@@ -10,7 +10,7 @@ from jax import lax
 from jaxval.core.quantized import DeviceTensor, QArray, type_of
 from jaxval.ops.jitted import jitted
 from jaxval.ops.values import float_accumulator, looked_up, storing, working_values
-from jaxval.quant.affine import unpacked
+from jaxval.quant.narrow import unpacked
 from jaxval.quant.wide import widen
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxval import catalog
 from jaxval.cases.saved import describe_tensor, portable, reading, restored
 from jaxval.catalog import Operator
+from jaxval.catalog.record.contract import NARROWING
 from jaxval.core import npy
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call
@@ -114,7 +115,9 @@ def inside(folder: Path, name: str) -> Path:
 
 def checksum(call: Call) -> str:
     """Of everything that a verdict rests on, so that no edit or stray write goes unnoticed."""
-    described = [sorted(to_json(call.attrs).items()), list(map(describe_tensor, call.inputs))]
+    # An export from before these attributes must keep its checksum.
+    attrs = {n: v for n, v in call.attrs.items() if (n, v) not in NARROWING.items()}
+    described = [sorted(to_json(attrs).items()), list(map(describe_tensor, call.inputs))]
     crc = zlib.crc32(json.dumps(described).encode())
     for tensor in call.inputs:
         crc = zlib.crc32(little_endian(tensor).tobytes(), crc)

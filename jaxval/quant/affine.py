@@ -9,9 +9,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxval.core.dtypes import code_type, element_type
+from jaxval.core.block_formats import Block, extents
+from jaxval.core.dtypes import FLOAT32, ElementType, block_code_type, code_type, element_type
 from jaxval.core.errors import choose, require
-from jaxval.core.quantized import QArray, QuantInfo
+from jaxval.core.quantized import BlockInfo, QArray, QuantInfo, has_blocks
+from jaxval.quant.narrow import exact, narrowed, nearest, unpacked
 from jaxval.quant.wide import round32, widen, with_64_bits
 
 POLICIES = ("half_away", "half_even", "to_zero")
@@ -33,9 +35,10 @@ def quantize(
     """The codes for `x`: clamp(round(float32(x / scale)) + zero_point), the same on every device.
 
     `rounding` is one of `POLICIES`. Infinities saturate, and NaN becomes the zero point.
-    Per-channel scales and zero points run along `axis`.
+    Per-channel scales and zero points run along `axis`. Under a `BlockInfo`, `dtype` may be a
+    narrower integer or a float, whose ties always go to even.
     """
-    storage = code_type(dtype).storage
+    storage = codes_under(qinfo, dtype).storage
     return QArray(_quantize(jnp.asarray(x), qinfo, storage, rounding, axis), qinfo)
 
 
@@ -66,18 +69,55 @@ def round_to_integer(x: jax.Array, rounding: str = "half_away") -> jax.Array:
 def _quantize(
     x: jax.Array, qinfo: QuantInfo, storage: np.dtype, rounding: str, axis: int
 ) -> jax.Array:
-    return float32_codes(widen(x), qinfo, storage, rounding, axis)
+    return float32_codes(read(x, qinfo), qinfo, storage, rounding, axis)
 
 
 @jax.jit(static_argnums=1)
 @with_64_bits
 def _dequantize(x: QArray, axis: int) -> jax.Array:
+    if has_blocks(x):
+        return narrowed(real_values(x), FLOAT32.name)
     return float32_values(x, axis).astype(np.float32)
+
+
+def codes_under(qinfo: QuantInfo, dtype: DTypeLike) -> ElementType:
+    return block_code_type(dtype) if isinstance(qinfo, BlockInfo) else code_type(dtype)
+
+
+def read(x: jax.Array, qinfo: QuantInfo) -> jax.Array:
+    """`x` in float64. Only a block's scale can be so small that subnormals matter."""
+    return exact(x) if isinstance(qinfo, BlockInfo) else widen(x)
 
 
 def scale_along(qinfo: QuantInfo, shape: tuple[int, ...], axis: int = -1) -> jax.Array:
     """The scale in float64, shaped to broadcast against a tensor of `shape`."""
-    return spread(widen(qinfo.scale), shape, axis)
+    if not isinstance(qinfo, BlockInfo):
+        return spread(widen(qinfo.scale), shape, axis)
+    scale = exact(qinfo.scale)
+    if qinfo.tensor_scale is not None:
+        scale = nearest(scale * exact(qinfo.tensor_scale), FLOAT32)
+    return placed(scale, qinfo, shape, axis)
+
+
+def zero_point_along(qinfo: QuantInfo, shape: tuple[int, ...], axis: int = -1) -> jax.Array:
+    """The same for the zero point."""
+    return placed(widen(unpacked(jnp.asarray(qinfo.zero_point))), qinfo, shape, axis)
+
+
+def placed(part: jax.Array, qinfo: QuantInfo, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """A value for each scale of `qinfo`, at the elements that have that scale."""
+    if not isinstance(qinfo, BlockInfo):
+        return spread(part, shape, axis)
+    qinfo.check(shape)
+    return over_blocks(part, qinfo.block, shape)
+
+
+def over_blocks(part: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:
+    part = part.reshape(extents(part.shape, len(shape)))
+    for axis, extent in enumerate(extents(block, len(shape))):
+        if extent > 1 and part.shape[axis] > 1:
+            part = lax.slice_in_dim(jnp.repeat(part, extent, axis), 0, shape[axis], axis=axis)
+    return jnp.broadcast_to(part, shape)
 
 
 def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -92,16 +132,9 @@ def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     return lax.broadcast_in_dim(vector, shape, (axis % len(shape),))
 
 
-def unpacked(values: jax.Array) -> jax.Array:
-    """In whole bytes. XLA on a GPU cannot compile some reductions that read packed values."""
-    if element_type(values.dtype).bits >= 8 or values.dtype == bool:
-        return values
-    return lax.optimization_barrier(values.astype(np.int8))
-
-
 def centered(x: QArray, axis: int = -1) -> jax.Array:
     """The codes minus the zero point."""
-    return lax.sub(widen(unpacked(x.values)), spread(widen(x.qinfo.zero_point), x.shape, axis))
+    return lax.sub(widen(unpacked(x.values)), zero_point_along(x.qinfo, x.shape, axis))
 
 
 def real_values(x: QArray, axis: int = -1) -> jax.Array:
@@ -114,9 +147,20 @@ def float32_values(x: QArray, axis: int = -1) -> jax.Array:
     return round32(real_values(x, axis))
 
 
-def float32_steps(real: jax.Array, qinfo: QuantInfo, rounding: str, axis: int) -> jax.Array:
-    """round(float32(real / scale))"""
+def float32_steps(
+    real: jax.Array, qinfo: QuantInfo, storage: np.dtype, rounding: str, axis: int
+) -> jax.Array:
+    """round(float32(real / scale)): how far the code lies from the zero point, if it can."""
+    if format := element_type(storage).format:
+        return nearest(_float_codes(real, qinfo), format) - zero_point_along(qinfo, real.shape)
     return round_to_integer(round32(lax.div(real, scale_along(qinfo, real.shape, axis))), rounding)
+
+
+def _float_codes(real: jax.Array, qinfo: QuantInfo) -> jax.Array:
+    """In float32, not yet rounded to their type. Adding a zero would lose the sign of -0."""
+    steps = round32(lax.div(real, scale_along(qinfo, real.shape)))
+    zero_point = zero_point_along(qinfo, real.shape)
+    return jnp.where(zero_point == 0, steps, round32(steps + zero_point))
 
 
 def float32_codes(
@@ -127,8 +171,10 @@ def float32_codes(
     axis: int = -1,
 ) -> jax.Array:
     """The codes that a float32 quantization gives."""
-    zero_point = spread(widen(qinfo.zero_point), real.shape, axis)
-    return saturate(float32_steps(real, qinfo, rounding, axis), zero_point, storage)
+    if element_type(storage).is_float:
+        return narrowed(_float_codes(real, qinfo), storage, saturate=True)
+    zero_point = zero_point_along(qinfo, real.shape, axis)
+    return saturate(float32_steps(real, qinfo, storage, rounding, axis), zero_point, storage)
 
 
 def nearest_codes(real: jax.Array, qinfo: QuantInfo, storage: np.dtype) -> jax.Array:

@@ -11,12 +11,21 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxval.core.attributes import AttrValue
-from jaxval.core.dtypes import code_type
+from jaxval.core.dtypes import element_type
 from jaxval.core.errors import UsageError, require
-from jaxval.core.quantized import DeviceTensor, QArray, QuantInfo, dtype_of
+from jaxval.core.quantized import BlockInfo, DeviceTensor, QArray, QuantInfo, dtype_of
 from jaxval.core.signatures import wrapping
-from jaxval.quant.affine import dequantize, float32_steps, quantize, scale_along, spread
-from jaxval.quant.wide import widen, with_64_bits
+from jaxval.quant.affine import (
+    codes_under,
+    dequantize,
+    float32_steps,
+    placed,
+    quantize,
+    read,
+    scale_along,
+    zero_point_along,
+)
+from jaxval.quant.wide import with_64_bits
 
 _Arguments = tuple[jax.Array, QuantInfo]
 
@@ -37,7 +46,10 @@ def fake_quant(
     """
     x = jnp.asarray(x)
     require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be a float array, got {x.dtype}")
-    return _fake_quant(x, qinfo, code_type(dtype).name, rounding, axis)
+    if isinstance(qinfo, BlockInfo) and qinfo.tensor_scale is not None:
+        scale = jnp.asarray(qinfo.scale, np.float32) * qinfo.tensor_scale
+        qinfo = BlockInfo(scale, qinfo.zero_point, block=qinfo.block)
+    return _fake_quant(x, qinfo, codes_under(qinfo, dtype).name, rounding, axis)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
@@ -64,7 +76,7 @@ def _straight_through(
     wide = jnp.promote_types(x.dtype, np.float32)
 
     def along_axis(vector: ArrayLike) -> jax.Array:
-        return spread(jnp.asarray(vector, wide), x.shape, axis)
+        return placed(jnp.asarray(vector, wide), qinfo, x.shape, axis)
 
     terms = []
     if not isinstance(dx, SymbolicZero):
@@ -86,13 +98,14 @@ def _slopes(
     x: jax.Array, qinfo: QuantInfo, dtype: str, rounding: str, axis: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Where no code saturates, the slope by the scale, and that by the zero point in steps."""
-    zero_point = spread(widen(qinfo.zero_point), x.shape, axis)
-    low, high = (end - zero_point for end in code_type(dtype).integer_range)
-    steps = float32_steps(widen(x), qinfo, rounding, axis)
+    real, codes = read(x, qinfo), element_type(dtype)
+    zero_point = zero_point_along(qinfo, x.shape, axis)
+    low, high = codes.lowest - zero_point, codes.highest - zero_point
+    steps = float32_steps(real, qinfo, codes.storage, rounding, axis)
     inside = (steps >= low) & (steps <= high)
     steps = jnp.where(jnp.isnan(steps), 0, steps)
     kept = jnp.clip(steps, low, high)
-    by_scale = kept - jnp.where(inside, widen(x) / scale_along(qinfo, x.shape, axis), 0)
+    by_scale = kept - jnp.where(inside, real / scale_along(qinfo, x.shape, axis), 0)
     return inside, by_scale.astype(np.float32), -(kept != steps).astype(np.float32)
 
 

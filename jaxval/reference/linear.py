@@ -4,9 +4,10 @@ import numpy as np
 
 from jaxval.core.activations import Activation
 from jaxval.core.attributes import Sizes
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import HostTensor, QArray, QuantInfo, has_blocks
 from jaxval.reference.arrays import in_int32, quietly
 from jaxval.reference.products import factor, finish
+from jaxval.reference.quantization import real
 
 
 def matmul(
@@ -21,8 +22,11 @@ def matmul(
 ) -> HostTensor:
     """a @ b as in NumPy: batch axes broadcast, and a vector's axis is left out of the result.
 
-    float8 operands give a float32 result.
+    float8 operands give a float32 result, and so do two that have a scale for each block. Floats
+    times such a `b` keep their dtype.
     """
+    if has_blocks(b):
+        return multiply(real(a), real(b), transpose_a=transpose_a, transpose_b=transpose_b)
     total = _sums(a, b, transpose_a, transpose_b)
     return finish(total, (a, b, None), -1, None, out_qinfo, arithmetic)
 

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxval.core.attributes import AttrValue
+from jaxval.core.block_formats import Block, extents
 from jaxval.core.dtypes import element_type
-from jaxval.core.quantized import Affine, HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import Affine, BlockInfo, HostTensor, QArray, QuantInfo
 from jaxval.core.signatures import wrapping
 from jaxval.reference.arrays import padded, quietly, round_half_away, widened
 
@@ -24,8 +25,28 @@ def centered(x: QArray, axis: int = -1) -> np.ndarray:
 
 def real_values(x: QArray, axis: int = -1) -> np.ndarray:
     """The exact values, as float64. Per-channel scales run along `axis`."""
+    if isinstance(x.qinfo, BlockInfo):
+        with np.errstate(all="ignore"):
+            scale, zero_point = block_affine(x.qinfo, x.shape)
+            return np.asarray((x.values.astype(np.float64) - zero_point) * scale)
     scale, zero_point = x.qinfo.along(axis, x.ndim)
     return np.asarray(np.subtract(x.values, zero_point, dtype=np.float64) * scale)
+
+
+@quietly
+def block_affine(qinfo: BlockInfo, shape: tuple[int, ...]) -> Affine:
+    """The scale and the zero point in float64, shaped to broadcast against `shape`."""
+    scale = np.asarray(qinfo.scale).astype(np.float32) * np.float32(qinfo.tensor_scale or 1)
+    both = (np.asarray(x).astype(np.float64) for x in (scale, qinfo.zero_point))
+    return Affine(*(of_each_element(x, qinfo.block, shape) for x in both))
+
+
+def of_each_element(part: np.ndarray, block: Block, shape: tuple[int, ...]) -> np.ndarray:
+    """From a value for each block to one for each element, wherever it would not broadcast."""
+    for axis, extent in zip(range(-len(shape), 0), extents(block, len(shape))):
+        if extent > 1 and part.ndim >= -axis:
+            part = part.take(np.arange(shape[axis]) // extent, axis)
+    return part
 
 
 def real(x: HostTensor) -> np.ndarray:

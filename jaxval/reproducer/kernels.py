@@ -12,7 +12,7 @@ from jaxval.cases.saved import SavedCase
 from jaxval.catalog import is_builtin, is_chain
 from jaxval.core.case import CALL, IN_PLACE, RUNTIME
 from jaxval.core.privacy import public
-from jaxval.core.quantized import HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import BlockInfo, HostTensor, QArray, QuantInfo
 from jaxval.reproducer import copying
 from jaxval.reproducer.literals import array_source, comment, value_source
 from jaxval.reproducer.syntax import Unwritable, is_public
@@ -141,7 +141,10 @@ def _importing(name: str, bound: dict[str, object], saved: SavedCase) -> str:
     keywords = "".join(f", {key}={value_source(value)}" for key, value in bound.items())
     values = (*saved.call.inputs, *saved.call.attrs.values())
     is_quantized = any(isinstance(value, QArray | QuantInfo) for value in values)
-    return f"under_test = imported({name}{keywords}){_REAL_TYPES if is_quantized else ''}"
+    real_types = _REAL_TYPES if is_quantized else ""
+    if any(isinstance(getattr(value, "qinfo", value), BlockInfo) for value in values):
+        real_types += "\n    BlockInfo = real.BlockInfo"
+    return f"under_test = imported({name}{keywords}){real_types}"
 
 
 def _calling(

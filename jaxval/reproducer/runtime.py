@@ -30,6 +30,15 @@ class QuantInfo(NamedTuple):
         return np.ndim(self.scale) == 1
 
 
+class BlockInfo(NamedTuple):
+    """The same, with a scale and a zero point for each block."""
+
+    scale: Any
+    zero_point: Any = 0
+    block: tuple[int, ...] = ()
+    tensor_scale: float | None = None
+
+
 class QArray(NamedTuple):
     values: Any
     qinfo: QuantInfo
@@ -140,6 +149,7 @@ def is_right(
     if got.shape != expected.shape or got.dtype not in dtypes:
         print(f"got {got.dtype} {got.shape}, expected {np.dtype(dtypes[0])} {expected.shape}")
         return False
+    got = got.view(dtypes[0]) if got.dtype == np.uint8 else got  # the bits of a narrow float
     got, right = got.astype(np.float64), np.zeros(got.shape, bool)
     ranges = [np.array(ends, np.float64) for ends in allowed]
     for low, high in ranges:

@@ -136,7 +136,9 @@ def _switches(saved: SavedCase, library: str) -> tuple[str, str]:
 
 def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: int) -> str:
     """The arguments of `runtime.is_right` for one of so many outputs."""
-    storage = spec.storage if is_float(spec.storage) else np.dtype(np.float64)
+    # A narrow float may have no infinity and no NaN to write the ends with.
+    is_wide = is_float(spec.storage) and spec.storage.itemsize > 1
+    storage = spec.storage if is_wide else np.dtype(np.float64)
 
     def source(values: np.ndarray | float, dtype: DTypeLike = storage) -> str:
         plain = np.where(np.isnan(values), np.nan, values)  # the one NaN that can be spelled
@@ -151,6 +153,7 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: 
             ranges.append((np.where(adds, low, first_low), np.where(adds, high, first_high)))
     listed = _lines(f"({source(low)}, {source(high)})" for low, high in ranges)
     wide = ", np.int64" if spec.may_be_int64 and spec.storage == np.int32 else ""
+    wide += ", np.uint8" if spec.may_be_bits else ""
     dtypes, expected = dtype_source(spec.storage) + wide, source(enclosure.value, np.float64)
     fields = [f"dtypes=[{dtypes}]", f"expected={expected}", f"allowed=[{listed}]"]
     if np.any(signs := _zero_signs(enclosure, spec, saved)):
@@ -202,6 +205,9 @@ def _main(
         yield "        sys.exit(violation.detail)"
     else:
         yield f"    {running}"
+    if operator.as_outputs:
+        yield "    if hasattr(outputs, 'qinfo'):"
+        yield "        outputs = outputs.values, outputs.qinfo.scale"
     for condition, message in _contract(saved, specs, codes, on_host):
         yield f"    if {condition}:\n        sys.exit({message!r})"
     yield "    outputs = [y.values if hasattr(y, 'qinfo') else y for y in outputs]"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxval.catalog import Operator
 from jaxval.catalog.record import QUANTIZATION
+from jaxval.catalog.record.contract import NARROWING
 from jaxval.core.case import CALL, DYNAMIC, IN_PLACE, Case, Program, Series
 from jaxval.core.dtypes import element_type
 from jaxval.core.encoding import compact
@@ -30,7 +31,7 @@ _BYTES_TO_GENERATE = 32
 # On the device, on the host, and the copy that a diagnosis keeps.
 _COPIES_OF_THE_OUTPUT = 3
 # These say how an output is judged or stored, not what is computed.
-_UNTOLD = (*QUANTIZATION, "mixed_precision")
+_UNTOLD = (*QUANTIZATION, *NARROWING, "mixed_precision")
 _ASSUMED = {
     "finite": "inputs with NaN or infinities, which are assumed never to come",
     "contiguous": "views, as the inputs are assumed to be contiguous",

@@ -94,6 +94,7 @@ class _Generated:
         dtypes = self.operator.dtypes
         if dtype not in dtypes:  # it was asked for, and takes turns with no other
             dtypes = (dtype,)
+        dtypes = tuple(each for each in dtypes if self.operator.suits(each, sketch.attrs))
         if "per_channel" in sketch.needs:
             dtypes = tuple(filter(self._has_codes, dtypes))
         if any(each.is_for_floats for each in sketch.classes.values()):

@@ -91,7 +91,7 @@ def viewed(
         steps = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype, memory, start + offset * dtype.itemsize, steps)
     torch = sys.modules["torch"]
-    dtype = getattr(torch, dtype.name) if isinstance(dtype, np.dtype) else dtype
+    dtype = torch_dtype(dtype) if isinstance(dtype, np.dtype) else dtype
     tensor = torch.empty(0, dtype=dtype, device=memory.device)
     return tensor.set_(memory.untyped_storage()[start:], offset, shape, strides)
 
@@ -129,7 +129,14 @@ def in_torch(values: np.ndarray) -> Any:
     import torch
 
     bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
-    return bits.view(getattr(torch, values.dtype.name))
+    return bits.view(torch_dtype(values.dtype))
+
+
+def torch_dtype(dtype: np.dtype) -> Any:
+    """PyTorch has float4 only in pairs, so it gets the bits of each element in a byte."""
+    import torch
+
+    return torch.uint8 if dtype.name == "float4_e2m1fn" else getattr(torch, dtype.name)
 
 
 def copy_into(array: Any, values: Any) -> None:

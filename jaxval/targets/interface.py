@@ -66,7 +66,8 @@ class Interface:
                 attrs["out_qinfo"] = qinfo
         positional = self.most_inputs - len(self.keyword_inputs)
         attrs |= dict(zip(self.keyword_inputs, call.inputs[positional:]))
-        return kernel(*call.inputs[:positional], **attrs | replaced)
+        returned = kernel(*call.inputs[:positional], **attrs | replaced)
+        return operator.as_outputs(returned) if operator.as_outputs else returned
 
 
 def own_interface(operator: Operator) -> Interface:

@@ -12,7 +12,7 @@ from jaxval.catalog import Operator
 from jaxval.core.call import Call, OutputSpec
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import KERNEL_ERRORS
-from jaxval.core.quantized import dtype_of
+from jaxval.core.quantized import dtype_of, has_blocks
 from jaxval.core.result import (
     CLOSE,
     EMPTY,
@@ -85,7 +85,7 @@ class Attempt:
         """The call with `change` made to the floats among its inputs, or among the `first` few."""
         inputs = list(self.call.inputs)
         for i, x in enumerate(inputs[:first]):
-            if element_type(dtype_of(x)).is_float:
+            if element_type(dtype_of(x)).is_float and not has_blocks(x):
                 inputs[i] = change(x.astype(np.float64)).astype(x.dtype)
         return self.call.with_inputs(*inputs)
 

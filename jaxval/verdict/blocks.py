@@ -19,6 +19,7 @@ from jaxval.catalog.record.computation import enclosed, without_new_overflows
 from jaxval.core.accelerator import Accelerator
 from jaxval.core.boxes import Box
 from jaxval.core.call import Call, OutputSpec, Shape
+from jaxval.core.dtypes import CODE_TYPES
 from jaxval.core.quantized import values_of
 from jaxval.graph.instance import Instance
 from jaxval.graph.tiling import Part
@@ -131,7 +132,11 @@ def enclosures(
         codes = as_tuple(operator.reference(*call.inputs, **call.attrs))
         return [exactly(values_of(each)) for each in codes]
     reals = enclosed(operator.bound, call, specs, model, for_finite_outputs)
-    return [in_codes(real, spec.affine) if spec.qinfo else real for real, spec in zip(reals, specs)]
+    # Under a scale for each block, a bound is in codes already.
+    return [
+        in_codes(real, spec.affine) if spec.qinfo and spec.dtype in CODE_TYPES else real
+        for real, spec in zip(reals, specs)
+    ]
 
 
 def as_tuple[T](value: T | tuple[T, ...]) -> tuple[T, ...]:

@@ -36,6 +36,8 @@ def _checked_array(output: object, spec: OutputSpec) -> np.ndarray:
         # An index that is too large must stay wrong, and not wrap around to the right one.
         int32 = element_type("int32")
         array = np.asarray(np.clip(array, int32.lowest, int32.highest), np.int32)
+    if spec.may_be_bits and array.dtype == np.uint8:
+        array = array.view(spec.storage)
     if array.dtype != spec.storage:
         raise Violation("wrong dtype", f"wrong dtype: got {array.dtype}, expected {spec.storage}")
     if isinstance(output, QArray) and output.qinfo != spec.qinfo:

@@ -211,7 +211,8 @@ CASES = [
     moved("reverse", axes=(1,)),
 ]
 # quantize gives codes. resize is allowed an error in its positions, which a spec has as constants.
-WITHOUT_A_SPEC = {"quantize", "dynamic_quantize", "resize"}
+# Grouped weights may be dequantized in several ways, of which a spec writes down one.
+WITHOUT_A_SPEC = {"quantize", "dynamic_quantize", "resize", "quantize_blocks", "weight_only_matmul"}
 # An operator takes a bias or a square as one more term of its sum, and a spec as a step of its own.
 TOLERANCE = {"fully_connected": 0.05, "conv2d": 0.05, "pool2d_l2": 0.05}
 

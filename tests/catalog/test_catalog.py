@@ -41,7 +41,8 @@ def small_cases(name, most=5000):
 
 @np.errstate(all="ignore")
 def rounded_reference(operator, call):
-    results = blocks.as_tuple(operator.reference(*call.inputs, **call.attrs))
+    returned = operator.reference(*call.inputs, **call.attrs)
+    results = blocks.as_tuple(operator.as_outputs(returned) if operator.as_outputs else returned)
     specs = operator.output_specs(call)
     return tuple(np.asarray(values_of(y)).astype(spec.storage) for y, spec in zip(results, specs))
 

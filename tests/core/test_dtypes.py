@@ -59,8 +59,9 @@ class ElementTypeTest(parameterized.TestCase):
 
     def test_a_cast_takes_dtypes_but_makes_no_codes(self):
         self.assertEqual(reference.cast(np.float32([1]), to=np.float16).dtype, np.float16)
-        with self.assertRaisesRegex(UsageError, "unknown to 'int8'"):
-            reference.cast(np.float32([1]), to=np.int8)
+        self.assertEqual(reference.cast(np.float32([1]), to=np.int8).dtype, np.int8)
+        with self.assertRaisesRegex(UsageError, "unknown to 'qasymm8_signed'"):
+            reference.cast(np.float32([1]), to="qasymm8_signed")
 
     def test_a_float32_check_does_not_wait_for_ml_dtypes(self):
         done = support.python("-c", WITHOUT_ML_DTYPES)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from jaxval import QArray, QuantInfo, catalog
+from jaxval import BlockInfo, QArray, QuantInfo, catalog
 from tests.onnx_cases.node import CODES, as_codes, call, needs, require_dtype
 
 _SAME_NAME = (
@@ -57,36 +57,42 @@ def _clip(node, x, low=None, high=None):
 
 def _cast(node, x, like=None):
     to = node.outputs[0].dtype.name
-    require_dtype(to, catalog.lookup("cast").dtypes)
-    require_dtype(x.dtype.name, catalog.lookup("cast").dtypes)
+    cast = catalog.lookup("cast")
+    require_dtype(to, cast.dtypes + cast.unlisted_dtypes)
     node.take("to")
-    return call("cast", x, to=to)
+    narrowing = {
+        "saturate": node.flag("saturate", True),
+        "round_mode": node.take("round_mode", "up"),
+    }
+    return call("cast", x, to=to, **narrowing)
 
 
 def qinfo(scale, zero_point):
     return QuantInfo(scale.squeeze(), 0 if zero_point is None else zero_point.squeeze())
 
 
-def _affine(node, codes, scale):
-    """The attributes that QuantizeLinear and DequantizeLinear share."""
-    require_dtype(codes.dtype.name, CODES)
-    needs(node.take("block_size"), "QuantizeLinear, DequantizeLinear: blocks")
+def _affine(node, codes, scale, zero_point):
+    """The quantization and the attributes that QuantizeLinear and DequantizeLinear share."""
     node.take("output_dtype")
-    axis = node.take("axis", 1)
-    return {"axis": axis} if scale.size > 1 else {}
+    axis, size = node.take("axis", 1), node.take("block_size")
+    if codes.dtype.name in CODES and not size:
+        return qinfo(scale, zero_point), {"axis": axis} if scale.size > 1 else {}
+    after = (1,) * (codes.ndim - 1 - axis)
+    shape = scale.shape if size else (scale.size, *after) if scale.size > 1 else ()
+    zero_point = 0 if zero_point is None else zero_point.reshape(shape)
+    return BlockInfo(scale.reshape(shape), zero_point, block=(size, *after) if size else ()), {}
 
 
 def _quantize(node, x, scale, zero_point=None):
     codes = node.outputs[0]
-    attrs = _affine(node, codes, scale)
-    to = CODES[codes.dtype.name]
-    return call("quantize", x, out_qinfo=qinfo(scale, zero_point), to=to, **attrs)
+    out_qinfo, attrs = _affine(node, codes, scale, zero_point)
+    return call("quantize", x, out_qinfo=out_qinfo, to=codes.dtype.name, **attrs)
 
 
 def _dequantize(node, x, scale, zero_point=None):
-    attrs = _affine(node, x, scale)
+    given, attrs = _affine(node, x, scale, zero_point)
     to = node.outputs[0].dtype.name
-    return call("dequantize", QArray(x, qinfo(scale, zero_point)), to=to, **attrs)
+    return call("dequantize", QArray(x, given), to=to, **attrs)
 
 
 TRANSLATORS = {

@@ -73,8 +73,8 @@ class Node:
         dtypes = [dtype_of(x) for x in translation.inputs]
         lead = next((dtype for dtype in dtypes if dtype != "bool"), "bool")
         for dtype in dtypes:
-            require_dtype(dtype, DTYPES)
-        require_dtype(lead, operator.all_dtypes)
+            require_dtype(dtype, DTYPES + operator.unlisted_dtypes)
+        require_dtype(lead, operator.all_dtypes + operator.unlisted_dtypes)
         specs = operator.output_specs(operator.bind(translation.inputs, translation.attrs))
         # Indices are int64 in ONNX. Outputs past the operator's own, as a norm's mean, are left.
         expected = [y.astype(np.int32) if y.dtype == np.int64 else y for y in self.outputs]

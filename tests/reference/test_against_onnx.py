@@ -28,6 +28,7 @@ _DISPUTED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_
 _WITHOUT_A_NODE = {
     *("space_to_batch", "batch_to_space", "channel_shuffle", "reverse", "rsqrt", "requantize"),
     *("squared_difference", "not_equal"),
+    *("quantize_blocks", "scaled_matmul", "weight_only_matmul"),
     "conv3d",  # Conv has cases of two spatial axes only
 }
 

@@ -33,9 +33,10 @@ FLOAT_OPERATORS = [
     for name, op in catalog.operators().items()
     if catalog.is_builtin(op)
     if "float32" in op.dtypes
+    if name != "quantize_blocks"  # tests/blocks holds it to torchao
 ]
 _MOST_ELEMENTS = 6000
-_NOT_ABOUT_THE_RESULT = ("mixed_precision", "layout", "arithmetic")
+_NOT_ABOUT_THE_RESULT = ("mixed_precision", "layout", "arithmetic", "saturate", "round_mode")
 
 
 def cases_of(operator):

@@ -88,7 +88,7 @@ class Computation(Contract):
         return np.asarray(result[0] if isinstance(result, tuple) else result)
 
     def _real_inputs(self, call: Call) -> list[np.ndarray]:
-        if self.channel_axis and isinstance(call.lead, QArray):
+        if self.channel_axis and element_type(call.dtype).is_quantized:
             # A bias counts steps of the product of the two scales.
             x, w, *bias = call.inputs
             scale = x.qinfo.scale * np.asarray(w.qinfo.scale, np.float64)

@@ -10,12 +10,21 @@ from jaxval.catalog.arithmetics import takes_codes
 from jaxval.core import attributes as parsing
 from jaxval.core.attributes import Attrs, AttrValue, Choice, Parser, optional, parse_qinfo
 from jaxval.core.call import Call, OutputSpec, Shape, Shapes
-from jaxval.core.dtypes import CODE_TYPES, FLOATS, QUANTIZED, RARE_CODES, element_type
+from jaxval.core.dtypes import (
+    BLOCKED_TYPES,
+    CODE_TYPES,
+    FLOATS,
+    QUANTIZED,
+    RARE_CODES,
+    element_type,
+)
 from jaxval.core.errors import UsageError, require, unknown
-from jaxval.core.quantized import QArray, QuantInfo, dtype_of
+from jaxval.core.quantized import QArray, QuantInfo, dtype_of, has_blocks
 
 QUANTIZATION = ("out_qinfo", "arithmetic")
 """The attributes that matter only where the output holds codes."""
+NARROWING = {"saturate": True, "round_mode": "up"}
+"""Those that matter only in a cast to a narrow float, which no suite has unless `to` is pinned."""
 
 
 class Invalid(NamedTuple):
@@ -37,6 +46,10 @@ class Contract:
     dtypes: tuple[str, ...] = (*FLOATS, *QUANTIZED)
     rare_dtypes: tuple[str, ...] | None = None
     """Those that a kernel gets only if asked. By default, one that takes codes takes any."""
+    unlisted_dtypes: tuple[str, ...] = ()
+    """Those that a call may have too, though no suite does."""
+    suits: Callable[[str, Attrs], bool] = lambda dtype, attrs: True
+    """Whether one of `dtypes` goes with these attributes."""
     input_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
     """By position, the inputs whose dtype is not the call's."""
     other_dtypes: Callable[[str], Mapping[int, str]] = lambda dtype: {}
@@ -71,6 +84,8 @@ class Contract:
     """Whether a kernel may return int64 for its int32 output."""
     outputs: Callable[[Call], tuple[OutputSpec, ...]] | None = None
     """Gives the shape and dtype of each output, if there are several."""
+    as_outputs: Callable[[object], object] | None = None
+    """Takes apart what a kernel returns, if a QArray stands for its values and its scales."""
 
     def __post_init__(self) -> None:
         if not self.name:
@@ -140,7 +155,7 @@ class Contract:
 
     def gives_codes(self, dtype: str, attrs: Attrs) -> bool:
         """Whether the output is quantized."""
-        return self.output_dtype(dtype, attrs) in CODE_TYPES
+        return self.output_dtype(dtype, attrs) in (*CODE_TYPES, *BLOCKED_TYPES)
 
     def output_qinfo(self, call: Call) -> QuantInfo | None:
         """The quantization of the output, if it has one. By default, that of the input."""
@@ -206,8 +221,13 @@ class Contract:
             if not isinstance(x, QArray) and not hasattr(x, "dtype"):
                 name = self.input_name(position)
                 raise UsageError(f"{name} must be an array or a QArray, got {type(x).__name__}")
+            if has_blocks(x) and dtype_of(x) not in self.unlisted_dtypes:
+                name = self.input_name(position)
+                raise UsageError(f"{self.name} takes no scales by block: dequantize {name} first")
         dtype = call.dtype
-        if dtype not in self.all_dtypes and not (wide and dtype == "float64"):
+        if dtype not in self.all_dtypes + self.unlisted_dtypes and not (
+            wide and dtype == "float64"
+        ):
             name = self.input_name([x is call.lead for x in call.inputs].index(True))
             taken = ", ".join(self.all_dtypes)
             message = f"{name} has dtype {dtype}, but {self.name} takes {taken}"
@@ -228,7 +248,7 @@ class Contract:
             name, expected = self.input_name(position), others.get(position, call.dtype)
             is_weights = position == 1 and self.channel_axis and isinstance(x, QArray)
             # Real models pair unsigned activations with signed weights.
-            may_differ = is_weights and element_type(expected).is_quantized
+            may_differ = is_weights and (element_type(expected).is_quantized or has_blocks(x))
             if dtype_of(x) not in (expected, seconds.get(position)) and not may_differ:
                 raise UsageError(f"{name} must have dtype {expected}, got {dtype_of(x)}")
             if isinstance(x, QArray) and x.qinfo.per_channel and not self.per_axis:
