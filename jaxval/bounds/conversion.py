@@ -68,9 +68,9 @@ def _enclose_narrow_cast(x: np.ndarray, to: str, model: Model, narrowing: Attrs)
     return result.also(-np.inf, np.inf, is_open).also_nan(is_open)
 
 
-def enclose_truncated(real: Array) -> Enclosure:
-    """`real` cut to an int32. Where there is no such integer, any will do."""
-    whole, (lowest, highest) = np.trunc(real), element_type(np.int32).integer_range
+def enclose_truncated(real: Array, dtype: str = "int32") -> Enclosure:
+    """`real` cut to an integer. Where `dtype` has no such one, any will do."""
+    whole, (lowest, highest) = np.trunc(real), element_type(dtype).integer_range
     unspecified = ~((whole >= lowest) & (whole <= highest))
     return exactly(np.where(unspecified, 0.0, whole)).also(-np.inf, np.inf, unspecified)
 

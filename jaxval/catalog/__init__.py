@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 
+from jaxval.catalog.integers import with_other_integers
 from jaxval.catalog.record import Operator
 from jaxval.core.errors import require, unknown
 
@@ -26,7 +27,8 @@ def families() -> dict[str, list[Operator]]:
 @functools.cache
 def _builtin() -> dict[str, Operator]:
     by_family = families()
-    return {operator.name: operator for name in _FAMILIES for operator in by_family[name]}
+    listed = (operator for name in _FAMILIES for operator in by_family[name])
+    return {operator.name: with_other_integers(operator) for operator in listed}
 
 
 def operators() -> dict[str, Operator]:

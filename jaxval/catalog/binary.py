@@ -108,7 +108,7 @@ _record = functools.partial(
     output_shape=_output_shape,
     dtypes=common.NUMBERS,
     check=_check_shapes,
-    invalid=(_MISMATCHED, Invalid("x has dtype int8", ((3,), (3,)), dtype="int8")),
+    invalid=(_MISMATCHED, Invalid("x has dtype float8", ((3,), (3,)), dtype="float8_e5m2")),
     space=_space(_X_AND_Y),
     fills=FillsByType(_FLOAT_FILLS, _CODE_FILLS, _INTEGER_FILLS),
     growth=lambda shapes, attrs: tuple(tuple(int(size != 1) for size in s) for s in shapes),
@@ -125,7 +125,7 @@ def _arithmetic(name: str, of_reals: Bound, **fields: Any) -> Operator:
         if name not in binary.FRACTIONAL:
             return exactly(reference(*call.inputs))
         reals = (np.asarray(x, np.float64) for x in call.inputs)
-        return conversion.enclose_truncated(binary.FUNCTIONS[name](*reals))
+        return conversion.enclose_truncated(binary.FUNCTIONS[name](*reals), call.dtype)
 
     return _record(reference=reference, bound=bound, **fields)
 

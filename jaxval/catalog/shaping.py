@@ -102,9 +102,9 @@ def _check_pad(shapes: Shapes, attrs: Attrs) -> None:
 
 
 def _check_pad_value(call: Call) -> None:
-    value, int32 = call.attrs["value"], element_type("int32")
-    fits = value.is_integer() and int32.lowest <= value <= int32.highest
-    require(call.dtype != "int32" or fits, f"value must be an int32 to pad one, got {value}")
+    value, type = call.attrs["value"], element_type(call.dtype)
+    fits = not type.is_integer or (value.is_integer() and type.lowest <= value <= type.highest)
+    require(fits, f"value must be a number that {type.name} holds, got {value}")
 
 
 def _concatenated_shapes(point: Point) -> Shapes:

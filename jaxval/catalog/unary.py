@@ -63,7 +63,8 @@ def _operator(
         is_rescaled = linear and isinstance(x, QArray)
         return replace(result, multiplier=x.qinfo.scale) if is_rescaled else result
 
-    invalid = [Invalid("x has dtype int8", ((3,),), dtype="int8")]
+    refused = "bool" if linear else "int8"
+    invalid = [Invalid(f"x has dtype {refused}", ((3,),), dtype=refused)]
     if arithmetics:
         invalid.append(Invalid("Did you mean 'acl'", ((3,),), {"arithmetic": "ACL"}, "qasymm8"))
     return record(

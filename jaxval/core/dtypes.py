@@ -30,6 +30,7 @@ FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 FLOAT4 = "float4_e2m1fn"
 QUANTIZED = ("qasymm8", "qasymm8_signed")
 """The codes that a kernel gets unless it is told otherwise."""
+OTHER_INTEGERS = ("int8", "uint8", "int16", "uint16", "uint32", "int64", "uint64")
 RARE_CODES = tuple(name for name in CODE_TYPES if name not in QUANTIZED)
 DTYPES = (*FLOATS, *FLOAT8, FLOAT4, "int32", "bool", *CODE_TYPES)
 """The names that a user may ask to have tested."""

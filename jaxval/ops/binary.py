@@ -13,9 +13,6 @@ from jaxval.ops.values import Function, in_float32, stored_like, storing
 from jaxval.quant import litert, onnxruntime
 from jaxval.quant.affine import real_values
 
-# Any base but 0, 1 and -1 overflows int32 at this exponent.
-_OVERFLOWING_EXPONENT = 32
-
 
 def _operands(*tensors: DeviceTensor) -> Sequence[jax.Array]:
     return jnp.broadcast_arrays(*(real_values(x) if isinstance(x, QArray) else x for x in tensors))
@@ -46,9 +43,10 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
         return lax.pow(x, y)
     # jnp.power reads only the low bits of an exponent, so a large or negative one is replaced by a
     # small one of the same parity. That is right for 1 and -1, and other bases are given 0.
-    is_small = (y >= 0) & (y < _OVERFLOWING_EXPONENT)
-    power = jnp.power(x, jnp.where(is_small, y, _OVERFLOWING_EXPONENT + (y & 1)))
-    return jnp.where(is_small | (lax.abs(x) == 1), power, 0)
+    bits = element_type(x.dtype).bits
+    is_small = (y >= 0) & (y < bits)
+    power = jnp.power(x, jnp.where(is_small, y, bits + (y & 1)))
+    return jnp.where(is_small | (jnp.abs(x) == 1), power, 0)
 
 
 add = _binary("add", lax.add)

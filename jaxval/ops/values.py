@@ -47,7 +47,7 @@ def storing(formula: Function) -> Function:
     def operator(
         *inputs: DeviceTensor, out_qinfo: QuantInfo | None, arithmetic: None, **attrs: AttrValue
     ) -> jax.Array:
-        lead = next(x for x in inputs if dtype_of(x) != "bool")
+        lead = next((x for x in inputs if dtype_of(x) != "bool"), inputs[0])
         return stored_like(lead, formula(*inputs, **attrs), out_qinfo)
 
     return wrapping(formula, operator, out_qinfo=None, arithmetic=None)

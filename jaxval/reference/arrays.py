@@ -15,9 +15,9 @@ quietly = np.errstate(all="ignore")
 
 @quietly
 def widened(x: np.ndarray) -> np.ndarray:
-    """Floats as float64. NumPy's integers stay as they are, so that they wrap."""
+    """Floats as float64. NumPy's integers and truth values stay as they are: integers wrap."""
     array = np.asarray(x)
-    return array if array.dtype.kind in "iu" else array.astype(np.float64, copy=False)
+    return array if array.dtype.kind in "iub" else array.astype(np.float64, copy=False)
 
 
 @quietly

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo
 from jaxval.core.signatures import named
 from jaxval.reference import litert, onnxruntime
@@ -44,12 +45,23 @@ def _binary(name: str, doc: str, function: Function) -> Callable[..., HostTensor
             out_qinfo = out_qinfo or x.qinfo
             return from_steps(x, _NAMED[arithmetic][name](x, y, out_qinfo), out_qinfo)
         a, b = real(x), real(y)
-        if a.dtype.kind == "i" and name in FRACTIONAL:
-            return truncated(function(a.astype(np.float64), b.astype(np.float64)), a.dtype)
+        if a.dtype.kind in "iu" and name in FRACTIONAL:
+            return _whole_part(name, a, b)
         return stored_like(x, function(a, b), out_qinfo)
 
     FUNCTIONS[name] = function
     return named(operator, name, doc)
+
+
+def _whole_part(name: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """float64 tells whether a result is in range, but lacks the last bits of a 64-bit one."""
+    rough = FUNCTIONS[name](x.astype(np.float64), y.astype(np.float64))
+    lowest, highest = element_type(x.dtype).integer_range
+    if name == "div":
+        exact = (x - np.fmod(x, y)) // y
+    else:  # under a negative exponent, only 1 and -1 leave anything
+        exact = np.power(x, np.where(y < 0, y & 1, y)) * ((y >= 0) | (np.abs(x) == 1))
+    return np.where((rough >= lowest) & (rough <= highest), exact, truncated(rough, x.dtype))
 
 
 def _comparison(name: str, doc: str, function: Function) -> Callable[..., np.ndarray]:

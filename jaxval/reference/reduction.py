@@ -61,7 +61,7 @@ def reduce_sum(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndar
 @on_real_values(takes_mixed_precision=True)
 def reduce_prod(x: np.ndarray, *, axes: Sizes, keepdims: bool = False) -> np.ndarray:
     """The product over `axes`. int32 wraps."""
-    if x.dtype.kind == "i":
+    if x.dtype.kind in "iu":
         return _reduced(np.prod, x, axes, keepdims, dtype=x.dtype)
     shape = output_shape(x.shape, axes=axes, keepdims=keepdims)
     return _unbounded_product(rows(x, axes)).reshape(shape)

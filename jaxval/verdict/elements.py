@@ -82,6 +82,7 @@ def _compared(
         right = right & ~_wrong_zero(actual, enclosure)
     if enclosure.integers is not None:
         right = output == enclosure.integers
+        right = right | _inside(actual, ranges[1:]) if enclosure.others else right
     if enclosure.picks and enclosure.picks.keys.size:
         right = right & ~mispicked(output, enclosure.value, *enclosure.picks)
     wrong = None if right.all() else ~right

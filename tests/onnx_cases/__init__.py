@@ -13,7 +13,7 @@ from tests.onnx_cases.node import Lacking, Node
 
 TRANSLATORS = elementwise.TRANSLATORS | layers.TRANSLATORS | shaping.TRANSLATORS
 GAPS = json.loads((Path(__file__).parent / "gaps.json").read_text())
-TRANSLATED = 712
+TRANSLATED = 757
 
 
 @functools.cache

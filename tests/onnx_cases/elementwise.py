@@ -29,7 +29,7 @@ def _plain(op):
 def _comparing(op):
     def translate(node, *inputs):
         needs(len(inputs) != 2, "Min, Max: other than two inputs")
-        return call(op, *map(as_codes, inputs))
+        return call(op, *inputs)
 
     return translate
 

@@ -77,9 +77,12 @@ class Node:
         require_dtype(lead, operator.all_dtypes + operator.unlisted_dtypes)
         specs = operator.output_specs(operator.bind(translation.inputs, translation.attrs))
         # Indices are int64 in ONNX. Outputs past the operator's own, as a norm's mean, are left.
-        expected = [y.astype(np.int32) if y.dtype == np.int64 else y for y in self.outputs]
+        expected = [
+            y.astype(np.int32) if (y.dtype, spec.dtype) == (np.int64, "int32") else y
+            for y, spec in zip(self.outputs, specs)
+        ]
         return translation._replace(
-            expected=tuple(expected[: len(specs)]), rtol=self._case.rtol, atol=self._case.atol
+            expected=tuple(expected), rtol=self._case.rtol, atol=self._case.atol
         )
 
 

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval import catalog, ops, reference
-from jaxval.core.quantized import values_of
+from jaxval.core.quantized import dtype_of, values_of
 from jaxval.verdict.blocks import as_tuple
 from tests import onnx_cases
 
@@ -52,7 +52,9 @@ def run_packed(pack):
     def program(all_inputs):
         return [getattr(ops, c.op)(*inputs, **c.attrs) for c, inputs in zip(pack, all_inputs)]
 
-    return jax.jit(program)([call.inputs for call in pack])
+    # jax.jit would cut 64-bit integers to 32 bits.
+    with jax.enable_x64(any(dtype_of(x).endswith("int64") for c in pack for x in c.inputs)):
+        return jax.jit(program)([call.inputs for call in pack])
 
 
 def faults(call, output):

@@ -225,9 +225,8 @@ class Contract:
                 name = self.input_name(position)
                 raise UsageError(f"{self.name} takes no scales by block: dequantize {name} first")
         dtype = call.dtype
-        if dtype not in self.all_dtypes + self.unlisted_dtypes and not (
-            wide and dtype == "float64"
-        ):
+        is_taken = dtype in (*self.all_dtypes, *self.unlisted_dtypes)
+        if not is_taken and not (wide and dtype == "float64"):
             name = self.input_name([x is call.lead for x in call.inputs].index(True))
             taken = ", ".join(self.all_dtypes)
             message = f"{name} has dtype {dtype}, but {self.name} takes {taken}"
