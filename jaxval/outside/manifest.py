@@ -134,6 +134,8 @@ def case_line(entry: JsonObject) -> str:
     tensors = {tensor["name"]: tensor for tensor in (*entry["inputs"], *entry["outputs"])}
     fields = {"op": entry["op"], "dtype": entry["dtype"], "guard": GUARD, "poison": POISON}
     fields |= with_groups(entry["attrs"], entry["inputs"][0]["shape"]) | tensors
+    # The line starts with the `format` of the file itself.
+    fields = {"block_format" if key == "format" else key: each for key, each in fields.items()}
     # An id holds `name=value` too. As the last word it cannot mislead a search for a key.
     return " ".join([*_words(fields), f"id={entry['id']}"])
 

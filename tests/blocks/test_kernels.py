@@ -140,6 +140,9 @@ class FilesTest(reproducers.TestCase):
         self.assertEqual(
             runs.in_process("export", "--op", "scaled_matmul", *pins, "--out", folder)[0], 0
         )
+        words = (folder / "cases.txt").read_text().split()
+        self.assertContainsSubset(["format=1", "block_format=nvfp4"], words)
+        self.assertNotIn("format=nvfp4", words)
         manifest = Manifest.load(folder)
         for fault, status in ("", 0), ("neighbouring scale", 1):
             for entry in manifest.entries.values():
