@@ -21,6 +21,7 @@ def rounded_reference(operator):
     def kernel(*inputs, **attrs):
         specs = operator.output_specs(operator.bind(inputs, attrs))
         results = operator.reference(*inputs, **attrs)
+        results = operator.as_outputs(results) if operator.as_outputs else results
         results = results if isinstance(results, tuple) else (results,)
         pairs = zip(results, specs)
         outputs = [y if spec.qinfo else np.asarray(y).astype(spec.storage) for y, spec in pairs]
