@@ -42,10 +42,10 @@ def audit(
     convention = Convention.of(args, _is_array, False)
     arrays = [jax.device_put(x, chosen.handle) for x in jax.tree.leaves(args) if _is_array(x)]
     with jax.default_device(chosen.handle):
-        output = run_in_steps(lambda *xs: convention.apply(function, xs), arrays, run.visit)
-    # The dtype of a random key is not NumPy's.
-    leaves = (y for y in jax.tree.leaves(output) if isinstance(y.dtype, np.dtype))
-    run.ledger.finish(map(np.asarray, leaves))
+        output = run_in_steps(lambda *xs: convention.apply(function, xs), arrays, run)
+        # The dtype of a random key is not NumPy's.
+        leaves = (y for y in jax.tree.leaves(output) if isinstance(y.dtype, np.dtype))
+        run.finish(map(np.asarray, leaves))
     makers = run.saved, partial(run.saved, may_shrink=False)
     report = Audit(run.ledger.header, run.ledger.results(), *makers)
     report.output = output

@@ -1,7 +1,6 @@
 """A plain function as an operator record, so that the runner treats it as any other."""
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,6 @@ from jaxval.bounds.model import Model
 from jaxval.cases.inputs import Input, Sizes, named_sizes
 from jaxval.cases.space import Space
 from jaxval.catalog.record import Attrs, Operator, Shapes
-from jaxval.catalog.record.computation import enclosed
 from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.dtypes import is_float
 from jaxval.core.errors import UsageError, require
@@ -28,7 +26,7 @@ from jaxval.frontends.filling import Filler
 from jaxval.frontends.flat import flat_record
 from jaxval.frontends.fronts import Front, JaxFront
 from jaxval.frontends.sizing import Sizing
-from jaxval.frontends.stored import attachment, saved_patches
+from jaxval.frontends.stored import attachment, saved_bounds
 from jaxval.graph.analysis import Prepared, prepare
 from jaxval.graph.context import Context
 from jaxval.graph.evaluate import BYTES_PER_ELEMENT, require_supported
@@ -335,12 +333,6 @@ class Spec:
 
     def _attachment(self, call: Call, model: Model, failure: Result) -> Attachment:
         specs = self.outputs(call)
-        patches = saved_patches(specs, failure) if self.instance(call, model).can_be_cut else ()
-
-        def in_patches(call: Call, model: Model) -> tuple[Enclosure, ...]:
-            parts = itertools.starmap(self.instance(call, model).narrowed, enumerate(patches))
-            return tuple(part.enclosures[0] for part in parts)
-
-        enclosures = enclosed(in_patches if patches else self.bound, call, specs, model)
+        enclosures, patches = saved_bounds(self.bound, self.instance, call, specs, model, failure)
         given = self.int64_inputs, failure.draws, self.strides, self._given_inputs
         return attachment(self.kernel_convention, specs, enclosures, *given, patches)

@@ -1,6 +1,5 @@
 """Runs a JAX function on the device a primitive at a time, and shows each to a visitor."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,21 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxval.bounds.enclosure import Enclosure
-from jaxval.bounds.model import Model
-from jaxval.catalog import Operator
-from jaxval.core.call import Call, OutputSpec
-from jaxval.frontends.flat import flat_record
 from jaxval.frontends.primitives import step_name
+from jaxval.frontends.steps import Meaning, Visitor
 from jaxval.frontends.tracing import trace
-from jaxval.graph.analysis import prepare
-from jaxval.graph.context import Context
 from jaxval.graph.control import scan_turns
-from jaxval.graph.drawing import with_draws
-from jaxval.graph.evaluate import enclose
-from jaxval.graph.picks import with_picks
 from jaxval.graph.program import Graph, Step
-from jaxval.graph.vocabulary import MOVES, PRODUCTS, longest_sum, loop_parts, summed_terms
+from jaxval.graph.vocabulary import MOVES, loop_parts
 
 
 @dataclass(frozen=True)
@@ -33,6 +23,7 @@ class Primitive:
 
     _step: Step
     _equation: JaxprEqn = field(compare=False)
+    layer: str = ""
 
     @property
     def name(self) -> str:
@@ -50,68 +41,32 @@ class Primitive:
         return next((step.params["why"] for step in steps if step.name == "opaque"), "")
 
     @property
-    def only_moves(self) -> bool:
-        return step_name(self.name) in MOVES
+    def kind(self) -> Step:
+        return self._step
 
     @property
-    def is_product(self) -> bool:
-        """Whether it is a matrix product or a convolution."""
-        return self._step.name in PRODUCTS
-
-    @property
-    def gives_floats(self) -> bool:
-        return self._step.is_float
-
-    @property
-    def terms(self) -> int:
-        """The most that one output adds up."""
-        return longest_sum(self._step)
+    def meaning(self) -> Meaning:
+        # A step may read a tensor twice, as x @ x does, and a probe changes just one of the two.
+        inputs = tuple(slot._replace(number=-1 - i) for i, slot in enumerate(self._step.inputs))
+        step = replace(self._step, inputs=inputs)
+        return Meaning.of(self.name, Graph(inputs, (step,), step.outputs))
 
     def run(self, operands: Sequence[object]) -> list[jax.Array]:
         return run_on_device(self._equation, operands)
 
-    def call(self, operands: Sequence[object]) -> Call:
-        # The runner takes a call's dtype from its inputs, so a step with none gets one.
-        return Call(tuple(map(np.asarray, operands)) or (np.zeros((), self._step.dtype),), {})
 
-    def record(self) -> Operator:
-        """The step alone as an operator, which takes what `call` gives."""
-        # A step may read a tensor twice, as x @ x does, and a probe changes just one of the two.
-        inputs = tuple(slot._replace(number=-1 - i) for i, slot in enumerate(self._step.inputs))
-        step = replace(self._step, inputs=inputs)
-        specs = tuple(OutputSpec(slot.shape, slot.dtype.name) for slot in step.outputs)
-        prepared = functools.cache(functools.partial(prepare, Graph(inputs, (step,), step.outputs)))
-
-        def bound(call: Call, model: Model) -> tuple[Enclosure, ...]:
-            context = Context(model, half_sums=False)
-            evaluation = prepared(model.allow), call.inputs[: len(inputs)], context
-            bounds = with_picks(enclose(*evaluation), *evaluation)
-            # The draws have no room for a float32 transform's errors, which an audit accepts.
-            return with_draws(bounds, *evaluation) if model.steps else bounds
-
-        dtypes = [slot.dtype for slot in inputs] or [step.dtype]
-        record = flat_record(self.name, dtypes, lambda call: specs, bound)
-        return replace(
-            record,
-            terms=lambda shapes, attrs: summed_terms(step),
-            has_convolution=lambda call: step.name == "conv",
-        )
-
-
-Visitor = Callable[[Primitive, list[jax.Array], list[jax.Array]], None]
-"""Is shown a primitive, its operands and its results, which are on the device."""
-
-
-def run_in_steps(function: Callable[..., Any], arrays: Sequence[jax.Array], visit: Visitor) -> Any:
+def run_in_steps(
+    function: Callable[..., Any], arrays: Sequence[jax.Array], visitor: Visitor
+) -> Any:
     """What `function(*arrays)` returns. Loops and branches are followed, and not shown whole."""
     graph, returned, equations = trace(function, *arrays)
-    outputs = _Stepper(equations, visit).run(graph, arrays)
+    outputs = _Stepper(equations, visitor).run(graph, arrays)
     return jax.tree.unflatten(jax.tree.structure(returned), outputs)
 
 
 class _Stepper(NamedTuple):
     equations: Mapping[Step, JaxprEqn]
-    visit: Visitor
+    visitor: Visitor
 
     def run(self, graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         return graph.run(inputs, jax.device_put, self._apply)
@@ -129,7 +84,10 @@ class _Stepper(NamedTuple):
             return carry
         primitive = Primitive(step, self.equations[step])
         outputs = primitive.run(operands)
-        self.visit(primitive, operands, outputs)
+        if why := primitive.refusal:
+            self.visitor.skip(why, step.source, only_moves=step_name(primitive.name) in MOVES)
+        else:
+            self.visitor.visit(primitive, operands, outputs)
         return outputs
 
     def _scan(self, step: Step, operands: list[jax.Array]) -> list[jax.Array]:

@@ -1,28 +1,51 @@
 """A saved case holds its bound, so that it can be replayed without the spec."""
 
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
 
 from jaxval.bounds.enclosure import Drawn, Enclosure, Picks, Span
+from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.catalog.record import Operator
+from jaxval.catalog.record.computation import Bound, enclosed
 from jaxval.core.boxes import Box, patch_around
-from jaxval.core.call import Attachment, OutputSpec, Shape
+from jaxval.core.call import Attachment, Call, OutputSpec, Shape
 from jaxval.core.encoding import JsonObject
 from jaxval.core.errors import UsageError
 from jaxval.core.result import Result
 from jaxval.frontends.calling import Convention, FlatKernel
 from jaxval.frontends.flat import flat_record
+from jaxval.graph.instance import Instance
 from jaxval.targets.naming import Kernel
 
 _MOST_ELEMENTS_SAVED = 2**23
 
 
-def saved_patches(specs: Sequence[OutputSpec], failure: Result) -> tuple[Box, ...]:
+def saved_bounds(
+    bound: Bound,
+    instance: Callable[[Call, Model], Instance] | None,
+    call: Call,
+    specs: Sequence[OutputSpec],
+    model: Model,
+    failure: Result,
+) -> tuple[tuple[Enclosure, ...], tuple[Box, ...]]:
+    """The enclosure of each output, and the patches that those cover if they are not whole."""
+    patches = _patches(specs, failure) if instance and instance(call, model).can_be_cut else ()
+
+    def in_patches(call: Call, model: Model) -> tuple[Enclosure, ...]:
+        assert instance
+        parts = itertools.starmap(instance(call, model).narrowed, enumerate(patches))
+        return tuple(part.enclosures[0] for part in parts)
+
+    return enclosed(in_patches if patches else bound, call, specs, model), patches
+
+
+def _patches(specs: Sequence[OutputSpec], failure: Result) -> tuple[Box, ...]:
     """The whole bound of a large output would take gigabytes. Empty if it is small enough."""
     elements = sum(math.prod(spec.shape) for spec in specs)
     if elements * (1 + failure.draws) <= _MOST_ELEMENTS_SAVED:

@@ -41,6 +41,8 @@ class Context:
     """Whether a reduction written in a half type may accumulate in it."""
     grades_branches: bool = False
     """Whether to tell, for each term of a sum, if a kernel that dropped it would show."""
+    draws: bool = True
+    """Whether the second judge may have draws."""
 
     # The evaluation sets these itself.
     leeways: Mapping[int, Leeway] = field(default_factory=dict)

@@ -70,7 +70,7 @@ class Draws:
     def drawing(self, part: Part) -> Drawing:
         has_choices = any(map(jumps.is_choice, self._prepared.graph.all_steps()))
         drawn = functools.cache(functools.partial(self.drawn, part))
-        return Drawing(drawn, has_choices, self._prepared.is_deep)
+        return Drawing(drawn if self._context.draws else None, has_choices, self._prepared.is_deep)
 
     def drawn(self, part: Part, seed: int) -> Drawn | None:
         """As it is stored. None if no spread describes it, or if memory is short."""

@@ -1,15 +1,15 @@
 """The run of an audit, in which each step of a model is a program with a single case.
 
 A front end runs the model and shows each step to `AuditRun.visit`. Arrays are kept only for the
-steps that fail, and a step in a loop has one result for all of its turns.
+steps that fail and for probes to come, and a step in a loop has one result for all of its turns.
 """
 
 import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxval.bounds.model import Model
@@ -20,8 +20,8 @@ from jaxval.core.grounds import Gap
 from jaxval.core.privacy import public
 from jaxval.core.result import PASS, Result
 from jaxval.frontends.calling import Convention
-from jaxval.frontends.stepping import Primitive
-from jaxval.frontends.stored import attachment
+from jaxval.frontends.steps import Computation, Meaning, Step
+from jaxval.frontends.stored import attachment, saved_bounds
 from jaxval.runner.caller import Caller
 from jaxval.runner.health import Health
 from jaxval.runner.known import KnownFailure
@@ -29,10 +29,10 @@ from jaxval.runner.ledger import Ledger, as_word, is_too_wide
 from jaxval.runner.saved_cases import minimized, with_script
 from jaxval.runner.trial import Trial
 from jaxval.targets import configuration
+from jaxval.targets.configuration import Configuration
 from jaxval.targets.device import Device, describe_environment
-from jaxval.targets.direct import Target
+from jaxval.targets.direct import Target, copied
 from jaxval.targets.interface import Interface
-from jaxval.verdict.blocks import enclosures
 from jaxval.verdict.comparison import relative_error
 from jaxval.verdict.contract import Arrays, as_returned, checked_arrays
 from jaxval.verdict.diagnosis import Leads
@@ -41,6 +41,7 @@ from jaxval.verdict.diagnosis import Leads
 _THINNED_TERMS = 8
 # A transform such as Winograd's breaks the bound of a short sum too, but by less than this.
 _LEAST_ERROR_OF_NARROW_OPERANDS = TF32.unit / 16
+_MOST_BYTES_FOR_PROBES = 2**29
 _THINNED = (
     "the sums are too long to show this on the real inputs: "
     "it shows once most of the terms are zeroed"
@@ -55,45 +56,88 @@ _SPLIT = (
 class _StepKernel:
     """One step as a kernel. A step with no operands is handed an input that it does not take."""
 
-    step: Primitive
+    step: Computation
+    meaning: Meaning
     operands: int
 
-    def __call__(self, *inputs: jax.Array) -> object:
+    def __call__(self, *inputs: object) -> object:
         return as_returned(tuple(self.step.run(inputs[: self.operands])))
 
 
+class _Failure(NamedTuple):
+    kernel: _StepKernel
+    call: Call
+    outputs: Arrays
+    switches: Configuration
+
+
+@dataclass
+class _Probe:
+    """A call with most terms zeroed: a short sum shows what a long one's bound hides."""
+
+    kernel: _StepKernel
+    call: Call
+    switches: Configuration
+    blanks: dict[Step, Result] = field(default_factory=dict)
+    """The steps that run this kernel."""
+    unproved: set[Step] = field(default_factory=set)
+    """Those whose bounds were too wide on their real inputs."""
+
+
 class AuditRun:
-    """Once the model has run, its `ledger` has the results, and it can save the failures."""
+    """A front end's `Visitor`. After `finish`, its `ledger` has the results."""
 
     def __init__(
         self, name: str, model: Model, device: Device, known: tuple[KnownFailure, ...]
     ) -> None:
         self._name, self._model, self._device = name, model, device
         facts = {"arrays": device.library, "settings": {"kernel": name}}
-        self.ledger = Ledger[Primitive](model, known, describe_environment(device) | facts)
+        self.ledger = Ledger[Step](model, known, describe_environment(device) | facts)
         self._health = Health(device)
-        self._failures: dict[str, tuple[_StepKernel, Call, Arrays]] = {}
+        self._failures: dict[str, _Failure] = {}
         self._causes: set[str] = set()
+        self._probes: dict[Hashable, _Probe] = {}
+        """They wait until the model has run, as a kernel may keep state from call to call."""
 
-    def visit(
-        self, step: Primitive, operands: Sequence[jax.Array], outputs: Sequence[jax.Array]
-    ) -> None:
-        ledger = self.ledger
-        earlier = ledger.result_of(step)
-        if why := step.refusal:
-            ledger.skip(public(f"{why}, from {step.source}"))
-            if not step.only_moves:
-                ledger.add_gap(Gap("a step that computes was not judged", _SPLIT))
-        elif earlier is None or not earlier.failed:
-            ledger.judged[step.name] += 1
-            result = self._judged_turn(_StepKernel(step, len(operands)), operands, outputs)
-            ledger.enter(step, result, step.only_moves)
+    def visit(self, step: Computation, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if self._has_failed(step):
+            return
+        is_new = self.ledger.result_of(step) is None
+        self.ledger.judged[step.name] += 1
+        kernel = _StepKernel(step, step.meaning, len(operands))
+        meaning, arrays = kernel.meaning, tuple(map(np.asarray, outputs))
+        blank = self._blank(step, call := meaning.call(operands))
+        # Each step has its own allowance of searches for a cause.
+        trial = self._trial(kernel, blank, Leads(self._causes))
+        result = trial.judge(blank, call, as_returned(arrays), diagnose=bool(operands))
+        if result.failed:
+            call, arrays = call.with_inputs(*copied(call.inputs)), copied(arrays)
+            self._fail(step, result, _Failure(kernel, call, arrays, configuration.current()))
+            return
+        self.ledger.enter(step, result, meaning.only_moves)
+        needs_proof = is_too_wide(result)
+        if meaning.terms > _THINNED_TERMS and (needs_proof or (meaning.is_product and is_new)):
+            self._plan_probe(kernel, call, blank, needs_proof)
+
+    def pass_view(self, step: Step, call: Call) -> None:
+        self.ledger.judged[step.name] += 1
+        self.ledger.enter(step, replace(self._blank(step, call), status=PASS), only_moves=True)
+
+    def skip(self, why: str, source: str, only_moves: bool = False) -> None:
+        self.ledger.skip(public(f"{why}, from {source}"))
+        if not only_moves:
+            self.ledger.add_gap(Gap("a step that computes was not judged", _SPLIT))
+
+    def finish(self, outputs: Iterable[np.ndarray]) -> None:
+        """`outputs` are what the model returned."""
+        self._run_probes()
+        self.ledger.finish(outputs)
 
     def saved(self, failure: Result, may_shrink: bool = True) -> SavedCase:
-        kernel, call, outputs = self._failures[failure.id]
-        target, switches = self._target(kernel), configuration.among(self.ledger.facts["flags"])
+        kernel, call, outputs, switches = self._failures[failure.id]
+        target, library = self._target(kernel), self._device.library
         saved = SavedCase(
-            failure, call, outputs, self._model, self._name, "jax", configuration=switches
+            failure, call, outputs, self._model, self._name, library, configuration=switches
         )
         with configuration.adopted(switches):
             if may_shrink:
@@ -102,68 +146,84 @@ class AuditRun:
                 saved = minimized(saved, new_trial, fixed=(), may_reshape=False)
             saved = with_script(saved, target, may_call=not self._health.is_lost)
         # A primitive is in no catalogue, so the file must hold its bound.
-        specs = target.operator.output_specs(call)
+        record, result = target.operator, saved.result
+        specs = record.output_specs(saved.call)
         with np.errstate(all="ignore"):
-            bounds = enclosures(target.operator, saved.call, specs, self._model)
+            bounds, patches = saved_bounds(
+                record.bound, record.instance, saved.call, specs, self._model, result
+            )
         convention = Convention.of(call.inputs, lambda leaf: True, False)
-        return replace(
-            saved, attachment=attachment(convention, specs, bounds, (), saved.result.draws)
-        )
+        held = attachment(convention, specs, bounds, (), result.draws, patches=patches)
+        return replace(saved, attachment=held)
 
-    def _judged_turn(
-        self, kernel: _StepKernel, operands: Sequence[jax.Array], outputs: Sequence[jax.Array]
-    ) -> Result:
-        step, call = kernel.step, kernel.step.call(operands)
-        source, arrays = public(step.source), tuple(map(np.asarray, outputs))
-        blank = self.ledger.blank(step, step.name, call, source, _line(source))
-        # Each step has its own allowance of searches for a cause.
-        trial = self._trial(kernel, blank, Leads(self._causes))
-        result = trial.judge(blank, call, as_returned(arrays), diagnose=bool(operands))
+    def _has_failed(self, step: Step) -> bool:
+        earlier = self.ledger.result_of(step)
+        return earlier is not None and earlier.failed
 
-        needs_proof = is_too_wide(result) and step.terms > _THINNED_TERMS
-        is_new_product = (
-            step.is_product and step.gives_floats and self.ledger.result_of(step) is None
-        )
-        if not result.failed and (needs_proof or is_new_product):
-            on_few_terms, thinned, thinned_arrays = self._on_few_terms(step, trial, blank, call)
-            if on_few_terms.mismatch:
-                result, call, arrays = on_few_terms.with_note(_THINNED), thinned, thinned_arrays
-            elif needs_proof and on_few_terms.ok:
-                result = on_few_terms
-        if not result.failed:
-            return result
-        self._failures[result.id] = kernel, call, arrays
+    def _blank(self, step: Step, call: Call) -> Result:
+        source = public(step.source)
+        return self.ledger.blank(step, step.name, call, source, step.layer or _line(source))
+
+    def _fail(self, step: Step, result: Result, failure: _Failure) -> None:
+        self._failures[result.id] = failure
         # Unexplained failures on different lines are not taken for one fault.
-        return replace(result, symptom=f"at {as_word(_line(source))} {result.symptom}".strip())
+        symptom = f"at {as_word(_line(result.source))} {result.symptom}".strip()
+        self.ledger.enter(step, replace(result, symptom=symptom), failure.kernel.meaning.only_moves)
 
-    def _on_few_terms(
-        self, step: Primitive, trial: Trial, blank: Result, call: Call
-    ) -> tuple[Result, Call, Arrays]:
-        """Runs the step with most terms zeroed: a short sum shows what a long one's bound hides."""
-        inputs, position = list(call.inputs), 1 if step.is_product else 0
-        x = inputs[position]
-        kept = np.random.default_rng(0).random(x.shape) * step.terms < _THINNED_TERMS
-        if kept.all():
-            return blank, call, ()
-        inputs[position] = np.where(kept, x, np.zeros((), x.dtype))
-        call = call.with_inputs(*inputs)
+    def _plan_probe(self, kernel: _StepKernel, call: Call, blank: Result, is_due: bool) -> None:
+        """One serves all the steps of a kind."""
+        step, switches = kernel.step, configuration.current()
+        if (key := (step.kind, *switches.items())) not in self._probes:
+            held = (x.nbytes for probe in self._probes.values() for x in probe.call.inputs)
+            if sum(held) > _MOST_BYTES_FOR_PROBES:
+                self._run_probes()
+            self._probes[key] = _Probe(kernel, _thinned(call, kernel.meaning), switches)
+        self._probes[key].blanks[step] = blank
+        if is_due:
+            self._probes[key].unproved.add(step)
+
+    def _run_probes(self) -> None:
+        while self._probes:
+            probe = self._probes.pop(next(iter(self._probes)))
+            with configuration.adopted(probe.switches):
+                result, outputs = self._probed(probe)
+            failure = _Failure(probe.kernel, probe.call, outputs, probe.switches)
+            for step, blank in probe.blanks.items():
+                own = replace(result, id=blank.id, source=blank.source)
+                if result.mismatch and not self._has_failed(step):
+                    self._fail(step, own.with_note(_THINNED), failure)
+                elif result.ok and step in probe.unproved:
+                    self.ledger.enter(step, own, only_moves=False)
+
+    def _probed(self, probe: _Probe) -> tuple[Result, Arrays]:
+        call, blank = probe.call, next(iter(probe.blanks.values()))
+        trial = self._trial(probe.kernel, blank, Leads(self._causes))
         result, output = trial.run(blank, call, diagnose=False)
         if not result.mismatch:
-            return result, call, ()
+            return result, ()
         arrays = checked_arrays(output, trial.operator.output_specs(call))
         error = relative_error(trial.operator, call, arrays[0], self._model)
-        if step.is_product and error < _LEAST_ERROR_OF_NARROW_OPERANDS:
-            return replace(blank, status=PASS), call, ()
-        return trial.judge(blank, call, output), call, arrays
+        if probe.kernel.meaning.is_product and error < _LEAST_ERROR_OF_NARROW_OPERANDS:
+            return replace(blank, status=PASS), ()
+        return trial.judge(blank, call, output), arrays
 
     def _target(self, kernel: _StepKernel) -> Target:
         interface = Interface(frozenset(), self._device.library)
-        return Target(kernel.step.record(), kernel, interface, self._device)
+        return Target(kernel.meaning.record, kernel, interface, self._device)
 
     def _trial(self, kernel: _StepKernel, result: Result, leads: Leads) -> Trial:
         assert result.case
         caller = Caller(self._target(kernel), result.case.program, self._health)
         return Trial(caller, self._model, leads, is_one_of_many=False)
+
+
+def _thinned(call: Call, meaning: Meaning) -> Call:
+    """A copy in which each sum has few terms that are not zero."""
+    x = call.inputs[meaning.summed]
+    kept = np.random.default_rng(0).random(x.shape, np.float32) < _THINNED_TERMS / meaning.terms
+    thinned = np.where(kept, x, np.zeros((), x.dtype))
+    pairs = enumerate(call.inputs)
+    return call.with_inputs(*(thinned if i == meaning.summed else copied(y) for i, y in pairs))
 
 
 def _line(source: str) -> str:
