@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from jaxval.frontends.primitives import Untranslatable
 
@@ -41,6 +42,14 @@ def _var_mean(
     squares = (wide - mean).square().sum(dim, keepdim=keepdim)
     freedom = x.numel() // max(mean.numel(), 1) - (1 if correction is None else correction)
     return (squares / max(freedom, 0)).to(x.dtype), mean.view(squares.shape).to(x.dtype)
+
+
+def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    """The catalogue's formula. PyTorch's own has 1 + erf, which its CPU kernel does not keep to."""
+    if approximate != "none":
+        return decomposition_table[aten.gelu.default](x, approximate=approximate)
+    wide = widened(x)
+    return (wide * 0.5 * (wide * -math.sqrt(0.5)).erfc()).to(x.dtype)
 
 
 def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -185,6 +194,7 @@ def _ignoring_nan(choose: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
+    "gelu": _gelu,
     "var_mean.correction": _var_mean,
     "var.correction": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
     "index": lambda x, indices: aten._unsafe_index(x, _positions(indices)),
