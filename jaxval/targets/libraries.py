@@ -124,9 +124,9 @@ def _mentioned_by_function(function: FunctionType) -> Iterator[object]:
             yield from (getattr(module, name) for _, name in uses if name in members)
 
 
-def names_in(code: CodeType) -> Iterator[tuple[str, str]]:
+@functools.lru_cache(_MOST_OBJECTS)
+def names_in(code: CodeType) -> tuple[tuple[str, str], ...]:
     """Each name that the code uses, after the operation that uses it."""
-    yield from ((i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
+    own = ((i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname)
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return *own, *(pair for each in inner for pair in names_in(each))
