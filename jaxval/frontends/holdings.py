@@ -15,6 +15,25 @@ _WRAPPER = "_orig_mod."
 _PLAIN = (bool, int, float, str, type(None))
 
 
+class Attributes:
+    """What some modules held at one time, in their attributes and in the tables among those."""
+
+    def __init__(self, modules: Iterable[object]) -> None:
+        tables = [("", vars(module)) for module in modules]
+        tables += [pair for _, table in tables for pair in table.items() if _is_table(pair[1])]
+        self._tables = [(name, table, table.copy()) for name, table in tables]
+
+    def changed(self) -> set[str]:
+        """The names of what has been bound anew since."""
+        return {name for each in self._tables for name in _changed(*each)}
+
+    def put_back(self) -> None:
+        for name, table, old in self._tables:
+            if _changed(name, table, old):
+                table.clear()
+                (table.extend if isinstance(table, list) else table.update)(old)
+
+
 class Holdings:
     """What the `roots` are, mention or contain."""
 
@@ -59,6 +78,16 @@ class Holdings:
         return dict(named.values()) | {f"tensor #{i}": x for i, x in enumerate(loose, 1)}
 
     @property
+    def module_names(self) -> dict[int, str]:
+        """By id, the qualified name of each module within the outermost one that holds it."""
+        tops = sorted(filter(is_module, self._reached), key=lambda top: len([*top.modules()]))
+        pairs = (pair for top in tops for pair in top.named_modules())
+        return {id(module): f"{name}.".replace(_WRAPPER, "")[:-1] for name, module in pairs}
+
+    def attributes(self) -> Attributes:
+        return Attributes(self._modules)
+
+    @property
     def parameters(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.tensors.items() if x.requires_grad and x.is_leaf}
 
@@ -78,17 +107,15 @@ class Holdings:
         That memory has its old `values` too, if asked. The set that it gives then has the names of
         what was bound anew.
         """
-        tables = [("", vars(module)) for module in self._modules]
-        tables += [pair for _, table in tables for pair in table.items() if _is_table(pair[1])]
-        entries = [table.copy() for _, table in tables]
+        attributes = self.attributes()
         memory = {name: x.data for name, x in self.tensors.items()}
         copies = [(x, x.clone()) for x in memory.values() if values]
         rebound: set[str] = set()
         try:
             yield rebound
         finally:
-            for (name, table), old in zip(tables, entries):
-                rebound.update(_put_back(name, table, old))
+            rebound |= attributes.changed()
+            attributes.put_back()
             for name, data in memory.items():
                 if _address(self.tensors[name]) != _address(data):
                     self.tensors[name].data = data
@@ -130,14 +157,8 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _put_back(name: str, table: Any, old: Any) -> list[str]:
-    """The names of the entries that had changed. A list has the `name` of its attribute."""
+def _changed(name: str, table: Any, old: Any) -> list[str]:
+    """The names of the entries that differ. A list has the `name` of its attribute."""
     if isinstance(table, list):
-        changed = [name] if [*map(id, table)] != [*map(id, old)] else []
-        table[:] = old
-        return changed
-    changed = [str(key) for key in {*table, *old} if table.get(key, table) is not old.get(key, old)]
-    if changed:
-        table.clear()
-        table.update(old)
-    return changed
+        return [name] if [*map(id, table)] != [*map(id, old)] else []
+    return [str(key) for key in {*table, *old} if table.get(key, table) is not old.get(key, old)]

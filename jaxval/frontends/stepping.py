@@ -24,6 +24,7 @@ class Primitive:
     _step: Step
     _equation: JaxprEqn = field(compare=False)
     layer: str = ""
+    spelling: None = None
 
     @property
     def name(self) -> str:

@@ -49,6 +49,15 @@ class Meaning(NamedTuple):
         return Call(tuple(map(np.asarray, operands)) or (np.zeros((), self.record.dtypes[0]),), {})
 
 
+class Spelling(NamedTuple):
+    """A step as source for a reproducer."""
+
+    source: str
+    """Defines `operator(*inputs)`, which gives a list of outputs."""
+    is_standalone: bool
+    """Whether a new process would run the same kernel."""
+
+
 class Step(Hashable, Protocol):
     """Equal values, such as the turns of a traced loop, have one result between them."""
 
@@ -72,6 +81,10 @@ class Computation(Step, Protocol):
     @property
     def kind(self) -> Hashable:
         """Equal for two steps only if they run the same kernel."""
+
+    @property
+    def spelling(self) -> Spelling | None:
+        """None if a reproducer can export it."""
 
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Its outputs for other operands, which are arrays of its library."""

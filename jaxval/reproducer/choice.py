@@ -16,12 +16,14 @@ import numpy as np
 from jaxval.cases.saved import SavedCase
 from jaxval.core.handovers import REPEATS
 from jaxval.core.result import ERROR
-from jaxval.reproducer.kernels import KernelSource, by_name, copied, exported
+from jaxval.reproducer.kernels import KernelSource, by_name, copied, exported, spelled
 from jaxval.reproducer.script import fits, recorded_script, script_text
 from jaxval.targets import configuration
 from jaxval.targets.direct import Target, no_skipping
 
 Way = Callable[[Target, SavedCase], KernelSource]
+# The shapes of a model's layer are not shrunk, so its script may have to be larger.
+_MOST_ELEMENTS_OF_A_LAYER = 2**23
 
 
 class _Outcome(enum.Enum):
@@ -32,6 +34,8 @@ class _Outcome(enum.Enum):
 
 def tested_script(target: Target, saved: SavedCase) -> str:
     """For a process that may call the kernel. Empty if there is no way to write one."""
+    if getattr(target.kernel, "spelling", None):
+        return _spelled_script(target, saved, may_call=True)
     if not fits(target.operator, saved):
         return ""
     if saved.result.handover and saved.result.handover.kind in REPEATS:
@@ -53,6 +57,8 @@ def tested_script(target: Target, saved: SavedCase) -> str:
 
 def untested_script(target: Target, saved: SavedCase) -> str:
     """For a process that must not call the kernel, and may know it only by name."""
+    if getattr(target.kernel, "spelling", None):
+        return _spelled_script(target, saved, may_call=False)
     if not fits(target.operator, saved):
         return ""
     ways: list[Way] = [exported, by_name] if target.interface.own else [by_name]
@@ -63,6 +69,21 @@ def untested_script(target: Target, saved: SavedCase) -> str:
             source = replace(source, is_doubtful=way is copied)
             return script_text(target.operator, saved, source, target.device)
     return ""
+
+
+def _spelled_script(target: Target, saved: SavedCase, may_call: bool) -> str:
+    if not fits(target.operator, saved, _MOST_ELEMENTS_OF_A_LAYER):
+        return ""
+
+    def text(is_recorded: bool) -> str:
+        source = spelled(target, saved, is_recorded)
+        return script_text(target.operator, saved, source, target.device)
+
+    if target.kernel.spelling.is_standalone:  # type: ignore[attr-defined]
+        calling = text(is_recorded=False)
+        if not may_call or _outcome_of(calling, saved) is _Outcome.FAILS_ALIKE:
+            return calling
+    return text(is_recorded=True)
 
 
 def _source(way: Way, target: Target, saved: SavedCase) -> KernelSource | None:

@@ -12,7 +12,7 @@ from jaxval.cases.saved import SavedCase
 from jaxval.catalog import is_builtin, is_chain
 from jaxval.core.case import CALL, IN_PLACE, RUNTIME
 from jaxval.core.privacy import public
-from jaxval.core.quantized import BlockInfo, HostTensor, QArray, QuantInfo
+from jaxval.core.quantized import BlockInfo, HostTensor, QArray, QuantInfo, values_of
 from jaxval.reproducer import copying
 from jaxval.reproducer.literals import array_source, comment, value_source
 from jaxval.reproducer.syntax import Unwritable, is_public
@@ -47,6 +47,8 @@ class KernelSource:
     is_public: bool = True
     is_doubtful: bool = False
     """Whether it may be another kernel than the one that failed."""
+    is_bare: bool = False
+    """Whether it needs nothing but NumPy and its library. See `in_numpys_types`."""
 
 
 def copied(target: Target, saved: SavedCase) -> KernelSource:
@@ -86,6 +88,33 @@ def recorded(saved: SavedCase) -> KernelSource:
     output = f"RECORDED = {value_source(as_returned(saved.outputs))}"
     run = "def run(*inputs):\n    return RECORDED"
     return KernelSource(origin, "numpy", saved.call.inputs, [output, run])
+
+
+def spelled(target: Target, saved: SavedCase, is_recorded: bool = False) -> KernelSource:
+    """One operator of a PyTorch model. If it `is_recorded`, the script calls it only on request."""
+    origin = "The kernel is one of PyTorch's operators."
+    statements = [target.kernel.spelling.source]  # type: ignore[attr-defined]
+    lines = ["def run(*inputs):", "outputs = operator(*inputs)"]
+    if is_recorded:
+        origin = (
+            "PyTorch's own kernel may not have this fault, so `run` returns the recording.\n"
+            "Put your kernel, mode or tensor class in place below, and pass --run to call it."
+        )
+        outputs = tuple(y.astype(in_numpys_types(y.dtype)) for y in map(values_of, saved.outputs))
+        statements.append(f"RECORDED = {value_source(as_returned(outputs))}")
+        lines.insert(1, 'if "--run" not in sys.argv:\n        return RECORDED')
+    for i, spec in enumerate(target.operator.output_specs(saved.call)):
+        if in_numpys_types(spec.storage) != spec.storage:
+            lines.append(f"assert outputs[{i}].dtype == torch.{spec.dtype}")
+            lines.append(f"outputs[{i}] = outputs[{i}].float()")
+    lines.append("return outputs if len(outputs) > 1 else outputs[0]")
+    inputs = tuple(x.astype(in_numpys_types(x.dtype)) for x in saved.call.inputs)
+    return KernelSource(origin, "torch", inputs, [*statements, "\n    ".join(lines)], is_bare=True)
+
+
+def in_numpys_types(dtype: np.dtype) -> np.dtype:
+    """float32 holds the floats that NumPy lacks."""
+    return dtype if dtype.type.__module__ == "numpy" else np.dtype(np.float32)
 
 
 def exported(target: Target, saved: SavedCase) -> KernelSource:

@@ -57,10 +57,10 @@ _DOUBTFUL_ENDING = """if __name__ == "__main__":
         sys.exit(3)"""
 
 
-def fits(operator: Operator, saved: SavedCase) -> bool:
+def fits(operator: Operator, saved: SavedCase, most: int = _MOST_ELEMENTS) -> bool:
     outputs = sum(math.prod(spec.shape) for spec in operator.output_specs(saved.call))
     copies = 1 + saved.result.draws // 2
-    return saved.call.elements + copies * outputs <= _MOST_ELEMENTS
+    return saved.call.elements + copies * outputs <= most
 
 
 def recorded_script(operator: Operator, saved: SavedCase) -> str:
@@ -80,7 +80,7 @@ def script_text(
     specs, inputs = operator.output_specs(saved.call), _lines(map(value_source, source.inputs))
     with np.errstate(all="ignore"):
         pairs = zip(enclosures(operator, saved.call, specs, saved.model), specs)
-        outputs = _lines(_allowed(*pair, saved, len(specs)) for pair in pairs)
+        outputs = _lines(_allowed(*pair, saved, len(specs), source.is_bare) for pair in pairs)
     before, after = _switches(saved, source.library)
     rest = [
         *source.statements,
@@ -92,7 +92,9 @@ def script_text(
     definitions = _runtime_used_by("\n".join([source.copy, *rest]))
     ours = "\n".join([*definitions, *rest])
     imports = {line for sign, line in _IMPORTS.items() if re.search(rf"\b{re.escape(sign)}", ours)}
-    is_needed = before or (source.library == "torch" and 'sys.modules["torch"]' in ours)
+    is_needed = (
+        before or source.is_bare or (source.library == "torch" and 'sys.modules["torch"]' in ours)
+    )
     imports |= {f"import {source.library}"} if is_needed else set()
     ordered = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
     heading = comment(_heading(operator.name, saved, source, device))
@@ -134,11 +136,14 @@ def _switches(saved: SavedCase, library: str) -> tuple[str, str]:
     return "\n".join(configuration.statements(saved.configuration, library)), "\n".join(others)
 
 
-def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: int) -> str:
+def _allowed(
+    enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: int, is_bare: bool
+) -> str:
     """The arguments of `runtime.is_right` for one of so many outputs."""
+    returned = kernels.in_numpys_types(spec.storage) if is_bare else spec.storage
     # A narrow float may have no infinity and no NaN to write the ends with.
-    is_wide = is_float(spec.storage) and spec.storage.itemsize > 1
-    storage = spec.storage if is_wide else np.dtype(np.float64)
+    is_wide = is_float(returned) and returned.itemsize > 1
+    storage = returned if is_wide else np.dtype(np.float64)
 
     def source(values: np.ndarray | float, dtype: DTypeLike = storage) -> str:
         plain = np.where(np.isnan(values), np.nan, values)  # the one NaN that can be spelled
@@ -154,7 +159,7 @@ def _allowed(enclosure: Enclosure, spec: OutputSpec, saved: SavedCase, outputs: 
     listed = _lines(f"({source(low)}, {source(high)})" for low, high in ranges)
     wide = ", np.int64" if spec.may_be_int64 and spec.storage == np.int32 else ""
     wide += ", np.uint8" if spec.may_be_bits else ""
-    dtypes, expected = dtype_source(spec.storage) + wide, source(enclosure.value, np.float64)
+    dtypes, expected = dtype_source(returned) + wide, source(enclosure.value, np.float64)
     fields = [f"dtypes=[{dtypes}]", f"expected={expected}", f"allowed=[{listed}]"]
     if np.any(signs := _zero_signs(enclosure, spec, saved)):
         fields.append(f"zero_sign={source(signs, np.int8)}")

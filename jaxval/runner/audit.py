@@ -15,12 +15,12 @@ import numpy as np
 from jaxval.bounds.model import Model
 from jaxval.cases.saved import SavedCase
 from jaxval.core.call import Call
-from jaxval.core.dtypes import TF32
+from jaxval.core.dtypes import TF32, is_float
 from jaxval.core.grounds import Gap
 from jaxval.core.privacy import public
 from jaxval.core.result import PASS, Result
 from jaxval.frontends.calling import Convention
-from jaxval.frontends.steps import Computation, Meaning, Step
+from jaxval.frontends.steps import Computation, Meaning, Spelling, Step
 from jaxval.frontends.stored import attachment, saved_bounds
 from jaxval.runner.caller import Caller
 from jaxval.runner.health import Health
@@ -46,6 +46,7 @@ _THINNED = (
     "the sums are too long to show this on the real inputs: "
     "it shows once most of the terms are zeroed"
 )
+_NORMAL = "the bound is too wide on the real inputs, so this is for normal values in their place"
 _SPLIT = (
     "Audit the parts before and after it, and hold a kernel of your own to a spec with "
     "check_function. Draw random numbers outside the function, and pass them in."
@@ -60,6 +61,10 @@ class _StepKernel:
     meaning: Meaning
     operands: int
 
+    @property
+    def spelling(self) -> Spelling | None:
+        return self.step.spelling
+
     def __call__(self, *inputs: object) -> object:
         return as_returned(tuple(self.step.run(inputs[: self.operands])))
 
@@ -73,7 +78,7 @@ class _Failure(NamedTuple):
 
 @dataclass
 class _Probe:
-    """A call with most terms zeroed: a short sum shows what a long one's bound hides."""
+    """A call that shows what a bound hides on the real inputs, as that of a long sum does."""
 
     kernel: _StepKernel
     call: Call
@@ -116,7 +121,8 @@ class AuditRun:
             return
         self.ledger.enter(step, result, meaning.only_moves)
         needs_proof = is_too_wide(result)
-        if meaning.terms > _THINNED_TERMS and (needs_proof or (meaning.is_product and is_new)):
+        may_hide_tf32 = meaning.is_product and meaning.terms > _THINNED_TERMS and is_new
+        if may_hide_tf32 or (needs_proof and is_float(call.inputs[meaning.summed].dtype)):
             self._plan_probe(kernel, call, blank, needs_proof)
 
     def pass_view(self, step: Step, call: Call) -> None:
@@ -177,7 +183,7 @@ class AuditRun:
             held = (x.nbytes for probe in self._probes.values() for x in probe.call.inputs)
             if sum(held) > _MOST_BYTES_FOR_PROBES:
                 self._run_probes()
-            self._probes[key] = _Probe(kernel, _thinned(call, kernel.meaning), switches)
+            self._probes[key] = _Probe(kernel, _probing(call, kernel.meaning), switches)
         self._probes[key].blanks[step] = blank
         if is_due:
             self._probes[key].unproved.add(step)
@@ -188,10 +194,12 @@ class AuditRun:
             with configuration.adopted(probe.switches):
                 result, outputs = self._probed(probe)
             failure = _Failure(probe.kernel, probe.call, outputs, probe.switches)
+            is_thinned = probe.kernel.meaning.terms > _THINNED_TERMS
+            result = result if is_thinned else result.with_note(_NORMAL)
             for step, blank in probe.blanks.items():
                 own = replace(result, id=blank.id, source=blank.source)
                 if result.mismatch and not self._has_failed(step):
-                    self._fail(step, own.with_note(_THINNED), failure)
+                    self._fail(step, own.with_note(_THINNED) if is_thinned else own, failure)
                 elif result.ok and step in probe.unproved:
                     self.ledger.enter(step, own, only_moves=False)
 
@@ -217,13 +225,18 @@ class AuditRun:
         return Trial(caller, self._model, leads, is_one_of_many=False)
 
 
-def _thinned(call: Call, meaning: Meaning) -> Call:
-    """A copy in which each sum has few terms that are not zero."""
-    x = call.inputs[meaning.summed]
-    kept = np.random.default_rng(0).random(x.shape, np.float32) < _THINNED_TERMS / meaning.terms
-    thinned = np.where(kept, x, np.zeros((), x.dtype))
-    pairs = enumerate(call.inputs)
-    return call.with_inputs(*(thinned if i == meaning.summed else copied(y) for i, y in pairs))
+def _probing(call: Call, meaning: Meaning) -> Call:
+    """A copy in which long sums have few terms that are not zero, or else with normal values."""
+    inputs, rng = list(call.inputs), np.random.default_rng(0)
+    x = inputs[meaning.summed]
+    if meaning.terms > _THINNED_TERMS:
+        kept = rng.integers(max(x.size, 1), size=-(-x.size * _THINNED_TERMS // meaning.terms))
+        changed = np.zeros(x.shape, x.dtype)
+        changed.flat[kept] = x.flat[kept]
+    else:
+        changed = np.asarray(rng.standard_normal(x.shape, np.float32)).astype(x.dtype)
+    others = (changed if i == meaning.summed else copied(y) for i, y in enumerate(inputs))
+    return call.with_inputs(*others)
 
 
 def _line(source: str) -> str:

@@ -150,6 +150,17 @@ def copy_into(array: Any, values: Any) -> None:
     array.detach()[distinct].copy_(values[distinct])
 
 
+def laid_out(x: Any, strides: Sequence[int], offset: int) -> Any:
+    """A copy of a tensor with those strides, unless they overlap where its values differ."""
+    extent, overlaps = 1, False
+    for stride, size in sorted(zip(strides, x.shape)):
+        overlaps |= size > 1 and stride < extent
+        extent += max(size - 1, 0) * stride
+    view = x.new_zeros(offset + extent).as_strided(x.shape, strides, offset)
+    copy_into(view, x)
+    return x.clone() if overlaps and ((view != x) & (x == x)).any() else view
+
+
 def address(array: Any) -> int:
     if isinstance(array, np.ndarray):
         return array.ctypes.data

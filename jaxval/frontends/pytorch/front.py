@@ -32,6 +32,8 @@ class TorchFront:
     int64_inputs: Collection[int]
     """The inputs that are int32 outside the spec, as they are for a JAX kernel."""
     gradients: bool
+    trusts_constants: bool = True
+    """If not, masks and indices that depend on no input are trusted only within a formula."""
     library: str = "PyTorch"
     written_inputs: set[int] = field(default_factory=set)
     written_state: set[str] = field(default_factory=set)
@@ -94,7 +96,7 @@ class TorchFront:
             torch.autograd.set_multithreading_enabled(False),
             without_fused_kernels(),
             Interceptor(memory),
-            Recorder(splicer, memory) as recorder,
+            Recorder(splicer, memory, self.trusts_constants) as recorder,
         ):
             returned = flat(*inputs)
         for y in returned:

@@ -54,7 +54,7 @@ def without_fused_kernels() -> Iterator[None]:
         yield
 
 
-def _attention(
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -73,17 +73,22 @@ def _attention(
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     with torch.autocast(device, enabled=False):
-        scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-        if is_causal:
-            earlier = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-            scores = torch.where(earlier, scores, -math.inf)
-        if attn_mask is None:
-            weights = scores.softmax(-1)
-        else:
-            is_mask = attn_mask.dtype == torch.bool
-            scores = torch.where(attn_mask, scores, -math.inf) if is_mask else scores + attn_mask
-            weights = torch.ops.aten._safe_softmax(scores, -1)  # a row that keeps nothing is zero
+        scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+        weights = attention_weights(q, k, attn_mask, is_causal, scale)
         return (widened(weights.to(dtype)) @ v).to(dtype)
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, scale: float
+) -> Tensor:
+    scores = q @ k.mT * scale
+    if is_causal:
+        earlier = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        scores = torch.where(earlier, scores, -math.inf)
+    if mask is None:
+        return scores.softmax(-1)
+    scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return torch.ops.aten._safe_softmax(scores, -1)  # a row that keeps nothing is zero
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -104,23 +109,30 @@ def _recurrent(name: str, x: Tensor, *args: Any) -> Any:
 def _lstm_cell(
     x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
 ) -> tuple[Tensor, Tensor]:
-    gates = F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h)
+    return lstm_step(F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h), state[1])
+
+
+def lstm_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     admit, forget, new, show = gates.chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
+    cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
     return show.sigmoid() * cell.tanh(), cell
 
 
 def _gru_cell(
     x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
 ) -> Tensor:
-    of_x, of_h = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(h, w_h, b_h).chunk(3, -1)
+    return gru_step(F.linear(x, w_x, b_x), F.linear(h, w_h, b_h), h)
+
+
+def gru_step(input_gates: Tensor, hidden_gates: Tensor, h: Tensor) -> Tensor:
+    of_x, of_h = input_gates.chunk(3, -1), hidden_gates.chunk(3, -1)
     reset, keep = (of_x[0] + of_h[0]).sigmoid(), (of_x[1] + of_h[1]).sigmoid()
     new = (of_x[2] + reset * of_h[2]).tanh()
     return new + keep * (h - new)
 
 
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    F.scaled_dot_product_attention: _attention,
+    F.scaled_dot_product_attention: attention,
     F.one_hot: _one_hot,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,

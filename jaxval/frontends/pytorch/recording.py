@@ -32,21 +32,23 @@ _FORMULAS = FORMULAS | DERIVATIVES | TO_COMPLEX
 _DEPENDENT = {Tag.data_dependent_output, Tag.dynamic_output_shape}
 
 
-class Recorder(TorchDispatchMode):
-    """A tensor that depends on an input gets memory but no values. Any other is really computed."""
-
-    def __init__(self, splicer: Splicer, memory: Memory) -> None:
-        super().__init__()
-        self._splicer, self._memory = splicer, memory
-        self._open: list[OpOverload] = []
-        """The operator that the spec has called, and those that it is being broken up into."""
-        self.parameters: list[Tensor] = []
-        """The older tensors that it has read and that require a gradient."""
-
+class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Otherwise PyTorch imports its compiler, which takes seconds."""
         return False
+
+
+class Recorder(Mode):
+    """A tensor that depends on an input gets memory but no values. Any other is really computed."""
+
+    def __init__(self, splicer: Splicer, memory: Memory, trusts_constants: bool) -> None:
+        super().__init__()
+        self._splicer, self._memory, self._trusts_constants = splicer, memory, trusts_constants
+        self._open: list[OpOverload] = []
+        """The operator that the spec has called, and those that it is being broken up into."""
+        self.parameters: list[Tensor] = []
+        """The older tensors that it has read and that require a gradient."""
 
     def __torch_dispatch__(
         self,
@@ -172,7 +174,9 @@ class Recorder(TorchDispatchMode):
         """Masks, indices and plain numbers are. A float is computed again, so it may be rounded."""
         for tensor in _tensors(constant):
             self._memory.note_new(tensor)
-        return not any(x.is_floating_point() or x.is_complex() for x in _tensors(constant))
+        has_floats = any(x.is_floating_point() or x.is_complex() for x in _tensors(constant))
+        is_trusted = self._trusts_constants or len(self._open) > 1 or not _tensors(constant)
+        return is_trusted and not has_floats
 
 
 class _Operand(int):

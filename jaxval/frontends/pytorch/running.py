@@ -17,12 +17,16 @@ from jaxval.frontends.holdings import Holdings
 from jaxval.targets.guards import in_torch
 
 
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """With any `torch.compile` set aside."""
+    is_compiling = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_compiling else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
-    """Whatever the caller has switched on, and with any `torch.compile` set aside."""
-    is_compiling = "torch._dynamo" in sys.modules
-    stance = torch.compiler.set_stance("force_eager") if is_compiling else contextlib.nullcontext()
-    with stance, torch.inference_mode(False), torch.no_grad():
+    """Whatever the caller has switched on."""
+    with uncompiled(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
