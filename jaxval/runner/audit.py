@@ -101,6 +101,7 @@ class AuditRun:
         self._health = Health(device)
         self._failures: dict[str, _Failure] = {}
         self._causes: set[str] = set()
+        self._has_real_pass = False
         self._probes: dict[Hashable, _Probe] = {}
         """They wait until the model has run, as a kernel may keep state from call to call."""
 
@@ -121,6 +122,9 @@ class AuditRun:
             return
         self.ledger.enter(step, result, meaning.only_moves)
         needs_proof = is_too_wide(result)
+        self._has_real_pass |= (
+            result.ok and result.ordinary and not (needs_proof or meaning.only_moves)
+        )
         may_hide_tf32 = meaning.is_product and meaning.terms > _THINNED_TERMS and is_new
         if may_hide_tf32 or (needs_proof and is_float(call.inputs[meaning.summed].dtype)):
             self._plan_probe(kernel, call, blank, needs_proof)
@@ -196,11 +200,13 @@ class AuditRun:
             failure = _Failure(probe.kernel, probe.call, outputs, probe.switches)
             is_thinned = probe.kernel.meaning.terms > _THINNED_TERMS
             result = result if is_thinned else result.with_note(_NORMAL)
+            # Values of our own must not be all that an audit rests on.
+            is_proof = result.ok and (is_thinned or self._has_real_pass)
             for step, blank in probe.blanks.items():
                 own = replace(result, id=blank.id, source=blank.source)
                 if result.mismatch and not self._has_failed(step):
                     self._fail(step, own.with_note(_THINNED) if is_thinned else own, failure)
-                elif result.ok and step in probe.unproved:
+                elif is_proof and step in probe.unproved:
                     self.ledger.enter(step, own, only_moves=False)
 
     def _probed(self, probe: _Probe) -> tuple[Result, Arrays]:

@@ -331,10 +331,11 @@ def test_the_attention_kernels_of_a_gpu_are_judged(kernel, arguments):
 
 
 def test_a_step_that_saturates_is_proved_on_other_values():
-    x = torch.linspace(-12, -5, 64)
-    audit = jaxval.audit(F.gelu, torch.cat([x, torch.ones(2)]))
+    x = torch.cat([torch.linspace(-12, -5, 64), torch.ones(2)])
+    assert not jaxval.audit(F.gelu, x).ok
+    audit = jaxval.audit(lambda x: F.gelu(x + 0.25), x)
     audit.assert_ok()
-    assert "normal values" in audit.results[0].notes[0]
+    assert "normal values" in audit.results[1].notes[0]
 
 
 @torch.library.custom_op("jaxval_test::doubled", mutates_args=())
