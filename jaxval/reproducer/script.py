@@ -84,7 +84,7 @@ def script_text(
     before, after = _switches(saved, source.library)
     rest = [
         *source.statements,
-        after,
+        "" if source.is_bare else after,
         f"INPUTS = [{inputs}]\nOUTPUTS = [{outputs}]",
         "\n".join(_main(operator, saved, source, device.platform if device else "")),
         _DOUBTFUL_ENDING if source.is_doubtful else _ENDING,
