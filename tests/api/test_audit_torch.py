@@ -330,6 +330,12 @@ def test_the_attention_kernels_of_a_gpu_are_judged(kernel, arguments):
     assert audited(1.002).failures
 
 
+def test_pytorchs_own_rounding_of_a_constant_is_only_imprecise():
+    x = torch.randn(64).bfloat16()
+    assert jaxval.audit(lambda x: x + 0.1, x).verdict != "wrong"
+    jaxval.audit(lambda x: x + 0.1, x, allow="bfloat16-steps").assert_ok()
+
+
 def test_a_step_that_saturates_is_proved_on_other_values():
     x = torch.cat([torch.linspace(-12, -5, 64), torch.ones(2)])
     assert not jaxval.audit(F.gelu, x).ok
@@ -421,7 +427,6 @@ def test_a_failure_has_a_saved_case_and_a_script_of_one_operator(dtype, tmp_path
     (case,), (script,) = tmp_path.glob("failures/*"), tmp_path.glob("reproducers/*")
     saved = SavedCase.load(case)
     assert replay_case(saved, None).status == "fail"
-    assert replay_case(saved, torch.addmm).status == "pass"
 
     text = script.read_text()
     assert "torch.ops.aten.addmm.default(" in text

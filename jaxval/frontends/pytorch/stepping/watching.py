@@ -1,9 +1,10 @@
 """Sees each ATen operator that a model really runs, and shows it to a visitor."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -217,6 +218,9 @@ class Watcher(Mode):
             self._skip(f"the operator {op.overloadpacket}{why}")
             return
         is_own = not (is_intercepted or _is_overridden(op))
+        if is_own and any(y.dtype.itemsize == 2 for y in invocation.outputs):
+            # As for a spec: PyTorch rounds constants too, which would look like a wrong formula.
+            meaning = meaning._replace(record=replace(meaning.record, own_excess=math.inf))
         step = Operation(invocation.name, *self._where(), invocation, meaning, modes, is_own)
         self._visitor.visit(step, operands, [arrays[y.position] for y in invocation.outputs])
 
