@@ -49,7 +49,7 @@ class Group:
     """The failures that are taken for one fault."""
 
     leader: Result
-    """The plainest of them."""
+    """The plainest of them or, in an audit, the first."""
     count: int
     dtypes: set[str]
     shared: set[tuple[str, object]]
@@ -58,8 +58,8 @@ class Group:
     """The first few ids."""
     pictured: Result | None
     """The one whose picture shows most. The plainest is often too small to show anything."""
-    sources: set[str]
-    """In an audit, the places of their steps."""
+    sources: dict[str, None]
+    """In an audit, the places of their steps, in order."""
 
     @classmethod
     def of(cls, result: Result) -> "Group":
@@ -68,12 +68,12 @@ class Group:
             attrs = result.case.program.attrs
             traits = {("fill", result.case.fill.name), *(a for a in attrs if a[0] != "out_qinfo")}
         pictured = result if result.mismatch and result.mismatch.picture else None
-        return cls(result, 1, {result.dtype}, traits, [result.id], pictured, {result.source})
+        return cls(result, 1, {result.dtype}, traits, [result.id], pictured, {result.source: None})
 
     def merged(self, other: "Group") -> "Group":
         pictured = [each for each in (self.pictured, other.pictured) if each is not None]
         return Group(
-            min(self.leader, other.leader, key=_plainness),
+            self.leader if self.leader.source else min(self.leader, other.leader, key=_plainness),
             self.count + other.count,
             self.dtypes | other.dtypes,
             self.shared & other.shared,
@@ -98,7 +98,7 @@ class Group:
     def pattern(self) -> str:
         """What the cases have in common, in words."""
         if self.leader.source:
-            places = listing(sorted(self.sources), _EXAMPLES)
+            places = listing(list(self.sources), _EXAMPLES)
             return f"the steps are at {places}" if len(self.sources) > 1 else ""
         if not self.shared or self.count < _FEWEST_FOR_A_PATTERN:
             return ""

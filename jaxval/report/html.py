@@ -3,13 +3,14 @@
 import html
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.resources import files
 
 from jaxval.core.encoding import Json, JsonObject
 from jaxval.core.result import Result
-from jaxval.report import text
+from jaxval.report import steps, text
 from jaxval.report.groups import dtype_order
 from jaxval.report.summary import Summary, Tally
 from jaxval.report.text import Failure
@@ -22,6 +23,11 @@ _LEGEND = (
     "A green cell shows its worst error as a share of the bound; above 1 would fail. "
     "The small figure is the number of cases."
 )
+_STEPS_LEGEND = (
+    "Each step's worst error, in the order of the model. The line is its bound, and the scale runs "
+    "from a thousandth of that to a thousand times. Point at a bar for its step."
+)
+_DECADES, _MOST_BARS = 3, 1000
 _PICTURE_WIDTH, _CELL_HEIGHT = 256, 12
 
 
@@ -79,10 +85,39 @@ def fragment(summary: Summary, failures: Iterable[Failure], links: bool = False)
         element("p", summary.last_line, class_=f"verdict {summary.verdict}"),
         *(element("p", line) for line in text.verdict(summary).split("\n")),
         *(element("p", note) for note in text.notes(summary)),
+        *_steps(summary.steps),
         *(grid + told if len(summary.layout_cells) <= _SMALL_GRID else told + grid),
         _environment(summary.header),
         class_="jaxval",
     )
+
+
+def _steps(errors: Sequence[steps.StepError]) -> list[Markup]:
+    """A bar for each step of an audit, on a logarithmic scale with the bound in the middle."""
+
+    def bar(place: int, step: steps.StepError) -> Markup:
+        decades = (
+            math.log10(step.share) if step.share > 0 else _DECADES if step.failed else -math.inf
+        )
+        height = _DECADES + min(max(decades, 0.05 - _DECADES), _DECADES)
+        label = element("title", f"{step.source}: {text.share_text(step.share)} of its bound")
+        box = {"x": place, "y": f"{2 * _DECADES - height:.2f}", "height": f"{height:.2f}"}
+        return element("rect", label, **box, width=0.9, class_="fail" if step.failed else "pass")
+
+    if not (bars := list(itertools.starmap(bar, enumerate(steps.binned(errors, _MOST_BARS))))):
+        return []
+    chart = element(
+        "svg",
+        *bars,
+        element("path", d=f"M0 {_DECADES}H{len(bars)}"),
+        viewBox=f"0 0 {len(bars)} {2 * _DECADES}",
+        preserveAspectRatio="none",
+        role="img",
+        class_="steps",
+        **{"aria-label": "the error of each step"},
+    )
+    told = element("p", steps.first_wrong(errors))
+    return [element("h2", "Error by layer"), told, _faint("p", _STEPS_LEGEND), chart]
 
 
 def _grid(summary: Summary, anchors: dict[tuple[str, str], str]) -> list[Markup]:

@@ -14,7 +14,7 @@ from jaxval.core.call import Call
 from jaxval.core.dtypes import CODE_TYPES
 from jaxval.core.encoding import JsonObject
 from jaxval.core.result import Judged, Result
-from jaxval.report import html, junit, text
+from jaxval.report import html, junit, steps, text
 from jaxval.report.groups import Group
 from jaxval.report.summary import Summary
 from jaxval.runner.journal import Journal, replacing, save_failure, writing
@@ -44,6 +44,11 @@ class Overview:
     def groups(self) -> list[Group]:
         """The failures, grouped by the fault that they seem to share."""
         return self.summary.groups
+
+    @property
+    def case_makers(self) -> tuple[CaseMaker, CaseMaker]:
+        """What makes a shrunk case of a failure, and what makes an unshrunk one."""
+        return self._shrink, self._unshrunk
 
     def shrunk(self, failure: Result) -> SavedCase | None:
         """A small case that fails as `failure` does, with its inputs."""
@@ -81,6 +86,8 @@ class Overview:
         yield text.printable(text.table(self.summary))
         if grid:
             yield text.printable(text.operator_grid(self.summary))
+        if first := steps.first_wrong(self.summary.steps):
+            yield text.printable(f"{first}\n{steps.strip(self.summary.steps)}")
         for index, failure in zip(range(_GROUPS_NAMED), self._failures()):
             yield text.group_text(failure, brief=index >= text.GROUPS_SHOWN)
         if rest := self.groups[_GROUPS_NAMED:]:

@@ -23,6 +23,7 @@ from jaxval.core.result import (
 from jaxval.core.trades import Need
 from jaxval.report.groups import Fault, Group, gather, ranked
 from jaxval.report.resolution import Resolution
+from jaxval.report.steps import StepError
 from jaxval.runner.known import KnownFailure, KnownIndex
 from jaxval.verdict.agreement import Causes
 
@@ -123,6 +124,8 @@ class Summary:
         """By dtype, symptom and trades too, until their causes have been vetted."""
         self.causes = Causes(settings.get("model", {}).get("allow", ()))
         self.resolution = Resolution()
+        self.steps: list[StepError] = []
+        """Only an audit has any."""
 
     @classmethod
     def of(cls, results: Iterable[Result], header: JsonObject | None = None) -> "Summary":
@@ -139,6 +142,8 @@ class Summary:
         self.layout_cells[result.op, result.layout, result.dtype].add(result)
         self.grounds.add(result)
         self.resolution.add(result)
+        if result.source:
+            self.steps.append(StepError.of(result))
         if result.status == UNSUPPORTED:
             self._count_declined(result)
         if result.failed:
@@ -163,7 +168,8 @@ class Summary:
         for group in self._groups.values():
             vetted = replace(group, leader=self.causes.vetted(group.leader))
             gather(merged, vetted.key, vetted)
-        return ranked(list(merged.values()))
+        # Those of an audit stay in the order of the model.
+        return list(merged.values()) if self.steps else ranked(list(merged.values()))
 
     @property
     def stale(self) -> list[KnownFailure]:

@@ -58,6 +58,8 @@ def heading(header: JsonObject) -> str:
     """`header` is what `run.json` holds."""
     settings, device, library = header["settings"], header["device"], header.get("arrays")
     facts = [f"{name} {settings[name]}" for name in ("suite", "seed") if name in settings]
+    if settings.get("layers"):
+        facts[0] = f"the layers of {settings['layers']}"
     if settings.get("shard"):
         facts.append("shard {}/{}".format(*settings["shard"]))
     # A runtime's package is the last that is recorded.
@@ -140,6 +142,7 @@ def notes(summary: Summary) -> Iterator[str]:
         yield from gap_lines(summary.grounds.gaps[:GROUPS_SHOWN])
     yield from (f"left out: {line}" for line in omissions(summary))
     yield from arithmetics(summary)
+    yield from filter(None, [summary.header.get("departure")])
     for note, count in summary.notes.most_common(GROUPS_SHOWN):
         yield f"note ({counted(count)}): {note}"
     yield from stale_entries(summary)

@@ -83,7 +83,8 @@ class Causes:
                 )
             if found.upheld:
                 return replace(result, cause="", imprecision=found._replace(upheld=()))
-        is_guess = result.cause and not result.handover  # a cause in memory is found by trial
+        # A cause in memory is found by trial, and each step of an audit has had to stand alone.
+        is_guess = result.cause and not (result.handover or result.source)
         is_chance = is_guess and cell.is_rare(cell.explained[result.cause])
         return replace(result, cause="") if is_chance else result
 
