@@ -18,7 +18,7 @@ SLOW = """
     runner/test_process runner/test_runs sweeps targets/test_cache targets/test_identity
     targets/test_runtimes testing verdict/test_arithmetics verdict/test_corpus_verdicts
     verdict/test_blind_verdicts verdict/test_second_judge verdict/test_trades
-    frontends large test_bootstrap test_docs test_notebooks
+    frontends large models test_bootstrap test_docs test_notebooks
 """
 # These run many whole checks to test bounds and verdicts, so each check gets fewer programs.
 SHORTENED = """

@@ -26,7 +26,7 @@ from jaxval.targets.device import describe_environment, find_device
 from jaxval.targets.direct import Target, forget_compiled, own_kernel
 from jaxval.targets.interface import Interface, inspect_kernel, own_interface
 from jaxval.targets.naming import Kernel, load_kernel
-from jaxval.targets.runtimes import load_runtime
+from jaxval.targets.runtimes import PACKAGES
 from jaxval.targets.screeners import screeners_for
 from jaxval.verdict.agreement import reconciled
 from jaxval.verdict.diagnosis import Leads
@@ -69,7 +69,7 @@ class Session:
         self.health = Health(self.device)
         if self.device.library == "torch":
             forget_compiled()
-        packages = load_runtime(settings.target).packages if settings.target else ()
+        packages = PACKAGES[settings.target] if settings.target else ()
         self.environment = describe_environment(self.device, packages)
         self.environment["arrays"] = self.device.library
 

@@ -290,7 +290,6 @@ def _runtime(resolver: OpResolverType) -> Runtime:
         functools.partial(_execute, resolver),
         float_only=FLOAT_ONLY,
         opt_in=("per_channel", "always_per_channel"),
-        packages=("ai-edge-litert",),
         channels_first=False,
         rare_codes=("qsymm16",),
     )

@@ -242,6 +242,5 @@ cpu = Runtime(
     _execute,
     float_only=FLOAT_ONLY,
     opt_in=("per_channel",),
-    packages=("onnxruntime",),
     channels_first=True,
 )

@@ -29,6 +29,11 @@ TARGETS = {
 """The module of this package that holds each Runtime, and its name there."""
 # The packages that each of those modules needs. The extra that installs them has its name.
 _IMPORTS = {"litert": ("ai_edge_litert",), "onnxruntime": ("onnxruntime", "onnx")}
+PACKAGES = {
+    name: ("ai-edge-litert" if module == "litert" else module,)
+    for name, (module, _) in TARGETS.items()
+}
+"""By target, the distribution whose version its results depend on."""
 # These say how an output is judged, not what is computed.
 _JUDGING = ("arithmetic", "mixed_precision")
 
@@ -46,10 +51,15 @@ def is_installed(target: str) -> bool:
     return all(map(find_spec, _IMPORTS[module]))
 
 
-def load_runtime(target: str) -> "Runtime":
-    module, name = TARGETS[choose("target", target, TARGETS)]
+def require_installed(target: str) -> None:
+    module, _ = TARGETS[choose("target", target, TARGETS)]
     needed = " and ".join(_IMPORTS[module])
     require(is_installed(target), f"target {target} needs {needed}: pip install 'jaxval[{module}]'")
+
+
+def load_runtime(target: str) -> "Runtime":
+    require_installed(target)
+    module, name = TARGETS[target]
     return getattr(import_module(f"jaxval.targets.{module}"), name)
 
 
@@ -69,7 +79,6 @@ class Runtime[Node]:
     float_only: Collection[str]
     """The operators that have no 8-bit form."""
     opt_in: tuple[str, ...]
-    packages: tuple[str, ...]
     channels_first: bool
     """The layout of the builders that name none. Tensors in the other are transposed for them."""
     rare_codes: tuple[str, ...] = ()

@@ -4,6 +4,8 @@ ONNX's expected output, the rounded reference and the operator's output must all
 jaxval's bound. The last two must also pass the case as ONNX judges it.
 """
 
+import contextlib
+import functools
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -14,10 +16,14 @@ from absl.testing import absltest, parameterized
 import jaxval
 from jaxval import catalog, ops, reference
 from jaxval.core.quantized import dtype_of, values_of
+from jaxval.frontends.models.meaning import Lacking
 from jaxval.verdict.blocks import as_tuple
 from tests import onnx_cases
+from tests.models import building
 
 _CASES_IN_A_PACK = 64
+# The cases that are no call of the catalogue, and that an audit passes.
+_AUDITED_BESIDES = 325
 # As ONNX's own runner has it.
 _BFLOAT16_RTOL = 2.0**-6
 # Its expected output is written down to four digits, so it lies outside the bound.
@@ -33,6 +39,7 @@ _WITHOUT_A_NODE = {
 }
 
 
+@functools.cache
 def calls():
     """The last windows of the disputed case hold four cells of five along each axis."""
     listed = onnx_cases.translated()[0]
@@ -106,6 +113,22 @@ class OnnxTest(parameterized.TestCase):
     def test_the_gaps_are_the_listed_ones(self):
         self.assertEqual(onnx_cases.translated()[1], onnx_cases.GAPS)
         self.assertLen(calls(), onnx_cases.TRANSLATED)
+
+    def test_an_audit_passes_each_expected_output_that_it_can_judge_and_fails_a_spoiled_one(self):
+        from jaxval.frontends.models.onnx.network import OnnxNetwork
+
+        passed, failed, missed = 0, [], []
+        for name, case in onnx_cases.cases().items():
+            with contextlib.suppress(Lacking, jaxval.UsageError):
+                network = OnnxNetwork(case.model)
+                for layer in network.layers:
+                    result = building.judged(network, layer, case.values)
+                    failed += [name] * result.failed
+                    if result.ok and name not in calls():  # the others are the catalogue's
+                        passed += 1
+                        missed += [name] * building.judged(network, layer, case.values, True).ok
+        self.assertEqual((sorted(failed), missed), ([_INEXACT, _DISPUTED], []))
+        self.assertGreaterEqual(passed, _AUDITED_BESIDES)
 
     def test_every_operator_that_onnx_has_is_reached(self):
         ours = {name for name, op in catalog.operators().items() if catalog.is_builtin(op)}

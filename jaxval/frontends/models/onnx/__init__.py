@@ -1,0 +1,1 @@
+"""ONNX files, with the operators that ONNX Runtime adds."""
