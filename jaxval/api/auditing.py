@@ -4,10 +4,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxval.api.models import audit_file
 from jaxval.bounds.model import Model
 from jaxval.core.errors import require
 from jaxval.core.privacy import public
@@ -22,7 +26,7 @@ from jaxval.targets.naming import kernel_name
 
 
 def audit(
-    function: Callable[..., object],
+    function: Callable[..., object] | str | PathLike[str],
     *args: object,
     kwargs: Mapping[str, object] | None = None,
     subnormals: str = "any",
@@ -42,7 +46,15 @@ def audit(
     The options are those of `jaxval.check`. Other keywords go to `function`, and so do those in
     `kwargs`. The report also has `output`, `judged` and `skipped`, and each of its results has a
     `primitive` and a `source`.
+
+    `function` may also be the path of an .onnx or a .tflite file, which runs in the runtime that
+    the keyword `target` names. Its inputs go in order or by name, and the others are generated.
     """
+    if isinstance(function, str | PathLike):
+        require(device in (None, "cpu"), "a model file runs on the cpu only")
+        target: Any = keywords.pop("target", None)
+        inputs: Any = dict(enumerate(args)) | {**(kwargs or {}), **keywords}
+        return audit_file(Path(function), target, inputs, Model.of(locals()), load_known(known))
     require(callable(function), f"function must be callable, got {type(function).__name__}")
     is_mapping = kwargs is None or isinstance(kwargs, Mapping)
     require(is_mapping, f"kwargs must map names to arguments, got {type(kwargs).__name__}")

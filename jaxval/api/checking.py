@@ -1,6 +1,7 @@
 """`check` and `compare`."""
 
 from collections.abc import Iterable, Sequence
+from os import PathLike
 
 from jaxval import catalog
 from jaxval.bounds.model import Model
@@ -35,6 +36,7 @@ def check(
     opt_in: Iterable[str] | str = (),
     assume: Iterable[str] | str = (),
     shapes: Sequence[Sequence[object]] | None = None,
+    model: str | PathLike[str] | None = None,
     known: KnownSource = None,
     cache: bool = True,
     pack: bool = True,
@@ -60,6 +62,7 @@ def check(
             "in_place", "jit", "dynamic" and "runtime".
         assume: what holds of every input that the kernel gets: "finite", "contiguous" or both.
         shapes: in place of the suite's, each with a shape for each input: `[((5, 77), (77, 3))]`.
+        model: an .onnx or a .tflite file, whose layers of `op` take the place of the suite.
         known: a file of known failures, or a dict of their patterns and reasons.
         isolate: runs in `workers` processes, where a crash or `timeout` seconds cost one case.
         pins: attributes that keep one value in every case.

@@ -9,6 +9,7 @@ import numpy as np
 from jaxval.cases.code_fills import codes, integers
 from jaxval.cases.draw import Draw, Fit, Request
 from jaxval.cases.float_fills import floats
+from jaxval.cases.recoding import recoded
 from jaxval.cases.registry import FILLS, FillRule, declare, find
 from jaxval.core.attributes import Attrs
 from jaxval.core.call import Call, Shape, Shapes
@@ -82,7 +83,11 @@ def filled_over(span: tuple[float, float]) -> Callable[[Request], tuple[HostTens
 
 
 def is_ordinary(case: Case) -> bool:
-    return bool(case.fill.recipe) or case.fill.name in ORDINARY_FILLS or is_dense(case)
+    return _has_range(case) or case.fill.name in ORDINARY_FILLS or is_dense(case)
+
+
+def _has_range(case: Case) -> bool:
+    return "range" in dict(case.fill.recipe)
 
 
 def is_dense(case: Case) -> bool:
@@ -95,9 +100,10 @@ def make_call(operator: Fillable, case: Case) -> Call:
     terms = max(operator.terms(program.shapes, attrs), 1)
     draw = Draw(case.generator(), program.shapes[0], program.dtype, terms)
     request = Request(fill, program.shapes, attrs, program.per_channel, draw, program.variants)
-    if case.fill.recipe:
+    if _has_range(case):
         return _follow_recipe(dict(case.fill.recipe), request)
     inputs = operator.inputs(request)
+    inputs = recoded(inputs, dict(case.fill.recipe), terms) if case.fill.recipe else inputs
     call = Call(tuple(map(_finite, inputs)) if FINITE in program.variants else inputs, attrs)
     if attrs.get("out_qinfo") != FITTED:
         return call

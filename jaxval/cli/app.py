@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -45,7 +45,7 @@ def run(
         Option(
             metavar="[NAME=]VALUE",
             help="An argument of the spec: bfloat16[rows,128], int32[5]:below=rows, a Python "
-            "literal or a .npy file. Repeatable.",
+            "literal or a .npy file. With --model, NAME=FILE.npy. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[
@@ -80,10 +80,40 @@ def run(
         grade(Request(*selection, given, out, resume, grid, started))
     from jaxval.cli.output import carry_out
 
-    options.refuse({"input": input, "inputs": inputs, "gradients": gradients}, "only with --spec")
+    options.refuse({"inputs": inputs, "gradients": gradients}, "only with --spec")
     require(len(kernel or ()) <= 1, "more than one --kernel needs --spec")
     only = kernel[0] if kernel else None
-    carry_out(options.settings(shared | {"kernel": only}), cluster, out, resume, started, grid)
+    carry_out(
+        options.settings(shared | {"kernel": only}, input), cluster, out, resume, started, grid
+    )
+
+
+@app.command()
+@options.takes("target", "seed", "subnormals", "operands", "algorithm", "allow", "known")
+def audit(
+    model: Annotated[Path, Argument(metavar="MODEL", help="An .onnx or a .tflite file.")],
+    input: options.ModelInputs = None,
+    out: options.Out = None,
+    grid: options.Grid = False,
+    **shared: Any,
+) -> None:
+    """Run a model in its runtime, and judge every node on the inputs that it received."""
+    started = time.monotonic()
+    from jaxval.api.models import audit_file
+    from jaxval.bounds.model import Model
+    from jaxval.cli.arrays import named_arrays
+    from jaxval.cli.output import conclude, interruptible, record, with_progress
+    from jaxval.runner.journal import require_unused
+    from jaxval.runner.known import load_known
+
+    if out:
+        require_unused(out)
+    declared, known = Model.of(options.parsed(shared)), load_known(shared["known"])
+    with interruptible(None):
+        given = shared["target"], named_arrays(input or ()), declared, known, shared["seed"]
+        report = audit_file(model, *given, with_progress)
+        overview = record(report.header, report.results, out, *report.case_makers)
+        conclude(overview, out, started, grid)
 
 
 @app.command("list")
@@ -230,7 +260,7 @@ def sweep(
 @app.command()
 @options.takes(
     *("suite", "op", "dtype", "layout", "pin", "opt_in", "assume", "shape", "seed", "size", "load"),
-    *("subnormals", "operands", "algorithm", "allow"),
+    *("model", "subnormals", "operands", "algorithm", "allow"),
 )
 def export(
     folder: Annotated[Path | None, Argument(metavar="DIR", help="A new folder.")] = None,
@@ -246,6 +276,7 @@ def export(
     inputs: Annotated[
         int | None, Option(help="The most arrays that the kernel takes: 2 leaves out a bias.")
     ] = None,
+    input: options.ModelInputs = None,
     header: exporting.Header = False,
     flash: exporting.Flash = None,
     ram: exporting.Ram = None,
@@ -255,7 +286,7 @@ def export(
     destination = folder or out
     if destination is None or (folder and out):
         raise UsageError("name one folder to export to")
-    settings = options.settings(shared)
+    settings = options.settings(shared, input)
     supported = [name for name in options.names(attribute) if name != "none"]
     room = exporting.room(header, flash, ram, settings)
     exporting.export(destination, settings, room, supported if attribute else None, inputs)

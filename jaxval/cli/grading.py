@@ -23,7 +23,7 @@ from jaxval.runner.journal import require_unused
 from jaxval.runner.known import load_known
 from jaxval.runner.stored import StoredRun
 
-_FOR_OPERATORS = ("op", "dtype", "layout", "pin", "size", "load", "target", "pack")
+_FOR_OPERATORS = ("model", "op", "dtype", "layout", "pin", "size", "load", "target", "pack")
 _REFUSALS = (UsageError, OSError)
 _LONGEST_LABEL = 80
 

@@ -1,19 +1,16 @@
 """Reads the values of `--input`."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxval.api.grading.task import Arguments
 from jaxval.cases.inputs import Input
+from jaxval.cli.arrays import loaded
 from jaxval.cli.options import literal
-from jaxval.core import npy
-from jaxval.core.errors import UsageError, Violation, choose, require
+from jaxval.core.errors import UsageError, choose, require
 
 _KEYWORD = re.compile(r"\s*(\w+)\s*=(.*)", re.DOTALL)
 _DESCRIPTION = re.compile(r"(?:torch\.|jnp\.|np\.)?(\w+)\s*\[([^][]*)\]\s*(?::(.*))?")
@@ -37,7 +34,7 @@ def parse_inputs(words: Iterable[str]) -> Arguments:
 
 def _value(text: str, may_be_word: bool) -> object:
     if text.lower().endswith(".npy"):
-        return _loaded(Path(text))
+        return loaded(Path(text))
     if found := _DESCRIPTION.fullmatch(text):
         dtype, sizes, conditions = found.groups()
         shape = (
@@ -70,15 +67,3 @@ def _condition(text: str) -> tuple[str, Any]:
     except ValueError:
         raise UsageError("within takes LOW,HIGH, and either may be left out") from None
     return name, (low, high)
-
-
-def _loaded(path: Path) -> np.ndarray:
-    try:
-        with path.open("rb") as file:
-            header = npy.read_header(file, os.fstat(file.fileno()).st_size)
-            require(header.dtype.kind != "V", "the file does not name its dtype: use --inputs")
-            return npy.read_values(file, header)
-    except OSError as error:
-        raise UsageError(f"cannot read the file: {error.strerror}") from None
-    except Violation as violation:
-        raise UsageError(f"the file {violation.detail}") from None

@@ -48,6 +48,7 @@ SHARED = {
     "opt_in": Shared(Names, None, _OPT_INS, "NAME"),
     "assume": Shared(Names, None, "What holds of all inputs: finite or contiguous.", "NAME"),
     "shape": Shared(Names, None, "Input shapes, as in 5x77,77x3. Repeatable.", "SHAPES"),
+    "model": Shared(Path | None, None, "Test the layers of this .onnx or .tflite file.", "FILE"),
     "seed": Shared(int, 0, "Decides every input."),
     "size": Shared(int, 1, "Cover the space so many times in full."),
     "load": Shared(Names, None, _LOAD, "MODULE"),
@@ -68,14 +69,23 @@ SHARED = {
 }
 """The options that go into the settings."""
 Out = Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")]
+ModelInputs = Annotated[
+    Names,
+    Option(
+        metavar="NAME=FILE.npy", help="An input of the model. Repeatable. The others are generated."
+    ),
+]
 Grid = Annotated[bool, Option("--grid", help="Also print each operator's worst error by dtype.")]
 
 
-def settings(given: Mapping[str, Any]) -> "Settings":
+def settings(given: Mapping[str, Any], model_inputs: Names = None) -> "Settings":
     """From the `SHARED` options that a command has received. The others have their defaults."""
+    from jaxval.cli.arrays import named_arrays
     from jaxval.runner.settings import settings_from_arguments
 
+    require(given.get("model") or not model_inputs, "--input: only with --spec or --model")
     values = parsed(given)
+    values["model_inputs"] = named_arrays(model_inputs or ())
     return settings_from_arguments(
         names(values["op"]) or None,
         values["kernel"],

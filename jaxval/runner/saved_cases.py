@@ -49,7 +49,7 @@ def unshrunk(
     # A script that is not tested needs no more of a kernel than its name.
     target = Target(operator, kernel, interface, device)  # type: ignore[arg-type]
     with configuration.adopted(saved.configuration):
-        saved = _described(saved, operator)
+        saved = described(saved, operator)
         return replace(saved, reproducer=untested_script(target, saved))
 
 
@@ -67,7 +67,11 @@ def shrunk(session: Session, failure: Result) -> SavedCase:
 
 
 def minimized(
-    saved: SavedCase, new_trial: TrialMaker, fixed: Collection[str], may_reshape: bool
+    saved: SavedCase,
+    new_trial: TrialMaker,
+    fixed: Collection[str],
+    may_reshape: bool,
+    seconds: float = _SECONDS,
 ) -> SavedCase:
     """`saved` with a smaller call, and what that gave. The attributes in `fixed` stay."""
     failure, first = saved.result, new_trial(Leads())
@@ -88,12 +92,12 @@ def minimized(
     if fails_alike(saved.call) and not failure.is_statistical and kind not in REPEATS:
         # The elements of a view may share their memory, and then cannot be zeroed one by one.
         may_zero = not (kind == BROADCAST or first.operator.strides)
-        _shrink(first.operator, saved.call, fails_alike, fixed, may_reshape, may_zero)
+        _shrink(first.operator, saved.call, fails_alike, fixed, may_reshape, may_zero, seconds)
     return saved
 
 
 def with_script(saved: SavedCase, target: Target, may_call: bool) -> SavedCase:
-    saved = _described(saved, target.operator)
+    saved = described(saved, target.operator)
     script = tested_script if may_call else untested_script
     return replace(saved, reproducer=script(target, saved))
 
@@ -117,7 +121,7 @@ def _generated(settings: Settings, failure: Result, environment: JsonObject) -> 
     )
 
 
-def _described(saved: SavedCase, operator: Operator) -> SavedCase:
+def described(saved: SavedCase, operator: Operator) -> SavedCase:
     """`saved`, with what only its operator can say about the final call."""
     call, defaults = saved.call, operator.defaults
     words = [operator.describe_sizes(call.shapes) or compact(call.shapes)]
@@ -160,9 +164,10 @@ def _shrink(
     fixed: Collection[str],
     may_reshape: bool,
     may_zero: bool,
+    seconds: float,
 ) -> None:
     """Cuts axes, then drops attributes that are not `fixed`, then zeroes elements."""
-    deadline, attempts = time.monotonic() + _SECONDS, 0
+    deadline, attempts = time.monotonic() + seconds, 0
 
     def accepts(candidate: Call) -> bool:
         nonlocal attempts

@@ -1,9 +1,12 @@
 """Everything that a user can ask of a run, checked before anything compiles."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import index as as_integer
+from os import PathLike
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 from jaxval import catalog
@@ -16,9 +19,10 @@ from jaxval.core.call import Shapes
 from jaxval.core.dtypes import dtype_name
 from jaxval.core.encoding import JsonObject, to_json
 from jaxval.core.errors import UsageError, choose, require, unknown
+from jaxval.core.grounds import listing
 from jaxval.core.privacy import public
 from jaxval.runner.known import KnownFailure, load_known
-from jaxval.suites.scope import ASSUMPTIONS, OPT_INS, SUITES, Scope
+from jaxval.suites.scope import ASSUMPTIONS, OPT_INS, SUITES, ModelLayers, Scope
 from jaxval.targets import configuration
 from jaxval.targets.configuration import Configuration
 from jaxval.targets.libraries import LIBRARIES
@@ -36,6 +40,7 @@ OPTIONS = (
     "opt_in",
     "known",
     "shapes",
+    "model",
     "assume",
 )
 """The keywords of `jaxval.check` that go into its settings."""
@@ -61,6 +66,8 @@ class Settings:
     arrays: str | None = None
     opt_in: tuple[str, ...] = ()
     shapes: tuple[Shapes, ...] = ()
+    layers: ModelLayers | None = None
+    """Those of a model, in place of the suite's programs."""
     assume: tuple[str, ...] = ()
     judges_memory: bool = True
     """False where the kernel never sees the arrays, but only copies of them."""
@@ -107,6 +114,8 @@ class Settings:
             index, count = self.shard
             require(1 <= index <= count, f"shard {index}/{count} must be from 1/N to N/N")
         are_named = bool(self.ops)
+        if self.layers and self.named_ops is None:
+            self._adopt_layers(self.layers)
         if self.target is not None:
             self._adopt_target(self.target)
         elif self.kernel is None:
@@ -146,6 +155,8 @@ class Settings:
         if self.target:
             runtime = load_runtime(self.target)
             pins, usual = runtime.held(operator.name) | pins, runtime.dtypes(operator.name)
+        layers = self.layers.layers if self.layers else ()
+        usual = tuple(layer.dtype for layer in layers) or usual
         dtypes = [dtype for dtype in operator.all_dtypes if dtype in (self.dtypes or usual)]
         if pins.get("arithmetic") or pins.get("out_qinfo"):
             dtypes = [d for d in dtypes if operator.gives_codes(d, operator.defaults | pins)]
@@ -157,7 +168,7 @@ class Settings:
         layouts = [{"layout": name} for name in self.layouts if name in operator.layouts]
         rest = frozenset(self.opt_in), self.size, self.shapes, frozenset(self.assume)
         return [
-            Scope(suite, tuple(dtypes), pins | layout, *rest, self.judges_memory)
+            Scope(suite, tuple(dtypes), pins | layout, *rest, self.judges_memory, layers)
             for layout in (layouts if self.layouts else [{}])
             if dtypes
         ]
@@ -168,6 +179,7 @@ class Settings:
             "kernel": None if self.kernel is None else public(kernel_name(self.kernel)),
             "pins": {name: self._as_parsed(name, value) for name, value in self.pins.items()},
             "model": self.model.declared(),
+            "layers": self.layers and self.layers.source,
         }
         recorded = {n: v for n, v in vars(self).items() if n not in _NOT_RECORDED}
         return to_json(recorded | described)
@@ -190,6 +202,24 @@ class Settings:
         chosen = [op for n, op in chains.items() if not names or names & {n, *n.split("+")}]
         require(chosen, f"no chain of the fusion suite holds {' or '.join(sorted(names))}")
         return chosen
+
+    def _adopt_layers(self, model: ModelLayers) -> None:
+        """Unless operators are named, all that the model and the target or the kernel share."""
+        require(
+            self.suite == "quick" and not self.shapes, "a model brings its own suite and shapes"
+        )
+        offered = list(dict.fromkeys(layer.op for layer in model.layers))
+        require(offered, "no layer of the model is an operator of the catalogue")
+        ops = [choose("operator of the model", catalog.lookup(op).name, offered) for op in self.ops]
+        if not ops and self.target:
+            ops = [op for op in offered if op in load_runtime(self.target).builders]
+        elif not ops and self.kernel and len(offered) > 1:
+            ops = [op for op in offered if op in re.findall(r"\w+", kernel_name(self.kernel))[-1:]]
+            require(ops, f"name the kernel's operator with --op: {', '.join(offered)}")
+        others = [op for op in offered if ops and op not in ops]
+        left_out = [f"the model's layers of {listing(others, len(others))}"] * bool(others)
+        object.__setattr__(self, "ops", tuple(ops or offered))
+        object.__setattr__(self, "left_out", (*self.left_out, *left_out, *model.left_out))
 
     def _adopt_target(self, target: str) -> None:
         runtime = load_runtime(target)
@@ -234,11 +264,23 @@ def settings_from_arguments(
         model=Model.of(arguments),
         opt_in=listed(arguments.get("opt_in", ())),
         shapes=parse_shapes(arguments.get("shapes")),
+        layers=_layers(arguments.get("model"), arguments.get("model_inputs", {})),
         assume=listed(arguments.get("assume", ())),
         known=load_known(arguments.get("known")),
         **{name: arguments[name] for name in _PLAIN_OPTIONS if name in arguments},
         **fields,
     )
+
+
+def _layers(
+    path: str | PathLike[str] | None, inputs: Mapping[int | str, Any]
+) -> ModelLayers | None:
+    if path is None:
+        return None
+    from jaxval.runner.model_layers import layers_in  # few runs need the readers of models
+
+    require(isinstance(path, str | PathLike), f"model must be the path of a file, got {path!r}")
+    return layers_in(Path(path), inputs)
 
 
 def parse_shapes(shapes: object) -> tuple[Shapes, ...]:

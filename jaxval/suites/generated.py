@@ -13,6 +13,7 @@ from jaxval.core.case import DYNAMIC, FITTED, IN_PLACE, RUNTIME, Fill, Program, 
 from jaxval.core.dtypes import FLOATS, element_type
 from jaxval.suites.acl import acl_series
 from jaxval.suites.dealing import Dealer, HandoverDealer
+from jaxval.suites.layers import layer_series
 from jaxval.suites.scope import Scope
 from jaxval.suites.sketches import Sketch, Sketcher
 from jaxval.targets.interface import Interface
@@ -37,7 +38,8 @@ _Dealers = defaultdict[tuple[str, ...], Dealer[str]]
 
 def list_series(operator: Operator, interface: Interface, scope: Scope) -> list[Series]:
     """The programs of a suite for one operator, each once, with their fills."""
-    listed = acl_series if scope.suite.startswith("acl") else _Generated
+    is_acl = scope.suite.startswith("acl")
+    listed = layer_series if scope.layers else acl_series if is_acl else _Generated
     unique: dict[str, Series] = {}
     for series in listed(operator, interface, scope):
         unique.setdefault(series.program.id, series)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from jaxval.catalog.record import QUANTIZATION, Attrs, Shapes
 from jaxval.catalog.record.contract import Contract
@@ -17,6 +18,23 @@ ASSUMPTIONS = (FINITE, CONTIGUOUS)
 OPT_INS = (JIT, IN_PLACE, DYNAMIC, RUNTIME, "empty", "per_channel", "always_per_channel")
 
 
+class ModelLayer(NamedTuple):
+    op: str
+    dtype: str
+    shapes: Shapes
+    attrs: tuple[tuple[str, AttrValue], ...]
+    per_channel: bool
+    recipe: tuple[tuple[str, AttrValue], ...]
+    """The quantization of its inputs, as a fill holds it."""
+
+
+class ModelLayers(NamedTuple):
+    source: str
+    """The name of the file, and a checksum of its layers."""
+    layers: tuple[ModelLayer, ...]
+    left_out: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Scope:
     suite: str
@@ -28,6 +46,8 @@ class Scope:
     """The user's own, in place of the suite's."""
     assume: frozenset[str] = frozenset()
     judges_memory: bool = True
+    layers: tuple[ModelLayer, ...] = ()
+    """Those of a model, in place of the suite's programs."""
 
     def allows(self, feature: str, interface: Interface) -> bool:
         return not feature or interface.own or feature in self.opt_in
