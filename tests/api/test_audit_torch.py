@@ -132,6 +132,18 @@ def test_a_mode_that_spoils_one_step_is_found_there_alone(name, turn, layer):
         assert failed(jaxval.audit(model, IDS)) == [(name, layer)]
 
 
+def test_a_mode_that_the_model_enters_is_a_kernel_too():
+    class Spoiled(nn.Linear):
+        def forward(self, x):
+            with Spoiling("addmm"):
+                return super().forward(x)
+
+    model = nn.Sequential(nn.Linear(8, 8), Spoiled(8, 8), nn.Linear(8, 8))
+    methods = dict(vars(torch.Tensor)), dict(vars(TorchDispatchMode))
+    assert failed(jaxval.audit(model, torch.randn(2, 8))) == [("addmm", "1")]
+    assert (vars(torch.Tensor), vars(TorchDispatchMode)) == methods
+
+
 def test_a_known_failure_may_name_a_layer():
     model = Decoder()
     with Spoiling("addmm", 4, lambda y: y * 1.0002):
@@ -319,8 +331,8 @@ def test_the_attention_kernels_of_a_gpu_are_judged(kernel, arguments):
     def audited(factor):
         def on_the_cpu(q, k, v, *args, **kwargs):
             y = F.scaled_dot_product_attention(q, k, v, **options) * factor
-            rest = operator._schema.returns[1:]
-            return y, *(torch.zeros(2) if str(each.type) == "Tensor" else 5 for each in rest)
+            rest, state = operator._schema.returns[1:], torch.zeros(2, dtype=torch.uint64)
+            return y, *(state if str(each.type) == "Tensor" else 5 for each in rest)
 
         with overridden(operator.__name__.removesuffix(".default"), on_the_cpu):
             return jaxval.audit(lambda *qkv: operator(*qkv, **arguments)[0], *inputs)

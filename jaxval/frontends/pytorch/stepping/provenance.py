@@ -1,13 +1,10 @@
 """Notices values that no ATen operator has computed: those of Triton, an extension or NumPy."""
 
-import contextlib
-import functools
 import gc
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +18,6 @@ _HANDED_OUT = "memory that was handed to code outside of PyTorch"
 _UNSEEN = "a tensor that was made out of sight, in another thread or by an extension"
 _BLOCK = 2**16
 """In bytes. A step on a slice of a large storage checks only the blocks that it reaches."""
-_EXPORTS = ("numpy", "tolist", "__dlpack__", "data_ptr")
 # In every float type it makes a harmless number, which no kernel would leave throughout a tensor.
 _UNWRITTEN = 0x3B
 
@@ -132,23 +128,3 @@ class Provenance:
         has_changed = any(storage.checksums.get(block, crc) != crc for block, crc in new.items())
         storage.checksums |= new
         return has_changed
-
-
-@contextlib.contextmanager
-def noting_exports(note: Callable[[Tensor, str], None]) -> Iterator[None]:
-    """No operator shows these methods, and a function mode would turn off fused kernels."""
-
-    def noting(name: str) -> Callable[..., Any]:
-        @functools.wraps(original := getattr(Tensor, name))
-        def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            note(tensor, name)
-            return original(tensor, *args, **kwargs)
-
-        return method
-
-    with contextlib.ExitStack() as stack:
-        for name in _EXPORTS:
-            own = vars(Tensor).get(name)
-            stack.callback(*(setattr, Tensor, name, own) if own else (delattr, Tensor, name))
-            setattr(Tensor, name, noting(name))
-        yield

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from jaxval.frontends.pytorch.stepping.invocation import (
     written_by,
 )
 from jaxval.frontends.pytorch.stepping.meanings import Meanings
-from jaxval.frontends.pytorch.stepping.provenance import Provenance, noting_exports
+from jaxval.frontends.pytorch.stepping.provenance import Provenance
 from jaxval.frontends.pytorch.stepping.tensors import has_memory, is_subclassed, oddity, values
 from jaxval.frontends.steps import Meaning, Spelling, Visitor
 
@@ -38,6 +38,8 @@ _ALLOCATIONS = (
 )
 _OTHER_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias")
 _RESIZES = ("resize_", "resize_as_", "set_")
+# No operator shows these methods, and a function mode would turn off PyTorch's fused layers.
+_EXPORTS = ("numpy", "tolist", "__dlpack__", "data_ptr")
 _CALLING_A_MODULE = torch.nn.Module._call_impl.__code__
 
 
@@ -108,11 +110,17 @@ class Watcher(Mode):
         self.coarsest = 0.0
         """The largest unit roundoff of any step's output."""
 
-    def call(self, function: Any) -> Any:
+    def call(self, function: Callable[[], Any]) -> Any:
         """What `function()` returns."""
-        # Autograd's own threads would have no line to name.
-        with torch.autograd.set_multithreading_enabled(False), noting_exports(self._exported), self:
-            return function()
+        with contextlib.ExitStack() as stack:
+            # Autograd's own threads would have no line to name.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for name in _EXPORTS:
+                stack.enter_context(_wrapping(Tensor, name, self._exporting))
+            for name in ("__enter__", "__exit__"):
+                stack.enter_context(_wrapping(dispatch.TorchDispatchMode, name, self._on_top))
+            with self:
+                return function()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -135,10 +143,16 @@ class Watcher(Mode):
         finally:
             self._is_busy = was_busy
 
-    def _exported(self, tensor: Tensor, how: str) -> None:
+    def _exporting(self, tensor: Tensor, method: str) -> contextlib.AbstractContextManager[None]:
         if not self._is_busy and threading.get_ident() == self._thread:
             with self._busy(), unseen():
-                self.provenance.exported(tensor, how)
+                self.provenance.exported(tensor, method)
+        return contextlib.nullcontext()
+
+    def _on_top(self, mode: Any, method: str) -> contextlib.AbstractContextManager[object]:
+        """A mode that the model enters is a kernel like any other, so it goes underneath."""
+        is_covered = mode is not self and dispatch._get_current_dispatch_mode() is self
+        return dispatch._pop_mode_temporarily() if is_covered else contextlib.nullcontext()
 
     def _step(
         self, op: OpOverload, arguments: Arguments, modes: Sequence[Any], is_intercepted: bool
@@ -250,6 +264,24 @@ class Watcher(Mode):
         modules = (frame.f_locals["self"] for frame in frames if frame.f_code is _CALLING_A_MODULE)
         layer = next((self._layers[id(m)] for m in modules if id(m) in self._layers), "")
         return ", ".join(filter(None, [layer, spec_line("the model itself")])), layer
+
+
+@contextlib.contextmanager
+def _wrapping(
+    owner: type, name: str, around: Callable[[Any, str], contextlib.AbstractContextManager[Any]]
+) -> Iterator[None]:
+    """For a while, each call of a method runs within `around(instance, name)`."""
+    original, is_own = getattr(owner, name), name in vars(owner)
+
+    def method(instance: object, *args: Any, **kwargs: Any) -> Any:
+        with around(instance, name):
+            return original(instance, *args, **kwargs)
+
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original) if is_own else delattr(owner, name)
 
 
 def _is_composite(op: OpOverload, tensors: list[Tensor]) -> bool:
