@@ -389,6 +389,8 @@ def in_a_thread(x):
         (in_a_thread, "another thread"),
         (F.dropout, "random numbers"),
         (lambda x: x.to_sparse().to_dense(), "sparse"),
+        (lambda x: torch.as_strided_copy(x[1:], (2,), (3,), 0), "on a view"),
+        (lambda x: torch.ops.higher_order.cond(True, torch.sin, torch.cos, (x,)), "higher-order"),
         (torch.lgamma, "aten.lgamma"),
     ],
 )

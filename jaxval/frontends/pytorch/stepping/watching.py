@@ -97,6 +97,8 @@ class Watcher(Mode):
         held: the tensors that the model and its arguments hold.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, visitor: Visitor, layers: Mapping[int, str], held: Iterable[Tensor]) -> None:
         super().__init__()
         self._visitor, self._layers, self._meanings = visitor, layers, Meanings()
@@ -126,6 +128,10 @@ class Watcher(Mode):
         self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         arguments = args, kwargs or {}
+        if not isinstance(op, OpOverload):
+            self._skip(f"the higher-order operator {op.name()}")
+            with self._busy():
+                return op(*args, **arguments[1])
         modes = dispatch._get_current_dispatch_mode_stack()
         tensors = tensors_in(arguments)
         is_intercepted = bool(modes) or any(map(is_subclassed, tensors))
@@ -222,6 +228,8 @@ class Watcher(Mode):
                 raise Untranslatable(", which is not one of ATen's")
             if isinstance(operands, Untranslatable):
                 raise operands
+            if op.__name__.startswith("as_strided") and not _fills_its_storage(arguments[0][0]):
+                raise Untranslatable(" on a view")
             outputs = outputs_of(op, arguments, result)
             arrays = {
                 i: values(y) for i, y in outputs.items() if not oddity(y) or i == min(outputs)
@@ -305,6 +313,12 @@ def _is_overridden(op: OpOverload) -> bool:
 
 def _reads_values(op: OpOverload) -> bool:
     return Tag.data_dependent_output in op.tags or op.overloadpacket.__name__ == "is_nonzero"
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    """Then its values, in order, are those that strides into its storage would read."""
+    is_whole = not has_memory(tensor) or tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor.is_contiguous() and is_whole
 
 
 def _overlaps(tensor: Tensor, others: list[Tensor]) -> bool:

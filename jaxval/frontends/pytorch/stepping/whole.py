@@ -36,10 +36,11 @@ _PLAIN = (
     np.ndarray,
     slice,
 )
+_ADVICE = "Hold the whole model to its eager form with check_function."
 _OTHER_KERNELS = Gap(
-    "the untouched model gives another output, so not all of its kernels were judged",
-    "Hold it to the audited one with check_function, which also judges what torch.compile makes.",
+    "the untouched model gives another output, so not all of its kernels were judged", _ADVICE
 )
+_COMPILED = Gap("the kernels that torch.compile makes were neither judged nor compared", _ADVICE)
 
 
 class Outcome(NamedTuple):
@@ -102,7 +103,8 @@ class TorchModel:
         if effects or not audited:
             why = listing(effects) or "returns no numbers"
             departure = f"The model was not also run untouched, since it {why}."
-            return Outcome(output, list(audited.values()), departure)
+            gap = _COMPILED if watcher.is_compiled else None
+            return Outcome(output, list(audited.values()), departure, gap)
         untouched = _numbers(self._call())
         return Outcome(output, list(audited.values()), *_compared(audited, untouched, watcher))
 
