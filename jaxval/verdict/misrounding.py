@@ -8,11 +8,13 @@ import numpy as np
 from jaxval.bounds.enclosure import Enclosure
 from jaxval.bounds.grid import FloatGrid, grid_of
 from jaxval.core.call import OutputSpec
-from jaxval.core.dtypes import FLOAT16, element_type
+from jaxval.core.dtypes import FLOAT16, FLOAT32, element_type
 from jaxval.verdict.comparison import Rounding
 
 # In codes: the kernel's own arithmetic may put a value this close to a whole code on either side.
 _NUDGE = 1e-3
+# A gate multiplies its error by an input of up to about 16, beyond which it saturates.
+_ROUNDINGS_OF_AN_APPROXIMATION = 32
 
 
 def truncated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
@@ -42,6 +44,12 @@ def clamped(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
 def flushed_float16(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
     may_be_subnormal = (enclosure.low < FLOAT16.tiny) & (enclosure.high > -FLOAT16.tiny)
     return enclosure.also(0.0, 0.0, may_be_subnormal)
+
+
+def approximated(enclosure: Enclosure, spec: OutputSpec) -> Enclosure:
+    """A rational approximation errs by a few roundings of 1, however small its result is."""
+    error = _ROUNDINGS_OF_AN_APPROXIMATION * FLOAT32.unit
+    return enclosure.widened(lambda end: error * np.maximum(np.abs(end), 1))
 
 
 def _code_truncation(whole: Callable[[np.ndarray], np.ndarray], about_zero_point: bool) -> Rounding:

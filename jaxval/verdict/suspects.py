@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 
 from jaxval import catalog
+from jaxval.core.activations import resolve_activation
+from jaxval.core.attributes import Attrs
 from jaxval.core.dtypes import FLOAT16, FLOAT32, element_type
 from jaxval.verdict import misrounding
 from jaxval.verdict.assessment import Attempt, Rerun
@@ -21,6 +23,10 @@ _CLAMPED = "infinities are clamped to the largest finite value"
 _WRAPPED = "codes wrap around instead of saturating"
 _TRUNCATED = "truncation: the result is rounded down or toward zero, not to nearest"
 _CANCELLATION = "cancellation when the mean is large, as in a variance taken as E[x²] - E[x]²"
+_APPROXIMATED = (
+    "the function is approximated to a small absolute error, so small results lose digits"
+)
+_SIGMOIDS = ("logistic", "tanh", "erf", "swish", "gelu", "gelu_tanh")
 _SKIPPED_CAST = (
     "the kernel computes with the unrounded value of an output that it returns rounded; "
     "under jax.jit on a GPU, lax.optimization_barrier keeps the rounding"
@@ -76,6 +82,8 @@ class Evidence:
         if is_rounded and is_telling and not _MOST_SHARE_OF_TRUNCATION < self.share < math.inf:
             ways = misrounding.CODE_TRUNCATIONS if element.is_quantized else [misrounding.truncated]
             yield _TRUNCATED, lambda: any(self.attempt.fits(rounding=way) for way in ways)
+        if element.format == FLOAT32 and _is_sigmoid(operator.name, call.attrs):
+            yield _APPROXIMATED, partial(self.attempt.fits, rounding=misrounding.approximated)
         if "epsilon" in call.attrs and element.is_float:
             yield _CANCELLATION, self._is_right_without_a_mean
 
@@ -122,3 +130,7 @@ class Evidence:
         call = self.attempt.with_floats(lambda x: np.abs(x) * signs, first=1)
         alternating = replace(self.attempt, call=call).again(self.rerun)
         return bool(alternating and alternating.fits())
+
+
+def _is_sigmoid(op: str, attrs: Attrs) -> bool:
+    return (resolve_activation(attrs["activation"])[0] if op == "activation" else op) in _SIGMOIDS
