@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaxval.core.departures import departure_of
 from jaxval.core.errors import require
 from jaxval.core.grounds import Gap, listing
-from jaxval.core.result import relative
 from jaxval.frontends.calling import placed
 from jaxval.frontends.holdings import Holdings
 from jaxval.frontends.pytorch.running import uncompiled
@@ -138,31 +137,13 @@ def _numbers(output: object) -> dict[str, np.ndarray]:
 def _compared(
     audited: dict[str, np.ndarray], untouched: dict[str, np.ndarray], watcher: Watcher
 ) -> tuple[str, Gap | None]:
-    departures = _departures(audited, untouched)
+    found = {
+        name: departure_of(audited.get(name), untouched.get(name)) for name in audited | untouched
+    }
+    departures = [(departure, name) for name, departure in found.items() if departure]
     if not departures:
         return "The untouched model gives the same output.", None
-    share, words = max(departures)
+    worst, name = max(departures)
     why = ", as torch.compile has kernels of its own" if watcher.is_compiled else ""
-    # Another order of a sum moves the last digits. It takes another computation to move half.
-    is_other = watcher.is_compiled or share > math.sqrt(watcher.coarsest)
-    return f"The untouched model's {words}{why}.", _OTHER_KERNELS if is_other else None
-
-
-@np.errstate(all="ignore")
-def _departures(
-    audited: dict[str, np.ndarray], untouched: dict[str, np.ndarray]
-) -> list[tuple[float, str]]:
-    found = []
-    for name in audited.keys() | untouched.keys():
-        a, b = audited.get(name), untouched.get(name)
-        if a is None or b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
-            found.append((math.inf, f"{name} has another shape or dtype"))
-        elif a.tobytes() != b.tobytes() and (differs := (a != b) & ((a == a) | (b == b))).any():
-            a, b = a.astype(np.float64), b.astype(np.float64)
-            errors = np.where(differs, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf), 0)
-            share = float(errors.max() / np.max(np.abs(a), initial=0, where=np.isfinite(a)))
-            at = [int(i) for i in np.unravel_index(np.argmax(errors), a.shape)]
-            count = f"{np.count_nonzero(differs)} of {a.size} elements"
-            size = f"{relative(share)} of the largest"
-            found.append((share, f"{name} departs in {count}, most at {at}, by {size}"))
-    return found
+    is_other = watcher.is_compiled or worst.is_gross(watcher.coarsest)
+    return f"The untouched model's {name} {worst.words}{why}.", _OTHER_KERNELS if is_other else None
