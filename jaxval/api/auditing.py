@@ -48,13 +48,16 @@ def audit(
     `primitive` and a `source`.
 
     `function` may also be the path of an .onnx or a .tflite file, which runs in the runtime that
-    the keyword `target` names. Its inputs go in order or by name, and the others are generated.
+    the keyword `target` names. Its inputs go in order or by name, and `seed` decides the others.
     """
     if isinstance(function, str | PathLike):
         require(device in (None, "cpu"), "a model file runs on the cpu only")
         target: Any = keywords.pop("target", None)
+        seed: Any = keywords.pop("seed", 0)
         inputs: Any = dict(enumerate(args)) | {**(kwargs or {}), **keywords}
-        return audit_file(Path(function), target, inputs, Model.of(locals()), load_known(known))
+        return audit_file(
+            Path(function), target, inputs, Model.of(locals()), load_known(known), seed
+        )
     require(callable(function), f"function must be callable, got {type(function).__name__}")
     is_mapping = kwargs is None or isinstance(kwargs, Mapping)
     require(is_mapping, f"kwargs must map names to arguments, got {type(kwargs).__name__}")

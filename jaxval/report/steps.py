@@ -40,4 +40,5 @@ def strip(steps: Sequence[StepError]) -> str:
         for step in binned(steps, _DIGITS_IN_A_LINE)
     )
     legend = "error from first step to last, in tenths of the bound, with X for wrong"
+    legend += ", and several steps to a mark" * (len(steps) > _DIGITS_IN_A_LINE)
     return f"{legend}:\n  {''.join(marks)}"

@@ -24,7 +24,7 @@ from jaxval.runner.stored import (
 
 
 def require_unused(folder: Path) -> None:
-    advice = ", or finish its run with --resume" if (folder / HEADER).exists() else ""
+    advice = ", or finish its run with `jaxval run --resume`" if (folder / HEADER).exists() else ""
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} exists and is not an empty folder: remove it or name another{advice}",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxval.core.errors import UsageError
-from jaxval.frontends.models.network import Runnable, Values
+from jaxval.frontends.models.network import Network, Rewritable, Runnable, Values
 from jaxval.runner.process import Crash, WorkerProcess
 from jaxval.targets import sessions
 
@@ -53,6 +53,17 @@ class ModelProcess:
             return Ran({key: y for key, y in pairs if _holds_numbers(y)}, rewritten)
 
         return outcome
+
+    def exposing(self, network: Network, feeds: Values, level: str = sessions.USUAL) -> Values:
+        """Every tensor of the network: its constants, its inputs and what its layers give."""
+        fed = {port.key: feeds[port.key] for port in network.ports}
+        return {**network.constants, **fed, **self.begun(network.exposed(), fed, level)().values}
+
+    def fused(self, network: Rewritable, feeds: Values) -> bytes:
+        """What the runtime makes of it before it changes layouts, which renames the tensors."""
+        model = network.untouched()
+        assert model
+        return self.begun(model, feeds, sessions.FUSING, rewrites=True)().rewritten
 
     def _outcome(self) -> Any:
         try:

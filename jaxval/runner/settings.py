@@ -213,6 +213,7 @@ class Settings:
         ops = [choose("operator of the model", catalog.lookup(op).name, offered) for op in self.ops]
         if not ops and self.target:
             ops = [op for op in offered if op in load_runtime(self.target).builders]
+            require(ops, f"target {self.target} has no kernel for {listing(offered)}")
         elif not ops and self.kernel and len(offered) > 1:
             ops = [op for op in offered if op in re.findall(r"\w+", kernel_name(self.kernel))[-1:]]
             require(ops, f"name the kernel's operator with --op: {', '.join(offered)}")
@@ -264,7 +265,7 @@ def settings_from_arguments(
         model=Model.of(arguments),
         opt_in=listed(arguments.get("opt_in", ())),
         shapes=parse_shapes(arguments.get("shapes")),
-        layers=_layers(arguments.get("model"), arguments.get("model_inputs", {})),
+        layers=_layers(arguments),
         assume=listed(arguments.get("assume", ())),
         known=load_known(arguments.get("known")),
         **{name: arguments[name] for name in _PLAIN_OPTIONS if name in arguments},
@@ -272,15 +273,14 @@ def settings_from_arguments(
     )
 
 
-def _layers(
-    path: str | PathLike[str] | None, inputs: Mapping[int | str, Any]
-) -> ModelLayers | None:
+def _layers(arguments: Mapping[str, Any]) -> ModelLayers | None:
+    path = arguments.get("model")
     if path is None:
         return None
     from jaxval.runner.model_layers import layers_in  # few runs need the readers of models
 
     require(isinstance(path, str | PathLike), f"model must be the path of a file, got {path!r}")
-    return layers_in(Path(path), inputs)
+    return layers_in(Path(path), arguments.get("model_inputs", {}), arguments.get("target"))
 
 
 def parse_shapes(shapes: object) -> tuple[Shapes, ...]:

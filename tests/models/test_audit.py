@@ -4,7 +4,7 @@ import json
 from unittest import mock
 
 import numpy as np
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 import jaxval
 from jaxval.runner import model_process
@@ -35,6 +35,25 @@ WRAPPING_CONSTANTS = {
     "sw": np.float32([5e-4, 2e-8]),
     "b": np.int32([0, 9 - 2**31]),
 }
+LEGITIMATE = {
+    "hand_on_float16_in_float32": (
+        "(float16[4,16] x) => (float16[] y) { a = Mul(x, c)  b = Add(a, c)  y = Mul(b, a) }",
+        {"c": normal(16).astype(np.float16)},
+    ),
+    "round_the_input_of_quantized_weights": (
+        "(float[4,64] x) => (float[] y) { d = DequantizeLinear(w, s)  y = MatMul(x, d) }",
+        {"w": codes(64, 16), "s": np.abs(normal(16)) / 100},
+    ),
+    "take_the_mean_of_centered_values": (
+        "(float[9,64] x) => (float[] y) {"
+        " m = ReduceMean(x, a)  c = Sub(x, m)  y = ReduceMean(c, a) }",
+        {"a": np.int64([1])},
+    ),
+    "round_a_float_bias": (
+        GROUP.replace("DequantizeLinear <axis=0> (b, sb)", "Identity(b)"),
+        group_constants() | {"b": normal(6), "t": 0.01},
+    ),
+}
 
 
 def spoiling(key_ends, only_rewritten=False):
@@ -50,6 +69,17 @@ def spoiling(key_ends, only_rewritten=False):
     return mock.patch.object(model_process.ModelProcess, "begun", spoiled)
 
 
+def rewriting_to(mistaken):
+    """The runtime makes another model of the untouched one."""
+    begun = model_process.ModelProcess.begun
+
+    def with_mistake(process, model, values, level=USUAL, rewrites=False):
+        model = model._replace(data=mistaken.SerializeToString()) if rewrites else model
+        return begun(process, model, values, level, rewrites)
+
+    return mock.patch.object(model_process.ModelProcess, "begun", with_mistake)
+
+
 @building.needs_onnx
 class OnnxAuditTest(support.TestCase):
     def test_a_right_model_is_ok_and_each_node_has_a_result(self):
@@ -59,7 +89,7 @@ class OnnxAuditTest(support.TestCase):
         names = [result.source.split()[0] for result in report.results]
         self.assertEqual(names, ["first", "relu", "second", "flat", "last"])
         self.assertEqual(report.output["y"].shape, (2, 144))
-        self.assertIn("the untouched model", str(report))
+        self.assertIn("The untouched model", str(report))
 
     def test_the_first_wrong_node_is_named_with_a_cause_and_a_reproducer(self):
         folder = self.folder()
@@ -88,22 +118,27 @@ class OnnxAuditTest(support.TestCase):
         (failure,) = report.failures
         self.assertStartsWith(failure.source, "last")
         self.assertIn("in the untouched model", failure.message)
-        self.assertIn("the output of last differs in 144 of 144", report.header["departure"])
+        self.assertIn("output from last departs in 144 of 144", report.header["departure"])
 
     def test_a_mistake_in_a_fusion_is_found_although_every_kernel_is_right(self):
         graph = "(float[4,16] x) => (float[] y) { [mul] a = MatMul(x, w)  [add] y = Add(a, b) }"
         path = building.onnx_file(self.folder(), graph, w=normal(16, 8), b=normal(8))
         mistaken = building.onnx_model(graph, w=normal(16, 8), b=normal(8) * np.float32(1.001))
-        jaxval.audit(path).assert_ok()
-        begun = model_process.ModelProcess.begun
-
-        def with_mistake(process, model, values, level=USUAL, rewrites=False):
-            model = model._replace(data=mistaken.SerializeToString()) if rewrites else model
-            return begun(process, model, values, level, rewrites)
-
-        with mock.patch.object(model_process.ModelProcess, "begun", with_mistake):
+        with rewriting_to(mistaken):
             (failure,) = jaxval.audit(path).failures
         self.assertIn("where mul and add are merged", failure.message)
+
+    def test_a_gross_departure_that_cannot_be_judged_is_not_ok(self):
+        path = building.onnx_file(self.folder(), GROUP, **(constants := group_constants()))
+        with rewriting_to(building.onnx_model(GROUP, **constants | {"w": -constants["w"]})):
+            report = jaxval.audit(path)
+        self.assertFalse(report.ok)
+        self.assertIn("departs", str(report))
+
+    @parameterized.parameters(*LEGITIMATE)
+    def test_what_a_runtime_may_do_to_a_model_is_no_fault(self, name):
+        graph, constants = LEGITIMATE[name]
+        jaxval.audit(building.onnx_file(self.folder(), graph, 21, **constants)).assert_ok()
 
     def test_a_wrong_node_that_is_no_operator_of_the_catalogue_is_saved_with_its_bound(self):
         graph, folder = "(float[2,9] x) => (float[] y) { y = Softsign(x) }", self.folder()
@@ -121,6 +156,12 @@ class OnnxAuditTest(support.TestCase):
         graph = "(float[3,3] x) => (float[] y) { a = Exp(x)  [odd] y = Det(a) }"
         report = jaxval.audit(building.onnx_file(self.folder(), graph))
         self.assertEqual((report.verdict, report.skipped), ("unjudged", ["Det, at odd"]))
+
+    def test_a_node_that_gives_only_nan_is_not_judged(self):
+        graph = "(float[3,9] x) => (float[] y) { a = Sqrt(x)  [sum] y = ReduceSum(a) }"
+        self.assertRegex(
+            jaxval.audit(building.onnx_file(self.folder(), graph)).skipped[0], "NaN.*sum"
+        )
 
     def test_a_model_that_the_runtime_refuses_is_an_error_in_its_words(self):
         graph = "(float[3] x) => (float[] y) { y = com.microsoft.Unheard(x) }"

@@ -50,12 +50,20 @@ class OnnxFileTest(support.TestCase):
         (path.parent / "short.bin").write_bytes(b"\0" * 100)
         self.assertRaisesRegex(UsageError, words, open_model, path)
 
+    def test_links_to_files_that_lie_side_by_side_are_followed(self):
+        blob, snapshot = self.with_external_data("w.bin"), self.folder()
+        for name in (blob.name, "w.bin"):
+            (snapshot / name).symlink_to(blob.with_name(name))
+        self.assertIn("w", open_model(snapshot / blob.name).constants)
+
     def test_a_damaged_file_is_refused(self):
         path = building.onnx_file(self.folder(), PRODUCT, w=normal(8, 4))
         whole = path.read_bytes()
-        for data in (whole[:100], whole[:2], b"\x93NUMPY", b"version https://git-lfs\n", b""):
+        for data in (whole[:100], whole[:2], b"\x93NUMPY", b""):
             path.write_bytes(data)
             self.assertRaisesRegex(UsageError, "truncated|empty", open_model, path)
+        path.write_text("version https://git-lfs.github.com/spec/v1\n")
+        self.assertRaisesRegex(UsageError, "git lfs pull", open_model, path)
         os.truncate(path, 2**31)
         self.assertRaisesRegex(UsageError, "2,147,483,648 bytes, of .* at most", open_model, path)
 

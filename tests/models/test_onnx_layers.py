@@ -61,6 +61,11 @@ NODES = {
         )
         for level in (0, 4)
     },
+    "four_bit_table": (
+        "(int64[2,3] x) => (float y) {"
+        " y = com.microsoft.GatherBlockQuantized <block_size=16> (w, x, scales) }",
+        {"w": codes(5, 16, low=0, high=255, dtype=np.uint8), "scales": np.abs(normal(5, 2))},
+    ),
     "fused_matmul": (floats("y = com.microsoft.FusedMatMul <transB=1, alpha=0.3> (x, v)"), {}),
     "skip_norm": (floats("y = com.microsoft.SkipLayerNormalization(x, v, g, b, b)"), VECTORS),
     "heads": (floats("y = com.microsoft.MultiHeadAttention <num_heads=2> (x, v, v)"), {}),

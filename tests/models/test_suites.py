@@ -1,6 +1,7 @@
 """Suites that are made of a model's layers."""
 
 import json
+import platform
 
 import numpy as np
 from absl.testing import absltest
@@ -8,10 +9,12 @@ from absl.testing import absltest
 import jaxval
 from jaxval import reference
 from jaxval.cases.generate import make_call
+from jaxval.runner.model_layers import layers_in
 from jaxval.runner.settings import settings_from_arguments
 from tests import support
 from tests.models import building
 from tests.models.building import codes
+from tests.models.test_onnx_layers import GROUP, group_constants
 
 # The second and the third are the same layer.
 MODEL = """(uint8[1,4,5,5] x) => (float[] y) {
@@ -63,6 +66,13 @@ class SuiteTest(support.TestCase):
     def test_a_kernel_that_fails_only_under_the_models_quantization_is_found(self):
         report = jaxval.check("conv2d", wrong_for_one_zero_point, model=self.path, arrays="numpy")
         self.assertLen({failure.case.program for failure in report.failures}, 1)
+
+    def test_a_target_also_gets_the_layers_that_it_makes_of_the_model(self):
+        path = building.onnx_file(self.folder(), GROUP, **group_constants(zero_point=np.int8(-8)))
+        plain, rewritten = (layers_in(path, {}, each).layers for each in (None, "onnxruntime"))
+        self.assertEqual({each.dtype for each in plain if each.op == "conv2d"}, {"qasymm8_signed"})
+        if platform.machine() == "x86_64":
+            self.assertIn("qasymm8", [each.dtype for each in rewritten if each.op == "conv2d"])
 
     def test_a_kernel_needs_an_operator_unless_it_has_the_name_of_one(self):
         with self.assertRaisesRegex(jaxval.UsageError, "with --op: conv2d, dequantize"):

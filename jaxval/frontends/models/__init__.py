@@ -9,6 +9,7 @@ from jaxval.targets.runtimes import TARGETS, require_installed
 
 # By suffix, the package that reads such a file and the target that runs it by default.
 _FORMATS = {".onnx": ("onnx", "onnxruntime"), ".tflite": ("tflite", "litert-xnnpack")}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def target_for(path: Path, named: str | None) -> str:
@@ -28,5 +29,10 @@ def open_model(path: Path) -> Network:
     size = path.stat().st_size
     require(size, f"cannot read {path}: it is empty")
     require(size <= LARGEST_MODEL, f"{path} has {size:,} bytes, of {LARGEST_MODEL:,} at most")
+    with path.open("rb") as file:
+        is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    require(not is_pointer, f"{path} is only a pointer to the model: fetch that with git lfs pull")
     package, _ = _FORMATS[path.suffix.lower()]
-    return import_module(f"{__name__}.{package}.network").opened(path)
+    network: Network = import_module(f"{__name__}.{package}.network").opened(path)
+    require(network.layers, f"{path} has no node that its runtime computes")
+    return network

@@ -8,7 +8,7 @@ import numpy as np
 from jaxval import catalog
 from jaxval.core.dtypes import FLOAT32
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, values_of
-from jaxval.frontends.models.meaning import Meaning, Request, needs
+from jaxval.frontends.models.meaning import Lacking, Meaning, Request, needs
 
 # A converter may round the product of two scales once more than we do, or once less.
 _BIAS_SCALE_ERROR = 4 * FLOAT32.unit
@@ -76,11 +76,14 @@ def on_codes(translate: Callable[..., Meaning], operands: Sequence[Operand]) -> 
     operator, inputs = catalog.lookup(request.op), list(request.inputs)
     channels = operator.channel_axis and operator.channel_axis(operator.defaults | request.attrs)
     for position, (scale, zero) in enumerate(zip(scales.inputs, zeros.inputs)):
-        if scale.dtype != np.float64:
-            continue
+        is_coded = scale.dtype == np.float64
         if operator.channel_axis and position == 2:
-            _require_bias_units(inputs[0], inputs[1], scale, zero)
-        else:
+            units, bias = _product_units(*inputs[:2]), inputs[2]
+            is_in_units = np.allclose(scale, units, rtol=_BIAS_SCALE_ERROR, atol=0)
+            needs(is_coded and (zero.any() or not is_in_units), "a bias in other units")
+            # An integer kernel has to round a float bias.
+            inputs[2] = bias if is_coded else np.rint(bias / units).astype(np.int32)
+        elif is_coded:
             axis = channels if position == 1 else None
             qinfo = QuantInfo(_vector(scale, axis), _vector(zero, axis, like=scale))
             inputs[position] = QArray(values_of(inputs[position]), qinfo)
@@ -98,9 +101,7 @@ def _vector(spread: np.ndarray, axis: int | None, like: np.ndarray | None = None
     return rows[:, 0]
 
 
-def _require_bias_units(x: HostTensor, w: HostTensor, scale: np.ndarray, zero: np.ndarray) -> None:
-    what = "a bias in other units than the products"
-    needs(not (isinstance(x, QArray) and isinstance(w, QArray)) or zero.any(), what)
-    assert isinstance(x, QArray) and isinstance(w, QArray)
-    units = x.qinfo.scale * np.asarray(w.qinfo.scale, np.float64)
-    needs(not np.allclose(scale, units, rtol=_BIAS_SCALE_ERROR, atol=0), what)
+def _product_units(x: HostTensor, w: HostTensor) -> np.ndarray:
+    if not (isinstance(x, QArray) and isinstance(w, QArray)):
+        raise Lacking("a product of codes with floats")
+    return np.float32(x.qinfo.scale) * np.asarray(w.qinfo.scale, np.float32)

@@ -1,6 +1,6 @@
 """What an audit needs to know of a model file, whatever its format."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -10,6 +10,8 @@ from jaxval.frontends.models.readings import Reading
 
 LARGEST_MODEL = 2**31 - 2**24
 """In bytes. Neither format holds 2 GiB, and the names of the exposed tensors need room."""
+
+MOST_NODES_FUSED = 32
 
 type Values = Mapping[str, np.ndarray]
 """Tensors by their keys."""
@@ -101,6 +103,3 @@ class Rewritable(Network, Protocol):
     """A network whose runtime tells what it has made of it."""
 
     def rewritten(self, data: bytes) -> Network: ...
-
-    def fusions(self, values: Values, kept: Collection[str]) -> Iterator[Layer]:
-        """The float nodes between the tensors that the runtime has `kept`."""

@@ -69,6 +69,13 @@ def _holds_floats(x: np.ndarray | None) -> bool:
     return x is not None and is_float(x.dtype)
 
 
+def quantized_in_blocks(x: jax.Array, block: int) -> jax.Array:
+    """With a symmetric scale for each `block` along the last axis."""
+    *rows, length = x.shape
+    blocks = jnp.pad(x, [(0, 0)] * len(rows) + [(0, -length % block)]).reshape(*rows, -1, block)
+    return dynamically_quantized(blocks, (-1,), is_symmetric=True).reshape(*rows, -1)[..., :length]
+
+
 def dynamically_quantized(x: jax.Array, axes: tuple[int, ...], is_symmetric: bool) -> jax.Array:
     """`x` once it has been rounded to 8 bits, with a scale that spans its values along `axes`."""
     low, high = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)

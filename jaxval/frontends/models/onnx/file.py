@@ -21,7 +21,7 @@ def loaded(path: Path) -> onnx.ModelProto:
             raise UsageError("it is truncated, or in another format") from None
         require(model.graph.node and model.opset_import, "it is truncated, or has no graph")
         external = list(filter(external_data_helper.uses_external_data, _tensors(model)))
-        places = [_place_of(tensor, path.parent) for tensor in external]
+        places = [_place_of(tensor, path) for tensor in external]
         size = path.stat().st_size + sum(length for _, _, length in places)
         require(
             size <= LARGEST_MODEL, f"it has {size:,} bytes of data, of {LARGEST_MODEL:,} at most"
@@ -44,11 +44,13 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
             yield from [each] if isinstance(each, onnx.TensorProto) else _tensors(each)
 
 
-def _place_of(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
+def _place_of(tensor: onnx.TensorProto, model: Path) -> tuple[Path, int, int]:
     """The file, the offset and the length of its data."""
     info = external_data_helper.ExternalDataInfo(tensor)
-    file, what = (folder / info.location).resolve(), f"its external data {info.location!r}"
-    require(file.is_relative_to(folder.resolve()), f"{what} lies outside the model's folder")
+    file, what = (model.parent / info.location).resolve(), f"its external data {info.location!r}"
+    # In Hugging Face's cache, the model and its data are links to files that lie side by side.
+    folders = model.parent.resolve(), model.resolve().parent
+    require(any(map(file.is_relative_to, folders)), f"{what} lies outside the model's folder")
     require(file.is_file(), f"{what} is missing")
     offset, size = info.offset or 0, file.stat().st_size
     length = size - offset if info.length is None else info.length

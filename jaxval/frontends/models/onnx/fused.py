@@ -12,7 +12,7 @@ from jaxval import ops
 from jaxval.frontends.models.coded import Coded
 from jaxval.frontends.models.meaning import Asked, Formula, Translator, formula, needs, padded
 from jaxval.frontends.models.onnx import elementwise, formulas, windows
-from jaxval.frontends.models.tracing import computed, dynamically_quantized
+from jaxval.frontends.models.tracing import computed, dynamically_quantized, quantized_in_blocks
 
 _INT8_ACTIVATIONS = 4
 """The `accuracy_level` at which MatMulNBits may round its input to 8 bits."""
@@ -125,32 +125,48 @@ def _dynamic_matmul(node: Asked, a: Any, b: Any, scale: Any, *optional: Any) -> 
     return Formula(product, (a, Coded.along(b, scale, zero_point).real, bias))
 
 
+def _unpacked(x: np.ndarray, bits: int) -> np.ndarray:
+    """Bytes that hold several codes along the last axis, the lowest bits first."""
+    parts = x[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (parts & 2**bits - 1).reshape(*x.shape[:-1], -1)
+
+
+def _narrow_gather(node: Asked, x: Any, indices: Any, scales: Any, zeros: Any = None) -> Formula:
+    gathered, axis = node.take("gather_axis", 0), node.take("quantize_axis", 1)
+    bits, block = node.take("bits", 4), node.take("block_size", 128)
+    if x.dtype == np.uint8:
+        middle = np.full(scales.shape, 2 ** (bits - 1))
+        x, zeros = _unpacked(x, bits), middle if zeros is None else _unpacked(zeros, bits)
+    cells = np.arange(x.shape[axis]) // block
+    needs(gathered % x.ndim >= axis % x.ndim, "blocks before or along the gathered axis")
+    scales, zeros = (
+        each.take(indices, gathered).take(cells, axis % x.ndim - x.ndim)
+        for each in (scales, np.zeros_like(scales) if zeros is None else zeros)
+    )
+    steps = Coded(x.take(indices, gathered), scales, zeros).steps.astype(scales.dtype)
+    return Formula(jnp.multiply, (steps, scales))
+
+
 def _narrow_matmul(node: Asked, a: Any, packed: Any, scales: Any, *optional: Any) -> Formula:
     zeros, groups, bias = padded(optional, 3)
     terms, columns, block = (node.take(name) for name in ("K", "N", "block_size"))
     bits = node.take("bits", 4)
-    needs(groups is not None, "MatMulNBits: reordered groups")
+    needs(groups is not None or node.take("weight_prepacked"), "MatMulNBits: reordered weights")
     rounds = node.take("accuracy_level") == _INT8_ACTIVATIONS and node.either(True, False)
     count = -(-terms // block)
 
-    def unpacked(x: np.ndarray) -> np.ndarray:
-        parts = x.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-        return (parts % 2**bits).reshape(columns, -1)
-
     if zeros is None:
         zeros = np.full((columns, count), 2 ** (bits - 1))
-    zeros = unpacked(zeros)[:, :count] if zeros.dtype == np.uint8 else zeros
-    codes = unpacked(packed).reshape(columns, count, block)
+    zeros = (
+        _unpacked(zeros.reshape(columns, -1), bits)[:, :count] if zeros.dtype == np.uint8 else zeros
+    )
+    codes = _unpacked(packed, bits).reshape(columns, count, block)
     weights = Coded(codes, *(x.reshape(columns, count, 1) for x in (scales, zeros))).real
 
     def product(a: jax.Array, w: jax.Array, bias: jax.Array | None) -> jax.Array:
-        a = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, count * block - terms)])
-        if rounds:
-            blocks = a.reshape(*a.shape[:-1], count, block)
-            a = dynamically_quantized(blocks, (-1,), is_symmetric=True).reshape(a.shape)
-        return _plus(a @ w.reshape(columns, -1).T, bias)
+        return _plus((quantized_in_blocks(a, block) if rounds else a) @ w.T, bias)
 
-    return Formula(product, (a, weights, bias))
+    return Formula(product, (a, weights.reshape(columns, -1)[:, :terms], bias))
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
@@ -169,4 +185,5 @@ TRANSLATORS: dict[str, Translator] = {
     "com.microsoft.MatMulIntegerToFloat": _scaled_integer_matmul,
     "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
     "com.microsoft.MatMulNBits": _narrow_matmul,
+    "com.microsoft.GatherBlockQuantized": _narrow_gather,
 }

@@ -1,20 +1,22 @@
 """An ONNX model as a network."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, shape_inference
 
 from jaxval.cases.saved import reading
 from jaxval.core.dtypes import element_type
 from jaxval.core.errors import require
 from jaxval.frontends.models.network import Layer, Node, Port, Runnable, Values
 from jaxval.frontends.models.onnx import file
-from jaxval.frontends.models.onnx.fusions import fusion_task, fusions_of
+from jaxval.frontends.models.onnx.fusions import fusion_task
 from jaxval.frontends.models.onnx.groups import QUANTIZE, layers_of
 from jaxval.frontends.models.onnx.tasks import task_of
 from jaxval.frontends.models.readings import Reading
@@ -33,14 +35,15 @@ def opened(path: Path) -> "OnnxNetwork":
 class OnnxNetwork:
     left_out = ()
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model, graph = model, model.graph
+    def __init__(self, model: onnx.ModelProto, is_rewritten: bool = False) -> None:
+        self._model, self._is_rewritten, graph = model, is_rewritten, model.graph
         versions = (each.version for each in model.opset_import if each.domain in _OWN_DOMAINS)
         self._version = max(versions, default=0)
         self.constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-        self._nodes = []
+        self._nodes, names = [], {proto.name for proto in graph.node}
         for place, proto in enumerate(graph.node):
-            proto.name = proto.name or f"{proto.op_type}_{place}"
+            spare = (f"{proto.op_type}_{place}{'_' * more}" for more in itertools.count())
+            proto.name = proto.name or next(name for name in spare if name not in names)
             node = _node(proto, place)
             if node.kind == "Constant" and (value := _constant(node.attributes)) is not None:
                 self.constants[node.outputs[0]] = value
@@ -58,12 +61,11 @@ class OnnxNetwork:
     def exposed(self) -> Runnable:
         keys = (key for layer in self.layers for key in layer.outputs)
         hidden = [key for key in keys if key and key not in self._returned]
-        outputs = self._model.graph.output
-        outputs.extend(onnx.ValueInfoProto(name=key) for key in hidden)
-        try:
-            return self.untouched()._replace(outputs=self._returned + hidden)
-        finally:
-            del outputs[len(self._returned) :]
+        model = copy.deepcopy(self._model)
+        barriers = _add_barriers(model.graph, self._halves & {*hidden, *self._returned})
+        model.graph.output.extend(onnx.ValueInfoProto(name=key) for key in hidden + barriers)
+        inputs = [port.key for port in self.ports]
+        return Runnable(model.SerializeToString(), inputs, self._returned + hidden + barriers)
 
     def isolated(self, layer: Layer, values: Values) -> Runnable:
         fed = [key for key in layer.inputs if key not in self.constants]
@@ -85,10 +87,7 @@ class OnnxNetwork:
         return task_of(layer, values, self._version).readings()
 
     def rewritten(self, data: bytes) -> "OnnxNetwork":
-        return OnnxNetwork(onnx.load_model_from_string(data))
-
-    def fusions(self, values: Values, kept: Collection[str]) -> Iterator[Layer]:
-        return fusions_of(self.layers, values, kept)
+        return OnnxNetwork(onnx.load_model_from_string(data), is_rewritten=True)
 
     def _port(self, declared: onnx.ValueInfoProto) -> Port:
         name, tensor = declared.name, declared.type.tensor_type
@@ -111,6 +110,24 @@ class OnnxNetwork:
                 ends = np.subtract(element_type(zero.dtype).integer_range, zero.item()) * scale
                 port = port._replace(span=(ends[0], ends[1]))
         return port._replace(below=min(lengths, default=None))
+
+    @functools.cached_property
+    def _halves(self) -> set[str]:
+        """The tensors that may be float16, unless this is a model that the runtime has written."""
+        dtypes = [x.dtype for x in self.constants.values()] + [port.dtype for port in self.ports]
+        casts = [node.attributes.get("to") for node in self._nodes]
+        if self._is_rewritten or not (np.float16 in dtypes or onnx.TensorProto.FLOAT16 in casts):
+            return set()
+        declared = shape_inference.infer_shapes(self._model).graph
+        types = {
+            x.name: x.type.tensor_type.elem_type for x in (*declared.value_info, *declared.output)
+        }
+        keys = (key for node in self._nodes for key in node.outputs if key)
+        return {
+            key
+            for key in keys
+            if types.get(key, onnx.TensorProto.FLOAT16) == onnx.TensorProto.FLOAT16
+        }
 
     @functools.cached_property
     def _tables(self) -> dict[str, tuple[int, ...]]:
@@ -159,6 +176,18 @@ def _in_order(nodes: list[Node]) -> list[Node]:
         sources: Iterable[Node | None] = map(producers.get, node.inputs)
         stack += [each for each in sources if each and each not in begun]
     return list(ordered)
+
+
+def _add_barriers(graph: onnx.GraphProto, keys: Collection[str]) -> list[str]:
+    """The runtime hands float16 results on in float32, unless they pass an exposed Identity."""
+    sources = []
+    for node in list(graph.node):
+        for position, key in enumerate(node.output):
+            if key in keys:
+                node.output[position] = source = f"{key} before its barrier"
+                graph.node.append(helper.make_node("Identity", [source], [key]))
+                sources.append(source)
+    return sources
 
 
 def _declared(key: str, x: np.ndarray) -> onnx.ValueInfoProto:

@@ -60,6 +60,8 @@ def _slice(node: Asked, x: np.ndarray, *given: np.ndarray | None) -> Request:
         reach = x.shape[axis] + 1  # any index beyond this means the same
         begin[axis], end[axis] = (max(min(each[i], reach), -reach) for each in (starts, ends))
         stride[axis] = 1 if steps is None else steps[i]
+        if starts[i] < -x.shape[axis]:  # even backward, this starts at the first element
+            begin[axis] = 0
     return call("strided_slice", x, begin=begin, end=end, stride=stride)
 
 

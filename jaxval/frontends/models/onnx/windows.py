@@ -142,7 +142,9 @@ def resized(node: Asked, x: Any, scales: Any, sizes: Any, **defaults: str) -> Re
 
 def upsample(node: Asked, x: np.ndarray, scales: Any = None) -> Request:
     scales = np.asarray(node.take("scales", scales), np.float32)
-    return resized(node, x, scales, None, coordinates="asymmetric", rounding="floor")
+    # The old versions name no rounding, and ONNX's own example rounds up where it shrinks.
+    rounding = node.either("ceil", "floor") if scales.min() < 1 else "floor"
+    return resized(node, x, scales, None, coordinates="asymmetric", rounding=rounding)
 
 
 def _resize(node: Asked, x: Any, roi: Any = None, scales: Any = None, sizes: Any = None) -> Request:

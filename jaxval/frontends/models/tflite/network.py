@@ -151,6 +151,11 @@ class LiteRtNetwork:
 
     def _operand(self, key: str, x: np.ndarray) -> np.ndarray | Coded:
         found = self._tensors[key].quantization
+        if found and isinstance(blocks := found.details, schema.BlockwiseQuantizationT):
+            scale = self.constants[str(blocks.scales)].astype(np.float32)
+            parts = scale, self.constants.get(str(blocks.zeroPoints), np.zeros_like(scale))
+            cells = np.arange(x.shape[-1]) // blocks.blockSize
+            return Coded(x, *(each.reshape(*x.shape[:-1], -1)[..., cells] for each in parts))
         needs(found and found.details, "this form of quantization")
         if x.dtype.kind not in "iu" or not found or found.scale is None or not np.any(found.scale):
             return x
