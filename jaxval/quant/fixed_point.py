@@ -7,7 +7,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxval.core.dtypes import code_type, element_type
-from jaxval.core.errors import choose, require
+from jaxval.core.errors import UsageError, choose, require
 from jaxval.quant.affine import round_to_integer, saturate
 from jaxval.quant.wide import round32, widen, with_64_bits
 
@@ -22,18 +22,24 @@ def split_multiplier(multiplier: ArrayLike) -> tuple[jax.Array, jax.Array]:
     A Python float counts with all its 53 bits. ACL splits a float32, so pass one to get its parts.
     """
     with jax.enable_x64(True):
-        mantissa, exponent = split_wide_multiplier(_checked_multiplier(multiplier))
-        return mantissa.astype(np.int32), exponent.astype(np.int32)
+        wide = _checked_multiplier(multiplier)
+        # A subnormal has no leading bit until NumPy has normalized it.
+        fraction, shift = np.frexp(wide) if isinstance(wide, np.ndarray) else (wide, 0)
+        mantissa, exponent = split_wide_multiplier(jnp.asarray(fraction))
+        return mantissa.astype(np.int32), (exponent + shift).astype(np.int32)
 
 
-def _checked_multiplier(multiplier: ArrayLike) -> jax.Array:
-    """In float64, inside `with_64_bits`."""
+def _checked_multiplier(multiplier: ArrayLike) -> jax.Array | np.ndarray:
+    """In float64, inside `with_64_bits`. It is in NumPy unless it is traced."""
     if isinstance(multiplier, jax.core.Tracer):
         return widen(multiplier)
-    values = np.asarray(multiplier, np.float64)
+    try:
+        values = np.asarray(multiplier).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError):
+        raise UsageError(f"multiplier must be numbers, got {multiplier!r}") from None
     is_valid = np.isfinite(values) & (values > 0)
     require(is_valid.all(), f"multiplier must be positive and finite, got {multiplier!r}")
-    return jnp.asarray(values)
+    return values
 
 
 def split_wide_multiplier(multiplier: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -150,6 +150,15 @@ class RequantizeTest(parameterized.TestCase):
         constant = jax.jit(lambda: quant.split_multiplier(multiplier))()
         np.testing.assert_array_equal(constant, np.int32([mantissa, exponent]), strict=True)
 
+    def test_split_multiplier_of_subnormals(self):
+        self.assertEqual(quant.split_multiplier(3 * 2.0**-1074), (3 * 2**29, -1072))
+        self.assertEqual(quant.split_multiplier(np.float32(2.0**-149)), (2**30, -148))
+
+    @parameterized.parameters("0.5", "half", None, 1j, ([1, [2]],))
+    def test_split_multiplier_refuses_what_is_no_number(self, multiplier):
+        with self.assertRaisesRegex(jaxval.UsageError, "must be numbers"):
+            quant.split_multiplier(multiplier)
+
     @parameterized.parameters(0.0, -0.5, np.inf, np.nan)
     def test_split_multiplier_refuses_what_has_no_parts(self, multiplier):
         with self.assertRaisesRegex(jaxval.UsageError, "positive and finite"):
