@@ -15,7 +15,7 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxval.core.errors import UsageError, choose
+from jaxval.core.errors import UsageError, unknown
 
 CODE_TYPES = {
     "qasymm8": "uint8",
@@ -190,10 +190,13 @@ def dtype_name(dtype: object, valid: Collection[str] = DTYPES, argument: str = "
     if dtype is not None and not isinstance(dtype, str):
         with contextlib.suppress(TypeError, ValueError):
             name = np.dtype(dtype).name  # type: ignore[call-overload]
+    names = {each: each for each in valid}
     for codes, storage in CODE_TYPES.items():
-        if codes in valid and name in (storage, f"q{storage}"):
-            return codes
-    return choose(argument, name, valid)
+        if codes in valid:
+            names |= {storage: codes, f"q{storage}": codes}
+    if name not in names:
+        raise unknown(argument, name, valid, name.lower() if name.lower() in names else "")
+    return names[name]
 
 
 def numpy_dtype(dtype: DTypeLike) -> np.dtype:

@@ -57,6 +57,10 @@ class ElementTypeTest(parameterized.TestCase):
         pinned = Settings(ops=("quantize",), pins={"to": dtype})
         self.assertEqual(pinned.to_json()["pins"], {"to": "qasymm8_signed"})
 
+    def test_capitals_are_pointed_to_the_same_type(self):
+        with self.assertRaisesRegex(UsageError, "Did you mean 'int8'"):
+            Settings(ops=("neg",), dtypes=("INT8",))
+
     def test_a_cast_takes_dtypes_but_makes_no_codes(self):
         self.assertEqual(reference.cast(np.float32([1]), to=np.float16).dtype, np.float16)
         self.assertEqual(reference.cast(np.float32([1]), to=np.int8).dtype, np.int8)
