@@ -21,6 +21,8 @@ from jaxval.reference.quantization import centered, real_values
 
 # The fractional bits that fixed-point kernels keep when they bring two inputs to one scale.
 _SUM_BITS, _SQUARED_DIFFERENCE_BITS = 20, 7
+# In steps of that scale: 3/4 to round one input twice, and 1 for the first rounding of the sum.
+_SUM_STEPS = 1.75
 
 
 def function_error(name: str, model: Model, y: Array, exponent: Array = 0.0) -> Array:
@@ -114,7 +116,12 @@ def _ends(ball: Ball) -> list[Array]:
 
 
 def enclose_addition(
-    name: str, x: HostTensor, y: HostTensor, model: Model, bits: int = _SUM_BITS
+    name: str,
+    x: HostTensor,
+    y: HostTensor,
+    model: Model,
+    bits: int = _SUM_BITS,
+    lost_steps: float = _SUM_STEPS,
 ) -> Enclosure:
     """A sum or a difference. Codes may be aligned in float32, or with so many fractional `bits`."""
     if not (isinstance(x, QArray) and isinstance(y, QArray)):
@@ -129,16 +136,14 @@ def enclose_addition(
         return in_float32 + larger * 2.0 ** -(_SUM_BITS + 1) * steps
 
     value = FUNCTIONS[name](real_values(x), real_values(y))
-    # With 16 bits these steps are coarse enough for the double rounding of their sum to add one.
-    aligning = step * (2 if type_of(x).bits > 8 else 1)
-    return replace(around(value, aligning + error(x) + error(y)), multiplier=step)
+    return replace(around(value, lost_steps * step + error(x) + error(y)), multiplier=step)
 
 
 def enclose_squared_difference(
     x: HostTensor, y: HostTensor, format: FloatFormat, model: Model
 ) -> Enclosure:
     """The difference is rounded to `format` before it is squared."""
-    difference = enclose_addition("sub", x, y, model, _SQUARED_DIFFERENCE_BITS)
+    difference = enclose_addition("sub", x, y, model, _SQUARED_DIFFERENCE_BITS, lost_steps=1)
     rounded = difference.widened(lambda end: format.unit * np.abs(end))
     # A square that is stored in another type is rounded to float32 on the way.
     share = 0.0 if dtype_of(x) == FLOAT32.name else FLOAT32.unit

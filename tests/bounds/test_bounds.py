@@ -171,6 +171,13 @@ class RoundingTest(parameterized.TestCase):
 
 
 class RequantizationTest(parameterized.TestCase):
+    def test_both_double_roundings_of_a_sum_may_go_one_way(self):
+        x = QArray(np.int8([0, 5, -70, 90]), QuantInfo(1.0))
+        y, out = QArray(np.int8([1, 0, 0, 0]), QuantInfo(0.23945895)), QuantInfo(0.47892326)
+        codes = reference.add(x, y, out_qinfo=out, arithmetic="litert")
+        self.assertEqual(codes.values[0], 1)  # of 0.499994
+        self.assertEqual(jaxval.compare("add", codes, x, y, out_qinfo=out).status, "pass")
+
     def results(self, requantize):
         """The verdicts on `requantize(sums, multiplier)`, for multipliers on both sides of 1."""
         rng = np.random.default_rng(4)
