@@ -140,6 +140,11 @@ class BlockInfo(QuantInfo):
         """Refuses a tensor whose blocks these scales are not for."""
         require(len(self.block) <= len(shape), f"block {self.block} has more axes than {shape}")
         found, wanted = np.shape(self.scale), scale_shape(shape, self.block)
+        # The constructor has seen to this, but JAX's transformations bypass it.
+        require(
+            not np.ndim(self.tensor_scale) and np.shape(self.zero_point) in ((), found),
+            "tensor_scale or zero_point has gained an axis: use the QArray inside the vmap",
+        )
         triples = zip(extents(found, len(shape)), wanted, extents(self.block, len(shape)))
         require(
             len(found) <= len(shape)
@@ -259,24 +264,47 @@ def register_with_jax() -> None:
     if sys.modules.get("jax"):
         with _REGISTERING:
             _register_once(QuantInfo, ("scale", "zero_point"))
-            _register_once(BlockInfo, ("scale", "zero_point", "tensor_scale"), ("block",))
+            _register_blocks_once()
             _register_once(QArray, ("values", "qinfo"))
 
 
 @functools.cache
-def _register_once(cls: type, fields: tuple[str, ...], static: tuple[str, ...] = ()) -> None:
+def _register_once(cls: type, fields: tuple[str, ...]) -> None:
     import jax
 
-    def flatten(node: object) -> tuple[list[object], tuple[object, ...]]:
-        return [getattr(node, name) for name in fields], tuple(getattr(node, n) for n in static)
+    def flatten(node: object) -> tuple[list[object], None]:
+        return [getattr(node, name) for name in fields], None
 
-    def unflatten(constants: tuple[object, ...], leaves: Iterable[object]) -> object:
-        # JAX rebuilds trees around placeholders, which the constructor would refuse.
-        node: object = object.__new__(cls)
-        node.__dict__.update(zip((*fields, *static), (*leaves, *constants)))
-        return node
+    def unflatten(_: None, leaves: Iterable[object]) -> object:
+        return _unchecked(cls, **dict(zip(fields, leaves)))
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+
+@functools.cache
+def _register_blocks_once() -> None:
+    """The default zero point is no leaf, since a vmap could not map it with the scales."""
+    import jax
+
+    def flatten(node: BlockInfo) -> tuple[list[object], tuple[Block, bool]]:
+        zero = node.zero_point
+        is_default = type(zero) is np.ndarray and zero.dtype == np.int32 and not (zero.ndim or zero)
+        leaves = [node.scale, None if is_default else zero, node.tensor_scale]
+        return leaves, (node.block, is_default)
+
+    def unflatten(static: tuple[Block, bool], leaves: Iterable[object]) -> BlockInfo:
+        (block, is_default), (scale, zero, outer) = static, leaves
+        zero = np.zeros((), np.int32) if is_default else zero
+        return _unchecked(BlockInfo, scale=scale, zero_point=zero, block=block, tensor_scale=outer)
+
+    jax.tree_util.register_pytree_node(BlockInfo, flatten, unflatten)
+
+
+def _unchecked[T](cls: type[T], **fields: object) -> T:
+    """JAX rebuilds trees around placeholders, which the constructor would refuse."""
+    node = object.__new__(cls)
+    node.__dict__.update(fields)
+    return node
 
 
 def _in_numpy(array: Array) -> np.ndarray:

@@ -98,6 +98,17 @@ class AgreementTest(parameterized.TestCase):
             )
             assert_same(each, reference.dequantize(wanted))
 
+    def test_a_tensor_scale_for_each_batch_is_refused(self):
+        codes = jax.vmap(lambda x: ops.quantize_blocks(x, format="nvfp4", tensor_scale=0.5))
+        with self.assertRaisesRegex(jaxval.UsageError, "inside the vmap"):
+            ops.dequantize(codes(normal(2, 20)))
+
+    def test_a_qarray_enters_and_leaves_a_vmap(self):
+        x, quantized = normal(2, 70), functools.partial(ops.quantize_blocks, format="mxfp4")
+        wanted = reference.dequantize(reference.quantize_blocks(x, format="mxfp4"))
+        assert_same(ops.dequantize(jax.vmap(quantized)(x)), wanted)
+        assert_same(jax.vmap(ops.dequantize)(quantized(x)), wanted)
+
     def test_no_elements(self):
         for shape in (0, 5), (3, 0):
             codes = reference.quantize_blocks(np.zeros(shape, np.float32), format="mxfp4")
