@@ -19,9 +19,10 @@ from jaxval import catalog
 def rounded_reference(operator):
     @functools.wraps(operator.reference)
     def kernel(*inputs, **attrs):
-        specs = operator.output_specs(operator.bind(inputs, attrs))
+        call = operator.bind(inputs, attrs)
+        specs = operator.output_specs(call)
         results = operator.reference(*inputs, **attrs)
-        results = operator.as_outputs(results) if operator.as_outputs else results
+        results = operator.as_outputs(results, call) if operator.as_outputs else results
         results = results if isinstance(results, tuple) else (results,)
         pairs = zip(results, specs)
         outputs = [y if spec.qinfo else np.asarray(y).astype(spec.storage) for y, spec in pairs]

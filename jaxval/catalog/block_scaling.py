@@ -19,14 +19,15 @@ from jaxval.core.block_formats import (
     BLOCK_FORMATS,
     RULES,
     block_format,
+    extents,
     operand_formats,
     parse_tensor_scale,
     scale_shape,
 )
 from jaxval.core.call import Call, OutputSpec, Shape
 from jaxval.core.dtypes import E8M0, FLOATS, FORMATS
-from jaxval.core.errors import require
-from jaxval.core.quantized import QArray, dtype_of, has_blocks
+from jaxval.core.errors import Violation, require
+from jaxval.core.quantized import BlockInfo, QArray, dtype_of, is_traced
 from jaxval.reference import block_scaling, linear
 
 _FORMAT = Choice(*BLOCK_FORMATS)
@@ -62,10 +63,23 @@ def _quantizer_bound(call: Call, model: Model) -> tuple[Enclosure, ...]:
     return enclose_blocks(call.lead, block_format(attrs.pop("format")), **attrs, model=model)
 
 
-def _elements_and_scales(returned: object) -> object:
-    if isinstance(returned, QArray) and has_blocks(returned):
-        return returned.values, returned.qinfo.scale
-    return returned
+def _elements_and_scales(returned: object, call: Call) -> object:
+    """The rest of a QArray's quantization decides its values too, so it must be the call's."""
+    if not (isinstance(returned, QArray) and isinstance(qinfo := returned.qinfo, BlockInfo)):
+        return returned
+    (shape,), rank = call.shapes, returned.ndim
+    if returned.shape != shape:
+        raise Violation("wrong shape", f"wrong shape: got {returned.shape}, expected {shape}")
+    block = block_format(call.attrs["format"]).block(shape, call.attrs["axis"])
+    outer = 1 if qinfo.tensor_scale is None else qinfo.tensor_scale
+    for name, (found, wanted) in {
+        "block": [np.minimum(extents(x, rank), shape) for x in (qinfo.block, block)],
+        "zero_point": (qinfo.zero_point, 0),
+        "tensor_scale": (outer, np.float32(call.attrs["tensor_scale"] or 1)),
+    }.items():
+        if not is_traced(found) and np.any(np.not_equal(found, wanted)):
+            raise Violation("wrong qinfo", f"wrong qinfo: {name} is {found}, expected {wanted}")
+    return returned.values, qinfo.scale
 
 
 def _require_shape(name: str, shape: Shape, wanted: Shape, what: str) -> None:
@@ -122,8 +136,8 @@ def _parse_bits(argument: str, value: AttrValue) -> int:
 
 def _weight_shapes(columns: int, terms: int, attrs: Attrs) -> Shapes:
     """Of the packed codes, and of their groups."""
-    extents = 8 // attrs["bits"], attrs["group_size"]
-    return tuple(scale_shape((columns, terms), (extent,)) for extent in extents)
+    lengths = 8 // attrs["bits"], attrs["group_size"]
+    return tuple(scale_shape((columns, terms), (length,)) for length in lengths)
 
 
 def _weight_only_shapes(point: Point) -> Shapes:

@@ -62,9 +62,9 @@ class QuantInfo:
 
     def __post_init__(self) -> None:
         register_with_jax()
-        if not _is_traced(self.scale):
+        if not is_traced(self.scale):
             object.__setattr__(self, "scale", _checked_scale(self.scale))
-        if not _is_traced(self.zero_point):
+        if not is_traced(self.zero_point):
             zero_point = _checked_zero_point(self.zero_point, np.shape(self.scale))
             object.__setattr__(self, "zero_point", zero_point)
 
@@ -76,7 +76,7 @@ class QuantInfo:
     @property
     def is_traced(self) -> bool:
         """Whether the scale or the zero point is a JAX tracer."""
-        return _is_traced(self.scale) or _is_traced(self.zero_point)
+        return is_traced(self.scale) or is_traced(self.zero_point)
 
     def along(self, axis: int, ndim: int) -> Affine:
         """The scale and the zero point, shaped to broadcast along one of `ndim` axes."""
@@ -114,7 +114,7 @@ class BlockInfo(QuantInfo):
         is_valid = all(isinstance(extent, int | np.integer) and extent > 0 for extent in block)
         require(is_valid, f"block must be positive integers, got {self.block!r}")
         scale, zero_point = _numbers("scale", self.scale), _numbers("zero_point", self.zero_point)
-        if not (_is_traced(scale) or is_float(scale.dtype)):
+        if not (is_traced(scale) or is_float(scale.dtype)):
             # Bytes may be the bits of an E8M0 scale, or its value.
             is_plain = not hasattr(self.scale, "dtype")
             require(is_plain, f"scale must be floats, got {scale.dtype}: view or cast it")
@@ -124,7 +124,7 @@ class BlockInfo(QuantInfo):
             f"zero_point must be one number or have shape {scale.shape}, got {zero_point.shape}",
         )
         self.__dict__.update(scale=scale, zero_point=zero_point, block=tuple(map(int, block)))
-        if not (self.tensor_scale is None or _is_traced(self.tensor_scale)):
+        if not (self.tensor_scale is None or is_traced(self.tensor_scale)):
             self.__dict__["tensor_scale"] = parse_tensor_scale("tensor_scale", self.tensor_scale)
 
     @property
@@ -364,6 +364,6 @@ def _checked_zero_point(zero_point: ArrayLike, scales: tuple[int, ...]) -> int |
     return int(items[0]) if min(items) == max(items) else array.astype(np.int32)
 
 
-def _is_traced(value: object) -> bool:
+def is_traced(value: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.core.Tracer)

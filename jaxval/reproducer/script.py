@@ -212,6 +212,11 @@ def _main(
         yield f"    {running}"
     if operator.as_outputs:
         yield "    if hasattr(outputs, 'qinfo'):"
+        if saved.result.reason == "wrong qinfo":
+            found = "(np.any(outputs.qinfo.zero_point), float(outputs.qinfo.tensor_scale or 1))"
+            wanted = False, float(np.float32(saved.call.attrs.get("tensor_scale") or 1))
+            yield f"        if {found} != {wanted}:"
+            yield '            sys.exit("the output has a wrong zero point or tensor scale")'
         yield "        outputs = outputs.values, outputs.qinfo.scale"
     for condition, message in _contract(saved, specs, codes, on_host):
         yield f"    if {condition}:\n        sys.exit({message!r})"

@@ -67,7 +67,7 @@ class Interface:
         positional = self.most_inputs - len(self.keyword_inputs)
         attrs |= dict(zip(self.keyword_inputs, call.inputs[positional:]))
         returned = kernel(*call.inputs[:positional], **attrs | replaced)
-        return operator.as_outputs(returned) if operator.as_outputs else returned
+        return operator.as_outputs(returned, call) if operator.as_outputs else returned
 
 
 def own_interface(operator: Operator) -> Interface:

@@ -62,7 +62,10 @@ def judge_alone(operator: Operator, call: Call, output: object, model: Model) ->
     name = f"{operator.name}/{call.dtype}/{compact(call.shapes)}/given"
     layout = call.attrs.get("layout", "")
     blank = Result(name, operator.name, call.dtype, ERROR, ordinary=True, layout=layout)
-    output = operator.as_outputs(output) if operator.as_outputs else output
+    try:
+        output = operator.as_outputs(output, call) if operator.as_outputs else output
+    except Violation as violation:
+        return from_exception(blank, violation)
     result = judge(blank, operator, call, output, model, Matcher(), Diagnoser())
     # The user chose these inputs, so they count as ordinary even if no output is finite.
     if result.ok and (gaps := Grounds().add(replace(result, ordinary=True)).gaps):

@@ -1,5 +1,6 @@
 """Right kernels for the block formats pass and faulty ones fail, wherever a case may travel."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -80,6 +81,14 @@ class KernelTest(parameterized.TestCase):
                 self.assertEqual(
                     jaxval.compare("quantize_blocks", output, x, format="mxfp4").status, status
                 )
+
+    @parameterized.parameters({"tensor_scale": None}, {"zero_point": 1}, {"block": 17})
+    def test_all_of_a_returned_quantization_counts(self, **change):
+        x, attrs = np.linspace(-3, 9, 80, dtype="f4"), {"format": "nvfp4", "tensor_scale": 0.3}
+        right = reference.quantize_blocks(x, **attrs)
+        self.assertTrue(jaxval.compare("quantize_blocks", right, x, **attrs).ok)
+        wrong = QArray(right.values, dataclasses.replace(right.qinfo, **change))
+        self.assertEqual(jaxval.compare("quantize_blocks", wrong, x, **attrs).reason, "wrong qinfo")
 
     @parameterized.parameters("int4", "float8_e5m2", "float4_e2m1fn")
     def test_conversions_under_given_scales(self, to):

@@ -42,7 +42,8 @@ def small_cases(name, most=5000):
 @np.errstate(all="ignore")
 def rounded_reference(operator, call):
     returned = operator.reference(*call.inputs, **call.attrs)
-    results = blocks.as_tuple(operator.as_outputs(returned) if operator.as_outputs else returned)
+    returned = operator.as_outputs(returned, call) if operator.as_outputs else returned
+    results = blocks.as_tuple(returned)
     specs = operator.output_specs(call)
     return tuple(np.asarray(values_of(y)).astype(spec.storage) for y, spec in zip(results, specs))
 

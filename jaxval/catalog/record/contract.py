@@ -84,8 +84,8 @@ class Contract:
     """Whether a kernel may return int64 for its int32 output."""
     outputs: Callable[[Call], tuple[OutputSpec, ...]] | None = None
     """Gives the shape and dtype of each output, if there are several."""
-    as_outputs: Callable[[object], object] | None = None
-    """Takes apart what a kernel returns, if a QArray stands for its values and its scales."""
+    as_outputs: Callable[[object, Call], object] | None = None
+    """Takes apart what a kernel returns for a call, if a QArray stands for values and scales."""
 
     def __post_init__(self) -> None:
         if not self.name:
