@@ -96,7 +96,8 @@ def parse_tensor_scale(argument: str, value: Any) -> float:
     try:
         number = float(value) if not isinstance(value, str | bool) else np.nan
     except (TypeError, ValueError):
-        raise UsageError(f"{argument} must be one known number, got {value!r}") from None
+        hint = "quant.quantize_blocks takes a traced one"
+        raise UsageError(f"{argument} must be one known number, got {value!r}. {hint}") from None
     low, high = TENSOR_SCALES
     require(low <= number <= high, f"{argument} must be from 2^-100 to 2^100, got {value!r}")
     return float(np.float32(number))

@@ -307,6 +307,7 @@ class BlockInfoTest(parameterized.TestCase):
             "dequantize x first": lambda: ops.exp(x),
             "dequantize w first": lambda: ops.fully_connected(plain, x),
             "not qasymm8_signed": lambda: ops.matmul(plain, x, transpose_b=True),
+            "so b must too": lambda: ops.matmul(x, np.ones((40, 2), np.float32)),
             "a single scale": lambda: ops.neg(plain, out_qinfo=x.qinfo),
             "is for nvfp4": lambda: quant.quantize_blocks(ones, format="mxfp4", tensor_scale=1),
             "an integer type": lambda: quant.fit_groups(ones, "float8_e5m2"),

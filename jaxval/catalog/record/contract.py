@@ -249,6 +249,9 @@ class Contract:
             # Real models pair unsigned activations with signed weights.
             may_differ = is_weights and (element_type(expected).is_quantized or has_blocks(x))
             if dtype_of(x) not in (expected, seconds.get(position)) and not may_differ:
+                if expected in BLOCKED_TYPES:
+                    lead = self.input_name(0)
+                    raise UsageError(f"{lead} has blocks, so {name} must too: or dequantize {lead}")
                 raise UsageError(f"{name} must have dtype {expected}, got {dtype_of(x)}")
             if isinstance(x, QArray) and x.qinfo.per_channel and not self.per_axis:
                 if position not in (axes := self.quantization_axes(call.attrs)):
