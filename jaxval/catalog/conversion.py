@@ -181,7 +181,7 @@ OPERATORS = [
     _per_axis_record(FLOATS)(
         reference=conversion.dequantize,
         bound=_dequantize_bound,
-        unlisted_dtypes=BLOCKED_TYPES,
+        call_only_dtypes=BLOCKED_TYPES,
         inputs=_dequantize_inputs,
         dtypes=QUANTIZED,
         invalid=(
@@ -206,7 +206,7 @@ OPERATORS = [
         bound=lambda call, model: bounds.enclose_cast(call.inputs[0], model=model, **call.attrs),
         dtypes=_PLAIN,
         rare_dtypes=(*FLOAT8, FLOAT4),
-        unlisted_dtypes=_NARROW,
+        call_only_dtypes=_NARROW,
         attributes={
             "to": DtypeChoice(*_PLAIN, *_NARROW),
             "saturate": parse_flag,

@@ -26,5 +26,5 @@ def with_other_integers(operator: Operator) -> Operator:
         integers = exact if exact.itemsize == 8 else None
         return replace(exactly(exact), others=rough.others, integers=integers)
 
-    unlisted = (*operator.unlisted_dtypes, *OTHER_INTEGERS)
-    return replace(operator, bound=bound, unlisted_dtypes=unlisted)
+    dtypes = (*operator.call_only_dtypes, *OTHER_INTEGERS)
+    return replace(operator, bound=bound, call_only_dtypes=dtypes)

@@ -202,7 +202,7 @@ OPERATORS = [
     _product(
         reference=linear.matmul,
         dtypes=(*FLOATS, *QUANTIZED, *FLOAT8),
-        unlisted_dtypes=BLOCKED_TYPES,
+        call_only_dtypes=BLOCKED_TYPES,
         output_dtype=lambda dtype, attrs: "float32" if dtype in FLOAT8 + BLOCKED_TYPES else dtype,
         check_values=_check_blocks,
         attributes={"transpose_a": parse_flag, "transpose_b": parse_flag},

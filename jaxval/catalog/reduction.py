@@ -75,7 +75,7 @@ def _extreme(reference: Reference, largest: bool) -> Operator:
             _over_axes(reference, call)(real(call.lead)), call.lead, model
         ),
         space=whole.along_axes(_FACTORS),
-        unlisted_dtypes=("bool",),
+        call_only_dtypes=("bool",),
         fills=common.FOR_EXTREMES_OF_ROWS,
         inputs=functools.partial(whole.extreme_inputs, largest),
     )

@@ -51,7 +51,7 @@ def _details(operator: Operator) -> Iterator[str]:
     if summary := _summary(operator):
         yield _paragraph(summary)
     choices = {n: p.names for n, p in operator.attributes.items() if isinstance(p, Choice)}
-    rare = operator.all_dtypes[len(operator.dtypes) :]
+    rare = operator.suite_dtypes[len(operator.dtypes) :]
     facts = {
         "dtypes": operator.dtypes,
         "if asked": rare,

@@ -46,7 +46,7 @@ def _layers(network: Network, values: Values) -> Iterator[tuple[str, ModelLayer 
             yield layer.node.kind, None
             continue
         operator, call = reading.unfused or reading.operator, reading.call
-        if catalog.is_builtin(operator) and call.dtype in operator.all_dtypes:
+        if catalog.is_builtin(operator) and call.dtype in operator.suite_dtypes:
             yield layer.node.kind, layer_of(operator, call)
         elif not reading.only_moves:
             yield layer.node.kind, None

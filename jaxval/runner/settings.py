@@ -157,7 +157,7 @@ class Settings:
             pins, usual = runtime.held(operator.name) | pins, runtime.dtypes(operator.name)
         layers = self.layers.layers if self.layers else ()
         usual = tuple(layer.dtype for layer in layers) or usual
-        dtypes = [dtype for dtype in operator.all_dtypes if dtype in (self.dtypes or usual)]
+        dtypes = [dtype for dtype in operator.suite_dtypes if dtype in (self.dtypes or usual)]
         if pins.get("arithmetic") or pins.get("out_qinfo"):
             dtypes = [d for d in dtypes if operator.gives_codes(d, operator.defaults | pins)]
             require(dtypes, "arithmetic and out_qinfo are for quantized dtypes")
@@ -236,7 +236,7 @@ class Settings:
         operators = list(self.operators().values())
         owner = f"{operators[0].name} " if len(operators) == 1 else ""
         for argument, wanted, offered in (
-            ("dtype", self.dtypes, [op.all_dtypes for op in operators]),
+            ("dtype", self.dtypes, [op.suite_dtypes for op in operators]),
             ("layout", self.layouts, [op.layouts for op in operators]),
             ("attribute", self.pins, [op.attribute_names for op in operators]),
         ):

@@ -14,7 +14,7 @@ from jaxval.suites.generated import list_series
 from jaxval.suites.scope import Scope
 from jaxval.targets.interface import own_interface
 
-NAMES = [name for name, op in catalog.operators().items() if "uint64" in op.unlisted_dtypes]
+NAMES = [name for name, op in catalog.operators().items() if "uint64" in op.call_only_dtypes]
 LARGE = 2**62 + 3
 
 

@@ -46,7 +46,7 @@ class Contract:
     dtypes: tuple[str, ...] = (*FLOATS, *QUANTIZED)
     rare_dtypes: tuple[str, ...] | None = None
     """Those that a kernel gets only if asked. By default, one that takes codes takes any."""
-    unlisted_dtypes: tuple[str, ...] = ()
+    call_only_dtypes: tuple[str, ...] = ()
     """Those that a call may have too, though no suite does."""
     suits: Callable[[str, Attrs], bool] = lambda dtype, attrs: True
     """Whether one of `dtypes` goes with these attributes."""
@@ -92,8 +92,8 @@ class Contract:
             object.__setattr__(self, "name", getattr(self.reference, "__name__", ""))
 
     @functools.cached_property
-    def all_dtypes(self) -> tuple[str, ...]:
-        """`dtypes`, and then the rare ones."""
+    def suite_dtypes(self) -> tuple[str, ...]:
+        """Those that a suite can have: `dtypes`, and then the rare ones."""
         usual = RARE_CODES if set(QUANTIZED) <= set(self.dtypes) else ()
         rare = usual if self.rare_dtypes is None else self.rare_dtypes
         return tuple(dict.fromkeys((*self.dtypes, *rare)))
@@ -221,14 +221,14 @@ class Contract:
             if not isinstance(x, QArray) and not hasattr(x, "dtype"):
                 name = self.input_name(position)
                 raise UsageError(f"{name} must be an array or a QArray, got {type(x).__name__}")
-            if has_blocks(x) and dtype_of(x) not in self.unlisted_dtypes:
+            if has_blocks(x) and dtype_of(x) not in self.call_only_dtypes:
                 name = self.input_name(position)
                 raise UsageError(f"{self.name} takes no scales by block: dequantize {name} first")
         dtype = call.dtype
-        is_taken = dtype in (*self.all_dtypes, *self.unlisted_dtypes)
+        is_taken = dtype in (*self.suite_dtypes, *self.call_only_dtypes)
         if not is_taken and not (wide and dtype == "float64"):
             name = self.input_name([x is call.lead for x in call.inputs].index(True))
-            taken = ", ".join(self.all_dtypes)
+            taken = ", ".join(self.suite_dtypes)
             message = f"{name} has dtype {dtype}, but {self.name} takes {taken}"
             if dtype in CODE_TYPES.values():
                 message += f". {element_type(dtype).bits}-bit codes go in a QArray"
