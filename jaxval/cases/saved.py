@@ -21,7 +21,7 @@ from jaxval.core.privacy import public
 from jaxval.core.quantized import HostTensor, QArray, dtype_of, values_of
 from jaxval.core.result import Result
 
-FORMAT = 4
+FORMAT = 5
 _NEW_IN_FORMAT_2 = {"address": None, "configuration": (), "input_names": (), "description": ""}
 _ATTACHED = "attached_"
 LARGEST_FILE = 2**32
