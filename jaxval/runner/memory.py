@@ -88,8 +88,13 @@ class Examiner:
             cause = _CAUSES[ways.GIVEN]
             return _with_cause(failure, ways.PLAIN, cause).with_note(_ADVICE)
         poisoned = Handover(ways.POISONED)
-        cause = self._poison_cause(poisoned)
-        return _with_cause(failure, poisoned, cause) if cause else failure
+        if not (cause := self._poison_cause(poisoned)):
+            return failure
+        # What the plain call has read was there by chance, and no reproducer could repeat it.
+        found, output = self._tried(poisoned, {})
+        if found is not None:
+            failure, self.output = found, output
+        return _with_cause(failure, poisoned, cause)
 
     def _tried(self, handover: Handover, notes: dict[str, None]) -> tuple[Result | None, object]:
         """The failure, if there is one, and its output."""
