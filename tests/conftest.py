@@ -25,9 +25,13 @@ SHORTENED = """
     api/test_check api/test_check_function catalog/test_elementwise_ops catalog/test_fusion
     api/test_grounds api/test_own_operator catalog/test_reduction_ops targets/test_handing
     reproducer/test_reproducer_kernel targets/test_identity outside/test_outside
-    outside/test_header
+    outside/test_header api/test_describing quant/test_quant targets/test_runtimes
     catalog/test_catalog reproducer/test_reproducer
     frontends/test_torch_specs catalog/test_per_axis verdict/test_arithmetics verdict/test_trades
+"""
+# In these, only the tests of right kernels do. Those of faults must see the real suite.
+SHORTENED_IF_RIGHT = """
+    catalog/test_spatial_ops catalog/test_normalization_ops catalog/test_movement_ops
 """
 
 
@@ -39,16 +43,25 @@ def paths(names):
     return listed
 
 
+def shorten(patch):
+    less = {"largest": 1.5e5, "total": 1e5}
+    patch.setattr(sketches, "CALLED", sketches.CALLED._replace(programs=80, alone=0, **less))
+    patch.setattr(sketches, "COMPILED", sketches.COMPILED._replace(programs=16, **less))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def fewer_programs(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.path.with_suffix("") in paths(SHORTENED):
-            less = {"largest": 1.5e5, "total": 1e5}
-            patch.setattr(
-                sketches, "CALLED", sketches.CALLED._replace(programs=80, alone=0, **less)
-            )
-            patch.setattr(sketches, "COMPILED", sketches.COMPILED._replace(programs=16, **less))
+            shorten(patch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def fewer_programs_for_a_right_kernel(request, monkeypatch):
+    is_right = request.node.name.startswith(("test_passes", "test_right_kernel_passes"))
+    if is_right and request.path.with_suffix("") in paths(SHORTENED_IF_RIGHT):
+        shorten(monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

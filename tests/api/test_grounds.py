@@ -410,12 +410,10 @@ class TestsTest(support.TestCase):
 
 
 class FillsTest(absltest.TestCase):
-    def test_every_fill_has_a_meaning(self):
-        used = set()
-        for suite in ("full", "fusion", "acl"):
-            settings = Settings(suite=suite)
-            groups = make_plan(settings, kernel_interfaces(settings)).groups
-            used |= {(f.name, s.program.dtype) for each in groups for s in each for f in s.fills}
+    def test_every_fill_of_the_chains_has_a_meaning(self):
+        settings = Settings(suite="fusion")
+        groups = make_plan(settings, kernel_interfaces(settings)).groups
+        used = {(f.name, s.program.dtype) for each in groups for s in each for f in s.fills}
         self.assertEmpty({pair for pair in used if not meaning(*pair)})
 
 

@@ -2,10 +2,12 @@
 
 import re
 import sys
+from unittest import mock
 
 from absl.testing import absltest
 
 from jaxval import catalog
+from jaxval.cli import listing
 from jaxval.cli.listing import table
 from jaxval.core.activations import DEFAULT_PARAMETERS
 from tests import onnx_cases, runs, support
@@ -47,7 +49,9 @@ class ListingTest(absltest.TestCase):
         self.assertLess(len(output.splitlines()), 30)
 
     def test_details_give_each_attribute_and_its_choices(self):
-        output = runs.in_process("list", "--op", ",".join(op.name for op in OPERATORS))[1]
+        few = listing.COMPILED._replace(programs=4, alone=0)  # covering each space would be slow
+        with mock.patch.multiple(listing, CALLED=few, COMPILED=few):
+            output = runs.in_process("list", "--op", ",".join(op.name for op in OPERATORS))[1]
         self.assertLessEqual(max(map(len, output.splitlines())), 80)
         for operator, text in zip(OPERATORS, re.split(r"\n\n(?=\S)", output), strict=True):
             wanted = [*operator.attribute_names, *operator.dtypes, *operator.layouts]

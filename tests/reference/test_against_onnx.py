@@ -22,6 +22,8 @@ from tests import onnx_cases
 from tests.models import building
 
 _CASES_IN_A_PACK = 64
+# These cases are tiny and many, so LLVM would take most of the time.
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 # The cases that are no call of the catalogue, and that an audit passes.
 _AUDITED_BESIDES = 325
 # As ONNX's own runner has it.
@@ -61,7 +63,7 @@ def run_packed(pack):
 
     # jax.jit would cut 64-bit integers to 32 bits.
     with jax.enable_x64(any(dtype_of(x).endswith("int64") for c in pack for x in c.inputs)):
-        return jax.jit(program)([call.inputs for call in pack])
+        return jax.jit(program, compiler_options=_UNOPTIMIZED)([call.inputs for call in pack])
 
 
 def faults(call, output):

@@ -42,7 +42,7 @@ class TargetTest(support.TestCase):
     @parameterized.parameters(*runtimes.TARGETS)
     def test_a_sample_of_the_suite_shows_only_the_known_deviations(self, target):
         self.runtime(target)
-        samples = (Settings(target=target, ops=(op,), shard=(1, 11)) for op in LAYERS)
+        samples = (Settings(target=target, ops=(op,), shard=(1, 3)) for op in LAYERS)
         # Without VNNI, ONNX Runtime's products of signed weights saturate at 16 bits.
         results = [
             result
@@ -61,7 +61,7 @@ class TargetTest(support.TestCase):
         ops = tuple(op for op in self.runtime(target).builders if op not in LAYERS)
         for op in ops:
             dtypes = self.runtime(target).dtypes(op)[:1]
-            settings = Settings(target=target, ops=(op,), dtypes=dtypes, shard=(1, 25))
+            settings = Settings(target=target, ops=(op,), dtypes=dtypes, shard=(1, 6))
             statuses = {result.status for result in run_to_report(settings).results}
             self.assertIn("pass", statuses, op)
             self.assertNotIn("error", statuses, op)
