@@ -11,6 +11,9 @@ from jaxval.report.report import Audit
 from jaxval.runner.known import KnownFailure
 from jaxval.runner.model_audit import ModelAudit, Watch
 
+# Each takes as long as judging a small model does.
+_GROUPS_SHRUNK = 2
+
 
 def audit_file(
     path: Path,
@@ -23,16 +26,14 @@ def audit_file(
 ) -> Audit:
     run = ModelAudit(path, target_for(path, target), model, known, seed)
     run.run(inputs, watch)
-    failures = run.failures
 
     def unshrunk(failure: Result) -> SavedCase:
-        return failures[failure.id].saved(failure, may_shrink=False)
+        return run.failures[failure.id].saved(failure, may_shrink=False)
 
-    report = Audit(
-        run.ledger.header,
-        run.ledger.results(),
-        lambda failure: failures[failure.id].saved(failure),
-        unshrunk,
-    )
+    def shrunk(failure: Result) -> SavedCase:
+        later = {group.leader.id for group in report.groups[_GROUPS_SHRUNK:]}
+        return run.failures[failure.id].saved(failure, may_shrink=failure.id not in later)
+
+    report = Audit(run.ledger.header, run.ledger.results(), shrunk, unshrunk)
     report.output = run.outputs
     return report
