@@ -92,9 +92,8 @@ class Untouched:
         for layer in rewritten.layers:
             origin = origins.of(layer)
             if not (judged and _elements(layer, values) in judged):
-                yield Visit(
-                    rewritten, layer, values, AS_IT_IS, origin, f"{_SHOWS}, as {layer.node.kind}"
-                )
+                note = f"{_SHOWS}, as {layer.node.kind}"
+                yield Visit(rewritten, layer, values, AS_IT_IS, origin, note)
 
     def _stretches(self, network: Rewritable) -> Iterator[Visit]:
         rewritten = network.rewritten(self.process.fused(network, self.exposed))
@@ -122,12 +121,8 @@ class Untouched:
         for layer in rewritten.layers:
             # On x86 the runtime moves int8 codes to uint8, under another name.
             origin, y = origins.named_by(layer), values.get(layer.outputs[0])
-            if (
-                origin
-                and y is not None
-                and y.dtype == np.uint8
-                and found[origin.outputs[0]] is None
-            ):
+            is_gone = origin and found[origin.outputs[0]] is None
+            if origin and is_gone and y is not None and y.dtype == np.uint8:
                 found[origin.outputs[0]] = (y ^ 128).view(np.int8)
         return {
             k: y for k, y in found.items() if y is not None and _stands_for(y, self.exposed.get(k))
