@@ -21,7 +21,8 @@ MICROSOFT = "com.microsoft"
 _OPSETS = {"": 19, MICROSOFT: 1}
 _IR_VERSION = 9
 _FATAL_ONLY = 4
-_REFUSAL = "parameter out of computation range"
+# Older releases take only one zero point for the weights of a convolution.
+_REFUSALS = ("parameter out of computation range", "zero point of per-channel filter")
 
 
 class OnnxNode(NamedTuple):
@@ -231,7 +232,9 @@ def _execute(node: OnnxNode, specs: Sequence[OutputSpec]) -> list[np.ndarray]:
         )
         results = session.run(None, feeds)
     except (errors.NotImplemented, errors.Fail, errors.RuntimeException) as error:
-        if isinstance(error, errors.NotImplemented) or _REFUSAL in str(error):
+        if isinstance(error, errors.NotImplemented) or any(
+            words in str(error) for words in _REFUSALS
+        ):
             raise NotImplementedError(f"ONNX Runtime refuses the model: {error}") from None
         raise
     return [y.reshape(spec.shape) if node.is_reshaped else y for y, spec in zip(results, specs)]

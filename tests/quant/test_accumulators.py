@@ -54,8 +54,12 @@ class ZeroPointsTest(parameterized.TestCase):
         x = drawn(x_shape, np.uint8, 121)
         w = weights(w_shape, zeros=ZEROS[:1].repeat(4) if op == "integer_conv2d" else ZEROS)
         attrs = ({"padding": PAD} if "conv" in op else {}) | ({} if "integer" in op else OUT)
-        sides = load_runtime("onnxruntime"), reference
-        assert_array_equal(*(values_of(getattr(side, op)(x, w, **attrs)) for side in sides))
+        try:
+            theirs = getattr(load_runtime("onnxruntime"), op)(x, w, **attrs)
+        except NotImplementedError as refusal:
+            self.assertEqual(op, "conv2d", refusal)
+            self.skipTest("this release has no zero point for each channel of a convolution")
+        assert_array_equal(values_of(theirs), values_of(getattr(reference, op)(x, w, **attrs)))
 
 
 class AccumulatorTest(parameterized.TestCase):
