@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import jaxval
 from jaxval import UsageError, reference
 from jaxval.bounds.model import Model
-from jaxval.cases.saved import SavedCase
+from jaxval.cases.saved import FORMAT, SavedCase
 from jaxval.cli.app import app
 from jaxval.core.dtypes import element_type
 from jaxval.core.quantized import values_of
@@ -297,8 +297,8 @@ class SavedCaseTest(FolderTest):
         self.assertEqual(SavedCase.load(self.path).result, self.saved.result)
         self.path.write_bytes(self.path.read_bytes()[:-30])
         self.assert_refused("truncated")
-        self.rewrite(self.header | {"format": 5})
-        self.assert_refused("format version 5")
+        self.rewrite(self.header | {"format": FORMAT + 1})
+        self.assert_refused(f"format version {FORMAT + 1}")
         self.rewrite(compression=zipfile.ZIP_DEFLATED, input0=bytes(2**26 + 2**20))
         self.assert_refused("would unpack to")
         self.rewrite(
