@@ -18,7 +18,8 @@ from jaxval.core.attributes import Padding, Sizes
 from jaxval.core.call import OutputSpec, Shape
 from jaxval.core.quantized import HostTensor, QArray, QuantInfo, type_of, values_of, with_values
 from jaxval.reference import pooling
-from jaxval.targets.runtimes import Constant, Runtime, rearranged, supported
+from jaxval.targets.runtimes import Constant, Runtime, halves, rearranged, same_padding, supported
+from jaxval.targets.sessions import RESOLVERS
 
 _FUSED: dict[tuple[str, float, float], int] = {
     ("identity", 0, 0): schema.ActivationFunctionType.NONE,
@@ -27,6 +28,7 @@ _FUSED: dict[tuple[str, float, float], int] = {
     ("lu_bounded_relu", 1, -1): schema.ActivationFunctionType.RELU_N1_TO_1,
 }
 _POOLS = {"avg": "AVERAGE_POOL_2D", "max": "MAX_POOL_2D", "l2": "L2_POOL_2D"}
+FILE_IDENTIFIER = b"TFL3"
 _SCHEMA_VERSION = 3
 _HIGHEST_OLD_CODE = 127  # the schema's older field for an operator's code has 8 bits
 # Some kernels look at their tensors' types only when they run.
@@ -168,11 +170,7 @@ def _parameters(
 
 
 def _same_padding(x: HostTensor, extents: Sizes, stride: Sizes) -> Padding:
-    totals = (
-        max((size - 1) // step * step + cells - size, 0)
-        for size, cells, step in zip(x.shape[1:], extents, stride)
-    )
-    return tuple((total // 2, total - total // 2) for total in totals)
+    return tuple(halves(same_padding(x.shape[1:], extents, stride)))
 
 
 def _zero(x: HostTensor) -> int:
@@ -238,8 +236,12 @@ def serialized(node: LiteRtNode, output: OutputSpec) -> bytes:
     model = schema.ModelT(
         version=_SCHEMA_VERSION, operatorCodes=[entry], subgraphs=[graph], buffers=buffers
     )
+    return packed(model)
+
+
+def packed(model: schema.ModelT) -> bytes:
     builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    builder.Finish(model.Pack(builder), file_identifier=FILE_IDENTIFIER)
     return bytes(builder.Output())
 
 
@@ -284,10 +286,10 @@ def _execute(
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
 
-def _runtime(resolver: OpResolverType) -> Runtime:
+def _runtime(target: str) -> Runtime:
     return Runtime(
         BUILDERS,
-        functools.partial(_execute, resolver),
+        functools.partial(_execute, getattr(OpResolverType, RESOLVERS[target])),
         float_only=FLOAT_ONLY,
         opt_in=("per_channel", "always_per_channel"),
         channels_first=False,
@@ -295,6 +297,6 @@ def _runtime(resolver: OpResolverType) -> Runtime:
     )
 
 
-reference = _runtime(OpResolverType.BUILTIN_REF)
-optimized = _runtime(OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-xnnpack = _runtime(OpResolverType.BUILTIN)
+reference = _runtime("litert")
+optimized = _runtime("litert-optimized")
+xnnpack = _runtime("litert-xnnpack")

@@ -152,6 +152,17 @@ def supported(condition: object, what: str) -> None:
         raise NotImplementedError(f"the runtime does not take {what}")
 
 
+def same_padding(sizes: Sequence[int], extents: Sequence[int], stride: Sequence[int]) -> list[int]:
+    """For each axis, the padding in all that gives a window for each step of `stride`."""
+    axes = zip(sizes, extents, stride)
+    return [max((size - 1) // step * step + cells - size, 0) for size, cells, step in axes]
+
+
+def halves(totals: Sequence[int]) -> list[tuple[int, int]]:
+    """Padding before and after, with the odd cell after."""
+    return [(int(total) // 2, int(total - total // 2)) for total in totals]
+
+
 def rearranged(tensor: HostTensor, layout: str, new_layout: str) -> HostTensor:
     if layout == new_layout:
         return tensor

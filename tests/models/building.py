@@ -94,7 +94,7 @@ class LiteRtModel:
         return outputs[0]
 
     def saved(self, folder):
-        from jaxval.frontends.models.tflite.file import packed
+        from jaxval.targets.litert import packed
 
         path = folder / "model.tflite"
         path.write_bytes(packed(self.model))

@@ -142,14 +142,3 @@ def padded(inputs: Sequence[Any], count: int) -> list[Any]:
 
 def ints(tensor: np.ndarray | None) -> Any:
     return None if tensor is None else tensor.tolist()
-
-
-def same_padding(sizes: Sequence[int], extents: Sequence[int], stride: Sequence[int]) -> list[int]:
-    """For each axis, the padding in all that gives a window for each step of `stride`."""
-    axes = zip(sizes, extents, stride)
-    return [max((size - 1) // step * step + cells - size, 0) for size, cells, step in axes]
-
-
-def halves(totals: Sequence[int]) -> list[tuple[int, int]]:
-    """Padding before and after, with the odd cell after."""
-    return [(int(total) // 2, int(total - total // 2)) for total in totals]

@@ -14,12 +14,11 @@ from jaxval.frontends.models.meaning import (
     Translator,
     View,
     call,
-    halves,
     ints,
     needs,
-    same_padding,
 )
 from jaxval.frontends.models.onnx.elementwise import as_codes, zero_pointed
+from jaxval.targets.runtimes import halves, same_padding
 
 _SPACE = {4: "HW", 5: "DHW"}
 

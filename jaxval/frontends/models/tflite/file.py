@@ -1,10 +1,9 @@
-"""Reads a .tflite file, or refuses it, and writes a changed one."""
+"""Reads a .tflite file, or refuses it."""
 
 import math
 import struct
 from pathlib import Path
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -12,8 +11,8 @@ from jaxval.cases.saved import reading
 from jaxval.core.dtypes import numpy_dtype
 from jaxval.core.errors import UsageError, require
 from jaxval.frontends.models.network import LARGEST_MODEL
+from jaxval.targets.litert import FILE_IDENTIFIER
 
-_IDENTIFIER = b"TFL3"
 _TYPE_NAMES = {
     code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()
 }
@@ -23,7 +22,7 @@ _NO_NUMBERS = ("string", "resource", "variant", "complex64", "complex128")
 def loaded(path: Path) -> schema.ModelT:
     with reading(f"{path} as a LiteRT model"):
         data = path.read_bytes()
-        require(data[4:8] == _IDENTIFIER, "it is in another format")
+        require(data[4:8] == FILE_IDENTIFIER, "it is in another format")
         try:
             model = schema.ModelT.InitFromPackedBuf(data, 0)
         except (struct.error, ValueError, TypeError, IndexError):
@@ -36,12 +35,6 @@ def loaded(path: Path) -> schema.ModelT:
                 buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
                 buffer.offset = buffer.size = 0
         return model
-
-
-def packed(model: schema.ModelT) -> bytes:
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
-    return bytes(builder.Output())
 
 
 def dtype_of(tensor: schema.TensorT) -> np.dtype | None:

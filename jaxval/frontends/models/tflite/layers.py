@@ -16,11 +16,10 @@ from jaxval.frontends.models.meaning import (
     View,
     call,
     exact,
-    halves,
     needs,
     plain,
-    same_padding,
 )
+from jaxval.targets.runtimes import halves, same_padding
 
 # These concern a hybrid kernel, the type of a sum, or a way to rescale that gives the same bound.
 _OF_THE_KERNEL = ("asymmetricQuantizeInputs", "quantizedBiasType", "potScaleInt16")

@@ -16,6 +16,7 @@ from jaxval.frontends.models.network import Layer, Node, Port, Runnable, Values
 from jaxval.frontends.models.readings import Reading
 from jaxval.frontends.models.tflite import file
 from jaxval.frontends.models.tflite.tasks import task_of
+from jaxval.targets.litert import packed
 
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _PASSING_ON = ("CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
@@ -87,7 +88,7 @@ class LiteRtNetwork:
             operator.inputs, operator.outputs = places(node.inputs), places(node.outputs)
             graph.operators.append(operator)
         graph.inputs, graph.outputs, model.subgraphs = places(fed), places(layer.outputs), [graph]
-        return Runnable(file.packed(model), fed, layer.outputs)
+        return Runnable(packed(model), fed, layer.outputs)
 
     def readings(self, layer: Layer, values: Values) -> Iterator[Reading]:
         known = dict[str, Operand]()
@@ -147,7 +148,7 @@ class LiteRtNetwork:
         if self._custom:  # LiteRT looks up every operator that is listed, used or not
             usual = model.operatorCodes[graph.operators[0].opcodeIndex]
             model.operatorCodes = [usual if c.customCode else c for c in model.operatorCodes]
-        return Runnable(file.packed(model), inputs, outputs)
+        return Runnable(packed(model), inputs, outputs)
 
     def _operand(self, key: str, x: np.ndarray) -> np.ndarray | Coded:
         found = self._tensors[key].quantization
